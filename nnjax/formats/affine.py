@@ -91,14 +91,17 @@ class Affine(Prepared):
         """(units, width), unsigned."""
         return panels.unpack_codes(self.cells, self.bits, self.form.units, self.form.width)
 
+    def centred_codes(self) -> jax.Array:
+        """(units, width), less the zero points, in int32."""
+        return _centred(self.raised_codes(), self.zero_point, self.bits)
+
     def unit_sums(self) -> jax.Array:
         if self.sums is not None:
             return self.sums
-        return _centred(self.raised_codes(), self.zero_point, self.bits).sum(1, dtype=jnp.int32)
+        return self.centred_codes().sum(1, dtype=jnp.int32)
 
     def matrix(self) -> jax.Array:
-        centred = _centred(self.raised_codes(), self.zero_point, self.bits)
-        return centred.astype(jnp.float32) * self.scale[:, None]
+        return self.centred_codes().astype(jnp.float32) * self.scale[:, None]
 
     def _with_matrix(self, matrix: jax.Array) -> Self:
         cells, scale, zero_point, sums = _quantize(matrix, self.format, self.per_tensor)

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from nnjax.formats.exact import divide, multiply, round_away, round_even
+from nnjax.formats.fixed_point import scaled, scaled_upward, shift_up, split, wide
 
 
 class Rule(NamedTuple):
@@ -29,63 +30,36 @@ def _in_float32(sums: jax.Array, x: jax.Array, weight: jax.Array, y: jax.Array) 
 
 
 def _in_float64(sums: jax.Array, x: jax.Array, weight: jax.Array, y: jax.Array) -> jax.Array:
-    return round_away(_wide(sums) * _ratio(x, weight, y))
+    return round_away(wide(sums) * _ratio(x, weight, y))
 
 
 def _twice(sums: jax.Array, x: jax.Array, weight: jax.Array, y: jax.Array) -> jax.Array:
-    """gemmlowp's: a doubling high product, then a shift, each rounded."""
-    return _shift_away(*_high_product(sums, _ratio(x, weight, y)))
+    return scaled(sums, _ratio(x, weight, y))
 
 
 def _twice_upward(sums: jax.Array, x: jax.Array, weight: jax.Array, y: jax.Array) -> jax.Array:
-    """ruy's: the same, but the shift rounds ties up."""
-    return _shift_up(*_high_product(sums, _ratio(x, weight, y)))
+    return scaled_upward(sums, _ratio(x, weight, y))
 
 
 def _twice_narrow(sums: jax.Array, x: jax.Array, weight: jax.Array, y: jax.Array) -> jax.Array:
-    """gemmlowp's, with the product of the two scales rounded to float32."""
-    return _shift_away(*_high_product(sums, divide(_wide(multiply(x, weight)), _wide(y))))
+    """The product of the two scales is rounded to float32."""
+    return scaled(sums, divide(wide(multiply(x, weight)), wide(y)))
+
+
+def _twice_narrowest(sums: jax.Array, x: jax.Array, weight: jax.Array, y: jax.Array) -> jax.Array:
+    """So is its quotient by the third."""
+    return scaled(sums, divide(multiply(x, weight), y))
 
 
 def _short_multiplier(sums: jax.Array, x: jax.Array, weight: jax.Array, y: jax.Array) -> jax.Array:
     """For sums of up to 48 bits, the multiplier is cut to 16."""
-    multiplier, exponent = _fixed_point(_ratio(x, weight, y))
+    multiplier, exponent = split(_ratio(x, weight, y))
     short, shift = jnp.minimum((multiplier + 2**15) >> 16, 2**15 - 1), 15 - exponent
-    return _shift_up(sums.astype(jnp.int64) * short, shift)
-
-
-def _wide(array: jax.Array) -> jax.Array:
-    return array.astype(jnp.float64)
+    return shift_up(sums.astype(jnp.int64) * short, shift)
 
 
 def _ratio(x: jax.Array, weight: jax.Array, y: jax.Array) -> jax.Array:
-    return divide(multiply(_wide(x), _wide(weight)), _wide(y))
-
-
-def _fixed_point(ratio: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """`ratio = multiplier * 2 ** (exponent - 31)`, the multiplier having 31 bits."""
-    fraction, exponent = jnp.frexp(ratio)
-    multiplier = round_away(fraction * 2.0**31).astype(jnp.int64)
-    carry = multiplier >> 31
-    multiplier, exponent = multiplier >> carry, exponent + carry
-    return jnp.where(exponent < -31, 0, multiplier), jnp.where(exponent < -31, 0, exponent)
-
-
-def _high_product(sums: jax.Array, ratio: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """The product, and the shift to the right that it still needs."""
-    multiplier, exponent = _fixed_point(ratio)
-    left, right = jnp.maximum(exponent, 0), jnp.maximum(-exponent, 0)
-    # The devices shift in 32 bits, so a sum that overflows there does here.
-    shifted = (sums.astype(jnp.int64) << left).astype(jnp.int32).astype(jnp.int64)
-    return _shift_up(shifted * multiplier, 31), right
-
-
-def _shift_up(values: jax.Array, bits: jax.Array | int) -> jax.Array:
-    return (values + (1 << bits >> 1)) >> bits
-
-
-def _shift_away(values: jax.Array, bits: jax.Array) -> jax.Array:
-    return jnp.sign(values) * _shift_up(jnp.abs(values), bits)
+    return divide(multiply(wide(x), wide(weight)), wide(y))
 
 
 FLOAT32 = Rule(_in_float32, bound=lambda steps, zero_point: round_even(steps + zero_point))
@@ -93,4 +67,5 @@ FLOAT64 = Rule(_in_float64)
 TWICE = Rule(_twice)
 TWICE_UPWARD = Rule(_twice_upward)
 TWICE_NARROW = Rule(_twice_narrow)
+TWICE_NARROWEST = Rule(_twice_narrowest)
 SHORT = Rule(_short_multiplier)

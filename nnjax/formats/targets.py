@@ -1,22 +1,26 @@
 """What each device runtime runs, and how it rounds."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Mapping
 
 from nnjax.errors import NnjaxError, listing, require_choice
-from nnjax.formats import hybrid, requantize
+from nnjax.formats import hybrid, operators, requantize
 from nnjax.formats.affine import Affine
 from nnjax.formats.encoded import Weight, format_of
 from nnjax.formats.hybrid import Hybrid, RowQuantizer
+from nnjax.formats.operators import FIXED_OUTPUTS, Kernel
+from nnjax.formats.registry import FORMATS
 from nnjax.formats.requantize import Rule
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Target:
-    """One runtime's FullyConnected.
+    """One runtime. All attributes but the first two are about its FullyConnected.
 
     Attributes:
         name: None for nnjax's own rules, which take every format.
+        kernels: Its other operators.
         integer: The rounding rule for each pair of input type and weight format.
         floating: The formats that it runs under a float input. None means all.
         per_tensor_only: Formats that it runs only with one scale for the whole weight.
@@ -27,6 +31,7 @@ class Target:
     """
 
     name: str | None
+    kernels: operators.Table
     integer: Mapping[tuple[str, str], Rule]
     floating: tuple[str, ...] | None
     per_tensor_only: tuple[str, ...] = ()
@@ -34,6 +39,60 @@ class Target:
     asymmetric_rows: RowQuantizer = hybrid.asymmetric
     half_scales: bool = False
     special: Callable[[str, Weight, bool], Rule | None] | None = None
+
+    def runs(
+        self, operator: str, type: str, other: str | None = None, scales: str = "per_tensor"
+    ) -> bool:
+        """Whether it computes an operator rightly, and nnjax knows how.
+
+        Args:
+            operator: `fully_connected`, or a name from the tables in `operators.py`.
+            type: Of the activations. For quantize and dequantize, that of the codes.
+            other: The weight's format; for requantize, the output's type.
+            scales: The weight's kind, `per_tensor` or `per_unit`.
+        """
+        kernel = self._table.get((operator, type, other) if other else (operator, type))
+        return kernel is not None and scales in kernel.scales
+
+    def kernel(
+        self, operator: str, type: str, other: str | None = None, scales: str = "per_tensor"
+    ) -> Kernel:
+        """How it computes what it `runs`. Otherwise the error names the alternatives."""
+        key = (operator, type, other) if other else (operator, type)
+        if self.runs(operator, type, other, scales):
+            return self._table[key]
+        if key in self._table:
+            raise NnjaxError(
+                f"{self.name} does not run {operator} for {other} weights with {scales} scales. "
+                f"Encode the weight with scales={self._table[key].scales[0]!r}."
+            )
+        joint = " to " if operator == "requantize" else " by "
+        own = [joint.join(types) for name, *types in self._table if name == operator]
+        others = [name for name, t in TARGETS.items() if t.runs(operator, type, other, scales)]
+        raise NnjaxError(
+            f"{operator} of {joint.join(key[1:])} is not available for {self.name or 'nnjax'}. "
+            + (f"Use one of its types, {listing(own)}; or " if own else "Use ")
+            + (f"a target that has it: {listing(others)}." if others else "another operator.")
+        )
+
+    def fixed_output(self, operator: str, type: str) -> tuple[float, int] | None:
+        """The scale and zero point that an operator imposes on its output, if it does."""
+        return FIXED_OUTPUTS.get(operator, {}).get(type)
+
+    def shares_quant(self, operator: str, type: str) -> bool:
+        """Whether an operator's inputs and output must have one scale and zero point."""
+        return self._table.get((operator, type), Kernel()).shares
+
+    @functools.cached_property
+    def _table(self) -> operators.Table:
+        floating = FORMATS if self.floating is None else self.floating
+        dense: operators.Table = {
+            ("fully_connected", type, format): Kernel(scales=("per_tensor",))
+            if format in self.per_tensor_only
+            else Kernel()
+            for type, format in [*self.integer, *(("float32", format) for format in floating)]
+        }
+        return dense | self.kernels
 
     def row_quantizer(self, weight: Hybrid) -> RowQuantizer:
         return self.asymmetric_rows if weight.asymmetric else self.symmetric_rows
@@ -86,6 +145,7 @@ _LITERT_FLOATS = ("float32", "float16", "hybrid_int8", "sparse", "sparse_1x4")
 
 _OWN = Target(
     None,
+    operators.OWN,
     dict.fromkeys([*_EIGHT_BIT, ("int16", "int8"), ("int16", "int4")], requantize.FLOAT32),
     floating=None,
 )
@@ -93,6 +153,7 @@ _OWN = Target(
 TARGETS = {
     "tflm": Target(
         "tflm",
+        operators.TFLM,
         integer={
             ("int8", "int8"): requantize.TWICE,
             ("int8", "int4"): requantize.TWICE,
@@ -103,6 +164,7 @@ TARGETS = {
     ),
     "litert": Target(
         "litert",
+        operators.LITERT,
         integer=dict.fromkeys(_EIGHT_BIT, requantize.FLOAT32)
         | {("int16", "int8"): requantize.FLOAT64},
         floating=_LITERT_FLOATS,
@@ -112,6 +174,7 @@ TARGETS = {
     ),
     "litert_reference": Target(
         "litert_reference",
+        operators.LITERT_REFERENCE,
         integer=dict.fromkeys([*_EIGHT_BIT, ("int16", "int8")], requantize.FLOAT64),
         floating=(*_LITERT_FLOATS, "sparse_16x1"),
         per_tensor_only=("uint8",),
@@ -120,6 +183,7 @@ TARGETS = {
     ),
     "onert": Target(
         "onert",
+        operators.ONERT,
         integer={("uint8", "uint8"): requantize.TWICE_NARROW},
         floating=("float32", "hybrid_int8", "q4_0", "q8_0", "sparse_16x1", "shuffled_16x1"),
         per_tensor_only=("uint8", "hybrid_int8"),

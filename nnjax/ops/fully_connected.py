@@ -14,7 +14,7 @@ from nnjax.formats.hybrid import Hybrid
 from nnjax.formats.targets import find_target
 from nnjax.ops.activations import FUSED, Clamp, Smooth
 from nnjax.ops.float_product import Settings, definition, float_product
-from nnjax.ops.integer_product import integer_product
+from nnjax.ops.integer.product import integer_product
 
 
 def fully_connected(

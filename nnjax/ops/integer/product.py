@@ -18,6 +18,7 @@ from nnjax.formats.targets import Target
 from nnjax.kernels import quantized
 from nnjax.kernels.cpu import products as cpu
 from nnjax.ops.activations import Clamp, Smooth
+from nnjax.ops.integer.grids import checked_pair
 from nnjax.ops.rowwise import rowwise
 
 
@@ -36,47 +37,34 @@ def integer_product(
             "an integer product fuses only relu, relu6 and relu_n1_to_1. "
             "Apply tanh or sigmoid afterwards, to the real values."
         )
-    widest = WIDEST // 2 if x.dtype == jnp.uint8 else WIDEST
-    if x.shape[-1] > widest:
+    bias, quant = operands(x.dtype, weight, bias, activation, input_quant, output_quant, rule)
+    return product(x, weight, bias, quant, rule=rule)
+
+
+def operands(
+    dtype: np.dtype,
+    weight: Affine,
+    bias: Any,
+    clamp: Clamp | None,
+    input_quant: Any,
+    output_quant: Any,
+    rule: Rule,
+) -> tuple[jax.Array | None, jax.Array]:
+    """The bias and the `Quant` as the kernels take them, checked."""
+    widest = WIDEST // 2 if dtype == jnp.uint8 else WIDEST
+    if weight.form.width > widest:
         raise NnjaxError(
-            f"the weight has {x.shape[-1]} inputs, but sums over more than {widest} can overflow "
-            "int32. Split the layer, or give it a float input."
+            f"the weight has {weight.form.width} inputs, but sums over more than {widest} can "
+            "overflow int32. Split the layer, or give it a float input."
         )
     pairs = (
-        _checked_pair("input_quant", input_quant, x.dtype),
-        _checked_pair("output_quant", output_quant, x.dtype),
+        checked_pair("input_quant", input_quant, dtype),
+        checked_pair("output_quant", output_quant, dtype),
     )
     with jax.ensure_compile_time_eval():
-        quant = _numbers(*pairs, activation, rule, x.dtype)
+        quant = _numbers(*pairs, clamp, rule, dtype)
         _require_finite_multiplier(quant, weight)
-    bias = None if bias is None else _checked_bias(bias, wide=x.dtype == jnp.int16)
-    return _product(x, weight, bias, quant, rule=rule)
-
-
-def _checked_pair(name: str, pair: Any, dtype: np.dtype) -> tuple[Any, Any]:
-    if not isinstance(pair, tuple | list) or len(pair) != 2 or not all(map(_is_one_number, pair)):
-        raise NnjaxError(
-            f"{name} is {pair!r}. Integer arithmetic needs input_quant and output_quant, each "
-            "two numbers: (scale, zero_point)."
-        )
-    scale, zero_point = (value if is_concrete(value) else value.reshape(()) for value in pair)
-    if is_concrete(scale):
-        scale = float(np.asarray(scale).item())
-        if not float(np.finfo(np.float32).tiny) <= scale <= float(np.finfo(np.float32).max):
-            raise NnjaxError(f"{name} has the scale {scale:g}. It must be a float32 above 0.")
-    if is_concrete(zero_point):
-        zero_point = float(np.asarray(zero_point).item())
-        low, high = (0, 0) if dtype == jnp.int16 else (np.iinfo(dtype).min, np.iinfo(dtype).max)
-        if not (low <= zero_point <= high and zero_point.is_integer()):
-            allowed = f"a whole number from {low} to {high}" if high else "0"
-            raise NnjaxError(
-                f"{name} has the zero point {zero_point:g}. For {dtype} it must be {allowed}."
-            )
-    return scale, zero_point
-
-
-def _is_one_number(value: Any) -> bool:
-    return isinstance(value, int | float) or (hasattr(value, "dtype") and value.size == 1)
+    return None if bias is None else _checked_bias(bias, wide=dtype == jnp.int16), quant
 
 
 @functools.partial(jax.jit, static_argnums=(2, 3, 4))
@@ -132,4 +120,4 @@ def _on_cpu(
     return quantized.integer(x, weight, bias, quant, rule)
 
 
-_product = rowwise("integer_fully_connected", quantized.integer, on_cpu=_on_cpu)
+product = rowwise("integer_fully_connected", quantized.integer, on_cpu=_on_cpu)

@@ -1,0 +1,51 @@
+"""From floats to codes, and from one grid's codes to another's."""
+
+import jax
+import jax.numpy as jnp
+
+from nnjax.formats.arithmetic.grid import Grid
+from nnjax.formats.exact import divide, multiply, round_away, round_even
+from nnjax.formats.fixed_point import scaled, shift_up
+
+
+def by_quotient(x: jax.Array, output: Grid) -> jax.Array:
+    beyond_any_code = output.scale * 2**17
+    finite = jnp.clip(x, -beyond_any_code, beyond_any_code)
+    return output.codes(round_away(divide(finite, output.scale)))
+
+
+def by_reciprocal(x: jax.Array, output: Grid) -> jax.Array:
+    return output.codes(round_even(x * divide(1, output.scale)))
+
+
+def to_values(x: jax.Array, grid: Grid) -> jax.Array:
+    return grid.values(x)
+
+
+def in_float32(x: jax.Array, grid: Grid, output: Grid) -> jax.Array:
+    return output.codes(round_even(grid.steps(x).astype(jnp.float32) * grid.ratio(output)))
+
+
+def in_fixed_point(x: jax.Array, grid: Grid, output: Grid) -> jax.Array:
+    return output.codes(scaled(grid.steps(x), grid.wide_ratio(output)))
+
+
+def in_xnnpack(x: jax.Array, grid: Grid, output: Grid) -> jax.Array:
+    return output.codes(scaled_coarsely(grid.steps(x), grid.ratio(output)))
+
+
+def scaled_coarsely(steps: jax.Array, ratio: jax.Array) -> jax.Array:
+    """XNNPACK keeps eight bits of the ratio's fraction."""
+    return shift_up(steps * round_even(256 * ratio).astype(jnp.int32), 8)
+
+
+def copied(x: jax.Array, grid: Grid, output: Grid) -> jax.Array:
+    return x
+
+
+def for_concatenation(x: jax.Array, grid: Grid, output: Grid) -> jax.Array:
+    """The zero point is scaled apart from the codes."""
+    ratio = multiply(grid.scale, divide(1, output.scale))
+    steps = multiply(x.astype(jnp.float32), ratio) - multiply(grid.zero, ratio)
+    same = (grid.scale == output.scale) & (grid.zero_point == output.zero_point)
+    return jnp.where(same, x, output.codes(round_away(steps)))

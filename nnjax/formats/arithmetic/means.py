@@ -1,0 +1,29 @@
+"""From a sum of `count` codes to the code of their mean."""
+
+import jax
+import jax.numpy as jnp
+
+from nnjax.formats.arithmetic.grid import Grid
+from nnjax.formats.exact import divide, multiply, round_even
+from nnjax.formats.fixed_point import high_product, shift_away, split
+
+
+def in_float32(total: jax.Array, grid: Grid, output: Grid, count: int) -> jax.Array:
+    steps = (total - count * grid.zero_point).astype(jnp.float32)
+    ratio = multiply(grid.ratio(output), divide(jnp.float32(1), count))
+    return output.codes(round_even(steps * ratio))
+
+
+def in_fixed_point(total: jax.Array, grid: Grid, output: Grid, count: int) -> jax.Array:
+    """The multiplier is divided by the count, keeping as many bits as the shift allows."""
+    multiplier, exponent = split(grid.wide_ratio(output))
+    bits = jnp.minimum(count.bit_length() - 1, 31 + exponent)
+    steps = total - count * grid.zero_point
+    high = high_product(steps, (multiplier << bits) // count, exponent - bits)
+    return output.codes(shift_away(*high))
+
+
+def in_onert(total: jax.Array, grid: Grid, output: Grid, count: int) -> jax.Array:
+    ratio, mean = grid.ratio(output), divide(total.astype(jnp.float32), count)
+    codes = (multiply(mean, ratio) - multiply(grid.zero, ratio)) + output.zero
+    return output.saturated(jnp.trunc(codes + 0.5))

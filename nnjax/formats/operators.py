@@ -1,0 +1,187 @@
+"""The operators other than FullyConnected that each runtime has, and how it computes each."""
+
+import math
+from collections.abc import Iterable
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from nnjax.formats import hybrid, requantize
+from nnjax.formats.arithmetic import binary, conversions, curves, means, rectifiers, softmax
+
+
+class Kernel(NamedTuple):
+    """One operator for one type.
+
+    Attributes:
+        rule: Its arithmetic, in the form that the operator's function expects. None for floats.
+        scales: The kinds of scales that its weight may have.
+        shares: Whether its inputs and output must have one scale and zero point.
+        gains: The least and greatest factor from steps of its input to steps of its output.
+        widest: The longest last axis for which it is right.
+    """
+
+    rule: Any = None
+    scales: tuple[str, ...] = ("per_tensor", "per_unit")
+    shares: bool = False
+    gains: tuple[float, float] = (0, 2**14)
+    widest: float = math.inf
+
+
+# An operator and the type of its codes; then its weight's format, or requantize's output type.
+Table = dict[tuple[str, ...], Kernel]
+
+_SHARES = {"int8": (2**-8, -128), "uint8": (2**-8, 0), "int16": (2**-15, 0)}
+FIXED_OUTPUTS = {
+    "softmax": _SHARES,
+    "sigmoid": _SHARES,
+    "tanh": {"int8": (2**-7, 0), "uint8": (2**-7, 128), "int16": (2**-15, 0)},
+}
+
+
+def _rows(operators: str, types: Iterable[str], rule: Any = None, **limits: Any) -> Table:
+    kernel = Kernel(rule, **limits)
+    return {(name, *type.split()): kernel for name in operators.split() for type in types}
+
+
+_FLOAT, _INT8, _UINT8, _INT16 = ["float32"], ["int8"], ["uint8"], ["int16"]
+_BYTES, _SIGNED, _CODES = _INT8 + _UINT8, _INT8 + _INT16, _INT8 + _UINT8 + _INT16
+_CONVOLUTIONS, _SUMS = "convolution depthwise_convolution", "add subtract"
+_POOLS, _CLAMPS = "average_pool max_pool", "relu relu6 relu_n1_to_1"
+_PAIRS = [f"{source} {result}" for source in _CODES for result in _CODES]
+_PER_TENSOR, _PER_UNIT = ("per_tensor",), ("per_unit",)
+
+_tanh, _elu = curves.rounded_once(jnp.tanh), curves.rounded_once(jax.nn.elu)
+
+_FLOATS = (
+    _rows(f"{_SUMS} multiply concatenate mean {_POOLS} softmax", _FLOAT)
+    | _rows("relu relu6 leaky_relu sigmoid tanh elu", _FLOAT)
+    | _rows(_CONVOLUTIONS, ["float32 float32"])
+)
+_MORE_FLOATS = _rows("relu_n1_to_1 gelu gelu_tanh", _FLOAT) | _rows(
+    _CONVOLUTIONS, ["float32 float16"]
+)
+
+OWN = (
+    _FLOATS
+    | _MORE_FLOATS
+    | _rows("quantize", _CODES, conversions.by_reciprocal)
+    | _rows("dequantize", _CODES, conversions.to_values)
+    | _rows("requantize", _PAIRS, conversions.in_float32)
+    | _rows(_CONVOLUTIONS, ["int8 int8", "int8 int4", "uint8 uint8"], requantize.FLOAT32)
+    | _rows(_CONVOLUTIONS, ["int16 int8", "int16 int4"], requantize.FLOAT32)
+    | _rows(_CONVOLUTIONS, ["float32 hybrid_int8"], hybrid.image_as_asked)
+    | _rows(_SUMS, _CODES, binary.sum_in_float32)
+    | _rows("multiply", _CODES, partial(binary.product, rule=requantize.FLOAT32))
+    | _rows("concatenate", _CODES, conversions.in_float32)
+    | _rows("mean", _CODES, means.in_float32)
+    | _rows(_POOLS, _CODES, requantize.FLOAT32, shares=True)
+    | _rows("softmax", _CODES, softmax.in_float32)
+    | _rows(_CLAMPS, _CODES, rectifiers.clamp_in_float32)
+    | _rows("leaky_relu", _CODES, rectifiers.leaky_in_float32)
+    | _rows("sigmoid", _CODES, partial(curves.in_float32, curve=jax.nn.sigmoid))
+    | _rows("tanh", _CODES, partial(curves.in_float32, curve=jnp.tanh))
+    | _rows("elu", _CODES, partial(curves.in_float32, curve=jax.nn.elu))
+    | _rows(
+        "gelu", _CODES, partial(curves.in_float32, curve=partial(jax.nn.gelu, approximate=False))
+    )
+    | _rows("gelu_tanh", _CODES, partial(curves.in_float32, curve=jax.nn.gelu))
+)
+
+TFLM = (
+    _FLOATS
+    | _rows("quantize", _SIGNED, conversions.by_quotient)
+    | _rows("dequantize", _CODES, conversions.to_values)
+    | _rows("requantize", [f"int8 {type}" for type in _CODES], conversions.in_fixed_point)
+    | _rows("requantize", ["uint8 int8", "int16 int8", "int16 int16"], conversions.in_fixed_point)
+    | _rows(_CONVOLUTIONS, ["int8 int8", "int8 int4"], requantize.TWICE)
+    | _rows(_CONVOLUTIONS, ["int16 int8"], requantize.SHORT)
+    | _rows(_SUMS, _SIGNED, binary.sum_in_fixed_point)
+    | _rows("multiply", _SIGNED, partial(binary.product, rule=requantize.TWICE))
+    | _rows("concatenate", _SIGNED, conversions.copied, shares=True)
+    | _rows("mean", _SIGNED, means.in_fixed_point)
+    | _rows(_POOLS, _SIGNED, requantize.TWICE, shares=True)
+    | _rows("softmax", _INT8, softmax.in_fixed_point)
+    | _rows("softmax", _INT16, softmax.from_int16_tables)
+    | _rows("relu", _SIGNED, rectifiers.clamp_in_fixed_point)
+    | _rows("relu6", _SIGNED, rectifiers.clamp_in_fixed_point, shares=True)  # it never rescales
+    | _rows("leaky_relu", _SIGNED, rectifiers.leaky_in_fixed_point)
+    | _rows("sigmoid", _INT8, curves.sigmoid_in_fixed_point)
+    | _rows("tanh", _INT8, curves.tanh_in_fixed_point)
+    | _rows("elu", _INT8, partial(curves.from_table, curve=curves.elu_by_exp))
+)
+
+LITERT_REFERENCE = (
+    _FLOATS
+    | _MORE_FLOATS
+    | _rows("quantize", _CODES, conversions.by_quotient)
+    | _rows("dequantize", _CODES, conversions.to_values)
+    | _rows("requantize", [p for p in _PAIRS if p != "int16 uint8"], conversions.in_fixed_point)
+    | _rows(_CONVOLUTIONS, ["int8 int8", "int8 int4"], requantize.TWICE)
+    | _rows(_CONVOLUTIONS, ["uint8 uint8"], requantize.TWICE, scales=_PER_TENSOR)
+    | _rows(_CONVOLUTIONS, ["int16 int8", "int16 int4"], requantize.SHORT)
+    | _rows("convolution", ["float32 hybrid_int8"], hybrid.image_by_scales)
+    | _rows("depthwise_convolution", ["float32 hybrid_int8"], hybrid.image_litert, scales=_PER_UNIT)
+    | _rows(_SUMS, _CODES, binary.sum_in_fixed_point)
+    | _rows("multiply", _CODES, partial(binary.product, rule=requantize.TWICE_NARROWEST))
+    | _rows("concatenate", _SIGNED, conversions.copied, shares=True)
+    | _rows("concatenate", _UINT8, conversions.for_concatenation)
+    | _rows("mean", _CODES, means.in_fixed_point)
+    | _rows(_POOLS, _CODES, requantize.TWICE, shares=True)
+    | _rows("softmax", _BYTES, softmax.in_fixed_point)
+    | _rows("softmax", _INT16, softmax.from_int16_tables)
+    | _rows(_CLAMPS, _BYTES, rectifiers.clamp_in_fixed_point)
+    | _rows("relu relu6", _INT16, rectifiers.clamp_in_fixed_point)
+    | _rows("leaky_relu", _CODES, rectifiers.leaky_in_fixed_point)
+    | _rows("sigmoid", _BYTES, partial(curves.from_table, curve=curves.sigmoid))
+    | _rows("tanh", _BYTES, partial(curves.from_table, curve=_tanh))
+    | _rows("elu", _INT8, partial(curves.from_table, curve=_elu))
+    | _rows("gelu", _BYTES, partial(curves.from_table, curve=curves.gelu))
+    | _rows("gelu_tanh", _BYTES, partial(curves.from_table, curve=curves.gelu_by_tanh))
+)
+
+# Where XNNPACK, or the optimised kernel for what it declines, departs from the reference.
+LITERT = (
+    LITERT_REFERENCE
+    | _rows("quantize", _BYTES, conversions.by_reciprocal)
+    | _rows("requantize", ["int8 int8", "uint8 uint8"], conversions.in_xnnpack, gains=(2**-8, 128))
+    | _rows(_CONVOLUTIONS, ["int8 int8"], requantize.FLOAT32)
+    | _rows(_CONVOLUTIONS, ["int8 int4"], requantize.TWICE_UPWARD)
+    | _rows("convolution", ["uint8 uint8"], requantize.FLOAT32, scales=_PER_TENSOR)
+    | _rows("convolution", ["float32 hybrid_int8"], hybrid.image_xnnpack)
+    | _rows(_SUMS, _BYTES, binary.sum_in_litert)
+    | _rows("multiply", _BYTES, binary.product_in_litert)
+    | _rows("mean", _BYTES, means.in_float32)
+    | _rows("max_pool", _BYTES, requantize.FLOAT32, shares=True)
+    | _rows("softmax", _BYTES, softmax.from_float_table)
+    | _rows("leaky_relu", _BYTES, rectifiers.leaky_in_litert)
+    | _rows(
+        "sigmoid",
+        _BYTES,
+        partial(curves.from_xnnpack_table, curve=curves.rounded_once(jax.nn.sigmoid)),
+    )
+    | _rows("tanh", _BYTES, partial(curves.from_xnnpack_table, curve=_tanh))
+    | _rows("elu", _INT8, partial(curves.from_xnnpack_table, curve=_elu))
+)
+
+ONERT = (
+    _FLOATS
+    | _rows("gelu gelu_tanh", _FLOAT)
+    | _rows("quantize", _UINT8, conversions.by_quotient)  # to int8, it clamps as for uint8
+    | _rows("dequantize", _BYTES, conversions.to_values)
+    | _rows("requantize", ["int8 uint8", "uint8 int8"], conversions.in_fixed_point)
+    | _rows(_CONVOLUTIONS, ["int8 int8"], requantize.TWICE)
+    | _rows(_CONVOLUTIONS, ["uint8 uint8"], requantize.TWICE_NARROW, scales=_PER_TENSOR)
+    | _rows(_SUMS, _BYTES, partial(binary.sum_in_fixed_point, negates_first=True))
+    | _rows("multiply", _BYTES, partial(binary.product, rule=requantize.TWICE_NARROWEST))
+    | _rows("concatenate", _INT8, conversions.copied, shares=True)
+    | _rows("concatenate", _UINT8, conversions.for_concatenation)
+    | _rows("mean", _UINT8, means.in_onert)
+    | _rows("average_pool", _BYTES, requantize.TWICE, shares=True)
+    | _rows("max_pool", _UINT8, requantize.TWICE, shares=True)
+    | _rows("softmax", _BYTES, softmax.from_float_table)
+    | _rows("sigmoid", _UINT8, partial(curves.from_table, curve=curves.sigmoid))
+    | _rows("tanh", _UINT8, partial(curves.from_table, curve=_tanh))
+)

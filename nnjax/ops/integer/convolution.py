@@ -1,0 +1,197 @@
+"""Convolutions with integer weights of shape (*window, in, out). A depthwise one has `in` = 1."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from nnjax.errors import NnjaxError, any_batch
+from nnjax.formats.affine import Affine
+from nnjax.formats.encoded import format_of
+from nnjax.formats.exact import multiply
+from nnjax.formats.hybrid import Hybrid, Rows
+from nnjax.formats.operators import Kernel
+from nnjax.formats.requantize import Rule
+from nnjax.formats.targets import Target
+from nnjax.kernels import quantized
+from nnjax.kernels.cpu import products as cpu
+from nnjax.ops.integer.grids import Quant, clamp_of, grid_of, require_gain, run
+from nnjax.ops.integer.product import operands, product
+from nnjax.ops.rowwise import rowwise
+from nnjax.ops.windows import Window, patches, require_rank, shifted
+
+
+def convolution(
+    x: jax.Array,
+    weight: Affine,
+    bias: Any,
+    window: Window,
+    input_quant: Quant,
+    output_quant: Quant,
+    target: Target,
+    activation: str | None = None,
+) -> jax.Array:
+    """`bias` counts steps of the input's scale times the weight's. None is a bias of zeros."""
+    quants = input_quant, output_quant
+    rule, bias, quant = _prepared(
+        "convolution", x, weight, bias, window, quants, target, activation
+    )
+    return _dense(x, weight, bias, quant, window, rule)
+
+
+def depthwise_convolution(
+    x: jax.Array,
+    weight: Affine,
+    bias: Any,
+    window: Window,
+    input_quant: Quant,
+    output_quant: Quant,
+    target: Target,
+    activation: str | None = None,
+) -> jax.Array:
+    """With `m` units for each channel, unit `u` reads channel `u // m`."""
+    operator, quants = "depthwise_convolution", (input_quant, output_quant)
+    rule, bias, quant = _prepared(operator, x, weight, bias, window, quants, target, activation)
+    return run(_depthwise, x, weight, bias, quant, window=window, rounding=rule)
+
+
+def hybrid_convolution(
+    x: jax.Array,
+    weight: Hybrid,
+    bias: jax.Array | None,
+    window: Window,
+    target: Target,
+    activation: str | None = None,
+    depthwise: bool = False,
+) -> jax.Array:
+    """Floats to float32, through codes that are chosen for each image as the target would."""
+    operator = "depthwise_convolution" if depthwise else "convolution"
+    x, clamp = jnp.asarray(x, jnp.float32), clamp_of(activation)
+    quantize = _kernel(operator, x, weight, bias, window, target).rule
+    y = _hybrid(*lax.stop_gradient((x, weight)), window, quantize, depthwise)
+    y = y if bias is None else y + lax.broadcast_to_rank(jnp.asarray(bias, y.dtype), y.ndim)
+    return clamp(y) if clamp else y
+
+
+def _prepared(
+    operator: str,
+    x: jax.Array,
+    weight: Affine,
+    bias: Any,
+    window: Window,
+    quants: tuple[Quant, Quant],
+    target: Target,
+    activation: str | None,
+) -> tuple[Rule, jax.Array | None, jax.Array]:
+    if not jnp.issubdtype(x.dtype, jnp.integer):
+        raise NnjaxError(f"the input is {x.dtype}, but this {operator} takes codes. Quantize it.")
+    kernel = _kernel(operator, x, weight, bias, window, target)
+    grid, output = (
+        grid_of("input_quant", quants[0], x.dtype),
+        grid_of("output_quant", quants[1], x.dtype),
+    )
+    require_gain(operator, kernel, output.scale, grid.scale, weight.scale)
+    bias, quant = operands(x.dtype, weight, bias, clamp_of(activation), *quants, kernel.rule)
+    return kernel.rule, bias, lax.stop_gradient(quant)
+
+
+def _kernel(
+    operator: str, x: jax.Array, weight: Affine, bias: Any, window: Window, target: Target
+) -> Kernel:
+    require_rank(x.shape, window)
+    channels, units = x.shape[-1], weight.shape[-1]
+    if operator == "convolution":
+        wanted, fits = (*window.size, channels, "units"), True
+    else:
+        wanted, fits = (*window.size, 1, f"a multiple of {channels}"), units % channels == 0
+    has_units_last = getattr(weight, "output_axis", x.ndim - 1) == x.ndim - 1
+    if weight.shape[:-1] != wanted[:-1] or not fits or not has_units_last:
+        raise NnjaxError(
+            f"the weight has shape {weight.shape}, but {operator} of {any_batch(x.shape)} needs "
+            f"({', '.join(map(str, wanted))}), encoded with its output axis last."
+        )
+    if bias is not None and bias.shape != (units,):
+        raise NnjaxError(
+            f"the bias has shape {bias.shape}. Give one value for each of {units} units."
+        )
+    per_unit = isinstance(weight, Affine) and not weight.per_tensor
+    scales = "per_unit" if per_unit else "per_tensor"
+    return target.kernel(operator, x.dtype.name, format_of(weight), scales)
+
+
+@functools.partial(jax.jit, static_argnums=(4, 5))
+def _dense(
+    x: jax.Array,
+    weight: Affine,
+    bias: jax.Array | None,
+    quant: jax.Array,
+    window: Window,
+    rule: Rule,
+) -> jax.Array:
+    rows = patches(x, window, quantized.Quant(*quant).input_zero)
+    return product(rows, _as_matrix(weight), bias, quant, rule=rule)
+
+
+def _depthwise(
+    x: jax.Array,
+    weight: Affine,
+    bias: jax.Array | None,
+    quant: jax.Array,
+    window: Window,
+    rounding: Rule,
+) -> jax.Array:
+    zero_point = quantized.Quant(*quant).input_zero.astype(x.dtype)
+    x = jnp.pad(x, ((0, 0), *window.padding, (0, 0)), constant_values=zero_point)
+    inner = window._replace(padding=((0, 0),) * len(window.size))
+    sums = functools.partial(_depthwise_sums, window=inner)
+    return quantized.integer(x, weight, bias, quant, rounding, sums)
+
+
+def _depthwise_sums(codes: jax.Array, weight: Affine, window: Window) -> jax.Array:
+    """One product for each cell of the window. `codes` may have several batch axes."""
+    rank = len(window.size) + 1
+    images = codes.reshape(-1, *codes.shape[-rank:])
+    images = jnp.repeat(images, weight.form.units // codes.shape[-1], -1)
+    cells = zip(shifted(images, window), weight.centred_codes().T, strict=True)
+    terms = [view.astype(jnp.int32) * lax.broadcast_to_rank(w, view.ndim) for view, w in cells]
+    total = functools.reduce(jnp.add, terms)
+    return total.reshape(*codes.shape[:-rank], *total.shape[1:])
+
+
+@functools.partial(jax.jit, static_argnums=(2, 3, 4))
+def _hybrid(
+    x: jax.Array, weight: Hybrid, window: Window, quantize: Callable[..., Rows], depthwise: bool
+) -> jax.Array:
+    def one_image(codes: jax.Array, scale: jax.Array, zero_point: jax.Array | None) -> jax.Array:
+        zero = jnp.int32(0) if zero_point is None else zero_point[0]
+        padding = (0, 0), *window.padding, (0, 0)
+        image = jnp.pad(
+            codes.reshape(1, *x.shape[1:]), padding, constant_values=zero.astype(jnp.int8)
+        )
+        inner = window._replace(padding=((0, 0),) * len(window.size))
+        if depthwise:
+            total = _depthwise_sums(image, weight, inner)
+        else:
+            total = _sums(patches(image, inner), _as_matrix(weight))
+        total -= lax.broadcast_to_rank(zero * weight.unit_sums(), x.ndim)
+        step = lax.broadcast_to_rank(multiply(scale, weight.scale), x.ndim)
+        return multiply(total.astype(jnp.float32), step)[0]
+
+    return jax.vmap(one_image)(*quantize(lax.collapse(x, 1), weight))
+
+
+def _as_matrix(weight: Affine) -> Affine:
+    """The codes already lie unit by unit, in the order of a patch."""
+    form = weight.form._replace(dims=(weight.form.width, weight.form.units), output_axis=1)
+    return dataclasses.replace(weight, form=form)
+
+
+def _sums_on_cpu(codes: jax.Array, weight: Affine) -> jax.Array:
+    return (cpu.sums if cpu.takes(codes, weight) else quantized.sums)(codes, weight)
+
+
+_sums = rowwise("integer_sums", quantized.sums, on_cpu=_sums_on_cpu)
