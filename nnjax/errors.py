@@ -69,6 +69,11 @@ def require_number(name: str, found: object, below: float = math.inf) -> None:
         raise NnjaxError(f"{name} must be a number, 0 or more{limit}; got {found!r}.")
 
 
+def require_share(name: str, found: object) -> None:
+    if isinstance(found, bool) or not isinstance(found, numbers.Real) or not 0 <= float(found) <= 1:
+        raise NnjaxError(f"{name} must be a number from 0 to 1; got {found!r}.")
+
+
 def require_flag(name: str, found: object) -> None:
     if not isinstance(found, bool):
         raise NnjaxError(f"{name} must be true or false; got {found!r}.")

@@ -21,6 +21,11 @@ def unavailable(reason):
     pytest.skip(reason)
 
 
+def quick_jit(function):
+    """For small programs that run once or twice, where compiling is all the cost."""
+    return jax.jit(function, compiler_options={"xla_backend_optimization_level": 0})
+
+
 def normal(*shape, seed=0):
     return np.random.default_rng([seed, *shape]).standard_normal(shape).astype(np.float32)
 

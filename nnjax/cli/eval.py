@@ -28,7 +28,10 @@ def command(
     lengths: Lengths = None,
     loss: Annotated[
         str | None,
-        typer.Option(help="A loss's name, or file.py:function. Default: as in training."),
+        typer.Option(
+            help="A loss's name or file.py:function; for several outputs, one for each, separated "
+            "by commas. Default: as in training."
+        ),
     ] = None,
     as_json: AsJson = False,
 ) -> None:
@@ -40,7 +43,7 @@ def command(
 
     with stdout_kept_for_json(as_json):
         model, remembered_loss = open_run(model_path)
-        chosen = named_loss(loss or remembered_loss)
+        chosen = named_loss(loss.split(",") if loss else remembered_loss)
         source = open_source(data, selection(inputs, label, lengths, data), model.task)
         dataset, _ = source.labelled(model, chosen if isinstance(chosen, str) else None)
         result = evaluate(model, dataset, loss=chosen)

@@ -24,7 +24,8 @@ def command(
     out: Annotated[
         Path,
         typer.Option(
-            metavar="FILE", help="A .npy for the outputs, or a .csv for classes and probabilities."
+            metavar="FILE",
+            help="A .npy for the output, an .npz for several, or a .csv for classes.",
         ),
     ],
     inputs: Inputs = None,

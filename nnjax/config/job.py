@@ -17,11 +17,10 @@ from nnjax.files import load
 from nnjax.nn import Layer, Sequential, Standardize
 from nnjax.nn.adapters import as_layer
 from nnjax.nn.model import Model, Task
-from nnjax.nn.settings import from_settings
-from nnjax.nn.walk import single_layers
+from nnjax.nn.settings import from_settings, is_wired
+from nnjax.nn.structure import single_layers
 from nnjax.ops.losses import LOSSES
 from nnjax.train.fit import fit
-from nnjax.train.objective import LossLike
 
 
 @dataclasses.dataclass(frozen=True)
@@ -80,7 +79,11 @@ def _validation(data: Data, model: Model, loss: str | None) -> Any:
     return source.labelled(model, loss)[0]
 
 
-def named_loss(name: str | None) -> LossLike:
+def named_loss(name: str | list[str] | tuple[str, ...] | None) -> Any:
+    """A loss as `fit` takes it, or one for each output."""
+    if isinstance(name, list | tuple):
+        losses = tuple(None if one == "none" else named_loss(one) for one in name)
+        return losses[0] if len(losses) == 1 else losses
     if name is None:
         raise NnjaxError(
             "no loss is named. "
@@ -93,7 +96,10 @@ def named_loss(name: str | None) -> LossLike:
 
 
 def _network_or_model(settings: Network) -> Layer | Model:
-    given = list(settings.model_dump(exclude_none=True))
+    wiring = settings.model_dump(include={"input_names", "outputs"}, exclude_none=True)
+    given = list(settings.model_dump(exclude_none=True, exclude=set(wiring)))
+    if wiring and given != ["layers"]:
+        raise NnjaxError(f"model.{next(iter(wiring))} wires model.layers. Give it only with those.")
     if len(given) != 1:
         raise NnjaxError(
             f"[model] has {' and '.join(given) or 'no keys'}. "
@@ -106,17 +112,24 @@ def _network_or_model(settings: Network) -> Layer | Model:
         with located(settings.function):
             return built if isinstance(built, Model) else as_layer(built)
     with located("model"):
-        return from_settings({"type": "sequential", "layers": settings.layers})
+        is_graph = wiring or any(map(is_wired, settings.layers or ()))
+        kind = "nnjax.graph" if is_graph else "sequential"
+        return from_settings({"type": kind, "layers": settings.layers, **wiring})
 
 
 def _model(start: Layer | Model, inputs: tuple[Any, ...], config: Config) -> Model:
     network = start.network if isinstance(start, Model) else start
-    standardizes = isinstance(next(single_layers(network))[1], Standardize)
+    standardizes = any(isinstance(layer, Standardize) for _, layer in single_layers(network))
     if config.data.standardize and not standardizes:
         if isinstance(start, Model):
             raise NnjaxError(
                 "data.standardize is true, but this model's weights were made for inputs as they "
                 "are. Remove it."
+            )
+        if len(inputs) > 1:
+            raise NnjaxError(
+                f"data.standardize takes one input, but there are {len(inputs)}. "
+                "Remove it, and give each input that needs one a standardize layer of its own."
             )
         network = Sequential(
             Standardize(), *(network.layers if isinstance(network, Sequential) else [network])
@@ -185,4 +198,5 @@ def _total_steps(config: Config, data: Any) -> int | None:
         return len(data) * config.train.epochs if isinstance(data, Sized) else None
     fraction = config.data.validation if isinstance(config.data.validation, float) else 0
     rows = data.examples.size - held_out_rows(data.examples.size, fraction)
-    return math.ceil(rows / config.train.batch_size) * config.train.epochs
+    steps = (math.floor if config.train.drop_last else math.ceil)(rows / config.train.batch_size)
+    return max(steps, 1) * config.train.epochs

@@ -43,6 +43,7 @@ def _with_paths(config: Config, change: Callable[[str], str]) -> dict[str, Any]:
                 section |= {"lengths": change(section["lengths"])} if section.get("lengths") else {}
             file["path"] = changed(file["path"])
     model |= {key: changed(model[key]) for key in ("load", "function") if key in model}
-    if names_function(train.get("loss", "")):
-        train["loss"] = changed(train["loss"])
+    if "loss" in train:
+        losses = [changed(name) if names_function(name) else name for name in config.train.losses]
+        train["loss"] = losses if isinstance(train["loss"], list) else losses[0]
     return settings

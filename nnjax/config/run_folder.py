@@ -50,7 +50,7 @@ def train_into(
     return run
 
 
-def open_run(path: Path) -> tuple[Model, str | None]:
+def open_run(path: Path) -> tuple[Model, Any]:
     """A model, and the loss that it remembers. A folder's config may name Python code for both."""
     if not (path / CONFIG_FILE).is_file():
         model = load(path)
@@ -63,7 +63,8 @@ def open_run(path: Path) -> tuple[Model, str | None]:
             raise
         named_function(config.model.function)  # importing it registers the user's layers
         model = load(path)
-    return model, config.train.loss if names_function(config.train.loss or "") else model.task.loss
+    has_code = any(map(names_function, config.train.losses))
+    return model, config.train.loss if has_code else model.task.loss
 
 
 def _require_free(

@@ -57,6 +57,8 @@ class Data(Section):
 
 class Network(Section):
     layers: list[Any] | None = None
+    input_names: Names | None = None
+    outputs: Names | None = None
     load: str | None = None
     function: str | None = None
 
@@ -84,10 +86,12 @@ class Optimizer(Section):
 
 
 class Train(Section):
-    loss: str | None = None
+    loss: str | list[str] | None = None
+    loss_weights: list[Rate] | None = None
     precision: Any = None
     epochs: Count = 1
     batch_size: Count = 32
+    drop_last: bool = False
     micro_batches: Count = 1
     trainable: Any = "all"
     regularizer: Any = None
@@ -95,6 +99,10 @@ class Train(Section):
     bias_decay: Any = None
     clip_norm: Any = None
     checkpoint_every: Count | None = None
+
+    @property
+    def losses(self) -> list[str]:
+        return [self.loss] if isinstance(self.loss, str) else self.loss or []
 
 
 class Config(Section):

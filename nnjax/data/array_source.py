@@ -3,6 +3,7 @@
 import dataclasses
 import re
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -24,8 +25,6 @@ class ArraySource(Source):
             raise NnjaxError(
                 "drop and window apply to tables, but this file holds arrays. Remove them."
             )
-        if len(selection.label) > 1:
-            raise NnjaxError(f"label names several arrays: {listing(selection.label)}. Name one.")
         remembered = remembered or Task()
         self.path, self._selection, self._remembered = path, selection, remembered
         self._is_archive = path.suffix.lower() == ".npz"
@@ -66,23 +65,20 @@ class ArraySource(Source):
             )
         return name
 
-    def _label_name(self) -> str:
+    def _label_names(self) -> tuple[str, ...]:
         if self._selection.label:
-            return self._selection.label[0]
+            return self._selection.label
         if is_idx(self.path) and "images" in self.path.name:
-            return str(
-                self.path.with_name(
-                    self.path.name.replace("images", "labels").replace("idx3", "idx1")
-                )
-            )
+            name = self.path.name.replace("images", "labels").replace("idx3", "idx1")
+            return (str(self.path.with_name(name)),)
         remembered = self._remembered.label if self._remembered.inputs else ()
-        name = self._counterpart(remembered[0] if remembered else "y")
-        if name is None:
+        names = tuple(filter(None, map(self._counterpart, remembered or ["y"])))
+        if len(names) < len(remembered or ["y"]):
             choices = (
                 f"one of: {listing(archive_names(self.path))}" if self._is_archive else "their file"
             )
             raise NnjaxError(f"the labels are not named. Set label, or pass --label, to {choices}.")
-        return name
+        return names
 
     def _counterpart(self, name: str) -> str | None:
         """The array that goes with these inputs as `name` went with the remembered ones.
@@ -101,14 +97,13 @@ class ArraySource(Source):
             return renamed if renamed in available else None
         return name if name in available and old not in available else None
 
-    def _labels(
-        self, outputs: tuple[int, ...], loss: str | None
-    ) -> tuple[np.ndarray, tuple[str, ...]]:
-        name = self._label_name()
-        labels = self._read(name)
+    def _labels(self, outputs: tuple[int, ...], loss: str | None) -> tuple[Any, tuple[str, ...]]:
+        name, *others = names = self._label_names()
         if self._is_archive:
-            self.task = dataclasses.replace(self.task, label=(name,))
-        classes = self.task.classes
+            self.task = dataclasses.replace(self.task, label=names)
+        if others:
+            return tuple(map(self._read, names)), ()
+        labels, classes = self._read(name), self.task.classes
         is_text = labels.dtype.kind in "US"
         one_each = labels.shape[1:] != outputs[1:] or outputs[-1] == 1
         if not is_text and not (one_each and _are_other_numbers(classes)):

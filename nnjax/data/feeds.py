@@ -27,12 +27,18 @@ class ArrayFeed:
     """A data set held in arrays, in a new order each epoch."""
 
     def __init__(
-        self, dataset: Dataset, batch_size: int, shuffle_seed: int | None, may_fill: bool
+        self,
+        dataset: Dataset,
+        batch_size: int,
+        shuffle_seed: int | None,
+        may_fill: bool,
+        drop_last: bool,
     ) -> None:
         self.first = dataset
         self.batch_size = min(batch_size, dataset.examples.size)
-        self._short_rows = dataset.examples.size % self.batch_size
-        self.steps_per_epoch = math.ceil(dataset.examples.size / self.batch_size)
+        whole, rest = divmod(dataset.examples.size, self.batch_size)
+        self._short_rows, self._drops = (0, bool(rest)) if drop_last else (rest, False)
+        self.steps_per_epoch = whole + bool(self._short_rows)
         self._shuffle_seed, self._may_fill = shuffle_seed, may_fill
         batch_bytes = _batch_bytes(dataset.examples, self.batch_size)
         self._on_host = jax.default_backend() == "cpu" and batch_bytes <= _SMALL_BATCH_BYTES
@@ -66,11 +72,12 @@ class ArrayFeed:
     def _order(self, epoch: int) -> tuple[Any, Any]:
         """The rows of each step and, if the last batch is short, which are real."""
         size, shape = self.first.examples.size, (self.steps_per_epoch, self.batch_size)
-        order = np.arange(math.prod(shape), dtype=np.int32)
+        order = np.arange(max(math.prod(shape), size), dtype=np.int32)
         real = order < size
         if self._shuffle_seed is not None:
             np.random.default_rng([self._shuffle_seed, 1 + epoch]).shuffle(order[:size])
         order[size:] = order[-self.batch_size]
+        order = order[: math.prod(shape)]
         return order.reshape(shape), real.reshape(shape) if self._short_rows else None
 
     def signature(self) -> dict[str, Any]:
@@ -83,7 +90,7 @@ class ArrayFeed:
             "data": checksums,
             "batch_size": self.batch_size,
             "shuffle": self._shuffle_seed is not None,
-        }
+        } | ({"drop_last": True} if self._drops else {})
 
 
 class StreamFeed:
@@ -147,6 +154,7 @@ def feed_of(
     *,
     check: Callable[[Dataset], object],
     may_fill: bool,
+    drop_last: bool = False,
 ) -> Feed:
     """A tuple is arrays; any other iterable gives batches.
 
@@ -156,7 +164,7 @@ def feed_of(
     feed: Feed
     if isinstance(data, Dataset | tuple):
         dataset = data if isinstance(data, Dataset) else Dataset.of(data, name)
-        feed = ArrayFeed(dataset, batch_size, shuffle_seed, may_fill)
+        feed = ArrayFeed(dataset, batch_size, shuffle_seed, may_fill, drop_last)
     elif _gives_batches(data):
         feed = StreamFeed(data, name, check, may_fill)
     else:

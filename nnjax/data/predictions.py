@@ -1,9 +1,9 @@
-"""A model's outputs as a .npy or .csv file."""
+"""A model's outputs as a .npy, .npz or .csv file."""
 
 import csv
 import io
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,8 @@ from nnjax.atomic import write_atomically
 from nnjax.data.source import Source
 from nnjax.data.table_source import TableSource
 from nnjax.errors import NnjaxError, located, require_choice
-from nnjax.nn.model import Model
+from nnjax.nn.model import Model, output_masks
+from nnjax.ops.masks import common_mask, covers
 
 _BATCH_SIZE = 256
 
@@ -22,49 +23,56 @@ _BATCH_SIZE = 256
 def write_predictions(model: Model, source: Source, path: Path) -> int:
     """Run the model on every example, write the file, and give the number of examples."""
     with located(path):
-        require_choice("kind of output file", path.suffix.lower(), [".npy", ".csv"])
+        require_choice("kind of output file", path.suffix.lower(), [".npy", ".npz", ".csv"])
         if path.exists() and path.samefile(source.path):
             raise NnjaxError("this is the input file. Give the predictions a name of their own.")
     with located(source.path):
-        outputs = np.concatenate(list(_outputs(model, source)))
-        for row in np.flatnonzero(~np.isfinite(outputs.reshape(len(outputs), -1)).all(1))[:1]:
-            raise NnjaxError(
-                f"example {row} gives outputs that are not finite in {model.precision}. "
-                "Check it for values far outside those seen in training."
-            )
-    mask = None if source.mask is None else model.network.output_mask(source.mask)  # type: ignore[arg-type]
+        outputs = _outputs(model, source)
+    content = io.BytesIO()
+    if path.suffix.lower() == ".npz":
+        np.savez(content, **{f"output_{i}": output for i, output in enumerate(outputs)})  # type: ignore[arg-type]
+    elif len(outputs) > 1:
+        raise NnjaxError(f"{path}: the model has {len(outputs)} outputs. Write them to an .npz.")
+    elif path.suffix.lower() == ".npy":
+        np.save(content, outputs[0])
+    else:
+        mask = output_masks(model.network, source.inputs, source.mask)
+        content.write(_as_csv(model, outputs[0], common_mask(mask)).encode())
+    write_atomically(path, content.getvalue())
+    return len(outputs[0])
+
+
+def _outputs(model: Model, source: Source) -> list[np.ndarray]:
+    def of_batch(start: int) -> list[np.ndarray]:
+        inputs, mask = jax.tree.map(
+            lambda x: x[start : start + _BATCH_SIZE], (source.inputs, source.mask)
+        )
+        return jax.device_get(jax.tree.leaves(model(*inputs, mask=mask)))
+
+    batches = map(of_batch, range(0, len(source.inputs[0]), _BATCH_SIZE))
+    return [_by_row(np.concatenate(parts), model, source) for parts in zip(*batches, strict=True)]
+
+
+def _by_row(output: np.ndarray, model: Model, source: Source) -> np.ndarray:
+    """Windows of a table are taken apart again."""
+    for row in np.flatnonzero(~np.isfinite(output.reshape(len(output), -1)).all(1))[:1]:
+        raise NnjaxError(
+            f"example {row} gives outputs that are not finite in {model.precision}. "
+            "Check it for values far outside those seen in training."
+        )
     if (
         isinstance(source, TableSource)
-        and outputs.ndim > 2
-        and outputs.shape[1] == source.task.window
+        and output.ndim > 2
+        and output.shape[1] == source.task.window
     ):
-        outputs, mask = outputs.reshape(-1, *outputs.shape[2:])[: source.rows], None
-    content = io.BytesIO()
-    if path.suffix.lower() == ".npy":
-        np.save(content, outputs)
-    else:
-        content.write(_as_csv(model, outputs, mask).encode())
-    write_atomically(path, content.getvalue())
-    return len(outputs)
-
-
-def _outputs(model: Model, source: Source) -> Iterator[np.ndarray]:
-    for start in range(0, len(source.inputs[0]), _BATCH_SIZE):
-        inputs, mask = jax.tree.map(
-            lambda x, at=start: x[at : at + _BATCH_SIZE], (source.inputs, source.mask)
-        )
-        outputs = model(*inputs, mask=mask)
-        if not isinstance(outputs, jax.Array):
-            raise NnjaxError(
-                "the model has several outputs, which one file cannot hold. Call it from Python."
-            )
-        yield np.asarray(outputs)
+        return output.reshape(-1, *output.shape[2:])[: source.rows]
+    return output
 
 
 def _as_csv(model: Model, outputs: np.ndarray, mask: Any) -> str:
     outputs = outputs.reshape(len(outputs), -1) if outputs.ndim == 1 else outputs
     real = np.ones(outputs.shape[:-1], bool)
-    if mask is not None and mask.ndim <= real.ndim:
+    if mask is not None and covers(mask, real):
         real &= np.asarray(mask).reshape(mask.shape + (1,) * (real.ndim - mask.ndim))
     places: Any = np.argwhere(real).T if real.ndim > 1 else []
     place_names = ["example", "step", *(f"axis_{axis}" for axis in range(2, real.ndim))][

@@ -1,25 +1,64 @@
 """Layers: frozen settings with a pure `init` and `apply`."""
 
+from nnjax.nn.arithmetic import Add, Divide, MatMul, Multiply, Subtract
+from nnjax.nn.attention import Attention, MultiHeadAttention
+from nnjax.nn.axes import Concatenate, Permute, Slice, Split
+from nnjax.nn.convolution import Conv, ConvTranspose, DepthwiseConv
 from nnjax.nn.dense import FullyConnected
-from nnjax.nn.elementwise import Activation, Dropout
+from nnjax.nn.elementwise import Activation, Dropout, Power
+from nnjax.nn.embedding import Embedding, PositionalEncoding
+from nnjax.nn.graph import Graph, Node
 from nnjax.nn.layer import Context, Layer, WeightRole
-from nnjax.nn.pooling import MeanOverTime
+from nnjax.nn.normalization import BatchNorm, LayerNorm
+from nnjax.nn.pooling import AveragePool, MaxPool, MeanOverTime, Reduce, Upsample
+from nnjax.nn.recurrent import GRU, LSTM, RNN, GRUCell, LSTMCell, RNNCell
 from nnjax.nn.reshaping import Flatten, Reshape
 from nnjax.nn.sequential import Sequential
 from nnjax.nn.standardize import Standardize
 from nnjax.nn.time_distributed import TimeDistributed
 
 __all__ = [
+    "GRU",
+    "LSTM",
+    "RNN",
     "Activation",
+    "Add",
+    "Attention",
+    "AveragePool",
+    "BatchNorm",
+    "Concatenate",
     "Context",
+    "Conv",
+    "ConvTranspose",
+    "DepthwiseConv",
+    "Divide",
     "Dropout",
+    "Embedding",
     "Flatten",
     "FullyConnected",
+    "GRUCell",
+    "Graph",
+    "LSTMCell",
     "Layer",
+    "LayerNorm",
+    "MatMul",
+    "MaxPool",
     "MeanOverTime",
+    "MultiHeadAttention",
+    "Multiply",
+    "Node",
+    "Permute",
+    "PositionalEncoding",
+    "Power",
+    "RNNCell",
+    "Reduce",
     "Reshape",
     "Sequential",
+    "Slice",
+    "Split",
     "Standardize",
+    "Subtract",
     "TimeDistributed",
+    "Upsample",
     "WeightRole",
 ]

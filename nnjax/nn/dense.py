@@ -1,47 +1,66 @@
-"""The FullyConnected layer."""
+"""The FullyConnected layer, and what convolutions share with it."""
 
 import dataclasses
 from collections.abc import Mapping
 
 import jax
-import jax.numpy as jnp
 
-from nnjax.errors import NnjaxError, require_choice, require_flag, require_integer
-from nnjax.formats.encoded import is_encoded, is_float
+from nnjax.errors import NnjaxError, require_flag, require_integer
+from nnjax.nn.arguments import in_compute_type
+from nnjax.nn.elementwise import Activated
 from nnjax.nn.initializers import Initializer, initialize, require_initializer
-from nnjax.nn.layer import Context, Layer, Params, State, WeightRole, key_for
-from nnjax.ops.activations import ACTIVATIONS, FUSED, activate
-from nnjax.ops.fully_connected import fully_connected, is_constant_zero
+from nnjax.nn.layer import Context, Params, State, WeightRole, key_for
+from nnjax.ops.fully_connected import dense, is_constant_zero
 
 
-@dataclasses.dataclass(frozen=True)
-class FullyConnected(Layer):
-    """`activation(x @ weight + bias)`, taking (batch, ..., in) to (batch, ..., units).
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Product(Activated, abstract=True):
+    """A weight whose last axis is the output's, a bias and an activation."""
 
-    Attributes:
-        units: The width of the output. That of the input is inferred.
-        activation: A name that `Activation` knows. All but softmax are fused into the product.
-        use_bias: Whether to add a bias.
-        weight_initializer: `zeros`, `ones`, or `lecun`, `xavier` or `he` with `_normal` or
-            `_uniform`; or any `jax.nn.initializers` function.
-        bias_initializer: Likewise.
-    """
-
-    units: int
-    _: dataclasses.KW_ONLY
-    activation: str | None = "none"
     use_bias: bool = True
     weight_initializer: Initializer = "xavier_uniform"
     bias_initializer: Initializer = "zeros"
 
     def __post_init__(self) -> None:
-        require_integer("units", self.units)
-        require_choice(
-            "activation", "none" if self.activation is None else self.activation, ACTIVATIONS
-        )
+        super().__post_init__()
         require_flag("use_bias", self.use_bias)
         require_initializer("weight_initializer", self.weight_initializer)
         require_initializer("bias_initializer", self.bias_initializer)
+
+    def weight_roles(self) -> Mapping[str, WeightRole]:
+        return {"weight": WeightRole("weight", output_axis=-1), "bias": WeightRole("bias")}
+
+    def _initial(self, key: jax.Array, shape: tuple[int, ...]) -> Params:
+        params = {"weight": initialize(self.weight_initializer, key_for(key, "weight"), shape)}
+        if self.use_bias:
+            params["bias"] = initialize(self.bias_initializer, key_for(key, "bias"), shape[-1:])
+        return params
+
+    def _for_inference(self, params: Params) -> Params:
+        if self._is_built_in() and is_constant_zero(params.get("bias")):
+            return {"weight": params["weight"]}
+        return params
+
+
+@dataclasses.dataclass(frozen=True)
+class FullyConnected(Product):
+    """`activation(x @ weight + bias)`, taking (batch, ..., in) to (batch, ..., units).
+
+    Attributes:
+        units: The width of the output. That of the input is inferred.
+        activation: A name that `Activation` knows. The ReLUs, tanh and sigmoid are fused into the
+            product.
+        use_bias: Whether to add a bias.
+        weight_initializer: `zeros`, `ones`, `normal`, `orthogonal`, or `lecun`, `xavier` or `he`
+            with `_normal` or `_uniform`; or any `jax.nn.initializers` function.
+        bias_initializer: Likewise.
+    """
+
+    units: int
+
+    def __post_init__(self) -> None:
+        require_integer("units", self.units)
+        super().__post_init__()
 
     def init(self, key: jax.Array, x: jax.Array) -> tuple[Params, State]:
         if x.ndim < 2 or x.shape[-1] == 0:
@@ -49,31 +68,10 @@ class FullyConnected(Layer):
                 f"the input has shape {x.shape}, but FullyConnected needs (batch, ..., features). "
                 "Add the missing axis: x[None] for one example, x[..., None] for one feature."
             )
-        shape = (x.shape[-1], self.units)
-        params = {"weight": initialize(self.weight_initializer, key_for(key, "weight"), shape)}
-        if self.use_bias:
-            params["bias"] = initialize(self.bias_initializer, key_for(key, "bias"), shape[1:])
-        return params, {}
+        return self._initial(key, (x.shape[-1], self.units)), {}
 
     def apply(
         self, params: Params, state: State, x: jax.Array, *, ctx: Context
     ) -> tuple[jax.Array, State]:
-        x = jnp.asarray(x, ctx.precision or (None if is_float(x) else jnp.float32))
-        weight = params["weight"]
-        # A float32 product reads narrower weights as they are.
-        if not is_encoded(weight) and x.dtype != jnp.float32:
-            weight = weight.astype(x.dtype)
-        fused = self.activation if self.activation in FUSED else None
-        y = fully_connected(x, weight, params.get("bias"), activation=fused, target=ctx.target)
-        return y if fused else activate(y, self.activation or "none"), state
-
-    def weight_roles(self) -> Mapping[str, WeightRole]:
-        return {"weight": WeightRole("weight", output_axis=-1), "bias": WeightRole("bias")}
-
-    def _for_inference(self, params: Params) -> Params:
-        if self._is_built_in() and is_constant_zero(params.get("bias")):
-            return {"weight": params["weight"]}
-        return params
-
-    def _without_activation(self) -> tuple[Layer, str | None]:
-        return dataclasses.replace(self, activation="none"), self.activation
+        x = in_compute_type(x, ctx)
+        return dense(x, params["weight"], params.get("bias"), self._activation, ctx.target), state

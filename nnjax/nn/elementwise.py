@@ -1,26 +1,48 @@
 """Layers that keep their input's shape and have no weights."""
 
 import dataclasses
+import math
+import numbers
 
 import jax
 import jax.numpy as jnp
 
-from nnjax.errors import NnjaxError, require_choice, require_number
+from nnjax.errors import NnjaxError, require_choice, require_share
 from nnjax.formats.encoded import is_float, widened
+from nnjax.nn.arguments import checked_activation, compute_type
 from nnjax.nn.layer import Context, Layer, Params, State
-from nnjax.ops.activations import ACTIVATIONS, activate
+from nnjax.ops.activations import ACTIVATIONS, activate, power
+from nnjax.ops.masks import spread
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Activated(Layer, abstract=True):
+    """A layer whose last step is an activation. None stands for `none`."""
+
+    activation: str = "none"
+
+    def __post_init__(self) -> None:
+        checked_activation(self.activation)
+
+    def _without_activation(self) -> tuple[Layer, str | None]:
+        return dataclasses.replace(self, activation="none"), self.activation
+
+    @property
+    def _activation(self) -> str:
+        return self.activation or "none"
 
 
 @dataclasses.dataclass(frozen=True)
-class Activation(Layer):
+class Activation(Activated):
     """An activation on its own.
 
     Attributes:
-        activation: `none`, `relu`, `relu6`, `relu_n1_to_1`, `tanh`, `sigmoid`, or `softmax` over
-            the last axis.
+        activation: `none`, `relu`, `relu6`, `relu_n1_to_1`, `leaky_relu`, `elu`, `selu`, `gelu`,
+            `tanh_gelu`, `sigmoid_gelu`, `swish`, `mish`, `softplus`, `tanh`, `sigmoid`, `softmax`
+            over the last axis, `sin`, `cos`, `tan`, `sqrt` or `negative`.
     """
 
-    activation: str
+    activation: str = dataclasses.field()
 
     def __post_init__(self) -> None:
         require_choice("activation", self.activation, ACTIVATIONS)
@@ -30,8 +52,23 @@ class Activation(Layer):
     ) -> tuple[jax.Array, State]:
         return activate(x, self.activation), state
 
-    def _without_activation(self) -> tuple[Layer, str | None]:
-        return dataclasses.replace(self, activation="none"), self.activation
+
+@dataclasses.dataclass(frozen=True)
+class Power(Layer):
+    """`x ** exponent`."""
+
+    exponent: float
+
+    def __post_init__(self) -> None:
+        is_number = isinstance(self.exponent, numbers.Real) and not isinstance(self.exponent, bool)
+        if not is_number or not math.isfinite(self.exponent):
+            raise NnjaxError(f"exponent must be a number; got {self.exponent!r}.")
+
+    def apply(
+        self, params: Params, state: State, x: jax.Array, *, ctx: Context
+    ) -> tuple[jax.Array, State]:
+        dtype = compute_type(x, ctx)
+        return power(ones_in_padding(widened(x), ctx.mask), self.exponent).astype(dtype), state
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,7 +78,7 @@ class Dropout(Layer):
     rate: float
 
     def __post_init__(self) -> None:
-        require_number("rate", self.rate, below=1)
+        require_share("rate", self.rate)
 
     def apply(
         self, params: Params, state: State, x: jax.Array, *, ctx: Context
@@ -53,5 +90,10 @@ class Dropout(Layer):
                 "dropout needs a key in training. Pass Context(key=..., training=True)."
             )
         keep = 1 - float(self.rate)
-        y = jnp.where(jax.random.bernoulli(ctx.key, keep, x.shape), widened(x) / keep, 0)
+        y = jnp.where(jax.random.bernoulli(ctx.key, keep, x.shape), widened(x) / (keep or 1), 0)
         return y.astype(x.dtype) if is_float(x) else y, state
+
+
+def ones_in_padding(x: jax.Array, mask: jax.Array | None) -> jax.Array:
+    """For a divisor or a base, which must not be zero there."""
+    return x if mask is None else jnp.where(spread(mask, x), x, 1)

@@ -13,6 +13,8 @@ Initializer = str | Callable[..., jax.Array]
 _BY_NAME: dict[str, Callable[..., jax.Array]] = {
     "zeros": initializers.zeros,
     "ones": initializers.ones,
+    "normal": initializers.normal(1.0),
+    "orthogonal": initializers.orthogonal(),
     "lecun_normal": initializers.lecun_normal(),
     "lecun_uniform": initializers.lecun_uniform(),
     "xavier_normal": initializers.xavier_normal(),

@@ -1,19 +1,30 @@
 """The contract that every layer keeps."""
 
+import copy
 import dataclasses
 import inspect
 import re
 import zlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, Literal, NamedTuple
 
 import jax
 
 from nnjax.errors import NnjaxError, listing
-from nnjax.ops.masks import covers
+from nnjax.ops.masks import Masks, are_several, common_mask, covers
 
 Params = dict[str, Any]
 State = dict[str, Any]
+# Runs a container's member: from its name, inputs and their masks to its output and its masks.
+Call = Callable[[str, Any, Masks], tuple[Any, Masks]]
+
+# Files know these by their bare names. Any other built-in type is `nnjax.<name>` there, so that a
+# user's layer keeps its name when nnjax gains one like it.
+_RESERVED = {
+    *("activation", "dropout", "flatten", "fully_connected", "mean_over_time", "reshape"),
+    *("sequential", "standardize", "time_distributed"),
+}
+BUILT_IN = "nnjax."
 
 
 def snake_case(name: str) -> str:
@@ -29,17 +40,21 @@ class Context:
         key: For randomness in training.
         training: Whether this is a training step.
         mask: Booleans over the input's leading axes, such as (batch, time); true at real steps.
+        input_masks: One mask or None for each input, where they differ. `mask` then joins them.
         rows: Booleans over the batch; false for rows that are only padding or filler.
         precision: The float type to compute in. None keeps the input's.
         target: The device runtime whose numbers to give. None takes the fastest way.
+        time_axes: The `vmap` axis name of each TimeDistributed around, for `jax.lax.psum`.
     """
 
     key: jax.Array | None = None
     training: bool = dataclasses.field(default=False, metadata={"static": True})
     mask: jax.Array | None = None
+    input_masks: tuple[Any, ...] | None = None
     rows: jax.Array | None = None
     precision: str | None = dataclasses.field(default=None, metadata={"static": True})
     target: str | None = dataclasses.field(default=None, metadata={"static": True})
+    time_axes: tuple[str, ...] = dataclasses.field(default=(), metadata={"static": True})
 
 
 class WeightRole(NamedTuple):
@@ -65,12 +80,13 @@ class Layer:
 
     type_name: ClassVar[str]
     types: ClassVar[dict[str, type["Layer"]]] = {}
+    _only_moves_values: ClassVar[bool] = False
 
-    def __init_subclass__(cls) -> None:
+    def __init_subclass__(cls, abstract: bool = False) -> None:
         cls.type_name = snake_case(cls.__name__)
-        taken = cls.type_name in Layer.types and Layer.types[cls.type_name]._is_built_in()
-        if not taken and not cls.__name__.startswith("_"):
-            Layer.types[cls.type_name] = cls
+        taken = cls.type_name in _RESERVED and not cls._is_built_in()
+        if not (abstract or taken or cls.__name__.startswith("_")):
+            Layer.types[cls._saved_name()] = cls
 
     def init(self, key: jax.Array, *inputs: Any, **_: Any) -> tuple[Params, State]:
         """Params and state for inputs shaped like these. The default has neither."""
@@ -81,8 +97,11 @@ class Layer:
         """`apply(params, state, *inputs, ctx=Context())` gives the output and the next state."""
         raise NotImplementedError(f"{type(self).__name__} must define apply().")
 
-    def output_mask(self, mask: jax.Array) -> jax.Array | None:
-        """The mask of the output, given that of the input. None if no padding is left."""
+    def output_mask(self, mask: jax.Array) -> Masks:
+        """The mask of the output, given that of the input. None if no padding is left.
+
+        Several outputs may each have their own, in a tuple or dict like theirs.
+        """
         return mask
 
     def weight_roles(self) -> Mapping[str, WeightRole]:
@@ -93,6 +112,16 @@ class Layer:
     def _is_built_in(cls) -> bool:
         return cls.__module__.startswith("nnjax.") and not cls.__name__.startswith("_")
 
+    @classmethod
+    def _saved_name(cls) -> str:
+        is_bare = cls.type_name in _RESERVED or not cls._is_built_in()
+        return cls.type_name if is_bare else BUILT_IN + cls.type_name
+
+    def _output_masks(self, masks: Masks) -> Masks:
+        """`output_mask`, for inputs that may differ in their masks."""
+        mask = common_mask(masks)
+        return None if mask is None else self.output_mask(mask)
+
     def _default_name(self) -> str:
         return self.type_name
 
@@ -100,8 +129,26 @@ class Layer:
         return self.name
 
     def _chain(self) -> Mapping[str, "Layer"]:
-        """The layers, by name, that this one runs one after another. Empty for a single layer."""
+        """A container's members by name, in the order in which they run. Others have none."""
         return {}
+
+    def _flow(self, inputs: Any, masks: Masks, call: Call) -> tuple[Any, Masks]:
+        """Pass a container's inputs through its members, each by `call`."""
+        raise NotImplementedError
+
+    def _owner(self, member: str) -> str:
+        """The name under which a member's params and state are kept."""
+        return member
+
+    def _with_members(self, members: Mapping[str, "Layer"]) -> "Layer":
+        raise NotImplementedError
+
+    def _frozen(self) -> "Layer":
+        """The layer as it runs in training when none of its weights train."""
+        return self
+
+    def _require_values(self, *inputs: Any, **_: Any) -> None:
+        """Raise for inputs that compiled code could not refuse."""
 
     def _for_inference(self, params: Params) -> Params:
         """The params without those that cannot change the output."""
@@ -111,24 +158,48 @@ class Layer:
         """The layer without its final activation, and that activation's name."""
         return self, None
 
+    def _without_activation_at(self, output: int) -> tuple["Layer", str | None]:
+        """Likewise for one of several outputs."""
+        return self, None
+
 
 def run_layer(
     layer: Layer, params: Params, state: State, inputs: tuple[Any, ...], ctx: Context
-) -> tuple[Any, State, Context]:
-    """A layer's output and next state, and the context for whatever follows it."""
+) -> tuple[Any, State, Masks]:
+    """A layer's output, its next state, and the masks of the output."""
     output, state = layer.apply(params, state, *inputs, ctx=ctx)
-    ctx, arrays = after(layer, ctx), jax.tree.leaves(output)
-    if ctx.mask is not None and not any(covers(ctx.mask, y) for y in arrays):
-        raise NnjaxError(
-            f"the output has shape {listing(y.shape for y in arrays)}, which a mask of shape "
-            f"{ctx.mask.shape} no longer fits. "
-            "A layer that changes the time axis must define output_mask."
-        )
-    return output, state, ctx
+    masks, arrays = layer._output_masks(masks_in(ctx)), jax.tree.leaves(output)
+    for mask in jax.tree.leaves(masks):
+        if not any(covers(mask, y) for y in arrays):
+            raise NnjaxError(
+                f"the output has shape {listing(y.shape for y in arrays)}, which a mask of shape "
+                f"{mask.shape} no longer fits. "
+                "A layer that changes the time axis must define output_mask."
+            )
+    return output, state, masks
 
 
-def after(layer: Layer, ctx: Context) -> Context:
-    return ctx if ctx.mask is None else dataclasses.replace(ctx, mask=layer.output_mask(ctx.mask))
+def with_masks(ctx: Context, masks: Masks) -> Context:
+    differ = are_several(masks) and any(mask is not masks[0] for mask in masks)
+    return dataclasses.replace(ctx, mask=common_mask(masks), input_masks=masks if differ else None)
+
+
+def masks_in(ctx: Context) -> Masks:
+    return ctx.mask if ctx.mask is None or ctx.input_masks is None else ctx.input_masks
+
+
+def mask_of_each(inputs: Sequence[jax.Array], ctx: Context) -> tuple[jax.Array | None, ...]:
+    masks = masks_in(ctx)
+    if are_several(masks) and len(masks) == len(inputs):
+        return masks
+    return tuple(ctx.mask if ctx.mask is not None and covers(ctx.mask, x) else None for x in inputs)
+
+
+def renamed(layer: Layer, name: str | None) -> Layer:
+    """`dataclasses.replace` would not do for a layer with a constructor of its own."""
+    layer = copy.copy(layer)
+    object.__setattr__(layer, "name", name)
+    return layer
 
 
 def require_inputs(layer: Layer, count: int) -> None:

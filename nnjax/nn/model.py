@@ -12,8 +12,9 @@ from nnjax.formats.encoded import is_float, widened
 from nnjax.formats.targets import find_target
 from nnjax.nn.adapters import as_layer
 from nnjax.nn.arrays import as_arrays
-from nnjax.nn.layer import Context, Layer, Params, State, require_inputs, run_layer
-from nnjax.ops.masks import as_input_mask, zero_input_padding, zero_padding
+from nnjax.nn.layer import Context, Layer, Params, State, require_inputs, run_layer, with_masks
+from nnjax.nn.structure import require_input_values
+from nnjax.ops.masks import Masks, as_input_mask, input_masks, zero_padding
 
 
 @dataclasses.dataclass(frozen=True)
@@ -21,7 +22,8 @@ class Task:
     """What a model remembers of its training, so that new data can be read the same way.
 
     Attributes:
-        loss: The name of its loss.
+        loss: The name of its loss, or one for each output.
+        loss_weights: The weight of each of several losses.
         columns: The columns of a table that it takes, in order.
         inputs: The names of the arrays that it takes.
         label: The label's columns, or the name of its array.
@@ -30,13 +32,14 @@ class Task:
         window: How many rows of a table make one sequence.
     """
 
-    loss: str | None = None
+    loss: Any = None
     columns: tuple[str, ...] = ()
     inputs: tuple[str, ...] = ()
     label: tuple[str, ...] = ()
     lengths: str | None = None
     classes: tuple[str, ...] = ()
     window: int | None = None
+    loss_weights: tuple[float, ...] = ()
 
 
 @jax.tree_util.register_dataclass
@@ -90,6 +93,7 @@ class Model:
         inputs = as_arrays(inputs)
         self.example.require_like(inputs)
         mask = None if mask is None else as_input_mask(mask, inputs)
+        require_input_values(self.network, inputs, mask)
         ctx = Context(mask=mask, precision="float32" if target else self.precision, target=target)
         params = self.network._for_inference(self.params)
         return _predict(self.network, params, self.state, inputs, ctx)
@@ -142,11 +146,16 @@ def forward(
     network: Layer, params: Params, state: State, inputs: tuple[Any, ...], ctx: Context
 ) -> tuple[Any, State]:
     """Run a whole network: padding is cleared on the way in, and floats leave as float32."""
-    outputs, state, ctx = run_layer(
-        network, params, state, zero_input_padding(inputs, ctx.mask), ctx
+    masks = input_masks(inputs, ctx.mask)
+    outputs, state, masks = run_layer(
+        network, params, state, zero_padding(inputs, masks), with_masks(ctx, masks)
     )
     outputs = jax.tree.map(lambda y: widened(y) if is_float(y) else y, outputs)
-    return zero_padding(outputs, ctx.mask), state
+    return zero_padding(outputs, masks), state
+
+
+def output_masks(network: Layer, inputs: tuple[Any, ...], mask: Any) -> Masks:
+    return network._output_masks(input_masks(inputs, mask))
 
 
 def require_model(model: Any) -> None:

@@ -71,7 +71,7 @@ def _template(description: dict[str, Any]) -> Model:
             f"{VERSION}. Upgrade nnjax."
         )
     try:
-        network = from_settings(description["network"])
+        network = from_settings(description["network"], saved=True)
     except NnjaxError as error:
         raise NnjaxError(f"{error} A layer of your own must be imported before loading.") from None
     require_choice("precision", description["precision"], FLOAT_TYPES)

@@ -1,13 +1,149 @@
-"""Pooling."""
+"""Layers that shrink or stretch the axes between batch and channels."""
 
 import dataclasses
+from typing import Any
 
 import jax
 
-from nnjax.errors import NnjaxError, any_batch
+from nnjax.errors import NnjaxError, any_batch, require_choice, require_flag
 from nnjax.formats.encoded import is_float
+from nnjax.nn.arguments import (
+    axes_of,
+    checked_axes,
+    checked_padding,
+    checked_sizes,
+    in_compute_type,
+    require_traceable,
+    settle,
+)
 from nnjax.nn.layer import Context, Layer, Params, State
-from nnjax.ops.masks import mean_over_time
+from nnjax.ops import windows
+from nnjax.ops.reductions import REDUCTIONS, reduce
+from nnjax.ops.resampling import UPSAMPLINGS, average_pool, max_pool, repeated, upsample
+from nnjax.ops.windows import Padding, Sizes, Window, per_axis
+
+
+@dataclasses.dataclass(frozen=True)
+class _Pool(Layer):
+    size: Sizes
+    _: dataclasses.KW_ONLY
+    stride: Sizes | None = None
+    padding: Padding = "valid"
+
+    def __post_init__(self) -> None:
+        rank = len(per_axis(checked_sizes("size", self.size), 1))
+        stride = None if self.stride is None else checked_sizes("stride", self.stride, rank)
+        settle(self, size=self.size, stride=stride, padding=checked_padding(self.padding, rank))
+
+    def output_mask(self, mask: jax.Array) -> jax.Array:
+        window = windows.unpadded(self.size, self.stride or self.size)
+        return windows.mask_after(mask, window, self.padding)
+
+    def _window(self, shape: tuple[int, ...]) -> Window:
+        window = windows.resolve(shape, self.size, self.stride or self.size, 1, self.padding)
+        if any(max(pad) >= size for pad, size in zip(window.padding, window.size, strict=True)):
+            raise NnjaxError(
+                f"padding {self.padding} leaves windows of size {list(window.size)} with no cell "
+                "of the input. Make it smaller than the window."
+            )
+        return window
+
+
+@dataclasses.dataclass(frozen=True)
+class MaxPool(_Pool):
+    """The largest value of each window.
+
+    Attributes:
+        size: A number for one axis, such as time; (height, width) for images.
+        stride: The default is `size`.
+        padding: As for `Conv`. It takes no part in the result.
+    """
+
+    def apply(
+        self, params: Params, state: State, x: jax.Array, *, ctx: Context
+    ) -> tuple[jax.Array, State]:
+        return max_pool(in_compute_type(x, ctx), self._window(x.shape), ctx.mask), state
+
+
+@dataclasses.dataclass(frozen=True)
+class AveragePool(_Pool):
+    """The mean of each window. The settings are those of `MaxPool`."""
+
+    def apply(
+        self, params: Params, state: State, x: jax.Array, *, ctx: Context
+    ) -> tuple[jax.Array, State]:
+        return average_pool(in_compute_type(x, ctx), self._window(x.shape), ctx.mask), state
+
+
+@dataclasses.dataclass(frozen=True)
+class Upsample(Layer):
+    """Stretch each axis between batch and channels.
+
+    Attributes:
+        factor: A whole number for one axis; (height, width) for images.
+        method: `nearest` repeats each cell, and `linear` interpolates between their centres.
+    """
+
+    factor: Sizes
+    _: dataclasses.KW_ONLY
+    method: str = "nearest"
+
+    def __post_init__(self) -> None:
+        settle(self, factor=checked_sizes("factor", self.factor))
+        require_choice("method", self.method, UPSAMPLINGS)
+
+    def apply(
+        self, params: Params, state: State, x: jax.Array, *, ctx: Context
+    ) -> tuple[jax.Array, State]:
+        windows.require_rank(x.shape, windows.unpadded(self.factor))
+        factors = per_axis(self.factor, 1)
+        return upsample(in_compute_type(x, ctx), factors, self.method, ctx.mask), state
+
+    def output_mask(self, mask: jax.Array) -> jax.Array:
+        return repeated(mask, per_axis(self.factor, 1))
+
+
+@dataclasses.dataclass(frozen=True)
+class Reduce(Layer):
+    """Reduce axes over their real entries.
+
+    Attributes:
+        operation: `mean`, `sum`, `max` or `min`.
+        axes: One or several. The default is global pooling: all between batch and channels.
+        keep_axes: Whether they stay, with size 1.
+    """
+
+    operation: str
+    _: dataclasses.KW_ONLY
+    axes: Sizes | None = None
+    keep_axes: bool = False
+
+    def __post_init__(self) -> None:
+        require_choice("operation", self.operation, REDUCTIONS)
+        require_flag("keep_axes", self.keep_axes)
+        settle(self, axes=None if self.axes is None else checked_axes("axes", self.axes))
+
+    def apply(
+        self, params: Params, state: State, x: jax.Array, *, ctx: Context
+    ) -> tuple[jax.Array, State]:
+        axes = self._axes(x)
+        require_traceable(self.axes or (), x, ctx)
+        y = reduce(x, self.operation, axes, ctx.mask)
+        y = y if self.keep_axes else y.squeeze(axes)
+        return y.astype(x.dtype) if is_float(x) else y, state
+
+    def output_mask(self, mask: jax.Array) -> jax.Array | None:
+        listed = range(mask.ndim) if self.axes is None else per_axis(self.axes, 1)
+        axes = tuple(axis for axis in listed if 0 < axis < mask.ndim)
+        return mask.any(axes, keepdims=self.keep_axes) if len(axes) < mask.ndim - 1 else None
+
+    def _axes(self, x: Any) -> tuple[int, ...]:
+        if self.axes is None and x.ndim < 3:
+            raise NnjaxError(
+                f"the input has shape {any_batch(x.shape)}, with no axis between batch and "
+                "channels. Name the axes to reduce, or leave this layer out."
+            )
+        return axes_of(x, tuple(range(1, x.ndim - 1)) if self.axes is None else self.axes)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,8 +158,7 @@ class MeanOverTime(Layer):
                 f"the input has shape {any_batch(x.shape)}, but a mean over time needs "
                 "(batch, time, features). Reshape the input, or leave this layer out."
             )
-        mean = mean_over_time(x, ctx.mask)
-        return mean.astype(x.dtype) if is_float(x) else mean, state
+        return Reduce("mean", axes=1).apply(params, state, x, ctx=ctx)
 
     def output_mask(self, mask: jax.Array) -> jax.Array | None:
-        return mask.any(1) if mask.ndim > 2 else None
+        return Reduce("mean", axes=1).output_mask(mask)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -23,6 +24,8 @@ class Flatten(Layer):
 
     _: dataclasses.KW_ONLY
     order: str = "hwc"
+
+    _only_moves_values: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
         require_choice("order", self.order, ORDERS)
@@ -50,6 +53,8 @@ class Reshape(Layer):
     """
 
     shape: tuple[int, ...]
+
+    _only_moves_values: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
         sizes = tuple(self.shape) if isinstance(self.shape, list | tuple) else (None,)

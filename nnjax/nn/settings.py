@@ -6,18 +6,36 @@ from typing import Any
 
 import numpy as np
 
-from nnjax.errors import NnjaxError, listing, located, require_choice, unknown
-from nnjax.nn.layer import Layer
+from nnjax.errors import NnjaxError, listing, located, unknown
+from nnjax.nn.graph import Graph, Node
+from nnjax.nn.layer import BUILT_IN, Layer
 from nnjax.nn.sequential import Sequential
 
+Types = Mapping[str, type[Layer]]
 
-def from_settings(settings: Any) -> Layer:
+_WIRING = ("inputs", "shares")
+
+
+def from_settings(settings: Any, *, saved: bool = False) -> Layer:
+    """A config may leave `nnjax.` off a built-in type. What was `saved` in a file never does."""
+    bare = {} if saved else {name.removeprefix(BUILT_IN): k for name, k in Layer.types.items()}
+    return _layer(settings, bare | Layer.types)
+
+
+def is_wired(settings: Any) -> bool:
+    """Whether a layer's table also says how it is wired into a graph."""
+    return isinstance(settings, Mapping) and bool(_wiring(settings, Layer.types))
+
+
+def _layer(settings: Any, types: Types) -> Layer:
     if not isinstance(settings, Mapping) or "type" not in settings:
         found = f"the keys {listing(settings)}" if isinstance(settings, Mapping) else repr(settings)
         raise NnjaxError(f'a layer needs a `type`, as in {{ type = "flatten" }}; found {found}.')
-    require_choice("layer type", settings["type"], sorted(Layer.types))
-    kind = Layer.types[settings["type"]]
-    fields = {field.name: field for field in dataclasses.fields(kind) if field.init}
+    if not isinstance(settings["type"], str) or settings["type"] not in types:
+        shown = (name for name in types if name.removeprefix(BUILT_IN) not in types.keys() - {name})
+        raise unknown("layer type", settings["type"], sorted(shown))
+    kind = types[settings["type"]]
+    fields = _fields(kind)
     values = {key: value for key, value in settings.items() if key != "type"}
     for key in values:
         if key not in fields:
@@ -25,29 +43,48 @@ def from_settings(settings: Any) -> Layer:
     for key, field in fields.items():
         if key not in values and field.default is field.default_factory is dataclasses.MISSING:
             raise NnjaxError(f"{kind.type_name} needs the key `{key}`. Add it.")
-    values = {key: _from_plain(value, key) for key, value in values.items()}
-    if kind is Sequential:
-        layers = values.pop("layers")
-        layers = layers if isinstance(layers, tuple) else (layers,)
-        return Sequential(
-            *(one if isinstance(one, Layer) else from_settings(one) for one in layers), **values
-        )
-    return kind(**values)
+    if kind not in (Sequential, Graph):
+        return kind(**{key: _from_plain(value, key, types) for key, value in values.items()})
+    listed, layers = values.pop("layers"), []
+    for i, member in enumerate(listed if isinstance(listed, list) else [listed]):
+        with located(f"layers[{i}]"):
+            layers.append(_member(member, types) if kind is Graph else _layer(member, types))
+    return kind(*layers, **values)
 
 
-def _from_plain(value: Any, place: str) -> Any:
+def _member(settings: Any, types: Types) -> Layer:
+    """In a graph, a layer's own table may hold the keys of its `Node`."""
+    wiring = _wiring(settings, types) if isinstance(settings, Mapping) else {}
+    if not wiring:
+        return _layer(settings, types)
+    own = {key: value for key, value in settings.items() if key not in wiring}
+    if "shares" in wiring and own.keys() <= {"name"}:
+        return Node(**wiring, **own)
+    return Node(_layer(own, types), **wiring)
+
+
+def _wiring(settings: Mapping[str, Any], types: Types) -> dict[str, Any]:
+    fields = _fields(types.get(str(settings.get("type")), Layer))
+    return {key: settings[key] for key in _WIRING if key in settings and key not in fields}
+
+
+def _fields(kind: type[Layer]) -> dict[str, dataclasses.Field[Any]]:
+    return {field.name: field for field in dataclasses.fields(kind) if field.init}
+
+
+def _from_plain(value: Any, place: str, types: Types) -> Any:
     if isinstance(value, list):
-        return tuple(_from_plain(item, f"{place}[{i}]") for i, item in enumerate(value))
+        return tuple(_from_plain(item, f"{place}[{i}]", types) for i, item in enumerate(value))
     if isinstance(value, Mapping):
         with located(place):
-            return from_settings(value)
+            return _layer(value, types)
     return value
 
 
 def to_settings(layer: Layer) -> dict[str, Any]:
-    if Layer.types.get(layer.type_name, Layer).__qualname__ != type(layer).__qualname__:
+    if Layer.types.get(layer._saved_name(), Layer).__qualname__ != type(layer).__qualname__:
         raise _not_data(layer._default_name())
-    settings = {"type": layer.type_name}
+    settings = {"type": layer._saved_name()}
     for field in dataclasses.fields(layer):
         value = getattr(layer, field.name)
         # An initialiser has done its work by the time there are weights to save.

@@ -8,16 +8,17 @@ import jax
 from nnjax.formats.encoded import bytes_of, format_of
 from nnjax.nn.layer import Layer
 from nnjax.nn.model import Model
+from nnjax.nn.structure import single_layers, subtree
 from nnjax.nn.time_distributed import TimeDistributed
-from nnjax.nn.walk import layer_outputs, named_weights, single_layers, subtree
+from nnjax.nn.walk import layer_values, named_weights
 
 
 def summarize(model: Model) -> dict[str, Any]:
     """Shapes have None for the batch axis. `bytes` counts weights and state."""
-    outputs = jax.eval_shape(lambda model: layer_outputs(model, model.example.zeros()), model)
+    values = jax.eval_shape(lambda model: layer_values(model, model.example.zeros()), model)
     weights = named_weights(model)
     layers: list[dict[str, Any]] = []
-    for (path, layer), output in zip(single_layers(model.network), outputs, strict=True):
+    for (path, layer), (_, output) in zip(single_layers(model.network), values, strict=True):
         own = {
             name: weight.value for name, weight in weights.items() if weight.layer == "/".join(path)
         }

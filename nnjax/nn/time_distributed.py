@@ -10,8 +10,8 @@ import jax.numpy as jnp
 from nnjax.errors import NnjaxError, any_batch, listing, require_flag, require_integer
 from nnjax.formats.encoded import is_float
 from nnjax.nn.adapters import as_layer
-from nnjax.nn.layer import Context, Layer, Params, State, WeightRole, require_inputs
-from nnjax.ops.masks import spread, zero_padding
+from nnjax.nn.layer import Call, Context, Layer, Params, State, WeightRole, require_inputs
+from nnjax.ops.masks import Masks, map_masks, spread, zero_padding
 from nnjax.ops.time_distributed import fill_padding, find_time, mask_for, restore_time
 
 
@@ -46,31 +46,34 @@ class TimeDistributed(Layer):
     def apply(self, params: Params, state: State, *inputs: Any, ctx: Context) -> tuple[Any, State]:
         steps = self._count_steps(inputs)
         mask = None if ctx.mask is None else mask_for(inputs, ctx.mask, self.axis)
+        time = f"time_{len(ctx.time_axes)}"
         keys = (
             None if ctx.key is None or self.shared_randomness else jax.random.split(ctx.key, steps)
         )
 
         def step(inputs: Any, mask: jax.Array | None, key: jax.Array | None) -> tuple[Any, State]:
+            key = ctx.key if key is None else key
             inner = dataclasses.replace(
-                _within_step(ctx, mask), key=ctx.key if key is None else key
+                _within_step(ctx, mask), key=key, input_masks=None, time_axes=(*ctx.time_axes, time)
             )
             return self.layer.apply(params, state, *inputs, ctx=inner)
 
         inputs = inputs if mask is None else fill_padding(inputs, mask)
-        outputs, states = jax.vmap(step, (self.axis, self.axis, 0))(inputs, mask, keys)
+        outputs, states = jax.vmap(step, (self.axis, self.axis, 0), axis_name=time)(
+            inputs, mask, keys
+        )
         outputs = restore_time(outputs, self.axis)
         if mask is None:
             return outputs, _mean_state(states, jnp.ones(steps))
         real_rows = jnp.moveaxis(mask, self.axis, 0).reshape(steps, -1).sum(1, dtype=jnp.float32)
         return zero_padding(outputs, self.output_mask(mask)), _mean_state(states, real_rows)
 
-    def output_mask(self, mask: jax.Array) -> jax.Array | None:
+    def output_mask(self, mask: jax.Array) -> Masks:
         if mask.ndim <= max(self.axis, 2):
             return mask
-        inner = jax.vmap(self.layer.output_mask, self.axis)(mask)
-        if inner is not None:
-            return restore_time(inner, self.axis)
-        return mask.any(tuple(axis for axis in range(1, mask.ndim) if axis != max(self.axis, 1)))
+        steps = mask.any(tuple(axis for axis in range(1, mask.ndim) if axis != max(self.axis, 1)))
+        inner = restore_time(jax.vmap(self.layer.output_mask, self.axis)(mask), self.axis)
+        return map_masks(lambda own: steps if own is None else own, inner)
 
     def weight_roles(self) -> Mapping[str, WeightRole]:
         return self.layer.weight_roles()
@@ -82,11 +85,21 @@ class TimeDistributed(Layer):
         inner = self.layer._chain()
         return {name: dataclasses.replace(self, layer=layer) for name, layer in inner.items()}
 
+    def _flow(self, inputs: Any, masks: Masks, call: Call) -> tuple[Any, Masks]:
+        return self.layer._flow(inputs, masks, call)
+
+    def _owner(self, member: str) -> str:
+        return self.layer._owner(member)
+
     def _for_inference(self, params: Params) -> Params:
         return self.layer._for_inference(params)
 
     def _without_activation(self) -> tuple[Layer, str | None]:
         layer, activation = self.layer._without_activation()
+        return dataclasses.replace(self, layer=layer), activation
+
+    def _without_activation_at(self, output: int) -> tuple[Layer, str | None]:
+        layer, activation = self.layer._without_activation_at(output)
         return dataclasses.replace(self, layer=layer), activation
 
     def _count_steps(self, inputs: Any) -> int:

@@ -10,6 +10,8 @@ import jax.numpy as jnp
 from nnjax.formats.encoded import is_float, widened
 from nnjax.ops.bits import pack_bits, unpack_bits
 
+LEAKY_SLOPE = 0.01
+
 
 @dataclasses.dataclass(frozen=True)
 class Clamp:
@@ -59,7 +61,30 @@ ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
     "none": lambda z: z,
     **FUSED,
     "softmax": functools.partial(jax.nn.softmax, axis=-1),
+    "leaky_relu": lambda z: jnp.where(z > 0, z, LEAKY_SLOPE * z),
+    "elu": jax.nn.elu,
+    "selu": jax.nn.selu,
+    "softplus": jax.nn.softplus,
+    "swish": jax.nn.silu,
+    "mish": jax.nn.mish,
+    "gelu": functools.partial(jax.nn.gelu, approximate=False),
+    "tanh_gelu": functools.partial(jax.nn.gelu, approximate=True),
+    "sigmoid_gelu": lambda z: z * jax.nn.sigmoid(1.702 * z),
+    "sin": jnp.sin,
+    "cos": jnp.cos,
+    "tan": jnp.tan,
+    "sqrt": lambda z: power(z, 0.5),
+    "negative": jnp.negative,
 }
+
+
+def power(x: jax.Array, exponent: float) -> jax.Array:
+    """A root has slope 0 at zero, where its true one would turn a zero gradient into NaN."""
+    if float(exponent).is_integer():
+        return x ** int(exponent)
+    if not 0 < exponent < 1:
+        return x**exponent
+    return jnp.where(x == 0, 0, jnp.where(x == 0, 1, x) ** exponent)
 
 
 def activate(x: jax.Array, activation: str) -> jax.Array:

@@ -12,7 +12,7 @@ from nnjax.formats.encoded import Encoded, Weight, is_concrete, is_float, uncarr
 from nnjax.formats.ggml import Ggml
 from nnjax.formats.hybrid import Hybrid
 from nnjax.formats.targets import find_target
-from nnjax.ops.activations import FUSED, Clamp, Smooth
+from nnjax.ops.activations import FUSED, Clamp, Smooth, activate
 from nnjax.ops.float_product import Settings, definition, float_product
 from nnjax.ops.integer.product import integer_product
 
@@ -69,6 +69,22 @@ def plain_fully_connected(
     """`fully_connected` on floats, in plain XLA and JAX's own autodiff: forward mode works too."""
     x, weight, bias = _checked_floats(x, weight, bias)
     return definition(x, weight, bias, _settings(weight, activation, target))
+
+
+def dense(
+    x: jax.Array,
+    weight: Weight,
+    bias: jax.Array | None = None,
+    activation: str = "none",
+    target: str | None = None,
+) -> jax.Array:
+    """`fully_connected` as layers use it: in the type of `x`, and with any activation."""
+    # A float32 product reads narrower weights as they are.
+    if not isinstance(weight, Encoded) and x.dtype != jnp.float32:
+        weight = weight.astype(x.dtype)
+    fused = activation if activation in FUSED else None
+    y = fully_connected(x, weight, bias, activation=fused, target=target)
+    return y if fused else activate(y, activation)
 
 
 def is_constant_zero(bias: Any) -> bool:

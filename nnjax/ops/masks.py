@@ -1,5 +1,8 @@
 """Masks: booleans over the leading axes of an array, true where a step is real."""
 
+import functools
+import operator
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -7,7 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from nnjax.errors import NnjaxError
-from nnjax.formats.encoded import widened
+
+# None, one mask for all arrays, or a tuple or dict that has one of these for each.
+Masks = Any
 
 
 def as_mask(mask: Any, shape: tuple[int, ...], *, time_axis: int = 1) -> Any:
@@ -71,10 +76,27 @@ def spread(mask: Any, array: Any) -> Any:
     return mask.reshape(mask.shape + (1,) * (array.ndim - mask.ndim))
 
 
-def zero_padding(tree: Any, mask: jax.Array | None) -> Any:
+def are_several(masks: Masks) -> bool:
+    return isinstance(masks, tuple | dict)
+
+
+def map_masks(function: Callable[..., Any], masks: Masks, *trees: Any) -> Any:
+    return jax.tree.map(function, masks, *trees, is_leaf=lambda node: node is None)
+
+
+def common_mask(masks: Masks) -> Any:
+    """Real where all are. A mask of another shape than the first has no say."""
+    first, *rest = jax.tree.leaves(masks) or [None]
+    alike = [mask for mask in rest if mask is not first and mask.shape == first.shape]
+    return functools.reduce(operator.and_, alike, first)
+
+
+def zero_padding(tree: Any, mask: Masks) -> Any:
     """Zero the padded steps of each array that the mask covers. NaN there goes too."""
     if mask is None:
         return tree
+    if are_several(mask):
+        return map_masks(lambda own, part: zero_padding(part, own), mask, tree)
     return jax.tree.map(
         lambda x: jnp.where(spread(mask, x), x, jnp.zeros((), x.dtype)) if covers(mask, x) else x,
         tree,
@@ -90,15 +112,12 @@ def is_sequence(x: Any, inputs: Any) -> bool:
     return x.ndim == max(leaf.ndim for leaf in jax.tree.leaves(inputs))
 
 
-def zero_input_padding(inputs: Any, mask: jax.Array | None) -> Any:
-    """Other inputs are left alone, even if one happens to be as wide as the sequences are long."""
-    return jax.tree.map(lambda x: zero_padding(x, mask) if is_sequence(x, inputs) else x, inputs)
+def input_masks(inputs: tuple[Any, ...], mask: Any) -> Masks:
+    """Only sequences get the mask, even if another input is as wide as they are long."""
+    if mask is None or all(is_sequence(x, inputs) for x in jax.tree.leaves(inputs)):
+        return mask
+    return jax.tree.map(lambda x: mask if is_sequence(x, inputs) else None, inputs)
 
 
-def mean_over_time(x: jax.Array, mask: jax.Array | None) -> jax.Array:
-    """Average the real steps of (batch, time, ...) in float32. With none, the mean is zero."""
-    values = widened(x)
-    if mask is None:
-        return values.mean(1)
-    steps = spread(mask, x).sum(1, dtype=values.dtype)
-    return zero_padding(values, mask).sum(1) / jnp.maximum(steps, 1)
+def zero_input_padding(inputs: tuple[Any, ...], mask: jax.Array | None) -> Any:
+    return zero_padding(inputs, input_masks(inputs, mask))

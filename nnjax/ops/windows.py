@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from nnjax.errors import NnjaxError, any_batch
@@ -45,7 +46,7 @@ def unpadded(size: Sizes, stride: Sizes = 1, dilation: Sizes = 1) -> Window:
 
 
 def padded(window: Window, padding: Padding, totals: Sequence[int]) -> Window:
-    """`same` splits `totals`, with the odd cell last; `causal` puts all of the first axis's first."""
+    """`same` splits `totals`, with the odd cell last. `causal` puts the first axis's in front."""
     if not isinstance(padding, str):
         pairs = tuple(per_axis(p, 2) for p in per_axis(padding, len(totals)))
     elif padding == "valid":
@@ -111,3 +112,15 @@ def shifted(x: jax.Array, window: Window, fill: Any = 0) -> list[jax.Array]:
 def patches(x: jax.Array, window: Window, fill: Any = 0) -> jax.Array:
     """(batch, *positions, cells * channels), in the order of a flattened (*size, in) kernel."""
     return jnp.concatenate(shifted(x, window, fill), -1)
+
+
+def mask_after(mask: Any, window: Window, padding: Padding) -> Any:
+    """A position is real if its sequence would still have it with the padded steps cut off."""
+    fixed = padded(window, padding, [span - 1 for span in window.spans])
+    for axis in range(1, min(mask.ndim, len(window.size) + 1)):
+        length, stride = mask.shape[axis], window.stride[axis - 1]
+        reach = window.spans[axis - 1] - 1 - sum(fixed.padding[axis - 1])
+        starts = np.arange(0, length - reach, stride)
+        first, last = (np.maximum(starts + offset, 0) for offset in (min(reach, 0), reach))
+        mask = mask.take(first, axis) & mask.take(last, axis)
+    return mask

@@ -7,8 +7,8 @@ import jax.numpy as jnp
 
 from nnjax.data.dataset import Batch
 from nnjax.nn.model import Model
-from nnjax.nn.walk import layer_outputs, named_weights, single_layers
-from nnjax.ops.masks import zero_input_padding
+from nnjax.nn.structure import single_layers
+from nnjax.nn.walk import layer_values, named_weights
 from nnjax.optim.trees import all_true, finite_leaves
 from nnjax.patterns import named_leaves
 
@@ -26,16 +26,14 @@ def first_nonfinite(model: Model, batch: Batch, grads: Any = None) -> str | None
     """The first such tensor in the order of computing: weights, outputs, then gradients."""
     if weight := nonfinite_weight(model):
         return weight
-    outputs = layer_outputs(model, batch.inputs, batch.mask)
-    inputs = zero_input_padding(batch.inputs, batch.mask)
-    for (path, layer), output in zip(single_layers(model.network), outputs, strict=True):
+    values = layer_values(model, batch.inputs, batch.mask)
+    for (path, layer), (inputs, output) in zip(single_layers(model.network), values, strict=True):
         if not _is_finite(output):
             name = "/".join(path) or layer._default_name()
             fits = _is_finite(jax.tree.map(lambda x: jnp.asarray(x, model.precision), inputs))
             return (
                 f"the output of {name}" if fits else f"the input of {name}, in {model.precision},"
             )
-        inputs = output
     gradients = named_leaves(grads)
     backwards = (name for name in reversed(named_weights(model)) if name in gradients)
     return next(

@@ -1,12 +1,14 @@
 """Loss and accuracy over a data set."""
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
 from nnjax.data.blocks import Block
+from nnjax.data.dataset import Batch
 from nnjax.data.feeds import Feed, feed_of
 from nnjax.errors import NnjaxError, NonFiniteError, require_integer
 from nnjax.nn.layer import Params, State
@@ -14,11 +16,16 @@ from nnjax.nn.model import Model, require_model
 from nnjax.train import totals
 from nnjax.train.diagnosis import ADVICE, first_nonfinite
 from nnjax.train.labels import check_dataset, nothing_labelled
-from nnjax.train.objective import LossLike, Objective
+from nnjax.train.objective import LossLike, Metrics, Objective, remembered
 
 
 def evaluate(
-    model: Model, data: Any, *, loss: LossLike | None = None, batch_size: int = 256
+    model: Model,
+    data: Any,
+    *,
+    loss: LossLike | None = None,
+    loss_weights: Sequence[float] | None = None,
+    batch_size: int = 256,
 ) -> dict[str, float]:
     """Score a model, without dropout or a regulariser.
 
@@ -26,6 +33,7 @@ def evaluate(
         model: It computes in the precision that it was trained in.
         data: As in `fit`.
         loss: As in `fit`. The default is the built-in loss that the model was trained with.
+        loss_weights: Likewise.
         batch_size: How many rows of arrays to take at a time.
 
     Returns:
@@ -37,7 +45,9 @@ def evaluate(
     if loss is None:
         raise NnjaxError('the model remembers no loss. Name one, such as "cross_entropy" or "mse".')
     require_integer("batch_size", batch_size)
-    objective = Objective.of(model, loss)
+    if loss_weights is None and remembered(loss) == model.task.loss:
+        loss_weights = model.task.loss_weights or None
+    objective = Objective.of(model, loss, loss_weights)
     check = functools.partial(check_dataset, objective, model)
     feed = feed_of(data, "data", batch_size, None, check=check, may_fill=objective.ignores_filler)
     return score(objective, model, feed)
@@ -64,6 +74,7 @@ def score(objective: Objective, model: Model, feed: Feed) -> dict[str, float]:
 def _score_steps(
     objective: Objective, params: Params, state: State, block: Block, start: int, stop: int
 ) -> jax.Array:
-    return totals.run_steps(
-        lambda _, batch: (None, objective(params, state, batch)[0]), None, block, start, stop
-    )[1]
+    def step(_: None, batch: Batch) -> tuple[None, Metrics]:
+        return None, objective(params, state, batch)[0]
+
+    return totals.run_steps(step, None, block, start, stop, objective.outputs)[1]

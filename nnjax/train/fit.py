@@ -5,14 +5,14 @@ import dataclasses
 import functools
 import numbers
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import optax
 
 from nnjax.data.dataset import Dataset
 from nnjax.data.feeds import Feed, StreamFeed, feed_of
-from nnjax.errors import NnjaxError, require_integer
+from nnjax.errors import NnjaxError, require_flag, require_integer
 from nnjax.nn.model import Model
 from nnjax.train.checkpoints import Checkpoints, saved_steps
 from nnjax.train.evaluate import score
@@ -23,7 +23,7 @@ from nnjax.train.precision import PrecisionLike
 from nnjax.train.progress import Progress, is_watched, progress_display
 from nnjax.train.record import Record
 from nnjax.train.rules import Strength
-from nnjax.train.standardizing import standardized, unfitted_layer
+from nnjax.train.standardizing import standardized, unfitted_layers
 from nnjax.train.step import TrainState, make_step
 from nnjax.train.trainable import Trainable
 
@@ -47,10 +47,12 @@ def fit(
     data: Any,
     *,
     loss: LossLike,
+    loss_weights: Sequence[float] | None = None,
     optimizer: optax.GradientTransformation,
     precision: PrecisionLike = None,
     epochs: int = 1,
     batch_size: int = 32,
+    drop_last: bool = False,
     validation: Any = None,
     shuffle: bool = True,
     seed: int = 0,
@@ -73,12 +75,15 @@ def fit(
         data: A tuple of arrays, (inputs, labels) or (inputs, labels, mask); or any iterable of
             such batches, which are taken as they come. A mask is booleans or lengths.
         loss: `mse`, `mae`, `cross_entropy`, `binary_cross_entropy`, or a function of (outputs,
-            labels) that gives a value for each example or step.
+            labels) that gives a value for each example or step. For several outputs, a list with
+            one of these or None for each; the labels are then a tuple, one array for each loss.
+        loss_weights: What to multiply each of several losses by, before they are added.
         optimizer: Any Optax transformation. It sees float32 masters and unscaled gradients.
         precision: `float32`, `float16` or `bfloat16`; or a dict of `compute`, `weights` (a format,
-            or formats by pattern) and `loss_scale`. The default keeps the model's own.
+            or formats by pattern), `loss_scale` and `overflow`. The default keeps the model's own.
         epochs: Passes over the data. A resumed run counts those already done.
         batch_size: For arrays. A short last batch counts too.
+        drop_last: Leave a short last batch of arrays out of each epoch's training instead.
         validation: A fraction of the arrays to hold out, or data of its own.
         shuffle: Whether arrays get a new order each epoch. If not, the last rows are held out.
         seed: For the order, the held-out part and dropout.
@@ -104,25 +109,29 @@ def fit(
     """
     require_integer("epochs", epochs, least=0)
     require_integer("batch_size", batch_size)
+    require_flag("drop_last", drop_last)
     require_integer("seed", seed, least=0, most=2**32 - 1)
     if checkpoints is None and (resume or checkpoint_every is not None):
         raise NnjaxError("resume and checkpoint_every need a folder. Give one as checkpoints=.")
 
-    objective = Objective.of(model, loss)
+    objective = Objective.of(model, loss, loss_weights)
     check = functools.partial(check_dataset, objective, model)
     feed_for = functools.partial(feed_of, check=check, may_fill=objective.ignores_filler)
     data, validation = _held_out(data, validation, check, seed=seed, shuffle=shuffle)
-    feed = feed_for(data, "training data", batch_size, seed if shuffle else None)
+    feed = feed_for(
+        data, "training data", batch_size, seed if shuffle else None, drop_last=drop_last
+    )
     if micro_batches != 1 and not check(feed.first):
         raise per_item_needed("micro-batches")
-    unfitted = unfitted_layer(model)
-    _require_passes(feed, "training data", epochs + (unfitted is not None))
-    if unfitted is not None:
-        model = standardized(model, unfitted, feed.datasets())
+    unfitted = unfitted_layers(model)
+    _require_passes(feed, "training data", epochs + len(unfitted))
+    for path, index in unfitted.items():
+        model = standardized(model, path, index, feed.datasets())
 
     state, step = make_step(
         model,
         loss=loss,
+        loss_weights=loss_weights,
         optimizer=optimizer,
         precision=precision,
         trainable=trainable,
@@ -144,7 +153,7 @@ def fit(
         signature = feed.signature() | {
             "seed": seed,
             "precision": state.model.precision,
-            "loss": state.model.task.loss,
+            "loss": ", ".join(name) if type(name := state.model.task.loss) is tuple else name,
         }
         saved = Checkpoints(checkpoints, checkpoint_every, signature)
         if resume and saved_steps(saved.folder):

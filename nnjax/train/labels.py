@@ -1,5 +1,6 @@
 """Checking data against a model and a loss, before any of it reaches the device."""
 
+import contextlib
 import functools
 from typing import Any
 
@@ -10,8 +11,10 @@ from nnjax.data.dataset import Batch, Dataset, refuse_where, require_finite
 from nnjax.errors import NnjaxError, located
 from nnjax.nn.layer import Context, Params, State
 from nnjax.nn.model import Model, forward
+from nnjax.nn.structure import require_input_values
 from nnjax.ops.losses import UNLABELLED, are_class_indices
-from nnjax.train.objective import Objective, per_item_needed
+from nnjax.ops.masks import Masks, common_mask
+from nnjax.train.objective import Objective, Term, per_item_needed
 
 
 def check_dataset(objective: Objective, model: Model, dataset: Dataset) -> bool:
@@ -19,22 +22,28 @@ def check_dataset(objective: Objective, model: Model, dataset: Dataset) -> bool:
     examples = dataset.examples
     with located(dataset.name):
         model.example.require_like(examples.inputs)
-        outputs, loss = _shapes.eval_shape(objective, model.params, model.state, _few(examples))
-        mask = objective.output_mask(examples)
-        require_finite("labels", examples.labels, mask)
-        labels = examples.labels
-        if objective.loss == "binary_cross_entropy":
-            _check_probabilities(np.asarray(labels), mask)
-        elif objective.loss == "cross_entropy" and labels.shape[1:] == outputs.shape[1:]:
-            _check_distributions(np.asarray(labels), mask)
-        elif objective.loss == "cross_entropy":
+        require_input_values(model.network, examples.inputs, examples.mask)
+        outputs, losses = _shapes.eval_shape(objective, model.params, model.state, _few(examples))
+        for part, loss in zip(objective.compared(outputs, examples), losses, strict=True):
+            with contextlib.nullcontext() if objective.outputs is None else located(part[0].name):
+                _check_labels(*part, per_item=loss.ndim > 0)
+    return all(loss.ndim > 0 for loss in losses)
+
+
+def _check_labels(term: Term, outputs: Any, labels: Any, masks: Masks, per_item: bool) -> None:
+    mask = common_mask(masks)
+    require_finite("labels", labels, mask)
+    if term.loss == "binary_cross_entropy":
+        _check_probabilities(np.asarray(labels), mask)
+    elif term.loss == "cross_entropy" and labels.shape[1:] == outputs.shape[1:]:
+        _check_distributions(np.asarray(labels), mask)
+    elif term.loss == "cross_entropy":
+        _check_indices(np.asarray(labels), mask, outputs.shape[-1])
+    elif callable(term.loss) and are_class_indices(outputs, _few(labels)):
+        with located("integer labels are class indices (others must be floats)"):
             _check_indices(np.asarray(labels), mask, outputs.shape[-1])
-        elif callable(objective.loss) and are_class_indices(outputs, _few(labels)):
-            with located("integer labels are class indices (others must be floats)"):
-                _check_indices(np.asarray(labels), mask, outputs.shape[-1])
-            if loss.ndim == 0 and (np.asarray(labels) == UNLABELLED).any():
-                raise per_item_needed("the label -1")
-    return loss.ndim > 0
+        if not per_item and (np.asarray(labels) == UNLABELLED).any():
+            raise per_item_needed("the label -1")
 
 
 def _few(tree: Any) -> Any:
@@ -45,11 +54,12 @@ def _few(tree: Any) -> Any:
 @functools.partial(jax.jit, static_argnums=0)
 def _shapes(
     objective: Objective, params: Params, state: State, batch: Batch
-) -> tuple[Any, jax.Array]:
+) -> tuple[Any, list[jax.Array]]:
     objective(params, state, batch)
     ctx = Context(mask=batch.mask, precision=objective.precision)
     outputs, _ = forward(objective.network, params, state, batch.inputs, ctx)
-    return outputs, objective.score(outputs, batch.labels).loss
+    compared = objective.compared(outputs, batch)
+    return outputs, [term.score(own, labels).loss for term, own, labels, _ in compared]
 
 
 def _check_indices(labels: np.ndarray, mask: Any, classes: int) -> None:

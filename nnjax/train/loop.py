@@ -36,7 +36,7 @@ _COMPILER_OPTIONS = {"xla_cpu_prefer_vector_width": 512}
 def _train_steps(
     step: Step, state: TrainState, block: Block, start: int, stop: int
 ) -> tuple[TrainState, jax.Array]:
-    return totals.run_steps(step, state, block, start, stop)
+    return totals.run_steps(step, state, block, start, stop, step.objective.outputs)
 
 
 @dataclasses.dataclass

@@ -1,27 +1,58 @@
-"""A network and a loss: from a batch to one number."""
+"""A network and its losses: from a batch to one number."""
 
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Hashable
-from typing import Any, Self
+import operator
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 
 from nnjax.data.dataset import Batch
-from nnjax.errors import NnjaxError, any_batch, located, require_choice
+from nnjax.errors import NnjaxError, any_batch, located, require_choice, require_number
 from nnjax.nn import Dropout, Flatten, MeanOverTime, Reshape
 from nnjax.nn.layer import Context, Layer, Params, State
-from nnjax.nn.model import Model, forward, require_model
-from nnjax.nn.walk import single_layers, undistributed
-from nnjax.ops.losses import LOSSES, Scores, score_with
-from nnjax.ops.masks import covers, spread, zero_padding
+from nnjax.nn.model import Model, forward, output_masks, require_model
+from nnjax.nn.structure import single_layers, trace, undistributed
+from nnjax.ops.losses import LOSSES, Loss, Scores, score_with
+from nnjax.ops.masks import are_several, common_mask, covers, spread, zero_padding
 
-LossLike = str | Callable[[Any, Any], jax.Array]
+OneLoss = str | Loss | Callable[[Any, Any], jax.Array]
+LossLike = OneLoss | Sequence[OneLoss | None]
 Metrics = dict[str, jax.Array]
 
 _KEEP_PROBABILITIES = Dropout | Flatten | MeanOverTime | Reshape
+
+
+class Term(NamedTuple):
+    """A loss on one of several outputs, or with `output` None on all that the network gives."""
+
+    loss: OneLoss
+    weight: float = 1.0
+    output: int | None = None
+
+    def score(self, outputs: Any, labels: Any) -> Scores:
+        if callable(self.loss):
+            return score_with(self.loss, outputs, labels)
+        if not (hasattr(outputs, "shape") and hasattr(labels, "shape")):
+            raise NnjaxError(
+                f"{self.name} compares one output with one array of labels, but there are several. "
+                "Give a list with a loss for each output, or a function loss(outputs, labels)."
+            )
+        with located(self.name):
+            return self.built_in.score(outputs, labels)
+
+    @property
+    def built_in(self) -> Any:
+        """Its `Loss`, or None for a user's function."""
+        return None if callable(self.loss) else LOSSES.get(self.loss, self.loss)  # type: ignore[arg-type]
+
+    @property
+    def name(self) -> str:
+        name = self.loss if isinstance(self.loss, str) else "the loss"
+        return name if self.output is None else f"{name} of output {self.output}"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,30 +60,29 @@ class Objective:
     """Hashable, so that equal objectives share compiled code.
 
     Attributes:
-        network: Without a final activation that the loss applies itself.
+        network: Without the final activations that the losses apply themselves.
+        outputs: How many the network must have, if each has a loss of its own or none.
     """
 
     network: Layer
-    loss: LossLike
+    terms: tuple[Term, ...]
     precision: str
+    outputs: int | None = None
 
     @classmethod
-    def of(cls, model: Model, loss: LossLike) -> Self:
+    def of(cls, model: Model, loss: LossLike, weights: Sequence[float] | None = None) -> Self:
         require_model(model)
-        if callable(loss):
-            return cls(
-                model.network,
-                loss if isinstance(loss, Hashable) else functools.partial(loss),
-                model.precision,
-            )
-        require_choice("loss", loss, LOSSES)
-        return cls(_giving_logits(model.network, loss), loss, model.precision)
+        losses = loss if isinstance(loss, list | tuple) else [loss]
+        terms = _terms(losses, weights)
+        network = functools.reduce(_giving_logits, terms, model.network)
+        return cls(network, terms, model.precision, len(losses) if len(losses) > 1 else None)
 
     @property
     def ignores_filler(self) -> bool:
         """Whether all is nnjax's own code. A user's may look across the rows of a batch."""
         layers = (undistributed(layer) for _, layer in single_layers(self.network))
-        return isinstance(self.loss, str) and all(layer._is_built_in() for layer in layers)
+        own_losses = not any(callable(term.loss) for term in self.terms)
+        return own_losses and all(layer._is_built_in() for layer in layers)
 
     def __call__(
         self, params: Params, state: State, batch: Batch, key: jax.Array | None = None
@@ -66,44 +96,101 @@ class Objective:
             precision=self.precision,
         )
         outputs, state = forward(self.network, params, state, batch.inputs, ctx)
-        mask = self.output_mask(batch)
-        # Clearing padding first keeps a NaN there out of the gradients, and not just the sum.
-        outputs, labels = zero_padding((outputs, batch.labels), mask)
-        scores = self.score(outputs, labels)
-        if scores.loss.ndim == 0:
-            return _whole_batch(scores, mask, batch), state
-        return _mean(scores, mask, batch.rows), state
+        parts = [_measured(*part, batch) for part in self.compared(outputs, batch)]
+        # Accuracy and counts are those of the first output that has classes.
+        lead = next((part for part in parts if "correct" in part), parts[0])
+        losses = (term.weight * part["loss"] for term, part in zip(self.terms, parts, strict=True))
+        own = {
+            f"output_{term.output}_{name}": part[name]
+            for term, part in zip(self.terms, parts, strict=True)
+            for name in part.keys() - {"unlabelled"}
+            if term.output is not None
+        }
+        return lead | own | {"loss": functools.reduce(jnp.add, losses)}, state
 
-    def output_mask(self, batch: Batch) -> Any:
-        return None if batch.mask is None else self.network.output_mask(batch.mask)
-
-    def score(self, outputs: Any, labels: Any) -> Scores:
-        if callable(self.loss):
-            return score_with(self.loss, outputs, labels)
-        if not (hasattr(outputs, "shape") and hasattr(labels, "shape")):
+    def compared(self, outputs: Any, batch: Batch) -> list[tuple[Term, Any, Any, Any]]:
+        """Each term with its outputs, its labels and their mask."""
+        masks = output_masks(self.network, batch.inputs, batch.mask)
+        if self.outputs is None:
+            return [(self.terms[0], outputs, batch.labels, masks)]
+        labels = batch.labels if type(batch.labels) is tuple else (batch.labels,)
+        found = len(outputs) if type(outputs) is tuple else 1
+        if found != self.outputs or len(labels) != len(self.terms):
             raise NnjaxError(
-                f"{self.loss} compares one output with one array of labels, but there are several. "
-                "Give a function loss(outputs, labels) instead."
+                f"the list of losses has {self.outputs} entries and scores {len(self.terms)} "
+                f"outputs, but the network gives {found} and there are {len(labels)} arrays of "
+                "labels. Give an entry for each output, and a tuple with labels for each loss."
             )
-        with located(self.loss):
-            return LOSSES[self.loss].score(outputs, labels)
+        return [
+            (term, outputs[term.output], own, masks[term.output] if are_several(masks) else masks)
+            for term, own in zip(self.terms, labels, strict=True)
+        ]
 
 
-def _giving_logits(network: Layer, loss: str) -> Layer:
-    applied = LOSSES[loss].activation
+def remembered(loss: LossLike) -> Any:
+    """A loss as a model's task keeps it: by name, which only built-in ones have."""
+    if not isinstance(loss, list | tuple):
+        return loss if isinstance(loss, str) else None
+    if not all(isinstance(one, str | None) for one in loss):
+        return None
+    return tuple(one or "none" for one in loss) if len(loss) > 1 else loss[0]
+
+
+def _terms(losses: Sequence[Any], weights: Any) -> tuple[Term, ...]:
+    weights = [1.0] * len(losses) if weights is None else weights
+    if not isinstance(weights, list | tuple) or len(weights) != len(losses):
+        raise NnjaxError(
+            f"loss_weights is {weights!r}. Give a list with a number for each of the "
+            f"{len(losses)} losses."
+        )
+    terms = []
+    for output, (loss, weight) in enumerate(zip(losses, weights, strict=True)):
+        require_number("each of loss_weights", weight)
+        if len(losses) > 1 and loss in (None, "none"):
+            continue
+        if not callable(loss) and not isinstance(loss, Loss):
+            require_choice("loss", loss, LOSSES)
+        hashable: Any = loss if isinstance(loss, Hashable) else functools.partial(loss)
+        terms.append(Term(hashable, float(weight), output if len(losses) > 1 else None))
+    if not terms:
+        raise NnjaxError("no output has a loss. Name one for at least one of them.")
+    return tuple(terms)
+
+
+def _giving_logits(network: Layer, term: Term) -> Layer:
+    applied = term.built_in and term.built_in.activation
     if applied is None:
         return network
-    stripped, final = network._without_activation()
+    stripped, final = (
+        network._without_activation()
+        if term.output is None
+        else network._without_activation_at(term.output)
+    )
     network = stripped if final == applied else network
-    layers = [undistributed(layer) for _, layer in single_layers(network)]
-    computing = [layer for layer in layers if not isinstance(layer, _KEEP_PROBABILITIES)]
-    left = computing[-1]._without_activation()[1] if computing else None
+    left = trace(network, None, _final_activation)
+    left = dict(enumerate(left)).get(term.output or 0) if type(left) is tuple else left
     if left in ("softmax", "sigmoid"):
         raise NnjaxError(
-            f"{loss} takes logits, or a {applied} that is the last step, but the network ends in "
-            f"probabilities from {left}. Remove that activation, or end in {applied}."
+            f"{term.name} takes logits, or a {applied} that is the last step, but the network ends "
+            f"in probabilities from {left}. Remove that activation, or end in {applied}."
         )
     return network
+
+
+def _final_activation(_: Any, layer: Layer, inputs: Any, masks: Any) -> str | None:
+    if isinstance(undistributed(layer), _KEEP_PROBABILITIES):
+        return inputs and inputs[0]
+    return layer._without_activation()[1]
+
+
+def _measured(term: Term, outputs: Any, labels: Any, masks: Any, batch: Batch) -> Metrics:
+    mask = common_mask(masks)
+    # Clearing padding first keeps a NaN there out of the gradients, and not just the sum.
+    alike = operator.eq(*map(jax.tree.structure, (outputs, labels)))
+    scores = term.score(outputs, zero_padding(labels, masks if alike else mask))
+    if scores.loss.ndim == 0:
+        return _whole_batch(scores, mask, batch)
+    return _mean(scores, mask, batch.rows)
 
 
 def _whole_batch(scores: Scores, mask: jax.Array | None, batch: Batch) -> Metrics:

@@ -25,11 +25,13 @@ class Precision:
         weights: Storage formats by pattern. Float weights that it does not name take the compute
             type, and compressed ones keep their format. None leaves all as they are.
         loss_scale: "dynamic", a fixed number, or None for dynamic wherever float16 is in use.
+        overflow: `skip` the step; or `retry` its batch at half the scale, which is then dynamic.
     """
 
     compute: str
     weights: str | Mapping[str, str] | None = None
     loss_scale: float | str | None = None
+    overflow: str = "skip"
 
     @classmethod
     def of(cls, setting: PrecisionLike, model: Model) -> Self:
@@ -39,7 +41,7 @@ class Precision:
             if not isinstance(setting, Mapping):
                 setting = {"compute": setting}
             for key in setting:
-                require_choice("key", key, ["compute", "weights", "loss_scale"])
+                require_choice("key", key, ["compute", "weights", "loss_scale", "overflow"])
             compute = _name(setting.get("compute", model.precision))
             if compute in set(FORMATS) - set(FLOAT_TYPES):
                 raise NnjaxError(
@@ -50,7 +52,9 @@ class Precision:
             loss_scale = setting.get("loss_scale")
             if isinstance(loss_scale, str) and loss_scale != "dynamic":
                 raise NnjaxError(f'loss_scale is {loss_scale!r}. Give a number, or "dynamic".')
-            return cls(compute, setting.get("weights", {}), loss_scale)
+            overflow = setting.get("overflow", "skip")
+            require_choice("overflow", overflow, ["skip", "retry"])
+            return cls(compute, setting.get("weights", {}), loss_scale, overflow)
 
     def applied_to(self, model: Model, trains: Collection[str]) -> Model:
         """The model with its weights in storage. A frozen, encoded weight stays as it is."""

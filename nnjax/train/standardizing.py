@@ -4,47 +4,51 @@ import dataclasses
 from collections.abc import Iterable
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
 from nnjax.data.dataset import Dataset
 from nnjax.errors import NnjaxError
-from nnjax.nn.layer import State
+from nnjax.nn.layer import Layer, State
 from nnjax.nn.model import Model
 from nnjax.nn.standardize import Standardize
-from nnjax.nn.walk import Path, single_layers, subtree, undistributed
+from nnjax.nn.structure import Path, Place, subtree, trace, undistributed
+from nnjax.ops.masks import is_sequence
 
 _VALUES_AT_A_TIME = 2**20
 
 
-def unfitted_layer(model: Model) -> Path | None:
-    """The path of a Standardize layer that has not seen data yet."""
-    found = None
-    for position, (path, layer) in enumerate(single_layers(model.network)):
-        if (
-            isinstance(undistributed(layer), Standardize)
-            and not subtree(model.state, path)["fitted"]
-        ):
-            if position > 0:
+def unfitted_layers(model: Model) -> dict[Path, int]:
+    """The Standardize layers that have seen no data yet, each with the input that it takes."""
+    found: dict[Path, int] = {}
+
+    def visit(place: Place, layer: Layer, inputs: tuple[Any, ...], _: Any) -> None:
+        state = subtree(model.state, place.home)
+        if isinstance(undistributed(layer), Standardize) and not state["fitted"]:
+            if inputs[0] is None:
                 raise NnjaxError(
-                    f"{'/'.join(path)}: Standardize is fitted to the data itself, but other "
-                    "layers come before it. Make it the first layer."
+                    "Standardize is fitted to the data itself, but other layers come before it. "
+                    "Make it the first layer."
                 )
-            found = path
+            found[place.home] = inputs[0]
+
+    example = model.example
+    trace(model.network, example.structure.unflatten(range(len(example.arrays))), visit)
     return found
 
 
 def require_fitted(model: Model) -> None:
-    if unfitted_layer(model) is not None:
+    if unfitted_layers(model):
         raise NnjaxError(
             "the model's Standardize layer has seen no data. "
             "Fit it first: nnjax.fit(model, data, epochs=0, ...).model."
         )
 
 
-def standardized(model: Model, path: Path, datasets: Iterable[Dataset]) -> Model:
+def standardized(model: Model, path: Path, index: int, datasets: Iterable[Dataset]) -> Model:
     count, origin, sums, squares = 0, None, np.zeros(()), np.zeros(())
-    for rows in (rows for dataset in datasets for rows in _real_rows(dataset)):
+    for rows in (rows for dataset in datasets for rows in _real_rows(dataset, index)):
         # Measuring from a real row keeps large offsets exact, and a constant's variance zero.
         origin = rows[0].astype(np.float64) if origin is None else origin
         offsets = rows - origin
@@ -61,8 +65,10 @@ def standardized(model: Model, path: Path, datasets: Iterable[Dataset]) -> Model
     return dataclasses.replace(model, state=_with(model.state, path, fitted))
 
 
-def _real_rows(dataset: Dataset) -> Iterable[np.ndarray]:
-    x, mask = np.asarray(dataset.examples.inputs[0]), dataset.examples.mask
+def _real_rows(dataset: Dataset, index: int) -> Iterable[np.ndarray]:
+    inputs = dataset.examples.inputs
+    x = np.asarray(jax.tree.leaves(inputs)[index])
+    mask = dataset.examples.mask if is_sequence(x, inputs) else None
     examples = max(_VALUES_AT_A_TIME // max(x[0].size, 1), 1)
     for start in range(0, len(x), examples):
         part = slice(start, start + examples)

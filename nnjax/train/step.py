@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -12,21 +12,21 @@ import optax
 
 from nnjax import optim
 from nnjax.data.dataset import Batch, as_batch
-from nnjax.errors import require_integer
+from nnjax.errors import NnjaxError, require_integer
 from nnjax.nn.layer import Params, State, key_for
 from nnjax.nn.model import Model, require_model
 from nnjax.nn.walk import named_weights
 from nnjax.optim.masters import starting_from
-from nnjax.optim.scaling import LossScaleState
+from nnjax.optim.scaling import SMALLEST_SCALE, LossScaleState
 from nnjax.optim.skipping import SkipState
-from nnjax.optim.trees import find_state
+from nnjax.optim.trees import all_true, find_state, finite_leaves
 from nnjax.train.identity import Optimizer
 from nnjax.train.micro_batches import in_parts
-from nnjax.train.objective import LossLike, Metrics, Objective
+from nnjax.train.objective import LossLike, Metrics, Objective, remembered
 from nnjax.train.precision import Precision, PrecisionLike
 from nnjax.train.rules import Rules, Strength
 from nnjax.train.standardizing import require_fitted
-from nnjax.train.trainable import Trainable, merged, only, trained_names
+from nnjax.train.trainable import Trainable, merged, only, trained_names, with_frozen_layers
 
 
 class TrainState(NamedTuple):
@@ -42,6 +42,7 @@ def make_step(
     model: Model,
     *,
     loss: LossLike,
+    loss_weights: Sequence[float] | None = None,
     optimizer: optax.GradientTransformation,
     precision: PrecisionLike = None,
     trainable: Trainable = "all",
@@ -82,17 +83,24 @@ def make_step(
         clip_norm=clip_norm,
     )
     unrounded, model = only(trains, model.params), types.applied_to(model, trains)
-    model = dataclasses.replace(
-        model, task=dataclasses.replace(model.task, loss=loss if isinstance(loss, str) else None)
-    )
+    objective = Objective.of(with_frozen_layers(model, trains), loss, loss_weights)
+    if micro_batches > 1 and len(objective.terms) > 1:
+        raise NnjaxError(
+            "micro_batches weighs each part by the items that one loss counts, but there are "
+            f"{len(objective.terms)} losses. Use a smaller batch_size instead."
+        )
+    weighting = tuple(map(float, loss_weights or ()))
+    task = dataclasses.replace(model.task, loss=remembered(loss), loss_weights=weighting)
+    model = dataclasses.replace(model, task=task)
     trained = only(trains, model.params)
     step = Step(
-        Objective.of(model, loss),
+        objective,
         Optimizer.of(optimizer),
         rules,
         trains,
         types.scale_for(trained),
         micro_batches,
+        retries=types.overflow == "retry",
     )
     return _first_state(step, model, unrounded, np.uint32(seed)), step
 
@@ -116,11 +124,15 @@ class Step:
     trains: frozenset[str]
     loss_scale: float | str | None
     micro_batches: int
+    retries: bool = False
 
     def __call__(self, state: TrainState, batch: Any) -> tuple[TrainState, Metrics]:
         model, batch = state.model, as_batch(batch)
         trained = only(self.trains, model.params)
-        grads, metrics, layer_state = self.gradients(state, batch)
+        if self.retries and self.loss_scale is not None:
+            state, (grads, metrics, layer_state) = self._until_finite(state, batch)
+        else:
+            grads, metrics, layer_state = self.gradients(state, batch)
 
         def value_fn(masters: Params) -> jax.Array:
             return self._loss(state, masters, model.state, batch, self._key(state))[0]
@@ -144,9 +156,10 @@ class Step:
         inner = self.rules.before(self.optimizer.transformation)
         if self.loss_scale is None:
             return inner
-        return optim.mixed_precision(
-            inner, loss_scale=None if self.loss_scale == "dynamic" else self.loss_scale
-        )
+        if isinstance(self.loss_scale, str):
+            return optim.mixed_precision(inner)
+        scale = optim.dynamic_loss_scale(self.loss_scale) if self.retries else self.loss_scale
+        return optim.mixed_precision(inner, loss_scale=scale)
 
     def gradients(self, state: TrainState, batch: Batch) -> tuple[Params, Metrics, State]:
         differentiate = optim.scaled_value_and_grad(
@@ -160,6 +173,24 @@ class Step:
 
         whole = of if self.micro_batches == 1 else in_parts(of, self.micro_batches)
         return whole(state.model.state, batch, self._key(state))
+
+    def _until_finite(self, state: TrainState, batch: Batch) -> tuple[TrainState, Any]:
+        """`gradients` at the first scale that does not overflow, and the state with that scale."""
+
+        def at(scale: jax.Array) -> TrainState:
+            scaling = (state.opt_state[0]._replace(loss_scale=scale), *state.opt_state[1:])
+            return state._replace(opt_state=scaling)
+
+        def attempt(last: Any) -> Any:
+            scale = last[0] / 2
+            grads, metrics, _ = result = self.gradients(at(scale), batch)
+            curable = jnp.isfinite(metrics["loss"]) & (scale > SMALLEST_SCALE)
+            return scale, curable & ~all_true(finite_leaves(grads)), result
+
+        nothing = jax.tree.map(jnp.zeros_like, jax.eval_shape(self.gradients, state, batch))
+        first = 2 * state.opt_state[0].loss_scale, jnp.array(True), nothing
+        scale, _, result = jax.lax.while_loop(lambda last: last[1], attempt, first)
+        return at(scale), result
 
     def _key(self, state: TrainState) -> jax.Array:
         return jax.random.fold_in(state.key, state.step)

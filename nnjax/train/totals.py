@@ -18,8 +18,15 @@ Totals = dict[str, float]
 
 MOST_STEPS = 4096
 _COLUMNS = ("loss", "penalty", "count", "correct", "unlabelled", "loss_scale", "skipped")
-# Marks a metric that a step lacks. Only the loss can be negative, and every step has that.
-_ABSENT = -1.0
+# Marks a metric that a step lacks.
+_ABSENT = np.finfo(np.float32).min
+_COUNTS, _MEANS = ("count", "correct", "unlabelled"), ("loss", "penalty")
+_OF_EACH_OUTPUT = ("loss", "count", "correct")
+
+
+def _columns(outputs: int) -> list[str]:
+    own = (f"output_{i}_{name}" for i in range(outputs) for name in _OF_EACH_OUTPUT)
+    return [*_COLUMNS, *own]
 
 
 def run_steps(
@@ -28,22 +35,25 @@ def run_steps(
     block: Block,
     start: Any,
     stop: Any,
+    outputs: int | None,
 ) -> tuple[Carry, jax.Array]:
     """Run up to `MOST_STEPS` steps of a block. Their number is traced, so one program serves all.
 
     The metrics come back as one table, because each array fetched costs as much as a small step.
     """
 
+    columns = _columns(outputs or 0)
+
     def body(
         batch_at: Callable[[jax.Array], Batch], index: jax.Array, loop: tuple[Carry, jax.Array]
     ) -> tuple[Carry, jax.Array]:
         carry, metrics = step(loop[0], batch_at(index))
-        row = jnp.stack([jnp.asarray(metrics.get(name, _ABSENT), jnp.float32) for name in _COLUMNS])
+        row = jnp.stack([jnp.asarray(metrics.get(name, _ABSENT), jnp.float32) for name in columns])
         return carry, lax.dynamic_update_index_in_dim(
             loop[1], row, index - start, 0, allow_negative_indices=False
         )
 
-    table = jnp.zeros((min(block.capacity, MOST_STEPS), len(_COLUMNS)), jnp.float32)
+    table = jnp.zeros((min(block.capacity, MOST_STEPS), len(columns)), jnp.float32)
     if not isinstance(block, Unfilled):
         return lax.fori_loop(start, stop, functools.partial(body, block.batch), (carry, table))
     short = jnp.clip(block.short_step, start, stop)
@@ -53,14 +63,15 @@ def run_steps(
 
 def fetch(table: jax.Array, steps: int) -> dict[str, np.ndarray]:
     """Wait for a table from `run_steps`, and give each metric's value at every step."""
-    columns = zip(_COLUMNS, np.asarray(table)[:steps].T.astype(np.float64), strict=True)
-    return {name: column for name, column in columns if name == "loss" or column[0] != _ABSENT}
+    names = _columns((table.shape[1] - len(_COLUMNS)) // len(_OF_EACH_OUTPUT))
+    columns = zip(names, np.asarray(table)[:steps].T.astype(np.float64), strict=True)
+    return {name: column for name, column in columns if column[0] != _ABSENT}
 
 
 def added(totals: Totals, metrics: Mapping[str, np.ndarray]) -> Totals:
-    sums = {name: metrics[name] for name in ("count", "correct", "unlabelled") if name in metrics}
+    sums = {name: metrics[name] for name in metrics if name.endswith(_COUNTS)}
     sums |= {
-        name: metrics[name] * metrics["count"] for name in ("loss", "penalty") if name in metrics
+        name: metrics[name] * metrics[_count_for(name)] for name in metrics if name.endswith(_MEANS)
     }
     # Adding in order makes the totals the same however the steps were grouped.
     return {
@@ -70,8 +81,15 @@ def added(totals: Totals, metrics: Mapping[str, np.ndarray]) -> Totals:
 
 
 def report(totals: Totals) -> dict[str, float]:
-    means = {"loss": "loss", "accuracy": "correct", "penalty": "penalty"}
+    names = [name for name in totals if name.endswith((*_MEANS, "correct"))]
     figures = {
-        name: totals[total] / totals["count"] for name, total in means.items() if total in totals
+        name.replace("correct", "accuracy"): totals[name] / totals[_count_for(name)]
+        for name in sorted(names, key=lambda name: (_count_for(name), not name.endswith("loss")))
+        if totals[_count_for(name)]
     }
     return figures | {"count": int(totals["count"]), "unlabelled": int(totals["unlabelled"])}
+
+
+def _count_for(name: str) -> str:
+    output, underscore, _ = name.rpartition("_")
+    return f"{output}{underscore}count"

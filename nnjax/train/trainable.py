@@ -1,12 +1,15 @@
 """The `trainable` setting: which weights train."""
 
+import dataclasses
 import re
 from collections.abc import Collection, Mapping
 
 from nnjax.errors import NnjaxError, listing, located, require_choice, unknown
 from nnjax.formats.encoded import is_encoded
 from nnjax.nn.layer import Params
-from nnjax.nn.walk import NamedWeight
+from nnjax.nn.model import Model
+from nnjax.nn.structure import rewritten
+from nnjax.nn.walk import NamedWeight, named_weights
 from nnjax.optim.trees import map_weights
 from nnjax.patterns import assign, map_named
 
@@ -51,6 +54,16 @@ def _parts(trainable: Trainable, weights: Mapping[str, NamedWeight]) -> dict[str
         )
     chosen = layers[len(layers) - count :]
     return {name: "all" for name, weight in weights.items() if weight.layer in chosen}
+
+
+def with_frozen_layers(model: Model, trains: Collection[str]) -> Model:
+    """A layer none of whose weights train may also hold its state still."""
+    learning = {weight.layer for name, weight in named_weights(model).items() if name in trains}
+    network = rewritten(
+        model.network,
+        lambda place, layer: layer if "/".join(place.home) in learning else layer._frozen(),
+    )
+    return dataclasses.replace(model, network=network)
 
 
 def only(names: Collection[str], params: Params) -> Params:

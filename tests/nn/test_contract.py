@@ -1,5 +1,7 @@
 """One table of layers drives the checks that hold for all of them."""
 
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,68 +9,198 @@ import pytest
 
 import nnjax
 from nnjax import nn
-from tests.support import assert_close, assert_identical, normal
+from nnjax.formats.encoded import decoded, is_encoded
+from nnjax.formats.registry import in_storage
+from nnjax.nn.model import output_masks
+from nnjax.nn.settings import from_settings, to_settings
+from nnjax.nn.walk import named_weights
+from nnjax.patterns import map_named
+from tests.support import assert_close, assert_identical, normal, quick_jit
 
-X, LENGTHS = normal(3, 4, 6), np.array([4, 1, 2])
-LAYERS = [
-    nn.Activation("softmax"),
-    nn.Dropout(0.5),
-    nn.Flatten(),
-    nn.FullyConnected(5, activation="relu6", bias_initializer="he_normal"),
-    nn.MeanOverTime(),
-    nn.Reshape((4, 2, -1)),
-    nn.Sequential(
-        nn.FullyConnected(5, name="première"), nn.Sequential(nn.Flatten(), nn.FullyConnected(2))
+X, LENGTHS = normal(3, 6, 4), np.array([6, 3, 4])
+REAL = np.arange(6) < LENGTHS[:, None]
+TOKENS = np.arange(18, dtype=np.int32).reshape(3, 6) % 5
+
+
+@dataclasses.dataclass
+class Case:
+    layer: nn.Layer
+    inputs: tuple = (X,)
+    any_length: bool = True  # whether its weights and outputs fit sequences of other lengths
+
+    @property
+    def is_sequence(self):
+        return not self.layer.type_name.endswith("_cell")
+
+    def model(self):
+        return nnjax.Model.create(self.layer, *self.inputs, seed=3)
+
+
+PAIR, STEP = (X, normal(3, 6, 4, seed=1) + 3), (X[:, 0], normal(3, 5))
+CASES = [
+    Case(nn.Activation("softmax")),
+    Case(nn.Add(activation="relu"), PAIR),
+    Case(nn.Attention(causal=True), PAIR),
+    Case(nn.AveragePool(3, stride=1, padding="same")),
+    Case(nn.BatchNorm(activation="swish", bias_initializer="normal")),
+    Case(nn.Concatenate(), PAIR),
+    Case(nn.Conv(5, 2, stride=2, dilation=2, padding="causal", bias_initializer="normal")),
+    Case(nn.ConvTranspose(5, 3, stride=2, padding="same", activation="gelu")),
+    Case(nn.DepthwiseConv(3, multiplier=2, activation="relu")),
+    Case(nn.Divide(), PAIR),
+    Case(nn.Dropout(0.5)),
+    Case(nn.Embedding(5, 4), (TOKENS,)),
+    Case(nn.Flatten(), any_length=False),
+    Case(nn.FullyConnected(5, activation="relu6", bias_initializer="he_normal")),
+    Case(nn.GRU(5, reset_after=False, dropout=0.1)),
+    Case(nn.GRUCell(5, use_recurrent_bias=True), STEP),
+    Case(
+        nn.Graph(
+            nn.Conv(4, 3, padding="same", name="branch"),
+            nn.Node(shares="branch", name="again"),
+            nn.Node(nn.Add(name="sum"), ["input", "again"]),
+            nn.Reduce("max", name="pooled"),
+            outputs=["pooled", "sum"],
+        )
     ),
-    nn.Standardize(),
-    nn.TimeDistributed(nn.Sequential(nn.FullyConnected(5, activation="tanh"), nn.Dropout(0.1))),
+    Case(nn.LSTM(5, bidirectional=True, return_sequences=True, return_state=True, cell_clip=0.5)),
+    Case(nn.LSTMCell(5), (*STEP, normal(3, 5, seed=1))),
+    Case(nn.LayerNorm(bias_initializer="normal")),
+    Case(nn.MatMul(), (X.reshape(3, 6, 2, 2),) * 2),
+    Case(nn.MaxPool(2, padding=[[0, 1]])),
+    Case(nn.MeanOverTime()),
+    Case(nn.MultiHeadAttention(2, value_units=3, dropout=0.1, bias_initializer="normal")),
+    Case(nn.Multiply(), PAIR),
+    Case(nn.Permute([2, 1]), any_length=False),
+    Case(nn.PositionalEncoding()),
+    Case(nn.Power(-1), PAIR[1:]),
+    Case(nn.RNN(5, return_sequences=True, bias_initializer="normal")),
+    Case(nn.RNNCell(5), STEP),
+    Case(nn.Reduce("min")),
+    Case(nn.Reshape((-1, 2, 2))),
+    Case(
+        nn.Sequential(
+            nn.FullyConnected(5, name="première"), nn.Sequential(nn.Flatten(), nn.FullyConnected(2))
+        ),
+        any_length=False,
+    ),
+    Case(nn.Slice(1, axis=1)),
+    Case(nn.Split([1, 3])),
+    Case(nn.Standardize()),
+    Case(nn.Subtract(), PAIR),
+    Case(
+        nn.TimeDistributed(nn.Sequential(nn.FullyConnected(5, activation="tanh"), nn.Dropout(0.1)))
+    ),
+    Case(nn.Upsample(2, method="linear")),
 ]
-pytestmark = pytest.mark.parametrize("layer", LAYERS, ids=lambda layer: layer.type_name)
 
 
-def test_the_table_holds_every_layer(layer):
-    exported = (getattr(nn, name) for name in nn.__all__)
-    assert {type(one) for one in LAYERS} == {
-        kind for kind in exported if issubclass(kind, nn.Layer)
-    } - {nn.Layer}
+def cases(keep=lambda case: True):
+    chosen = list(filter(keep, CASES))
+    return pytest.mark.parametrize("case", chosen, ids=lambda case: case.layer.type_name)
 
 
-def test_jit_matches_eager_and_any_batch_size_works(layer):
-    model = nnjax.Model.create(layer, X[:1])
-    eager, _ = layer.apply(model.params, model.state, jnp.asarray(X), ctx=nn.Context())
-    assert_close(jax.jit(lambda model, x: model(x))(model, X), eager)
-    assert_close(model(X[:2]), eager[:2])
+def total(outputs):
+    return sum(jnp.sin(y.astype(jnp.float32)).sum() for y in jax.tree.leaves(outputs))
+
+
+def test_the_table_holds_every_layer():
+    exported = {getattr(nn, name) for name in nn.__all__}
+    built_in = {kind for kind in nn.Layer.types.values() if kind.__module__.startswith("nnjax.nn.")}
+    assert built_in == {kind for kind in exported if issubclass(kind, nn.Layer)} - {nn.Layer}
+    assert {type(case.layer) for case in CASES} == built_in - {nn.Node}
+
+
+@cases()
+def test_any_batch_size_works_and_so_does_each_step_of_time_distributed(case):
+    model, distributed = case.model(), nn.TimeDistributed(case.layer)
+
+    @quick_jit
+    def both(model, inputs):
+        steps = jax.tree.map(lambda x: jnp.stack([x[:2], x[1:]], 1), inputs)
+        found, _ = distributed.apply(model.params, model.state, *steps, ctx=nn.Context())
+        return found, jax.tree.map(lambda y: jnp.stack([y[:2], y[1:]], 1), model(*inputs))
+
+    assert_close(*both(model, case.inputs))
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
-def test_half_precision_stays_half_under_strict_promotion(layer, dtype):
-    params, state = layer.init(jax.random.key(0), jnp.asarray(X))
-    ctx = nn.Context(
-        key=jax.random.key(1), training=True, precision=dtype, mask=jnp.ones((3, 4), bool)
-    )
+@cases()
+def test_half_precision_stays_half_and_close_under_strict_promotion(case, dtype):
+    model, mask = case.model(), REAL if case.is_sequence else None
 
-    def loss(params, x):
-        y, _ = layer.apply(params, state, x, ctx=ctx)
-        assert y.dtype == ("float32" if isinstance(layer, nn.Standardize) else dtype)
-        return y.astype(jnp.float32).sum()
+    def narrowed(tree):
+        return jax.tree.map(lambda x: x.astype(dtype) if x.dtype == "float32" else x, tree)
+
+    def measure(params, inputs, precision):
+        ctx = nn.Context(key=jax.random.key(1), training=True, precision=precision, mask=mask)
+
+        def loss(params, inputs):
+            outputs, _ = case.layer.apply(params, model.state, *inputs, ctx=ctx)
+            wanted = "float32" if isinstance(case.layer, nn.Standardize) else precision
+            assert {y.dtype.name for y in jax.tree.leaves(outputs)} == {wanted}
+            return total(outputs), outputs
+
+        grads, outputs = jax.grad(loss, (0, 1), has_aux=True, allow_int=True)(params, inputs)
+        return outputs, [g for g in jax.tree.leaves(grads) if g.dtype != jax.dtypes.float0]
+
+    @quick_jit
+    def both(*arguments):
+        half = narrowed(arguments)
+        full = jax.tree.map(lambda x, like: x.astype(like.dtype), half, arguments)
+        return measure(*half, dtype), measure(*full, "float32")
 
     with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
-        assert (
-            jax.eval_shape(jax.grad(loss, (0, 1)), params, jnp.asarray(X, dtype))[1].dtype == dtype
-        )
+        assert_close(*both(model.params, case.inputs), {"float16": 1e-2, "bfloat16": 6e-2}[dtype])
 
 
-def test_padding_changes_neither_outputs_nor_gradients(layer):
-    model = nnjax.Model.create(layer, X)
-    measure = jax.jit(
-        jax.value_and_grad(lambda model, x: jnp.sin(model(x, mask=LENGTHS)).sum(), allow_int=True)
+@cases(lambda case: case.is_sequence)
+def test_padding_changes_neither_outputs_nor_gradients(case):
+    def loss(params, inputs):
+        outputs = dataclasses.replace(model, params=params)(*inputs, mask=LENGTHS)
+        return total(outputs), outputs
+
+    def spoilt(x):
+        real = REAL.reshape(REAL.shape + (1,) * (x.ndim - 2))
+        return np.where(real, x, np.float32("nan") if x.dtype == np.float32 else np.int32(99))
+
+    model, measure = case.model(), quick_jit(jax.grad(loss, has_aux=True))
+    found = measure(model.params, tuple(map(spoilt, case.inputs)))
+    assert_identical(found, measure(model.params, case.inputs))
+    assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(found))
+    if not case.any_length:
+        return
+    # A padded sequence gives what it would alone, and its mask says for how many steps.
+    alone = quick_jit(model)(*(x[1:2, :3] for x in case.inputs))
+    masks = output_masks(case.layer, case.inputs, REAL)
+    masks = masks if isinstance(masks, tuple) else (masks,) * len(jax.tree.leaves(alone))
+    for y, mask, expected in zip(
+        jax.tree.leaves(found[1]), masks, jax.tree.leaves(alone), strict=True
+    ):
+        assert_close(y[1] if mask is None else y[1][np.asarray(mask[1])], expected[0])
+
+
+@cases(
+    lambda case: any(role.output_axis is not None for role in case.layer.weight_roles().values())
+)
+def test_integer_weights_act_and_learn_as_their_values_do(case):
+    model = case.model()
+    axes = {name: weight.output_axis for name, weight in named_weights(model).items()}
+    encoded = map_named(
+        lambda name, w: w if axes[name] is None else in_storage(w, "int8", axes[name]), model.params
     )
-    spoilt = np.where((np.arange(4) < LENGTHS[:, None])[..., None], X, np.float32("nan"))
-    (found, grads), (expected, clean) = measure(model, spoilt), measure(model, X)
-    assert_identical((found, grads.params), (expected, clean.params))
+    assert any(map(is_encoded, jax.tree.leaves(encoded, is_encoded)))
+
+    def loss(params):
+        return total(dataclasses.replace(model, params=params)(*case.inputs))
+
+    measure = quick_jit(nnjax.optim.scaled_value_and_grad(loss, None))
+    assert_close(measure(encoded), measure(jax.tree.map(decoded, encoded, is_leaf=is_encoded)))
 
 
-def test_it_reloads(layer, tmp_path):
-    model = nnjax.Model.create(layer, X, seed=3)
+@cases()
+def test_it_reloads_and_a_config_can_name_it(case, tmp_path):
+    model = case.model()
     nnjax.export(model, tmp_path / "model.safetensors")
     assert_identical(nnjax.load(tmp_path / "model.safetensors"), model)
+    assert from_settings(to_settings(case.layer) | {"type": case.layer.type_name}) == case.layer

@@ -171,7 +171,7 @@ def test_state_inside_is_updated_once(steps):
         (lambda: nn.FullyConnected(2.5), "got 2.5"),
         (lambda: nn.FullyConnected(2, weight_initializer="none"), "'none' would leave"),
         (lambda: nn.FullyConnected(2, bias_initializer="zeroes"), "Did you mean 'zeros'"),
-        (lambda: nn.Dropout(1), "below 1"),
+        (lambda: nn.Dropout(1.5), "from 0 to 1"),
         (lambda: nn.Reshape((-1, -1)), "at most one -1"),
         (lambda: nn.Sequential(), "no layers"),
         (lambda: nn.Sequential(nn.Flatten), "Flatten is a class"),

@@ -1,0 +1,154 @@
+"""Layers that join, cut or reorder axes. Axis 0 is the batch."""
+
+import dataclasses
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+
+from nnjax.errors import NnjaxError, any_batch, listing, require_integer
+from nnjax.formats.encoded import is_float
+from nnjax.nn.arguments import axes_of, checked_axes, checked_sizes, require_traceable, settle
+from nnjax.nn.layer import Context, Layer, Params, State
+from nnjax.ops.masks import Masks, zero_padding
+
+_MOST = 2**31 - 1
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class _AlongAxis(Layer):
+    axis: int = -1
+
+    _only_moves_values: ClassVar[bool] = True
+
+    def __post_init__(self) -> None:
+        require_integer("axis", self.axis, least=-_MOST)
+        checked_axes("axis", self.axis)
+
+    def _axis(self, x: jax.Array, ctx: Context) -> int:
+        (axis,) = axes_of(x, self.axis)
+        require_traceable(self.axis, x, ctx)
+        return axis
+
+    def _is_masked(self, mask: Any) -> bool:
+        return mask is not None and 0 < self.axis < mask.ndim
+
+
+@dataclasses.dataclass(frozen=True)
+class Concatenate(_AlongAxis):
+    """Join inputs along `axis`, which may not be a masked one."""
+
+    def apply(
+        self, params: Params, state: State, x: jax.Array, *more: jax.Array, ctx: Context
+    ) -> tuple[jax.Array, State]:
+        axis, inputs = self._axis(x, ctx), (x, *more)
+        if len({(x.ndim, x.shape[:axis], x.shape[axis + 1 :]) for x in inputs}) > 1:
+            raise NnjaxError(
+                f"the inputs have shapes {listing(any_batch(x.shape) for x in inputs)}. "
+                f"They may differ only along axis {axis}."
+            )
+        if self._is_masked(ctx.mask):
+            raise NnjaxError(
+                f"joining along axis {axis} would leave padded steps between real ones. "
+                "Join the features, or join the sequences before they are padded."
+            )
+        if len({x.dtype for x in inputs}) > 1:
+            floats = [x.dtype for x in inputs if is_float(x)]
+            dtype = (ctx.precision or jnp.float32) if floats else jnp.int32
+            inputs = tuple(x.astype(dtype) for x in inputs)
+        return jnp.concatenate(inputs, axis), state
+
+
+@dataclasses.dataclass(frozen=True)
+class Split(_AlongAxis):
+    """Cut `axis` into a tuple of outputs.
+
+    Attributes:
+        parts: A number of equal parts, or the size of each.
+    """
+
+    parts: int | tuple[int, ...]
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        settle(self, parts=checked_sizes("parts", self.parts))
+
+    def apply(
+        self, params: Params, state: State, x: jax.Array, *, ctx: Context
+    ) -> tuple[tuple[jax.Array, ...], State]:
+        return self._cut(x, self._axis(x, ctx)), state
+
+    def output_mask(self, mask: jax.Array) -> Masks:
+        return self._cut(mask, self.axis) if self._is_masked(mask) else mask
+
+    def _cut(self, x: jax.Array, axis: int) -> tuple[jax.Array, ...]:
+        length, parts = x.shape[axis], self.parts
+        if length % parts if isinstance(parts, int) else sum(parts) != length:
+            raise NnjaxError(
+                f"axis {axis} of {any_batch(x.shape)} cannot be cut into parts = {parts}. "
+                f"Give a number that divides {length}, or sizes that add up to it."
+            )
+        sizes = (length // parts,) * parts if isinstance(parts, int) else parts
+        return tuple(jax.lax.split(x, sizes, axis))
+
+
+@dataclasses.dataclass(frozen=True)
+class Slice(_AlongAxis):
+    """`x[start:stop]` along `axis`. As in Python, negative positions count from the end."""
+
+    start: int = 0
+    stop: int | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_integer("start", self.start, least=-_MOST)
+        require_integer("stop", self.stop or 0, least=-_MOST)
+
+    def apply(
+        self, params: Params, state: State, x: jax.Array, *, ctx: Context
+    ) -> tuple[jax.Array, State]:
+        axis = self._axis(x, ctx)
+        y = self._cut(x, axis)
+        if not y.shape[axis] or max(abs(self.start), abs(self.stop or 0)) > x.shape[axis]:
+            raise NnjaxError(
+                f"start {self.start} and stop {self.stop} select nothing, or reach beyond axis "
+                f"{axis} of {any_batch(x.shape)}. Keep them within its {x.shape[axis]} entries."
+            )
+        return y, state
+
+    def output_mask(self, mask: jax.Array) -> jax.Array:
+        return self._cut(mask, self.axis) if self._is_masked(mask) else mask
+
+    def _cut(self, x: jax.Array, axis: int) -> jax.Array:
+        return x[(slice(None),) * axis + (slice(self.start, self.stop),)]
+
+
+@dataclasses.dataclass(frozen=True)
+class Permute(Layer):
+    """Reorder axes: output axis i + 1 is input axis `order[i]`.
+
+    A mask flows on if its axes stay in place. Otherwise padded steps become zeros.
+    """
+
+    order: tuple[int, ...]
+
+    _only_moves_values: ClassVar[bool] = True
+
+    def __post_init__(self) -> None:
+        order = checked_sizes("order", self.order)
+        if isinstance(order, int) or sorted(order) != list(range(1, len(order) + 1)):
+            raise NnjaxError(f"order is {order!r}. List each axis from 1 on once, as in [2, 1].")
+        settle(self, order=order)
+
+    def apply(
+        self, params: Params, state: State, x: jax.Array, *, ctx: Context
+    ) -> tuple[jax.Array, State]:
+        if x.ndim != len(self.order) + 1:
+            raise NnjaxError(
+                f"order is {list(self.order)}, but the input has shape {any_batch(x.shape)}. "
+                f"List its {x.ndim - 1} axes after the batch."
+            )
+        return zero_padding(x, ctx.mask).transpose(0, *self.order), state
+
+    def output_mask(self, mask: jax.Array) -> jax.Array | None:
+        return mask if self.order[: mask.ndim - 1] == tuple(range(1, mask.ndim)) else None

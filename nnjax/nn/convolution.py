@@ -1,0 +1,155 @@
+"""Convolution layers, on (batch, *space, channels)."""
+
+import dataclasses
+
+import jax
+
+from nnjax.errors import NnjaxError, any_batch, require_integer
+from nnjax.nn.arguments import (
+    checked_padding,
+    checked_sizes,
+    in_compute_type,
+    require_width,
+    settle,
+)
+from nnjax.nn.dense import Product
+from nnjax.nn.layer import Context, Params, State
+from nnjax.ops import windows
+from nnjax.ops.convolution import convolution, cropping, transposed_convolution, transposed_mask
+from nnjax.ops.masks import zero_padding
+from nnjax.ops.windows import Padding, Sizes, Window, per_axis
+
+
+@dataclasses.dataclass(frozen=True)
+class _Filters(Product):
+    filters: int
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_integer("filters", self.filters)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Sliding(Product):
+    kernel_size: Sizes
+    _: dataclasses.KW_ONLY
+    stride: Sizes = 1
+    dilation: Sizes = 1
+    padding: Padding = "valid"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        rank = len(per_axis(checked_sizes("kernel_size", self.kernel_size), 1))
+        settle(
+            self,
+            kernel_size=self.kernel_size,
+            stride=checked_sizes("stride", self.stride, rank),
+            dilation=checked_sizes("dilation", self.dilation, rank),
+            padding=checked_padding(self.padding, rank),
+        )
+
+    def init(self, key: jax.Array, x: jax.Array) -> tuple[Params, State]:
+        return self._initial(key, (*self._window(x.shape).size, *self._channels(x))), {}
+
+    def apply(
+        self, params: Params, state: State, x: jax.Array, *, ctx: Context
+    ) -> tuple[jax.Array, State]:
+        x, weight = zero_padding(in_compute_type(x, ctx), ctx.mask), params["weight"]
+        window = self._window(x.shape)
+        if self._channels(x) != weight.shape[-2:]:
+            require_width(x, self._inputs_of(weight.shape))
+        y = self._slide(x, weight, params.get("bias"), window, self._activation, ctx.target)
+        return y, state
+
+    def output_mask(self, mask: jax.Array) -> jax.Array:
+        return windows.mask_after(mask, self._unpadded(), self.padding)
+
+    _slide = staticmethod(convolution)
+
+    def _unpadded(self) -> Window:
+        return windows.unpadded(self.kernel_size, self.stride, self.dilation)
+
+    def _window(self, shape: tuple[int, ...]) -> Window:
+        return windows.resolve(shape, self.kernel_size, self.stride, self.dilation, self.padding)
+
+    def _channels(self, x: jax.Array) -> tuple[int, int]:
+        """The last two axes of the kernel for this input."""
+        raise NotImplementedError
+
+    def _inputs_of(self, kernel: tuple[int, ...]) -> int:
+        return kernel[-2]
+
+
+@dataclasses.dataclass(frozen=True)
+class Conv(_Sliding, _Filters):
+    """Cross-correlation, taking (batch, *space, in) to (batch, *space, filters).
+
+    Attributes:
+        filters: The number of output channels.
+        kernel_size: A number for one axis, such as time; (height, width) for images.
+        stride: A number, or one for each axis. So is `dilation`.
+        padding: `valid`, `same`, `causal`; a number; or a number or (before, after) for each axis.
+        groups: Each group of filters sees only its share of the channels.
+    """
+
+    groups: int = dataclasses.field(default=1, kw_only=True)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_integer("groups", self.groups)
+
+    def _channels(self, x: jax.Array) -> tuple[int, int]:
+        if x.shape[-1] % self.groups or self.filters % self.groups:
+            raise NnjaxError(
+                f"groups is {self.groups}. It must divide both the {x.shape[-1]} channels of the "
+                f"input and the {self.filters} filters."
+            )
+        return x.shape[-1] // self.groups, self.filters
+
+    def _inputs_of(self, kernel: tuple[int, ...]) -> int:
+        return kernel[-2] * self.groups
+
+
+@dataclasses.dataclass(frozen=True)
+class DepthwiseConv(_Sliding):
+    """`Conv` on each channel alone. Output channel `o` reads input channel `o // multiplier`."""
+
+    multiplier: int = dataclasses.field(default=1, kw_only=True)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_integer("multiplier", self.multiplier)
+
+    def _channels(self, x: jax.Array) -> tuple[int, int]:
+        return 1, x.shape[-1] * self.multiplier
+
+    def _inputs_of(self, kernel: tuple[int, ...]) -> int:
+        return kernel[-1] // self.multiplier
+
+
+@dataclasses.dataclass(frozen=True)
+class ConvTranspose(_Sliding, _Filters):
+    """The transpose of `Conv`: each cell adds a scaled kernel to the output, `stride` apart.
+
+    Padding is cut off the output. With `same` or `causal`, that is `stride` times as long as the
+    input.
+    """
+
+    def output_mask(self, mask: jax.Array) -> jax.Array:
+        return transposed_mask(mask, cropping(self._unpadded(), self.padding))
+
+    _slide = staticmethod(transposed_convolution)
+
+    def _window(self, shape: tuple[int, ...]) -> Window:
+        window = cropping(self._unpadded(), self.padding)
+        windows.require_rank(shape, window)
+        axes = zip(shape[1:-1], window.stride, window.spans, window.padding, strict=True)
+        if any((n - 1) * stride + span <= sum(cut) for n, stride, span, cut in axes):
+            raise NnjaxError(
+                f"padding {self.padding} cuts off all the output for an input of shape "
+                f"{any_batch(shape)}. Make it smaller."
+            )
+        return window
+
+    def _channels(self, x: jax.Array) -> tuple[int, int]:
+        return x.shape[-1], self.filters

@@ -1,0 +1,75 @@
+"""Layers that say which token stands where."""
+
+import dataclasses
+from collections.abc import Mapping
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from nnjax.errors import NnjaxError, any_batch, listing, require_integer
+from nnjax.formats.encoded import is_encoded, widened
+from nnjax.nn.arguments import in_compute_type
+from nnjax.nn.initializers import Initializer, initialize, require_initializer
+from nnjax.nn.layer import Context, Layer, Params, State, WeightRole, key_for
+from nnjax.ops.attention import embed, sinusoids
+from nnjax.ops.masks import zero_padding
+
+
+@dataclasses.dataclass(frozen=True)
+class Embedding(Layer):
+    """Look rows up, taking indices (batch, ...) to (batch, ..., units). Floats are truncated.
+
+    An index outside the vocabulary is refused where it can be seen before compiled code runs, and
+    otherwise gives NaN.
+    """
+
+    vocabulary: int
+    units: int
+    _: dataclasses.KW_ONLY
+    weight_initializer: Initializer = "normal"
+
+    def __post_init__(self) -> None:
+        require_integer("vocabulary", self.vocabulary)
+        require_integer("units", self.units)
+        require_initializer("weight_initializer", self.weight_initializer)
+
+    def init(self, key: jax.Array, x: jax.Array) -> tuple[Params, State]:
+        shape = (self.vocabulary, self.units)
+        return {"weight": initialize(self.weight_initializer, key_for(key, "weight"), shape)}, {}
+
+    def apply(
+        self, params: Params, state: State, x: jax.Array, *, ctx: Context
+    ) -> tuple[jax.Array, State]:
+        weight = params["weight"]
+        rows = embed(zero_padding(widened(x) if x.dtype.itemsize < 4 else x, ctx.mask), weight)
+        own_type = jnp.float32 if is_encoded(weight) else weight.dtype
+        return rows.astype(ctx.precision or own_type), state
+
+    def weight_roles(self) -> Mapping[str, WeightRole]:
+        return {"weight": WeightRole("weight", output_axis=0)}
+
+    def _require_values(self, x: np.ndarray) -> None:
+        outside = np.argwhere(~((x > -1) & (x < self.vocabulary)))
+        if len(outside):
+            raise NnjaxError(
+                f"its input[{listing(outside[0])}] is {x[tuple(outside[0])]}, but the vocabulary "
+                f"has {self.vocabulary} entries. An index lies from 0 to {self.vocabulary - 1}."
+            )
+
+
+@dataclasses.dataclass(frozen=True)
+class PositionalEncoding(Layer):
+    """Add the Transformer's sines and cosines to (batch, ..., time, features)."""
+
+    def apply(
+        self, params: Params, state: State, x: jax.Array, *, ctx: Context
+    ) -> tuple[jax.Array, State]:
+        if x.ndim < 3:
+            raise NnjaxError(
+                f"the input has shape {any_batch(x.shape)}, but positions need "
+                "(batch, time, features). Put an embedding first, or reshape the input."
+            )
+        x = in_compute_type(x, ctx)
+        positions = jax.lax.broadcast_to_rank(sinusoids(*x.shape[-2:]), x.ndim)
+        return (widened(x) + positions).astype(x.dtype), state

@@ -1,0 +1,237 @@
+"""RNN, LSTM and GRU: as cells, which take one step, and over (batch, time, features)."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from nnjax.errors import (
+    NnjaxError,
+    any_batch,
+    listing,
+    require_flag,
+    require_integer,
+    require_number,
+)
+from nnjax.nn.arguments import checked_activation, in_compute_type, require_axes
+from nnjax.nn.elementwise import Dropout
+from nnjax.nn.initializers import Initializer, initialize, require_initializer
+from nnjax.nn.layer import Context, Layer, Params, State, WeightRole, key_for, mask_of_each
+from nnjax.ops import cells
+from nnjax.ops.masks import Masks, are_several, zero_padding
+from nnjax.ops.recurrence import Weights, cell_step, recurrence
+
+
+@dataclasses.dataclass(frozen=True)
+class _Recurrent(Layer):
+    """The weights of a cell. Each kind adds its settings, and each use its `apply`."""
+
+    units: int
+    _: dataclasses.KW_ONLY
+    activation: str = "tanh"
+    use_bias: bool = True
+    use_recurrent_bias: bool = False
+    weight_initializer: Initializer = "xavier_uniform"
+    recurrent_initializer: Initializer = "orthogonal"
+    bias_initializer: Initializer = "zeros"
+
+    def __post_init__(self) -> None:
+        require_integer("units", self.units)
+        require_flag("use_bias", self.use_bias)
+        require_flag("use_recurrent_bias", self.use_recurrent_bias)
+        for name in ("weight_initializer", "recurrent_initializer", "bias_initializer"):
+            require_initializer(name, getattr(self, name))
+        self._cell()
+
+    def init(self, key: jax.Array, x: jax.Array, *hidden: jax.Array) -> tuple[Params, State]:
+        columns = self._cell().gates * self.units
+        wanted = {
+            "weight": (self.weight_initializer, (x.shape[-1], columns)),
+            "recurrent_weight": (self.recurrent_initializer, (self.units, columns)),
+            "bias": self.use_bias and (self.bias_initializer, (columns,)),
+            "recurrent_bias": self.use_recurrent_bias and (self.bias_initializer, (columns,)),
+        }
+        params = {
+            name: initialize(how[0], key_for(key, name), how[1])
+            for name, how in wanted.items()
+            if isinstance(how, tuple)
+        }
+        return self._adjusted(params), {}
+
+    def weight_roles(self) -> Mapping[str, WeightRole]:
+        return {
+            f"{direction}{kind}{role}": WeightRole(role, -1 if role == "weight" else None)
+            for direction in ("", "reverse/")
+            for kind in ("", "recurrent_")
+            for role in ("weight", "bias")
+        }
+
+    def _cell(self) -> cells.Cell:
+        return cells.Elman(checked_activation(self.activation))
+
+    def _adjusted(self, params: Params) -> Params:
+        return params
+
+    def _start(self, x: jax.Array, hidden: Sequence[jax.Array], sides: int = 1) -> cells.Hidden:
+        """The given state, or zeros."""
+        count, shape = self._cell().states, (len(x), sides * self.units)
+        if hidden and [part.shape for part in hidden] != [shape] * count:
+            raise NnjaxError(
+                f"the inputs after the first have shapes "
+                f"{listing(any_batch(part.shape) for part in hidden)}. Give no state, or "
+                f"{' and '.join('hc'[:count])} of shape {any_batch(shape)}."
+            )
+        return tuple(hidden) or (jnp.zeros(shape, x.dtype),) * count
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class _Lstm(_Recurrent):
+    gate_activation: str = "sigmoid"
+    forget_bias: float = 1.0
+    cell_clip: float | None = None
+
+    def _cell(self) -> cells.Cell:
+        require_number("forget_bias", self.forget_bias)
+        if self.cell_clip is not None:
+            require_number("cell_clip", self.cell_clip)
+        gate = checked_activation(self.gate_activation, "gate_activation")
+        return cells.Lstm(checked_activation(self.activation), gate, self.cell_clip or None)
+
+    def _adjusted(self, params: Params) -> Params:
+        if not self.use_bias:
+            return params
+        forget_gate = slice(self.units, 2 * self.units)
+        return params | {"bias": params["bias"].at[forget_gate].add(self.forget_bias)}
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class _Gru(_Recurrent):
+    gate_activation: str = "sigmoid"
+    reset_after: bool = True
+
+    def _cell(self) -> cells.Cell:
+        require_flag("reset_after", self.reset_after)
+        gate = checked_activation(self.gate_activation, "gate_activation")
+        return cells.Gru(checked_activation(self.activation), gate, self.reset_after)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class _OneStep(_Recurrent):
+    def apply(
+        self, params: Params, state: State, x: jax.Array, *hidden: jax.Array, ctx: Context
+    ) -> tuple[Any, State]:
+        require_axes(x, "features")
+        x = in_compute_type(x, ctx)
+        new = cell_step(self._cell(), x, self._start(x, hidden), _weights(params), ctx.target)
+        return new if len(new) > 1 else new[0], state
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class _AllSteps(_Recurrent):
+    return_sequences: bool = False
+    return_state: bool = False
+    bidirectional: bool = False
+    dropout: float = 0.0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for name in ("return_sequences", "return_state", "bidirectional"):
+            require_flag(name, getattr(self, name))
+        require_number("dropout", self.dropout, below=1)
+
+    def init(self, key: jax.Array, x: jax.Array, *hidden: jax.Array) -> tuple[Params, State]:
+        params, state = super().init(key, x)
+        if self.bidirectional:
+            params["reverse"], _ = super().init(key_for(key, "reverse"), x)
+        return params, state
+
+    def apply(
+        self, params: Params, state: State, x: jax.Array, *hidden: jax.Array, ctx: Context
+    ) -> tuple[Any, State]:
+        require_axes(x, "time", "features")
+        mask, sides = mask_of_each([x, *hidden], ctx)[0], 1 + self.bidirectional
+        x = zero_padding(in_compute_type(x, ctx), mask)
+        start = self._start(x, hidden, sides)
+        kept = None
+        if ctx.training and self.dropout:
+            ones = jnp.ones((*x.shape[:2], sides * self.units), x.dtype)
+            kept, _ = Dropout(self.dropout).apply({}, {}, ones, ctx=ctx)
+
+        def run(side: int) -> Any:
+            own = jax.tree.map(lambda part: jnp.split(part, sides, -1)[side], (start, kept))
+            weights = _weights(params["reverse"] if side else params)
+            options = {"kept": own[1], "reverse": bool(side), "target": ctx.target}
+            return recurrence(self._cell(), x, own[0], weights, mask=mask, **options)
+
+        steps, last = jax.tree.map(
+            lambda *halves: jnp.concatenate(halves, -1), *map(run, range(sides))
+        )
+        y = zero_padding(steps, mask) if self.return_sequences else last[0]
+        return (y, *last) if self.return_state else y, state
+
+    def output_mask(self, mask: jax.Array) -> Masks:
+        if not self.return_sequences:
+            return None
+        return (mask, *[None] * self._cell().states) if self.return_state else mask
+
+    def _output_masks(self, masks: Masks) -> Masks:
+        return super()._output_masks(masks[0] if are_several(masks) else masks)
+
+
+def _weights(params: Params) -> Weights:
+    return Weights(**{name: params[name] for name in Weights._fields if name in params})
+
+
+@dataclasses.dataclass(frozen=True)
+class RNN(_AllSteps):
+    """`h = activation(x @ weight + h @ recurrent_weight + bias)` along time, skipping padding.
+
+    A second input is the first state; without it, that is zero.
+
+    Attributes:
+        units: The width of h.
+        return_sequences: Whether to give h at every step, or only after the last real one.
+        return_state: Whether the last state follows as further outputs.
+        bidirectional: Adds a second set of weights that runs backwards. Outputs and states are
+            then twice as wide, the forward half first.
+        dropout: The rate on each new h.
+        use_recurrent_bias: Whether the recurrent product has a bias of its own.
+    """
+
+
+@dataclasses.dataclass(frozen=True)
+class LSTM(_Lstm, _AllSteps):
+    """As `RNN`, with the state (h, c). Columns are input gate, forget gate, candidate, output gate.
+
+    Attributes:
+        gate_activation: That of the three gates.
+        forget_bias: Added to the forget gate's initial bias.
+        cell_clip: A limit on the magnitude of c.
+    """
+
+
+@dataclasses.dataclass(frozen=True)
+class GRU(_Gru, _AllSteps):
+    """As `RNN`. Columns are update gate z, reset gate and candidate g; `h = z * h + (1 - z) * g`.
+
+    Attributes:
+        gate_activation: That of the two gates.
+        reset_after: Whether the reset gate multiplies the recurrent product, or h before it.
+    """
+
+
+@dataclasses.dataclass(frozen=True)
+class RNNCell(_OneStep):
+    """One step of `RNN`, with the same params: from (x, h) to h."""
+
+
+@dataclasses.dataclass(frozen=True)
+class LSTMCell(_Lstm, _OneStep):
+    """One step of `LSTM`, with the same params: from (x, h, c) to (h, c)."""
+
+
+@dataclasses.dataclass(frozen=True)
+class GRUCell(_Gru, _OneStep):
+    """One step of `GRU`, with the same params: from (x, h) to h."""

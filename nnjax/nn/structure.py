@@ -1,0 +1,104 @@
+"""A network seen through its containers: its single layers, and what flows between them."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from nnjax.formats.encoded import is_concrete
+from nnjax.nn.layer import Context, Layer, renamed
+from nnjax.nn.time_distributed import TimeDistributed
+from nnjax.ops.masks import Masks, zero_input_padding
+
+Path = tuple[str, ...]
+
+
+class Place(NamedTuple):
+    """Where a layer stands, and where its params and state do. They differ if it shares them."""
+
+    path: Path = ()
+    home: Path = ()
+
+    def within(self, container: Layer, member: str) -> "Place":
+        return Place((*self.path, member), (*self.home, container._owner(member)))
+
+
+Visit = Callable[[Place, Layer, tuple[Any, ...], Masks], Any]
+
+
+def single_layers(network: Layer, path: Path = ()) -> Iterator[tuple[Path, Layer]]:
+    """The layers inside all containers. One inside TimeDistributed comes wrapped in it."""
+    chain = network._chain()
+    if not chain:
+        yield path, network
+    for name, layer in chain.items():
+        yield from single_layers(layer, (*path, name))
+
+
+def undistributed(layer: Layer) -> Layer:
+    return undistributed(layer.layer) if isinstance(layer, TimeDistributed) else layer
+
+
+def subtree(tree: Any, path: Path) -> Any:
+    return functools.reduce(lambda node, name: node.get(name, {}), path, tree)
+
+
+def trace(network: Layer, inputs: Any, visit: Visit, masks: Masks = None) -> Any:
+    """Send values of any kind through a network. `visit` stands in for each of `single_layers`.
+
+    A value of None means "not known": it may stand for any number of outputs.
+    """
+
+    def run(place: Place, layer: Layer, inputs: Any, masks: Masks) -> tuple[Any, Masks]:
+        members = layer._chain()
+        if not members:
+            return visit(place, layer, inputs, masks), layer._output_masks(masks)
+        return layer._flow(
+            inputs,
+            masks,
+            lambda name, *given: run(place.within(layer, name), members[name], *given),
+        )
+
+    return run(Place(), network, inputs, masks)[0]
+
+
+def rewritten(network: Layer, change: Callable[[Place, Layer], Layer]) -> Layer:
+    """The network with each single layer changed. Names stay, and so does TimeDistributed."""
+
+    def run(place: Place, layer: Layer) -> Layer:
+        if isinstance(layer, TimeDistributed):
+            return dataclasses.replace(layer, layer=run(place, layer.layer))
+        old = layer._chain()
+        if not old:
+            return change(place, layer)
+        new = {name: run(place.within(layer, name), member) for name, member in old.items()}
+        if new == old:
+            return layer
+        return layer._with_members({name: renamed(member, name) for name, member in new.items()})
+
+    return run(Place(), network)
+
+
+def require_input_values(network: Layer, inputs: tuple[Any, ...], mask: Any) -> None:
+    """Let layers refuse values, such as indices, that reach them as the caller gave them."""
+    if not _checks_values(network) or not is_concrete(inputs, mask):
+        return
+
+    def visit(_: Place, layer: Layer, inputs: tuple[Any, ...], masks: Masks) -> Any:
+        if any(x is None for x in inputs):
+            return None
+        undistributed(layer)._require_values(*jax.tree.map(np.asarray, inputs))
+        moves = undistributed(layer)._only_moves_values
+        return layer.apply({}, {}, *inputs, ctx=Context())[0] if moves else None
+
+    with jax.ensure_compile_time_eval():
+        trace(network, zero_input_padding(inputs, mask), visit)
+
+
+@functools.lru_cache(maxsize=64)
+def _checks_values(network: Layer) -> bool:
+    kinds = (type(undistributed(layer)) for _, layer in single_layers(network))
+    return any(kind._require_values is not Layer._require_values for kind in kinds)

@@ -1,0 +1,129 @@
+"""Convolutions on (batch, *space, channels), with kernels of shape (*size, in, out).
+
+As in `fully_connected`, sums, bias and activation are float32, and the result is rounded once.
+"""
+
+import dataclasses
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from nnjax.formats.encoded import Carried, Weight, is_encoded, widened
+from nnjax.formats.prepared import Prepared
+from nnjax.ops.activations import activate
+from nnjax.ops.fully_connected import dense
+from nnjax.ops.windows import Padding, Window, padded, patches, shifted
+
+# Up to this many values a patch, XLA's matrix product is faster than its convolution.
+_SMALL_PATCH = 64
+
+
+def convolution(
+    x: jax.Array,
+    weight: Weight,
+    bias: jax.Array | None,
+    window: Window,
+    activation: str = "none",
+    target: str | None = None,
+) -> jax.Array:
+    """Cross-correlation. A kernel with fewer inputs than `x` has channels works in groups."""
+    groups = x.shape[-1] // weight.shape[-2]
+    if groups == 1 and _is_better_as_product(weight):
+        return dense(patches(x, window), as_matrix(weight), bias, activation, target)
+    if weight.shape[-2] == 1:
+        return _finished(_depthwise(x, widened(weight), window), bias, activation, x.dtype)
+    return _finished(_xla(x, widened(weight), window, groups), bias, activation, x.dtype)
+
+
+def transposed_convolution(
+    x: jax.Array,
+    weight: Weight,
+    bias: jax.Array | None,
+    window: Window,
+    activation: str = "none",
+    target: str | None = None,
+) -> jax.Array:
+    """`y[i * stride + k * dilation - before] += x[i] @ weight[k]`: padding is cut off the ends."""
+    axes = zip(window.spans, window.padding, window.stride, strict=True)
+    edges = [
+        (span - 1 - before, span - 1 - after, step - 1) for span, (before, after), step in axes
+    ]
+    x = lax.pad(x, jnp.zeros((), x.dtype), [(0, 0, 0), *edges, (0, 0, 0)])
+    rank = len(window.size)
+    plain = window._replace(stride=(1,) * rank, padding=((0, 0),) * rank)
+    if not is_encoded(weight):
+        return convolution(x, jnp.flip(jnp.asarray(weight), range(rank)), bias, plain, activation)
+    # An encoded kernel cannot be flipped, but the patches can.
+    flipped = jnp.concatenate(shifted(x, plain)[::-1], -1)
+    return dense(flipped, as_matrix(weight), bias, activation, target)
+
+
+def cropping(window: Window, padding: Padding) -> Window:
+    """For a transposed convolution, `same` and `causal` give `stride` steps for each one."""
+    totals = [span - stride for span, stride in zip(window.spans, window.stride, strict=True)]
+    if padding not in ("same", "causal"):
+        return padded(window, padding, totals)
+    starts = [max(total, 0) // 2 for total in totals]
+    starts[0] *= padding == "same"
+    pairs = tuple((start, total - start) for start, total in zip(starts, totals, strict=True))
+    return window._replace(padding=pairs)
+
+
+def transposed_mask(mask: Any, window: Window) -> Any:
+    for axis in range(1, min(mask.ndim, len(window.size) + 1)):
+        stride = window.stride[axis - 1]
+        tail = window.spans[axis - 1] - sum(window.padding[axis - 1])
+        outputs = np.arange((mask.shape[axis] - 1) * stride + tail)
+        mask = mask.take(np.maximum((outputs - tail) // stride + 1, 0), axis)
+    return mask
+
+
+def as_matrix(weight: Any) -> Any:
+    """A kernel as the (size * in, out) matrix that multiplies its patches, in its own format."""
+    shape = (math.prod(weight.shape[:-1]), weight.shape[-1])
+    if isinstance(weight, Carried):
+        return Carried(as_matrix(weight.weight), weight.carrier.reshape(shape))
+    if isinstance(weight, Prepared) and weight.output_axis == len(weight.shape) - 1:
+        return dataclasses.replace(weight, form=weight.form._replace(dims=shape, output_axis=1))
+    return (weight.decode() if is_encoded(weight) else weight).reshape(shape)
+
+
+def _is_better_as_product(weight: Weight) -> bool:
+    cells, patch = math.prod(weight.shape[:-2]), math.prod(weight.shape[:-1])
+    on_cpu = jax.default_backend() == "cpu"
+    return is_encoded(weight) or cells == 1 or (on_cpu and patch <= _SMALL_PATCH)
+
+
+def _depthwise(x: jax.Array, kernel: jax.Array, window: Window) -> jax.Array:
+    """XLA's grouped convolution takes some twenty times as long on the CPU."""
+    x = jnp.repeat(widened(x), kernel.shape[-1] // x.shape[-1], axis=-1)
+    cells = kernel.reshape(-1, *[1] * (x.ndim - 1), kernel.shape[-1]).astype(x.dtype)
+    first, *rest = (view * cell for view, cell in zip(shifted(x, window), cells, strict=True))
+    return sum(rest, first)
+
+
+def _xla(x: jax.Array, kernel: jax.Array, window: Window, groups: int) -> jax.Array:
+    # An accelerator sums half-precision products in float32 by itself.
+    x = widened(x) if jax.default_backend() == "cpu" else x
+    last = x.ndim - 1
+    data, taps = (0, last, *range(1, last)), (last, last - 1, *range(last - 1))
+    sums = lax.conv_general_dilated(
+        x,
+        kernel.astype(x.dtype),
+        window.stride,
+        window.padding,
+        rhs_dilation=window.dilation,
+        dimension_numbers=lax.ConvDimensionNumbers(data, taps, data),
+        feature_group_count=groups,
+    )
+    return widened(sums)
+
+
+def _finished(sums: jax.Array, bias: jax.Array | None, activation: str, dtype: Any) -> jax.Array:
+    if bias is not None:
+        sums += lax.broadcast_to_rank(bias.astype(sums.dtype), sums.ndim)
+    return activate(sums, activation).astype(dtype)

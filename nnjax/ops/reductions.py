@@ -1,0 +1,63 @@
+"""Reductions and normalisation over the real entries of an array, in float32."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from nnjax.formats.encoded import widened
+from nnjax.ops.masks import spread, zero_padding
+
+REDUCTIONS = ("mean", "sum", "max", "min")
+
+
+def reduce(
+    x: jax.Array, operation: str, axes: tuple[int, ...], mask: jax.Array | None = None
+) -> jax.Array:
+    """The axes stay, with size 1. Where no entry is real, the result is zero."""
+    values = widened(x)
+    if mask is None:
+        return getattr(jnp, operation)(values, axes, keepdims=True)
+    count = _count(values, axes, mask)
+    if operation in ("mean", "sum"):
+        total = zero_padding(values, mask).sum(axes, keepdims=True)
+        return total if operation == "sum" else total / jnp.maximum(count, 1)
+    loser = -jnp.inf if operation == "max" else jnp.inf
+    extreme = reduce(jnp.where(spread(mask, x), values, loser), operation, axes)
+    return jnp.where(count > 0, extreme, 0)
+
+
+def moments(
+    x: jax.Array,
+    axes: tuple[int, ...],
+    mask: jax.Array | None = None,
+    mapped_axes: tuple[str, ...] = (),
+) -> tuple[jax.Array, jax.Array]:
+    """Mean and biased variance over `axes`, and over the named axes of any `vmap` around."""
+    values = widened(x)
+    count = jnp.maximum(lax.psum(_count(values, axes, mask), mapped_axes), 1)
+
+    def mean(values: jax.Array) -> jax.Array:
+        return lax.psum(values.sum(axes, keepdims=True), mapped_axes) / count
+
+    centre = mean(zero_padding(values, mask))
+    return centre, mean(jnp.square(zero_padding(values - centre, mask)))
+
+
+def normalize(
+    x: jax.Array,
+    mean: jax.Array,
+    variance: jax.Array,
+    scale: jax.Array,
+    bias: jax.Array,
+    epsilon: float,
+) -> jax.Array:
+    """`(x - mean) / sqrt(variance + epsilon) * scale + bias`, for arguments of one rank."""
+    return (widened(x) - mean) * (lax.rsqrt(variance + epsilon) * widened(scale)) + widened(bias)
+
+
+def _count(values: jax.Array, axes: tuple[int, ...], mask: jax.Array | None) -> jax.Array:
+    real = spread(jnp.ones((), bool) if mask is None else mask, values)
+    repeats = math.prod(values.shape[axis] for axis in axes if real.shape[axis] == 1)
+    return real.sum(axes, values.dtype, keepdims=True) * repeats
