@@ -67,6 +67,7 @@ def fit(
     resume: bool = False,
     progress: bool | None = None,
     on_progress: Callable[[Progress], None] | None = None,
+    _after_epoch: Callable[..., None] | None = None,
 ) -> Run:
     """Train a model. The one passed in stays as it is.
 
@@ -163,7 +164,7 @@ def fit(
         watchers = [on_progress] if on_progress else []
         if is_watched() if progress is None else progress:
             watchers.append(stack.enter_context(progress_display()))
-        loop = Loop(step, state, record, feed, epochs, validate, saved, watchers)
+        loop = Loop(step, state, record, feed, epochs, validate, saved, watchers, _after_epoch)
         loop.run()
     return Run(loop.state.model, loop.record.history)
 

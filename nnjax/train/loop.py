@@ -51,6 +51,7 @@ class Loop:
     validate: Callable[[Model], Mapping[str, float]] | None
     checkpoints: Checkpoints | None
     watchers: Sequence[Callable[[Progress], None]]
+    after_epoch: Callable[[TrainState, Sequence[Mapping[str, float]]], None] | None = None
 
     def __post_init__(self) -> None:
         self._backlog: collections.deque[Callable[[], None]] = collections.deque()
@@ -73,7 +74,7 @@ class Loop:
             for steps in self._dispatches(epoch, skip):
                 self._dispatch(steps)
             skip = 0
-            if self.validate:
+            if self.validate or self.after_epoch:
                 self._catch_up()
                 self._close_epoch()
             else:
@@ -137,6 +138,9 @@ class Loop:
         self.record = self.record.after_epoch(
             self.validate(self.state.model) if self.validate else {}
         )
+        if self.after_epoch:
+            self._require_finite_weights()
+            self.after_epoch(self.state, self.record.history)
         self._announce()
 
     def _announce(self) -> None:

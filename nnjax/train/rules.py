@@ -1,7 +1,7 @@
 """Regularising, decay and clipping, weight by weight. All act on unscaled gradients."""
 
 import dataclasses
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, Self
 
 import jax
@@ -19,12 +19,21 @@ ByName = tuple[tuple[str, float], ...]
 
 
 @dataclasses.dataclass(frozen=True)
+class Penalty:
+    """A regulariser that another framework defines: `term(params, *settings)` joins the loss."""
+
+    term: Callable[..., jax.Array]
+    settings: tuple[Any, ...]
+
+
+@dataclasses.dataclass(frozen=True)
 class Rules:
     """Each rule's strength for the trained weights that it applies to."""
 
     l2: ByName
     decay: ByName
     clip_norm: ByName
+    foreign: Penalty | None = None
 
     @classmethod
     def of(
@@ -32,7 +41,7 @@ class Rules:
         weights: Mapping[str, NamedWeight],
         trains: Collection[str],
         *,
-        regularizer: Mapping[str, Strength] | None,
+        regularizer: Mapping[str, Strength] | Penalty | None,
         weight_decay: Strength,
         bias_decay: Strength,
         clip_norm: Strength,
@@ -48,6 +57,9 @@ class Rules:
                 (name, float(v)) for name, v in sorted(values.items()) if v and name in trains
             )
 
+        foreign = None
+        if isinstance(regularizer, Penalty):
+            foreign, regularizer = regularizer, None
         if not isinstance(regularizer, Mapping | None):
             raise NnjaxError(
                 f"regularizer is {regularizer!r}. Give a kind and its strength: {{ l2 = 1e-4 }}."
@@ -59,10 +71,13 @@ class Rules:
             decay=by_name("weight_decay", weight_decay, "weight")
             + by_name("bias_decay", bias_decay, "bias"),
             clip_norm=by_name("clip_norm", clip_norm, "weight", "bias"),
+            foreign=foreign,
         )
 
     def penalty(self, params: Params) -> jax.Array:
         """k/2 times the sum of squares, so that the gradient is k times the weight."""
+        if self.foreign:
+            return self.foreign.term(params, *self.foreign.settings)
         weights = named_leaves(params, is_encoded)
         terms = (
             strength * optax.l2_loss(widened(weights[name])).sum() for name, strength in self.l2

@@ -201,7 +201,7 @@ class Step:
         metrics, layer_state = self.objective(
             merged(state.model.params, trained), layer_state, batch, key
         )
-        if self.rules.l2:
+        if self.rules.l2 or self.rules.foreign:
             metrics["penalty"] = self.rules.penalty(trained)
             metrics["loss"] += metrics["penalty"]
         return metrics["loss"], (metrics, layer_state)
