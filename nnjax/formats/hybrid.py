@@ -98,26 +98,6 @@ def asymmetric_litert(x: jax.Array) -> Rows:
     return _rows(x, _round_as_litert(multiply(x, divide(1, scale))) + zero, scale, zero)
 
 
-def image_as_asked(x: jax.Array, weight: Hybrid) -> Rows:
-    """A convolution quantises each image as one row. Its file has no `asymmetric` flag."""
-    return asymmetric(x) if weight.asymmetric else symmetric(x)
-
-
-def image_xnnpack(x: jax.Array, weight: Hybrid) -> Rows:
-    return asymmetric(x)
-
-
-def image_litert(x: jax.Array, weight: Hybrid) -> Rows:
-    return asymmetric_litert(x)
-
-
-def image_by_scales(x: jax.Array, weight: Hybrid) -> Rows:
-    """LiteRT's own kernel is symmetric unless the units' scales differ."""
-    centred, is_uniform = symmetric_litert(x), (weight.scale == weight.scale[0]).all()
-    centred = centred._replace(zero_point=jnp.zeros_like(centred.scale, jnp.int32))
-    return jax.tree.map(lambda a, b: jnp.where(is_uniform, a, b), centred, asymmetric_litert(x))
-
-
 def _range(x: jax.Array) -> tuple[jax.Array, jax.Array]:
     return x.min(-1, keepdims=True, initial=0.0), x.max(-1, keepdims=True, initial=0.0)
 

@@ -1,15 +1,15 @@
 """The operators other than FullyConnected that each runtime has, and how it computes each."""
 
-import math
 from collections.abc import Iterable
 from functools import partial
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from nnjax.formats import hybrid, requantize
-from nnjax.formats.arithmetic import binary, conversions, curves, means, rectifiers, softmax
+from nnjax.formats import requantize
+from nnjax.formats.arithmetic import binary, conversions, curves, images, means, rectifiers, softmax
 
 
 class Kernel(NamedTuple):
@@ -20,14 +20,12 @@ class Kernel(NamedTuple):
         scales: The kinds of scales that its weight may have.
         shares: Whether its inputs and output must have one scale and zero point.
         gains: The least and greatest factor from steps of its input to steps of its output.
-        widest: The longest last axis for which it is right.
     """
 
     rule: Any = None
     scales: tuple[str, ...] = ("per_tensor", "per_unit")
     shares: bool = False
     gains: tuple[float, float] = (0, 2**14)
-    widest: float = math.inf
 
 
 # An operator and the type of its codes; then its weight's format, or requantize's output type.
@@ -51,6 +49,7 @@ _BYTES, _SIGNED, _CODES = _INT8 + _UINT8, _INT8 + _INT16, _INT8 + _UINT8 + _INT1
 _CONVOLUTIONS, _SUMS = "convolution depthwise_convolution", "add subtract"
 _POOLS, _CLAMPS = "average_pool max_pool", "relu relu6 relu_n1_to_1"
 _PAIRS = [f"{source} {result}" for source in _CODES for result in _CODES]
+_BELOW_256 = (0, 255.999)
 _PER_TENSOR, _PER_UNIT = ("per_tensor",), ("per_unit",)
 
 _tanh, _elu = curves.rounded_once(jnp.tanh), curves.rounded_once(jax.nn.elu)
@@ -64,6 +63,10 @@ _MORE_FLOATS = _rows("relu_n1_to_1 gelu gelu_tanh", _FLOAT) | _rows(
     _CONVOLUTIONS, ["float32 float16"]
 )
 
+_INT16_CURVES = _rows("sigmoid", _INT16, curves.sigmoid_of_int16) | _rows(
+    "tanh", _INT16, curves.tanh_of_int16
+)
+
 OWN = (
     _FLOATS
     | _MORE_FLOATS
@@ -72,7 +75,7 @@ OWN = (
     | _rows("requantize", _PAIRS, conversions.in_float32)
     | _rows(_CONVOLUTIONS, ["int8 int8", "int8 int4", "uint8 uint8"], requantize.FLOAT32)
     | _rows(_CONVOLUTIONS, ["int16 int8", "int16 int4"], requantize.FLOAT32)
-    | _rows(_CONVOLUTIONS, ["float32 hybrid_int8"], hybrid.image_as_asked)
+    | _rows(_CONVOLUTIONS, ["float32 hybrid_int8"], images.as_the_weight_asks)
     | _rows(_SUMS, _CODES, binary.sum_in_float32)
     | _rows("multiply", _CODES, partial(binary.product, rule=requantize.FLOAT32))
     | _rows("concatenate", _CODES, conversions.in_float32)
@@ -104,13 +107,14 @@ TFLM = (
     | _rows("mean", _SIGNED, means.in_fixed_point)
     | _rows(_POOLS, _SIGNED, requantize.TWICE, shares=True)
     | _rows("softmax", _INT8, softmax.in_fixed_point)
-    | _rows("softmax", _INT16, softmax.from_int16_tables)
+    | _rows("softmax", _INT16, partial(softmax.from_int16_tables, precision=np.float32))
     | _rows("relu", _SIGNED, rectifiers.clamp_in_fixed_point)
     | _rows("relu6", _SIGNED, rectifiers.clamp_in_fixed_point, shares=True)  # it never rescales
     | _rows("leaky_relu", _SIGNED, rectifiers.leaky_in_fixed_point)
     | _rows("sigmoid", _INT8, curves.sigmoid_in_fixed_point)
     | _rows("tanh", _INT8, curves.tanh_in_fixed_point)
     | _rows("elu", _INT8, partial(curves.from_table, curve=curves.elu_by_exp))
+    | _INT16_CURVES
 )
 
 LITERT_REFERENCE = (
@@ -121,17 +125,18 @@ LITERT_REFERENCE = (
     | _rows("requantize", [p for p in _PAIRS if p != "int16 uint8"], conversions.in_fixed_point)
     | _rows(_CONVOLUTIONS, ["int8 int8", "int8 int4"], requantize.TWICE)
     | _rows(_CONVOLUTIONS, ["uint8 uint8"], requantize.TWICE, scales=_PER_TENSOR)
-    | _rows(_CONVOLUTIONS, ["int16 int8", "int16 int4"], requantize.SHORT)
-    | _rows("convolution", ["float32 hybrid_int8"], hybrid.image_by_scales)
-    | _rows("depthwise_convolution", ["float32 hybrid_int8"], hybrid.image_litert, scales=_PER_UNIT)
+    | _rows(_CONVOLUTIONS, ["int16 int8"], requantize.SHORT)
+    | _rows("convolution", ["int16 int4"], requantize.SHORT)  # the depthwise one is silently wrong
+    | _rows("convolution", ["float32 hybrid_int8"], images.by_kind_of_scales)
+    | _rows("depthwise_convolution", ["float32 hybrid_int8"], images.asymmetric, scales=_PER_UNIT)
     | _rows(_SUMS, _CODES, binary.sum_in_fixed_point)
-    | _rows("multiply", _CODES, partial(binary.product, rule=requantize.TWICE_NARROWEST))
+    | _rows("multiply", _CODES, partial(binary.product, rule=requantize.TWICE))
     | _rows("concatenate", _SIGNED, conversions.copied, shares=True)
     | _rows("concatenate", _UINT8, conversions.for_concatenation)
     | _rows("mean", _CODES, means.in_fixed_point)
     | _rows(_POOLS, _CODES, requantize.TWICE, shares=True)
     | _rows("softmax", _BYTES, softmax.in_fixed_point)
-    | _rows("softmax", _INT16, softmax.from_int16_tables)
+    | _rows("softmax", _INT16, partial(softmax.from_int16_tables, precision=np.float64))
     | _rows(_CLAMPS, _BYTES, rectifiers.clamp_in_fixed_point)
     | _rows("relu relu6", _INT16, rectifiers.clamp_in_fixed_point)
     | _rows("leaky_relu", _CODES, rectifiers.leaky_in_fixed_point)
@@ -140,29 +145,38 @@ LITERT_REFERENCE = (
     | _rows("elu", _INT8, partial(curves.from_table, curve=_elu))
     | _rows("gelu", _BYTES, partial(curves.from_table, curve=curves.gelu))
     | _rows("gelu_tanh", _BYTES, partial(curves.from_table, curve=curves.gelu_by_tanh))
+    | _INT16_CURVES
 )
 
 # Where XNNPACK, or the optimised kernel for what it declines, departs from the reference.
 LITERT = (
     LITERT_REFERENCE
     | _rows("quantize", _BYTES, conversions.by_reciprocal)
+    | _rows("quantize", _INT16, conversions.by_eights)
+    | _rows("requantize", ["int8 uint8", "uint8 int8"], conversions.in_sixteens)
     | _rows("requantize", ["int8 int8", "uint8 uint8"], conversions.in_xnnpack, gains=(2**-8, 128))
-    | _rows(_CONVOLUTIONS, ["int8 int8"], requantize.FLOAT32)
-    | _rows(_CONVOLUTIONS, ["int8 int4"], requantize.TWICE_UPWARD)
-    | _rows("convolution", ["uint8 uint8"], requantize.FLOAT32, scales=_PER_TENSOR)
-    | _rows("convolution", ["float32 hybrid_int8"], hybrid.image_xnnpack)
-    | _rows(_SUMS, _BYTES, binary.sum_in_litert)
-    | _rows("multiply", _BYTES, binary.product_in_litert)
+    | _rows(_CONVOLUTIONS, ["int8 int8"], requantize.FLOAT32, gains=_BELOW_256)
+    | _rows("convolution", ["int8 int4"], requantize.TWICE_UPWARD)
+    | _rows("depthwise_convolution", ["int8 int4"], requantize.TWICE_BY_EIGHTS)
+    | _rows(
+        "convolution", ["uint8 uint8"], requantize.FLOAT32, scales=_PER_TENSOR, gains=_BELOW_256
+    )
+    | _rows("convolution", ["float32 hybrid_int8"], images.in_xnnpack)
+    | _rows(_SUMS, _BYTES, binary.sum_in_litert, gains=(0, 127))  # beyond, it can wrap around
+    | _rows("multiply", _BYTES, binary.product_in_litert, gains=_BELOW_256)
     | _rows("mean", _BYTES, means.in_float32)
     | _rows("max_pool", _BYTES, requantize.FLOAT32, shares=True)
     | _rows("softmax", _BYTES, softmax.from_float_table)
     | _rows("leaky_relu", _BYTES, rectifiers.leaky_in_litert)
+    | _rows("leaky_relu", _INT16, partial(rectifiers.leaky_in_fixed_point, negates_first=True))
     | _rows(
         "sigmoid",
         _BYTES,
         partial(curves.from_xnnpack_table, curve=curves.rounded_once(jax.nn.sigmoid)),
     )
     | _rows("tanh", _BYTES, partial(curves.from_xnnpack_table, curve=_tanh))
+    | _rows("sigmoid", _INT16, curves.sigmoid_of_int16_in_litert)
+    | _rows("tanh", _INT16, curves.tanh_of_int16_in_litert)
     | _rows("elu", _INT8, partial(curves.from_xnnpack_table, curve=_elu))
 )
 

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
 from nnjax.formats.exact import divide, multiply, round_away, round_even
 from nnjax.formats.fixed_point import scaled, scaled_upward, shift_up, split, wide
@@ -41,6 +42,13 @@ def _twice_upward(sums: jax.Array, x: jax.Array, weight: jax.Array, y: jax.Array
     return scaled_upward(sums, _ratio(x, weight, y))
 
 
+def _twice_by_eights(sums: jax.Array, x: jax.Array, weight: jax.Array, y: jax.Array) -> jax.Array:
+    """LiteRT's depthwise kernel rounds as ruy does only in whole vectors of units."""
+    units, ratio = sums.shape[-1], _ratio(x, weight, y)
+    in_vectors = lax.broadcast_to_rank(jnp.arange(units) < units - units % 8, sums.ndim)
+    return jnp.where(in_vectors, scaled_upward(sums, ratio), scaled(sums, ratio))
+
+
 def _twice_narrow(sums: jax.Array, x: jax.Array, weight: jax.Array, y: jax.Array) -> jax.Array:
     """The product of the two scales is rounded to float32."""
     return scaled(sums, divide(wide(multiply(x, weight)), wide(y)))
@@ -66,6 +74,7 @@ FLOAT32 = Rule(_in_float32, bound=lambda steps, zero_point: round_even(steps + z
 FLOAT64 = Rule(_in_float64)
 TWICE = Rule(_twice)
 TWICE_UPWARD = Rule(_twice_upward)
+TWICE_BY_EIGHTS = Rule(_twice_by_eights)
 TWICE_NARROW = Rule(_twice_narrow)
 TWICE_NARROWEST = Rule(_twice_narrowest)
 SHORT = Rule(_short_multiplier)

@@ -1,4 +1,4 @@
-"""Small .tflite and .circle files of FullyConnected operators, written without nnjax."""
+"""Small .tflite and .circle files, written without nnjax."""
 
 import dataclasses
 
@@ -23,17 +23,19 @@ class Tensor:
     scale: np.ndarray | float | None = None
     zero_point: np.ndarray | int = 0
     sparsity: tuple | None = None
+    scale_axis: int = 0
 
 
 @dataclasses.dataclass(frozen=True)
 class Operator:
-    """`inputs` holds None in place of a missing bias."""
+    """`inputs` holds None in place of a missing bias. `options` is a table's kind and fields."""
 
     inputs: tuple
     output: Tensor
     code: int = tflite.BuiltinOperator.FULLY_CONNECTED
     activation: str = "none"
     asymmetric: bool = False
+    options: tuple | None = None
 
 
 def constant(array, **quantization):
@@ -84,7 +86,7 @@ def model(x, operators, *, circle=False):
         Outputs=_vector(builder, [places[operators[-1].output]]),
     )
     code_tables = [
-        _table(builder, "OperatorCode", BuiltinCode=code, DeprecatedBuiltinCode=code)
+        _table(builder, "OperatorCode", BuiltinCode=code, DeprecatedBuiltinCode=min(code, 127))
         for code in codes
     ]
     root = _table(
@@ -131,6 +133,7 @@ def _tensor(builder, tensor, name, buffer):
             "QuantizationParameters",
             Scale=_vector(builder, scale, np.float32),
             ZeroPoint=_vector(builder, zero_point, np.int64),
+            QuantizedDimension=tensor.scale_axis,
         )
     if tensor.sparsity:
         fields["Sparsity"] = _sparsity(builder, tensor.shape[0], *tensor.sparsity)
@@ -176,6 +179,10 @@ def _operator(builder, operator, places, codes):
             FusedActivationFunction=activation,
             AsymmetricQuantizeInputs=operator.asymmetric,
         )
+    elif operator.options:
+        kind, values = operator.options
+        fields["BuiltinOptionsType"] = getattr(tflite.BuiltinOptions, kind)
+        fields["BuiltinOptions"] = _table(builder, kind, **values)
     return _table(
         builder,
         "Operator",

@@ -83,7 +83,7 @@ def draw(rng, type, format, scales, kind, size, activation="none", bias=True):
         multiplier = rng.uniform(0.2, 0.6, count) * limits.max / max(reach, limits.max)
     x_scale, y_scale = np.float32(x_scale), np.float32(y_scale)
 
-    arrays = {"codes": _stored(weight, format), "scale": np.float32(multiplier * y_scale / x_scale)}
+    arrays = {"codes": stored(weight, format), "scale": np.float32(multiplier * y_scale / x_scale)}
     if format == "uint8":
         arrays["zero_point"] = np.full(count, weight_zero, np.int32)
     return Case(
@@ -99,7 +99,7 @@ def draw(rng, type, format, scales, kind, size, activation="none", bias=True):
     )
 
 
-def _stored(codes, format):
+def stored(codes, format):
     if format != "int4":
         return codes.astype(format)
     nibbles = np.append(codes, [0] * (codes.size % 2)).astype(np.int8).view(np.uint8) & 15

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from nnjax.formats.arithmetic.grid import Bounds, Grid
 from nnjax.formats.exact import divide, multiply, round_even
 from nnjax.formats.fixed_point import scaled, shift_up, wide
-from nnjax.formats.requantize import FLOAT32, TWICE, TWICE_NARROWEST, Rule
+from nnjax.formats.requantize import FLOAT32, TWICE, Rule
 
 Grids = tuple[Grid, Grid, Grid]  # of the two inputs and the output
 
@@ -64,5 +64,5 @@ def product_in_litert(a: jax.Array, b: jax.Array, grids: Grids, bounds: Bounds) 
     return jnp.where(
         (ratio >= 2**-16) & (ratio < 2**8),
         product(a, b, grids, bounds, FLOAT32),
-        product(a, b, grids, bounds, TWICE_NARROWEST),
+        product(a, b, grids, bounds, TWICE),
     )

@@ -1,11 +1,13 @@
 """From floats to codes, and from one grid's codes to another's."""
 
+import math
+
 import jax
 import jax.numpy as jnp
 
 from nnjax.formats.arithmetic.grid import Grid
 from nnjax.formats.exact import divide, multiply, round_away, round_even
-from nnjax.formats.fixed_point import scaled, shift_up
+from nnjax.formats.fixed_point import scaled, scaled_upward, shift_up, wide
 
 
 def by_quotient(x: jax.Array, output: Grid) -> jax.Array:
@@ -18,6 +20,10 @@ def by_reciprocal(x: jax.Array, output: Grid) -> jax.Array:
     return output.codes(round_even(x * divide(1, output.scale)))
 
 
+def by_eights(x: jax.Array, output: Grid) -> jax.Array:
+    return _in_vectors(8, by_reciprocal(x, output), by_quotient(wide(x), output))
+
+
 def to_values(x: jax.Array, grid: Grid) -> jax.Array:
     return grid.values(x)
 
@@ -28,6 +34,11 @@ def in_float32(x: jax.Array, grid: Grid, output: Grid) -> jax.Array:
 
 def in_fixed_point(x: jax.Array, grid: Grid, output: Grid) -> jax.Array:
     return output.codes(scaled(grid.steps(x), grid.wide_ratio(output)))
+
+
+def in_sixteens(x: jax.Array, grid: Grid, output: Grid) -> jax.Array:
+    upward = output.codes(scaled_upward(grid.steps(x), grid.wide_ratio(output)))
+    return _in_vectors(16, upward, in_fixed_point(x, grid, output))
 
 
 def in_xnnpack(x: jax.Array, grid: Grid, output: Grid) -> jax.Array:
@@ -49,3 +60,10 @@ def for_concatenation(x: jax.Array, grid: Grid, output: Grid) -> jax.Array:
     steps = multiply(x.astype(jnp.float32), ratio) - multiply(grid.zero, ratio)
     same = (grid.scale == output.scale) & (grid.zero_point == output.zero_point)
     return jnp.where(same, x, output.codes(round_away(steps)))
+
+
+def _in_vectors(lanes: int, vector: jax.Array, scalar: jax.Array) -> jax.Array:
+    """LiteRT's own kernels round otherwise after the last full vector of a file's one example."""
+    example = (1, *vector.shape[1:]) if vector.ndim > 1 else vector.shape
+    size = math.prod(example)
+    return jnp.where(jnp.arange(size).reshape(example) < size - size % lanes, vector, scalar)

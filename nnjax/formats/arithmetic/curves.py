@@ -8,10 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from nnjax.formats.arithmetic.exponentials import ONE, exp, expf, reciprocal, twice_reciprocal
+from nnjax.formats.arithmetic.exponentials import LONG, SHORT, expf
 from nnjax.formats.arithmetic.grid import Grid
 from nnjax.formats.exact import divide, multiply, round_away, round_even
-from nnjax.formats.fixed_point import scaled, shift_away, split, wide
+from nnjax.formats.fixed_point import scaled, shift_away, shift_up, split, wide
 
 Curve = Callable[[jax.Array], jax.Array]
 
@@ -28,20 +28,41 @@ def from_table(x: jax.Array, grid: Grid, output: Grid, curve: Curve) -> jax.Arra
 def from_xnnpack_table(x: jax.Array, grid: Grid, output: Grid, curve: Curve) -> jax.Array:
     """It adds the zero point before it rounds."""
     steps = multiply(curve(grid.values(_every_code(x))), divide(1, output.scale))
-    return _looked_up(output.saturated(round_away(steps + output.zero)), x)
+    return _looked_up(output.saturated(round_even(steps + output.zero)), x)
 
 
 def sigmoid_in_fixed_point(x: jax.Array, grid: Grid, output: Grid) -> jax.Array:
-    steps, sizes, fits = _magnitudes(x, grid)
-    upper = jnp.where(fits, reciprocal(exp(-sizes, 4)), ONE)
-    shares = jnp.where(steps == 0, 2**30, jnp.where(steps > 0, upper, ONE - upper))
-    return _looked_up(output.codes(shift_away(shares, 23)), x)
+    return _looked_up(output.codes(shift_away(LONG.sigmoid(_words(x, grid), 4), 23)), x)
 
 
 def tanh_in_fixed_point(x: jax.Array, grid: Grid, output: Grid) -> jax.Array:
-    steps, sizes, fits = _magnitudes(x, grid)
-    upper = jnp.where(fits, 4 * (twice_reciprocal(exp(-sizes, 5)) - 2**29), ONE)
-    return _looked_up(output.codes(jnp.sign(steps) * shift_away(upper, 24)), x)
+    return _looked_up(output.codes(shift_away(LONG.tanh(_words(x, grid), 4), 24)), x)
+
+
+def sigmoid_of_int16(x: jax.Array, grid: Grid, output: Grid) -> jax.Array:
+    places = _places(x, grid, exponents=(-12,))
+    upper = _interpolated_sigmoid(jnp.abs(places), 9, beyond=(2**15 - 1) << 10)
+    return output.codes(shift_up(jnp.where(places < 0, 2**25 - 1 - upper, upper), 10))
+
+
+def tanh_of_int16(x: jax.Array, grid: Grid, output: Grid) -> jax.Array:
+    """`2 * sigmoid(2 * x) - 1`."""
+    places = _places(x, grid, exponents=(-12, -11))
+    upper = _interpolated_sigmoid(jnp.abs(places), 8, beyond=(2**16 - 1) << 8) - 2**23
+    return output.codes(shift_up(jnp.where(places < 0, -1 - upper, upper), 8))
+
+
+def sigmoid_of_int16_in_litert(x: jax.Array, grid: Grid, output: Grid) -> jax.Array:
+    """It has another kernel for inputs with 3 whole bits."""
+    direct = output.codes(SHORT.sigmoid(grid.steps(x), 3))
+    return jnp.where(_is_near(grid, -12), direct, sigmoid_of_int16(x, grid, output))
+
+
+def tanh_of_int16_in_litert(x: jax.Array, grid: Grid, output: Grid) -> jax.Array:
+    """Likewise, and it doubles inputs with 4."""
+    words = grid.steps(grid.codes(grid.steps(x) * (1 + _is_near(grid, -11))))
+    is_direct = _is_near(grid, -12) | _is_near(grid, -11)
+    return jnp.where(is_direct, output.codes(SHORT.tanh(words, 3)), tanh_of_int16(x, grid, output))
 
 
 def sigmoid(x: jax.Array) -> jax.Array:
@@ -66,11 +87,37 @@ def rounded_once(curve: Curve) -> Curve:
     return lambda x: curve(wide(x)).astype(jnp.float32)
 
 
-def _magnitudes(x: jax.Array, grid: Grid) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """For every code: its steps, its size with 4 whole bits, and whether those are enough."""
+def _words(x: jax.Array, grid: Grid) -> jax.Array:
+    """Every code's value with 4 whole bits. From a radius on, it counts as the greatest."""
     steps, ratio = grid.steps(_every_code(x)), grid.scale * 2**27
-    fits = jnp.abs(steps) < (15 * 2**27) >> jnp.maximum(split(ratio)[1], 0)
-    return steps, jnp.abs(scaled(steps, ratio)), fits
+    radius = (15 * 2**27) >> jnp.maximum(split(ratio)[1], 0)
+    greatest = jnp.where(steps > -radius, LONG.one, -LONG.one)
+    return jnp.where(jnp.abs(steps) < radius, scaled(steps, ratio), greatest)
+
+
+def _is_near(grid: Grid, exponent: int) -> jax.Array:
+    """Such a scale counts as that power of two."""
+    return jnp.abs(jnp.log2(wide(grid.scale)) - exponent) < 1e-3
+
+
+def _places(x: jax.Array, grid: Grid, exponents: tuple[int, ...]) -> jax.Array:
+    """In steps of 1 / (3 * 2**12)."""
+    scale = grid.scale
+    for exponent in exponents:
+        scale = jnp.where(_is_near(grid, exponent), 2.0**exponent, scale)
+    ratio = wide(scale) * (3 * 2**12)
+    bits = jnp.sum(ratio * 2.0 ** np.arange(31) <= (2**15 - 1) / 2)
+    multiplier = (ratio * (1 << bits)).astype(jnp.int64)
+    return shift_up(x.astype(jnp.int64) * multiplier, bits)
+
+
+def _interpolated_sigmoid(places: jax.Array, bits: int, beyond: int) -> jax.Array:
+    """Knots lie 1/24 apart, each raised so that the chords straddle the curve."""
+    samples = 2**16 / (1 + np.exp(-np.arange(-1, 256) / 24))
+    knots = np.round(samples[1:-1] - np.diff(samples, 2) / 16)
+    table, index = jnp.asarray(np.append(knots, 2**16 - 1), jnp.int64), places >> bits
+    left, right = (table[jnp.minimum(index + i, 255)] for i in (0, 1))
+    return jnp.where(index < 255, (left << bits) + (places % 2**bits) * (right - left), beyond)
 
 
 def _every_code(x: jax.Array) -> jax.Array:

@@ -9,9 +9,10 @@ from nnjax.formats.fixed_point import high_product, shift_away, split
 
 
 def in_float32(total: jax.Array, grid: Grid, output: Grid, count: int) -> jax.Array:
-    steps = (total - count * grid.zero_point).astype(jnp.float32)
+    """As XNNPACK does it, with both zero points in one offset."""
     ratio = multiply(grid.ratio(output), divide(jnp.float32(1), count))
-    return output.codes(round_even(steps * ratio))
+    offset = output.zero - multiply((count * grid.zero_point).astype(jnp.float32), ratio)
+    return output.saturated(round_even(multiply(total.astype(jnp.float32), ratio) + offset))
 
 
 def in_fixed_point(total: jax.Array, grid: Grid, output: Grid, count: int) -> jax.Array:

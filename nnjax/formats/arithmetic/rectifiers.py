@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from nnjax.formats.arithmetic import conversions
 from nnjax.formats.arithmetic.grid import Bounds, Grid
 from nnjax.formats.exact import divide, multiply, round_even
-from nnjax.formats.fixed_point import scaled
+from nnjax.formats.fixed_point import scaled, wide
 from nnjax.formats.requantize import FLOAT32, TWICE
 
 
@@ -15,7 +15,7 @@ def clamp_in_float32(x: jax.Array, grid: Grid, output: Grid, bounds: Bounds) -> 
 
 
 def clamp_in_fixed_point(x: jax.Array, grid: Grid, output: Grid, bounds: Bounds) -> jax.Array:
-    return output.clamped(output.codes(scaled(grid.steps(x), grid.ratio(output))), bounds, TWICE)
+    return output.clamped(conversions.in_fixed_point(x, grid, output), bounds, TWICE)
 
 
 def leaky_in_float32(x: jax.Array, grid: Grid, output: Grid, alpha: float) -> jax.Array:
@@ -23,11 +23,14 @@ def leaky_in_float32(x: jax.Array, grid: Grid, output: Grid, alpha: float) -> ja
     return output.codes(round_even(steps * grid.ratio(output)))
 
 
-def leaky_in_fixed_point(x: jax.Array, grid: Grid, output: Grid, alpha: float) -> jax.Array:
-    steps, below = grid.steps(x), divide(multiply(grid.scale, alpha), output.scale)
-    return output.codes(
-        jnp.where(steps < 0, scaled(steps, below), scaled(steps, grid.ratio(output)))
-    )
+def leaky_in_fixed_point(
+    x: jax.Array, grid: Grid, output: Grid, alpha: float, negates_first: bool = False
+) -> jax.Array:
+    """A negative slope's sign is applied after the rounding or before it, which moves ties."""
+    steps, sign = grid.steps(x), -1 if alpha < 0 and not negates_first else 1
+    slope = divide(wide(grid.scale) * wide(jnp.float32(sign * alpha)), wide(output.scale))
+    above = scaled(steps, grid.wide_ratio(output))
+    return output.codes(jnp.where(steps < 0, sign * scaled(steps, slope), above))
 
 
 def leaky_in_litert(x: jax.Array, grid: Grid, output: Grid, alpha: float) -> jax.Array:

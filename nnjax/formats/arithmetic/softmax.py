@@ -1,13 +1,11 @@
 """Softmax over the last axis."""
 
-from collections.abc import Callable
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from nnjax.formats.arithmetic.exponentials import exp, expf, reciprocal
+from nnjax.formats.arithmetic.exponentials import LONG, expf
 from nnjax.formats.arithmetic.grid import Grid
 from nnjax.formats.exact import divide, multiply, round_away, round_even
 from nnjax.formats.fixed_point import product, scaled, shift_away, shift_up, split, wide
@@ -32,20 +30,24 @@ def in_fixed_point(x: jax.Array, grid: Grid, output: Grid, beta: float) -> jax.A
     ratio = jnp.minimum(wide(grid.scale) * wide(jnp.float32(beta)) * 2**26, 2**31 - 1)
     gaps = jnp.arange(256)
     fits = gaps <= (31 * 2**26) >> split(ratio)[1]
-    powers = jnp.where(fits, exp(scaled(-gaps, ratio), 5), 0)[_gaps(x)]
+    powers = jnp.where(fits, LONG.exp(scaled(-gaps, ratio), 5), 0)[_gaps(x)]
     total = shift_away(powers, 12).sum(-1, keepdims=True)
     zeros = lax.clz(total) - 32
-    shares = product(powers, reciprocal((total << zeros) - 2**31))
+    shares = product(powers, LONG.reciprocal((total << zeros) - 2**31))
     return output.codes(shift_away(shares, 35 - zeros))
 
 
-def from_int16_tables(x: jax.Array, grid: Grid, output: Grid, beta: float) -> jax.Array:
-    """One table spans the exponents from -10 to 0, and the other the divisors from 1 to 2."""
-    ratio = divide(wide(multiply(grid.scale, beta)), 10 / 65535)
-    powers = _interpolated(np.exp, -10, 0, scaled(-_gaps(x), ratio) + 65535)
+def from_int16_tables(
+    x: jax.Array, grid: Grid, output: Grid, beta: float, precision: type
+) -> jax.Array:
+    """Two tables, worked out in `precision`: exponents from -10 to 0, and divisors from 1 to 2."""
+    exponentials = _knots(np.exp(np.linspace(-10, 0, 1025)).astype(precision))
+    inverses = _knots(1 / np.linspace(1, 2, 1025, dtype=precision))
+    ratio = divide(wide(grid.scale) * wide(jnp.float32(beta)), 10 / 65535)
+    powers = _interpolated(exponentials, scaled(-_gaps(x), ratio) + 65535)
     total = powers.sum(-1, keepdims=True)
     zeros = lax.clz(total) - 32
-    inverse = _interpolated(np.reciprocal, 1, 2, shift_up(total << (zeros - 1), 14) - 2**16)
+    inverse = _interpolated(inverses, shift_up(total << (zeros - 1), 14) - 2**16)
     return output.codes(shift_up(powers * inverse, 31 - zeros))
 
 
@@ -53,18 +55,20 @@ def _gaps(x: jax.Array) -> jax.Array:
     return x.max(-1, keepdims=True).astype(jnp.int32) - x.astype(jnp.int32)
 
 
-def _interpolated(
-    function: Callable[[np.ndarray], np.ndarray], first: float, last: float, places: jax.Array
-) -> jax.Array:
-    """512 chords, each moved to halve its error in the middle. `places` run from 0 to 65535."""
+def _knots(samples: np.ndarray) -> jax.Array:
+    """The ends of 512 chords, each moved to halve the error at the sample in its middle."""
 
     def away(values: np.ndarray) -> np.ndarray:
-        return np.trunc(values + np.copysign(0.5, values))
+        return np.trunc(values + np.copysign(np.float64(0.5), values)).astype(values.dtype)
 
-    samples = function(np.linspace(first, last, 1025)) * 2**15
-    ends, middles = samples[::2], samples[1::2]
+    ends, middles = samples[::2] * 2**15, samples[1::2] * 2**15
     errors = away((away(ends[:-1]) + ends[1:]) / 2) - away(middles)
-    knots = np.minimum(away(ends) - np.append(away(errors / 2), 0), 2**15 - 1)
-    table, places = jnp.asarray(knots, jnp.int64), jnp.clip(places, 0, 65535)
-    left, right = table[places >> 7], table[(places >> 7) + 1]
+    knots = away(ends) - np.append(away(errors / 2), 0)
+    return jnp.asarray(np.minimum(knots, 2**15 - 1), jnp.int64)
+
+
+def _interpolated(knots: jax.Array, places: jax.Array) -> jax.Array:
+    """`places` run from 0 to 65535."""
+    places = jnp.clip(places, 0, 65535)
+    left, right = knots[places >> 7], knots[(places >> 7) + 1]
     return left + shift_up((right - left) * (places & 127), 7)

@@ -51,11 +51,6 @@ def softmax(x: jax.Array, input_quant: Quant, target: Target, beta: float = 1.0)
     """Of `beta * x`, over the last axis. The result is on the grid of `target.fixed_output`."""
     require_number("beta", beta)
     kernel = target.kernel("softmax", x.dtype.name)
-    if x.shape[-1] > kernel.widest:
-        raise NnjaxError(
-            f"the {x.dtype} softmax of {target} can overflow on more than {kernel.widest} classes, "
-            f"and there are {x.shape[-1]}. Leave it out, dequantize before it, or use litert."
-        )
     fixed: Any = target.fixed_output("softmax", x.dtype.name)
     grids = grid_of("input_quant", input_quant, x.dtype), grid_of("output", fixed, x.dtype)
     return run(kernel.rule, x, *grids, beta=float(beta))

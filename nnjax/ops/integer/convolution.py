@@ -13,7 +13,7 @@ from nnjax.errors import NnjaxError, any_batch
 from nnjax.formats.affine import Affine
 from nnjax.formats.encoded import format_of
 from nnjax.formats.exact import multiply
-from nnjax.formats.hybrid import Hybrid, Rows
+from nnjax.formats.hybrid import Hybrid
 from nnjax.formats.operators import Kernel
 from nnjax.formats.requantize import Rule
 from nnjax.formats.targets import Target
@@ -68,11 +68,11 @@ def hybrid_convolution(
     activation: str | None = None,
     depthwise: bool = False,
 ) -> jax.Array:
-    """Floats to float32, through codes that are chosen for each image as the target would."""
+    """Floats to float32, through codes that are chosen at run time as the target would."""
     operator = "depthwise_convolution" if depthwise else "convolution"
     x, clamp = jnp.asarray(x, jnp.float32), clamp_of(activation)
     quantize = _kernel(operator, x, weight, bias, window, target).rule
-    y = _hybrid(*lax.stop_gradient((x, weight)), window, quantize, depthwise)
+    y = run(_hybrid, x, weight, window=window, quantize=quantize, depthwise=depthwise)
     y = y if bias is None else y + lax.broadcast_to_rank(jnp.asarray(bias, y.dtype), y.ndim)
     return clamp(y) if clamp else y
 
@@ -144,10 +144,8 @@ def _depthwise(
     window: Window,
     rounding: Rule,
 ) -> jax.Array:
-    zero_point = quantized.Quant(*quant).input_zero.astype(x.dtype)
-    x = jnp.pad(x, ((0, 0), *window.padding, (0, 0)), constant_values=zero_point)
-    inner = window._replace(padding=((0, 0),) * len(window.size))
-    sums = functools.partial(_depthwise_sums, window=inner)
+    x, window = _padded(x, window, quantized.Quant(*quant).input_zero)
+    sums = functools.partial(_depthwise_sums, window=window)
     return quantized.integer(x, weight, bias, quant, rounding, sums)
 
 
@@ -162,26 +160,26 @@ def _depthwise_sums(codes: jax.Array, weight: Affine, window: Window) -> jax.Arr
     return total.reshape(*codes.shape[:-rank], *total.shape[1:])
 
 
-@functools.partial(jax.jit, static_argnums=(2, 3, 4))
 def _hybrid(
-    x: jax.Array, weight: Hybrid, window: Window, quantize: Callable[..., Rows], depthwise: bool
+    x: jax.Array, weight: Hybrid, window: Window, quantize: Callable[..., Any], depthwise: bool
 ) -> jax.Array:
-    def one_image(codes: jax.Array, scale: jax.Array, zero_point: jax.Array | None) -> jax.Array:
-        zero = jnp.int32(0) if zero_point is None else zero_point[0]
-        padding = (0, 0), *window.padding, (0, 0)
-        image = jnp.pad(
-            codes.reshape(1, *x.shape[1:]), padding, constant_values=zero.astype(jnp.int8)
-        )
-        inner = window._replace(padding=((0, 0),) * len(window.size))
-        if depthwise:
-            total = _depthwise_sums(image, weight, inner)
-        else:
-            total = _sums(patches(image, inner), _as_matrix(weight))
-        total -= lax.broadcast_to_rank(zero * weight.unit_sums(), x.ndim)
-        step = lax.broadcast_to_rank(multiply(scale, weight.scale), x.ndim)
-        return multiply(total.astype(jnp.float32), step)[0]
+    is_pointwise = {*window.size, *window.stride} == {1}
+    # Zeros move no range, and become each image's own zero point.
+    x, window = _padded(x, window, 0)
+    codes, scale, zero_point = quantize(x, weight, is_pointwise)
+    if depthwise:
+        total = _depthwise_sums(codes, weight, window)
+    else:
+        total = _sums(patches(codes, window), _as_matrix(weight))
+    total -= zero_point * lax.broadcast_to_rank(weight.unit_sums(), x.ndim)
+    step = multiply(scale, lax.broadcast_to_rank(weight.scale, x.ndim))
+    return multiply(total.astype(jnp.float32), step)
 
-    return jax.vmap(one_image)(*quantize(lax.collapse(x, 1), weight))
+
+def _padded(x: jax.Array, window: Window, fill: Any) -> tuple[jax.Array, Window]:
+    edges = (0, 0), *window.padding, (0, 0)
+    x = jnp.pad(x, edges, constant_values=jnp.asarray(fill, x.dtype))
+    return x, window._replace(padding=((0, 0),) * len(window.size))
 
 
 def _as_matrix(weight: Affine) -> Affine:
