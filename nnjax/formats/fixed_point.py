@@ -2,8 +2,7 @@
 
 import jax
 import jax.numpy as jnp
-
-from nnjax.formats.exact import round_away
+from jax import lax
 
 
 def wide(array: jax.Array) -> jax.Array:
@@ -12,10 +11,10 @@ def wide(array: jax.Array) -> jax.Array:
 
 def split(ratio: jax.Array) -> tuple[jax.Array, jax.Array]:
     """`ratio = multiplier * 2 ** (exponent - 31)`, the multiplier having 31 bits."""
-    fraction, exponent = jnp.frexp(wide(ratio))
-    multiplier = round_away(fraction * 2.0**31).astype(jnp.int64)
-    carry = (multiplier == 2**31).astype(jnp.int64)
-    multiplier, exponent = multiplier >> carry, exponent + carry
+    # Rounding the bits as one number lets a carry out of the fraction raise the exponent.
+    bits = shift_up(lax.bitcast_convert_type(jnp.abs(wide(ratio)), jnp.int64), 22)
+    size, exponent = bits & (2**30 - 1) | 2**30, (bits >> 30) - 1022
+    multiplier = jnp.where(ratio < 0, -size, size)
     return jnp.where(exponent < -31, 0, multiplier), jnp.where(exponent < -31, 0, exponent)
 
 

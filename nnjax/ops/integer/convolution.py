@@ -2,11 +2,13 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from nnjax.errors import NnjaxError, any_batch
@@ -22,7 +24,7 @@ from nnjax.kernels.cpu import products as cpu
 from nnjax.ops.integer.grids import Quant, clamp_of, grid_of, require_gain, run
 from nnjax.ops.integer.product import operands, product
 from nnjax.ops.rowwise import rowwise
-from nnjax.ops.windows import Window, patches, require_rank, shifted
+from nnjax.ops.windows import Window, require_rank, shifted
 
 
 def convolution(
@@ -132,7 +134,7 @@ def _dense(
     window: Window,
     rule: Rule,
 ) -> jax.Array:
-    rows = patches(x, window, quantized.Quant(*quant).input_zero)
+    rows = _patches(*_padded(x, window, quantized.Quant(*quant).input_zero))
     return product(rows, _as_matrix(weight), bias, quant, rule=rule)
 
 
@@ -170,7 +172,7 @@ def _hybrid(
     if depthwise:
         total = _depthwise_sums(codes, weight, window)
     else:
-        total = _sums(patches(codes, window), _as_matrix(weight))
+        total = _sums(_patches(codes, window), _as_matrix(weight))
     total -= zero_point * lax.broadcast_to_rank(weight.unit_sums(), x.ndim)
     step = multiply(scale, lax.broadcast_to_rank(weight.scale, x.ndim))
     return multiply(total.astype(jnp.float32), step)
@@ -180,6 +182,24 @@ def _padded(x: jax.Array, window: Window, fill: Any) -> tuple[jax.Array, Window]
     edges = (0, 0), *window.padding, (0, 0)
     x = jnp.pad(x, edges, constant_values=jnp.asarray(fill, x.dtype))
     return x, window._replace(padding=((0, 0),) * len(window.size))
+
+
+def _patches(x: jax.Array, window: Window) -> jax.Array:
+    """As `windows.patches`, but in one gather, which compiles far faster than a slice a cell."""
+    lengths, rank = x.shape[1:-1], len(window.size)
+    if math.prod(window.size) == 1:
+        return shifted(x, window)[0]
+    positions = window.positions(lengths)
+    index = np.indices((*positions, *window.size), sparse=True)
+    axes = zip(index[:rank], window.stride, index[rank:], window.dilation, strict=True)
+    pixels = np.ravel_multi_index([p * stride + k * gap for p, stride, k, gap in axes], lengths)
+
+    def gathered(x: jax.Array) -> jax.Array:
+        cells = jnp.take(lax.collapse(x, 1, rank + 1), pixels.astype(np.int32), 1, mode="clip")
+        return lax.collapse(cells, rank + 1)
+
+    # Only a branch keeps XLA's CPU backend from computing `x` anew for each cell that reads it.
+    return lax.cond(lax.optimization_barrier(True), gathered, lambda x: 0 * gathered(x), x)
 
 
 def _as_matrix(weight: Affine) -> Affine:
