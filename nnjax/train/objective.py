@@ -169,7 +169,7 @@ def _giving_logits(network: Layer, term: Term) -> Layer:
     network = stripped if final == applied else network
     left = trace(network, None, _final_activation)
     left = dict(enumerate(left)).get(term.output or 0) if type(left) is tuple else left
-    if left in ("softmax", "sigmoid"):
+    if left in ("softmax", "sigmoid") and isinstance(term.loss, str):
         raise NnjaxError(
             f"{term.name} takes logits, or a {applied} that is the last step, but the network ends "
             f"in probabilities from {left}. Remove that activation, or end in {applied}."
