@@ -15,9 +15,7 @@ data:
 
 model:
   layers:
-    - type: time_distributed
-      name: frames
-      layer: {type: fully_connected, units: 64, activation: relu}
+    - {type: conv, filters: 32, kernel_size: 5, padding: same, activation: relu, name: frames}
     - type: mean_over_time
     - {type: fully_connected, units: 9, name: head}
 

@@ -246,3 +246,10 @@ X, Y = blobs()
 def test_bad_input_is_named(options, message):
     with pytest.raises(nnjax.NnjaxError, match=message):
         fit(**options)
+
+
+def test_a_short_last_batch_can_be_dropped():
+    dropped = fit(data=blobs(43), shuffle=False, drop_last=True)
+    whole = fit(data=tuple(array[:40] for array in blobs(43)), shuffle=False)
+    assert_identical(dropped.model.params, whole.model.params)
+    assert fit(data=blobs(43), drop_last=True).history[-1]["step"] == 5

@@ -3,7 +3,7 @@ import optax
 import pytest
 
 import nnjax
-from tests.support import blobs, fit, two_layers
+from tests.support import assert_close, blobs, fit, two_layers
 
 X, Y = blobs()
 
@@ -60,3 +60,10 @@ def test_a_short_run_that_never_stepped_says_so():
 def test_evaluate_names_what_overflowed():
     with pytest.raises(nnjax.NonFiniteError, match="input of hidden"):
         nnjax.evaluate(fit(precision="float16", epochs=0).model, (X * 1e6, Y))
+
+
+def test_retrying_takes_every_batch_at_a_scale_that_fits():
+    retried = fit(precision={"compute": "float16", "loss_scale": 2**24, "overflow": "retry"})
+    assert retried.history[-1]["skipped_steps"] == 0
+    assert retried.history[-1]["loss_scale"] < 2**20
+    assert_close(retried.model.params, fit().model.params, 5e-3)
