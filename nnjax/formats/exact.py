@@ -28,3 +28,12 @@ def round_away(values: jax.Array) -> jax.Array:
 
 def round_even(values: jax.Array) -> jax.Array:
     return lax.round(values, lax.RoundingMethod.TO_NEAREST_EVEN)
+
+
+@jax.custom_jvp
+def straight_through(value: jax.Array, smooth: jax.Array) -> jax.Array:
+    """`value`, with the derivatives of `smooth`. Rounding has no useful slope of its own."""
+    return value
+
+
+straight_through.defjvp(lambda primals, tangents: (straight_through(*primals), tangents[1]))

@@ -10,7 +10,7 @@ from jax import lax
 
 from nnjax.formats.affine import Affine
 from nnjax.formats.encoded import Weight, uncarried
-from nnjax.formats.exact import multiply
+from nnjax.formats.exact import multiply, straight_through
 from nnjax.formats.ggml import Ggml, round_input
 from nnjax.formats.hybrid import Hybrid, RowQuantizer
 from nnjax.formats.requantize import FLOAT32, Rule
@@ -41,16 +41,7 @@ def forward(x: jax.Array, weight: Weight, precision: xla.Precision, target: Targ
         rounded = hybrid(x, fixed, target.row_quantizer(fixed))
     else:
         rounded = xla.forward(round_input(x, target.half_scales), fixed, precision)
-    return _straight_through(rounded.astype(plain.dtype), plain)
-
-
-@jax.custom_jvp
-def _straight_through(value: jax.Array, smooth: jax.Array) -> jax.Array:
-    """`value`, with the derivatives of `smooth`. Rounding has no useful slope of its own."""
-    return value
-
-
-_straight_through.defjvp(lambda primals, tangents: (_straight_through(*primals), tangents[1]))
+    return straight_through(rounded.astype(plain.dtype), plain)
 
 
 def sums(codes: jax.Array, weight: Affine) -> jax.Array:

@@ -11,6 +11,7 @@ from nnjax.nn.graph import Graph, Node
 from nnjax.nn.layer import Context, Layer, WeightRole
 from nnjax.nn.normalization import BatchNorm, LayerNorm
 from nnjax.nn.pooling import AveragePool, MaxPool, MeanOverTime, Reduce, Upsample
+from nnjax.nn.quantized import Quantized
 from nnjax.nn.recurrent import GRU, LSTM, RNN, GRUCell, LSTMCell, RNNCell
 from nnjax.nn.reshaping import Flatten, Reshape
 from nnjax.nn.sequential import Sequential
@@ -50,6 +51,7 @@ __all__ = [
     "Permute",
     "PositionalEncoding",
     "Power",
+    "Quantized",
     "RNNCell",
     "Reduce",
     "Reshape",

@@ -147,6 +147,10 @@ class Layer:
         """The layer as it runs in training when none of its weights train."""
         return self
 
+    def _for_loss(self) -> "Layer":
+        """The layer with outputs that a loss can differentiate."""
+        return self
+
     def _require_values(self, *inputs: Any, **_: Any) -> None:
         """Raise for inputs that compiled code could not refuse."""
 

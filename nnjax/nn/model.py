@@ -122,6 +122,10 @@ class Example:
     def zeros(self) -> tuple[Any, ...]:
         return self.structure.unflatten([jnp.zeros(x.shape, x.dtype) for x in self.arrays])
 
+    def symbols(self) -> tuple[Any, ...]:
+        """The inputs with each array's position in its place, for `trace`."""
+        return self.structure.unflatten(range(len(self.arrays)))
+
     def require_like(self, inputs: tuple[Any, ...]) -> None:
         """Besides the batch, only one axis before the features may differ: time."""
         arrays, structure = jax.tree.flatten(inputs)

@@ -8,6 +8,7 @@ from jax import lax
 
 from nnjax.errors import NnjaxError, any_batch
 from nnjax.formats.encoded import widened
+from nnjax.formats.exact import divide
 from nnjax.nn.layer import Context, Layer, Params, State
 
 
@@ -32,4 +33,5 @@ class Standardize(Layer):
                 f"{state['mean'].size} features that the model was built for."
             )
         mean, scale = (lax.broadcast_to_rank(state[name], x.ndim) for name in ("mean", "scale"))
-        return (widened(x) - mean) / scale, state
+        # A device divides, where XLA would multiply by a reciprocal.
+        return (divide if ctx.target else jnp.divide)(widened(x) - mean, scale), state

@@ -46,6 +46,14 @@ def subtree(tree: Any, path: Path) -> Any:
     return functools.reduce(lambda node, name: node.get(name, {}), path, tree)
 
 
+def placed(tree: Any, path: Path, value: Any) -> Any:
+    """`tree` with `value` at `path`. An empty dict there leaves no entry."""
+    if not path:
+        return value
+    inner = placed(tree.get(path[0], {}), path[1:], value)
+    return {k: v for k, v in (tree | {path[0]: inner}).items() if not (type(v) is dict and not v)}
+
+
 def trace(network: Layer, inputs: Any, visit: Visit, masks: Masks = None) -> Any:
     """Send values of any kind through a network. `visit` stands in for each of `single_layers`.
 

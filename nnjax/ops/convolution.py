@@ -12,10 +12,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from nnjax.formats.encoded import Carried, Weight, is_encoded, widened
+from nnjax.formats.encoded import Carried, Weight, is_encoded, uncarried, widened
+from nnjax.formats.exact import straight_through
+from nnjax.formats.hybrid import Hybrid
 from nnjax.formats.prepared import Prepared
+from nnjax.formats.runnable import runnable
+from nnjax.formats.targets import find_target
 from nnjax.ops.activations import activate
 from nnjax.ops.fully_connected import dense
+from nnjax.ops.integer import hybrid_convolution
 from nnjax.ops.windows import Padding, Window, padded, patches, shifted
 
 # Up to this many values a patch, XLA's matrix product is faster than its convolution.
@@ -31,10 +36,18 @@ def convolution(
     target: str | None = None,
 ) -> jax.Array:
     """Cross-correlation. A kernel with fewer inputs than `x` has channels works in groups."""
-    groups = x.shape[-1] // weight.shape[-2]
+    groups, runtime = x.shape[-1] // weight.shape[-2], find_target(target)
+    is_depthwise = weight.shape[-2] == 1 and groups > 1
+    operator = "depthwise_convolution" if is_depthwise else "convolution"
+    weight = runnable(weight, operator, runtime)
+    if isinstance(fixed := uncarried(weight), Hybrid) and (groups == 1 or is_depthwise):
+        # Devices quantise a whole example at a time, and not each patch.
+        rounded = hybrid_convolution(x, fixed, None, window, runtime, depthwise=is_depthwise)
+        smooth = convolution(widened(x), widened(weight), None, window)
+        return _finished(straight_through(rounded, smooth), bias, activation, x.dtype)
     if groups == 1 and _is_better_as_product(weight):
         return dense(patches(x, window), as_matrix(weight), bias, activation, target)
-    if weight.shape[-2] == 1:
+    if is_depthwise:
         return _finished(_depthwise(x, widened(weight), window), bias, activation, x.dtype)
     return _finished(_xla(x, widened(weight), window, groups), bias, activation, x.dtype)
 

@@ -11,6 +11,7 @@ from nnjax.errors import NnjaxError, require_choice
 from nnjax.formats.encoded import Encoded, Weight, is_concrete, is_float, uncarried
 from nnjax.formats.ggml import Ggml
 from nnjax.formats.hybrid import Hybrid
+from nnjax.formats.runnable import runnable
 from nnjax.formats.targets import find_target
 from nnjax.ops.activations import FUSED, Clamp, Smooth, activate
 from nnjax.ops.float_product import Settings, definition, float_product
@@ -79,6 +80,7 @@ def dense(
     target: str | None = None,
 ) -> jax.Array:
     """`fully_connected` as layers use it: in the type of `x`, and with any activation."""
+    weight = runnable(weight, "fully_connected", find_target(target))
     # A float32 product reads narrower weights as they are.
     if not isinstance(weight, Encoded) and x.dtype != jnp.float32:
         weight = weight.astype(x.dtype)

@@ -13,6 +13,8 @@ import jax.numpy as jnp
 from jax import lax
 
 from nnjax.formats.encoded import Weight, is_encoded, widened
+from nnjax.formats.runnable import runnable
+from nnjax.formats.targets import find_target
 from nnjax.ops.cells import Cell, Hidden, Product
 from nnjax.ops.fully_connected import dense, fully_connected
 
@@ -97,7 +99,9 @@ def _step(cell: Cell, step: _Steps, state: Hidden, recurrent: Product) -> Hidden
 
 
 def _product(settings: _Settings, recurrent: Any, h: jax.Array) -> jax.Array:
-    return fully_connected(h, *recurrent, target=settings.target)
+    weight, bias = recurrent
+    weight = runnable(weight, "fully_connected", find_target(settings.target))
+    return fully_connected(h, weight, bias, target=settings.target)
 
 
 def _scan(settings: _Settings, recurrent: Any, steps: _Steps, state: Hidden) -> Any:

@@ -15,7 +15,7 @@ from nnjax.errors import NnjaxError, any_batch, located, require_choice, require
 from nnjax.nn import Dropout, Flatten, MeanOverTime, Reshape
 from nnjax.nn.layer import Context, Layer, Params, State
 from nnjax.nn.model import Model, forward, output_masks, require_model
-from nnjax.nn.structure import single_layers, trace, undistributed
+from nnjax.nn.structure import rewritten, single_layers, trace, undistributed
 from nnjax.ops.losses import LOSSES, Loss, Scores, score_with
 from nnjax.ops.masks import are_several, common_mask, covers, spread, zero_padding
 
@@ -74,7 +74,8 @@ class Objective:
         require_model(model)
         losses = loss if isinstance(loss, list | tuple) else [loss]
         terms = _terms(losses, weights)
-        network = functools.reduce(_giving_logits, terms, model.network)
+        network = rewritten(model.network, lambda _, layer: layer._for_loss())
+        network = functools.reduce(_giving_logits, terms, network)
         return cls(network, terms, model.precision, len(losses) if len(losses) > 1 else None)
 
     @property

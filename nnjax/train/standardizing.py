@@ -10,10 +10,10 @@ import numpy as np
 
 from nnjax.data.dataset import Dataset
 from nnjax.errors import NnjaxError
-from nnjax.nn.layer import Layer, State
+from nnjax.nn.layer import Layer
 from nnjax.nn.model import Model
 from nnjax.nn.standardize import Standardize
-from nnjax.nn.structure import Path, Place, subtree, trace, undistributed
+from nnjax.nn.structure import Path, Place, placed, subtree, trace, undistributed
 from nnjax.ops.masks import is_sequence
 
 _VALUES_AT_A_TIME = 2**20
@@ -33,8 +33,7 @@ def unfitted_layers(model: Model) -> dict[Path, int]:
                 )
             found[place.home] = inputs[0]
 
-    example = model.example
-    trace(model.network, example.structure.unflatten(range(len(example.arrays))), visit)
+    trace(model.network, model.example.symbols(), visit)
     return found
 
 
@@ -62,7 +61,7 @@ def standardized(model: Model, path: Path, index: int, datasets: Iterable[Datase
         "scale": jnp.asarray(np.where(deviation >= np.finfo(np.float32).tiny, deviation, 1)),
         "fitted": jnp.array(True),
     }
-    return dataclasses.replace(model, state=_with(model.state, path, fitted))
+    return dataclasses.replace(model, state=placed(model.state, path, fitted))
 
 
 def _real_rows(dataset: Dataset, index: int) -> Iterable[np.ndarray]:
@@ -81,7 +80,3 @@ def _real_rows(dataset: Dataset, index: int) -> Iterable[np.ndarray]:
         )
         if len(rows):
             yield rows
-
-
-def _with(state: State, path: Path, value: Any) -> State:
-    return state | {path[0]: _with(state[path[0]], path[1:], value)} if path else value

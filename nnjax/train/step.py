@@ -13,6 +13,7 @@ import optax
 from nnjax import optim
 from nnjax.data.dataset import Batch, as_batch
 from nnjax.errors import NnjaxError, require_integer
+from nnjax.nn.grids import after_training_step
 from nnjax.nn.layer import Params, State, key_for
 from nnjax.nn.model import Model, require_model
 from nnjax.nn.walk import named_weights
@@ -139,6 +140,7 @@ class Step:
 
         # Line searches and plateau schedules take these; other optimisers ignore them.
         extra = {"value": metrics["loss"], "grad": grads, "value_fn": value_fn}
+        layer_state = after_training_step(model.network, model.example.symbols(), layer_state)
         updates, opt_state = self.transformation().update(grads, state.opt_state, trained, **extra)
         if (scaling := find_state(opt_state, LossScaleState)) is not None:
             metrics["loss_scale"] = scaling.loss_scale

@@ -1,0 +1,1 @@
+"""Rewrites of a Model that make it smaller: quantising and pruning."""
