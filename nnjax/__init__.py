@@ -7,6 +7,9 @@ __version__ = "0.1.0"
 
 if TYPE_CHECKING:
     from nnjax import nn, optim
+    from nnjax.compress.prune import prune, prune_gradually
+    from nnjax.compress.quantize import quantize
+    from nnjax.compress.report import report
     from nnjax.errors import NnjaxError, NonFiniteError
     from nnjax.files import export, load
     from nnjax.formats.registry import encode, from_arrays
@@ -34,6 +37,10 @@ __all__ = [
     "nn",
     "optim",
     "plain_fully_connected",
+    "prune",
+    "prune_gradually",
+    "quantize",
+    "report",
     "time_distributed",
 ]
 
@@ -52,6 +59,10 @@ _HOMES = {
     "load": "files",
     "make_step": "train.step",
     "plain_fully_connected": "ops.fully_connected",
+    "prune": "compress.prune",
+    "prune_gradually": "compress.prune",
+    "quantize": "compress.quantize",
+    "report": "compress.report",
     "time_distributed": "ops.time_distributed",
 }
 

@@ -9,6 +9,7 @@ from typing import Any, ClassVar, Self
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
 from nnjax.errors import NnjaxError, require_choice
 from nnjax.formats import panels
@@ -103,6 +104,13 @@ class Affine(Prepared):
     def matrix(self) -> jax.Array:
         return self.centred_codes().astype(jnp.float32) * self.scale[:, None]
 
+    def with_scale(self, scale: ArrayLike) -> Self:
+        """Its values in coarser steps."""
+        steps = round_away(divide(self.matrix(), jnp.asarray(scale)[:, None])).astype(jnp.int32)
+        raised = steps + _zero(self.zero_point, self.bits)
+        parts = _prepare(raised.astype(jnp.uint8), jnp.asarray(scale), self.zero_point, self.bits)
+        return type(self)(self.form, *parts)
+
     def _with_matrix(self, matrix: jax.Array) -> Self:
         cells, scale, zero_point, sums = _quantize(matrix, self.format, self.per_tensor)
         return dataclasses.replace(self, cells=cells, scale=scale, zero_point=zero_point, sums=sums)
@@ -120,8 +128,11 @@ def _bits(name: str) -> int:
 
 
 def _centred(raised: jax.Array, zero_point: jax.Array | None, bits: int) -> jax.Array:
-    zero = 2 ** (bits - 1) if zero_point is None else zero_point[:, None]
-    return raised.astype(jnp.int32) - zero
+    return raised.astype(jnp.int32) - _zero(zero_point, bits)
+
+
+def _zero(zero_point: jax.Array | None, bits: int) -> Any:
+    return 2 ** (bits - 1) if zero_point is None else zero_point[:, None]
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2))

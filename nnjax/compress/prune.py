@@ -1,0 +1,170 @@
+"""Pruning by magnitude: at once, or little by little while a model trains."""
+
+import dataclasses
+import warnings
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from nnjax import nn
+from nnjax.compress.magnitudes import BLOCKS, block_of, kept
+from nnjax.compress.survey import survey
+from nnjax.compress.units import AreOutputs, followers, without_units
+from nnjax.errors import (
+    NnjaxError,
+    listing,
+    located,
+    require_choice,
+    require_integer,
+    require_number,
+)
+from nnjax.formats.encoded import Weight, is_encoded, widened
+from nnjax.formats.prepared import Form
+from nnjax.formats.registry import encode
+from nnjax.nn.model import Model, require_model
+from nnjax.nn.walk import named_weights
+from nnjax.patterns import PyTree, assign, map_named, named_leaves
+
+Sparsity = float | Mapping[str, float]
+
+_FORMATS = {"weights": "sparse", "16x1": "sparse_16x1", "1x4": "sparse_1x4"}
+_STAGES = 32
+
+
+def prune(model: Model, sparsity: Sparsity, *, structure: str = "weights") -> Model:
+    """A model without the smallest weights of each layer. What is pruned stays so in training.
+
+    Args:
+        model: It stays as it is.
+        sparsity: The share to remove, or a dict of shares by pattern. A layer that does not fit
+            the structure is an error if a pattern names it, and otherwise stays, with a warning.
+        structure: Single `weights`, or blocks of `16x1` or `1x4` (units by inputs), which all give
+            a sparse format; or whole `units`, which gives smaller dense layers.
+
+    >>> model = Model.create(nn.FullyConnected(16), jnp.ones((1, 8)))
+    >>> weight = prune(model, 0.75, structure="1x4").params["weight"]
+    >>> weight.format, float((weight.decode() == 0).mean())
+    ('sparse_1x4', 0.75)
+    """
+    shares = _shares(model, sparsity, structure)
+    if structure == "units":
+        # Scored first, since taking units out of one layer shortens those of the next.
+        weights = named_weights(model)
+        keeps = {
+            tuple(weights[name].layer.split("/")): _kept_units(weights[name].value, *how)
+            for name, how in shares.items()
+        }
+        for path, keep in keeps.items():
+            model = without_units(model, path, keep)
+        return model
+
+    def pruned(name: str, weight: Weight) -> Weight:
+        if name not in shares:
+            return weight
+        (form, share), values = shares[name], widened(weight)
+        values = jnp.where(kept(values, form, structure, share), values, 0)
+        return encode(values, _FORMATS[structure], output_axis=form.output_axis)
+
+    return dataclasses.replace(model, params=map_named(pruned, model.params, is_leaf=is_encoded))
+
+
+class PruningState(NamedTuple):
+    step: jax.Array
+    kept: dict[str, jax.Array]
+    inner: optax.OptState
+
+
+def prune_gradually(
+    optimizer: optax.GradientTransformation,
+    model: Model,
+    sparsity: Sparsity,
+    *,
+    structure: str = "weights",
+    begin: int = 0,
+    end: int,
+) -> optax.GradientTransformationExtraArgs:
+    """`optimizer`, which also zeroes more and more of the model's smallest weights.
+
+    The share rises from step `begin` to `sparsity` at step `end`, fast at first (Zhu and Gupta,
+    2017). Afterwards, `prune` with the same settings stores the result and changes no weight.
+    """
+    require_integer("begin", begin, least=0)
+    require_integer("end", end, least=begin + 1)
+    shares, inner = _shares(model, sparsity, structure), optax.with_extra_args_support(optimizer)
+    every = max((end - begin) // _STAGES, 1)
+
+    def init(params: PyTree) -> PruningState:
+        weights = named_leaves(params)
+        if frozen := [name for name in shares if name not in weights]:
+            raise NnjaxError(
+                f"{listing(frozen)} do not train. Leave them out, or prune them at once."
+            )
+        everything = {name: jnp.ones(weights[name].shape, bool) for name in shares}
+        return PruningState(jnp.zeros((), jnp.int32), everything, inner.init(params))
+
+    def update(
+        grads: PyTree, state: PruningState, params: PyTree = None, **extra: Any
+    ) -> tuple[PyTree, PruningState]:
+        updates, stepped = inner.update(grads, state.inner, params, **extra)
+        step, weights = state.step + 1, named_leaves(params)
+        progress = 1 - (1 - jnp.clip((step - begin) / (end - begin), 0, 1)) ** 3
+        masks = jax.lax.cond(
+            (step > begin) & (step <= end) & ((end - step) % every == 0),
+            lambda: {
+                name: kept(weights[name], form, structure, share * progress)
+                for name, (form, share) in shares.items()
+            },
+            lambda: state.kept,
+        )
+        updates = map_named(
+            lambda name, u, w: jnp.where(masks[name], u, -w) if name in masks else u,
+            updates,
+            params,
+        )
+        return updates, PruningState(step, masks, stepped)
+
+    return optax.GradientTransformationExtraArgs(init, update)
+
+
+def _shares(model: Model, sparsity: Sparsity, structure: str) -> dict[str, tuple[Form, float]]:
+    """The weights to prune, each with its shape as a matrix and its share."""
+    require_model(model)
+    require_choice("structure", structure, BLOCKS)
+    table = sparsity if isinstance(sparsity, Mapping) else {"*": sparsity}
+    for share in table.values():
+        require_number("sparsity", share, below=1)
+    sites = survey(model)
+    weights = {name: w for name, w in named_weights(model).items() if w.output_axis is not None}
+    with located("sparsity"):
+        asked = assign({pattern: (share, pattern) for pattern, share in table.items()}, weights)
+    shares, unfit = {}, []
+    for name in (name for name in weights if name in asked and asked[name][0]):
+        (share, pattern), (value, layer, _, axis) = asked[name], weights[name]
+        site = sites[tuple(filter(None, layer.split("/")))]
+        form = Form(f"pruning by {structure}", value.shape, (axis or 0) % len(value.shape))
+        try:
+            with located(name):
+                if isinstance(site.layer, nn.Quantized):
+                    raise NnjaxError("it is quantised. Prune the float model, and quantise that.")
+                block_of(structure, form)
+                if structure == "units":
+                    followers(site, sites)
+            shares[name] = form, float(share)
+        except NnjaxError as error:
+            if pattern != "*":
+                raise
+            unfit.append(error)
+    if unfit and not shares:
+        raise unfit[0]
+    for reason in unfit:
+        if not isinstance(reason, AreOutputs):  # which goes without saying
+            warnings.warn(f"{reason} For now it stays whole.", stacklevel=3)
+    return shares
+
+
+def _kept_units(weight: Weight, form: Form, share: float) -> np.ndarray:
+    return np.asarray(form.to_matrix(kept(widened(weight), form, "units", share))[:, 0])

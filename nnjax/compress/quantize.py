@@ -1,0 +1,235 @@
+"""Rewriting a model in other formats."""
+
+import dataclasses
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from nnjax import nn
+from nnjax.compress.boundary import with_integer_io
+from nnjax.compress.calibration import METHODS, Samples, calibrate
+from nnjax.compress.folding import fold_batch_norm
+from nnjax.compress.plan import CODES, Choice, Formats, choices_for, integer_types
+from nnjax.compress.survey import Change, Site, changed, current, survey
+from nnjax.errors import NnjaxError, listing, located, require_choice
+from nnjax.formats.affine import Affine
+from nnjax.formats.encoded import FLOAT_TYPES, Weight, is_encoded, widened
+from nnjax.formats.registry import FORMATS, encode, in_storage
+from nnjax.formats.sparse import Sparse
+from nnjax.formats.targets import Target, find_target
+from nnjax.nn.grids import groups_of, with_grids
+from nnjax.nn.integer_forms import form_of
+from nnjax.nn.model import Model, require_model
+from nnjax.nn.structure import Path, subtree
+from nnjax.nn.walk import named_weights
+from nnjax.patterns import map_named
+from nnjax.train.standardizing import require_fitted
+
+
+def quantize(
+    model: Model,
+    format: Formats,
+    *,
+    calibration: Any = None,
+    mask: Any = None,
+    method: str = "min_max",
+    scales: str | None = None,
+    target: str | None = None,
+    io: str = "float",
+    ranges: str = "moving",
+) -> Model:
+    """A model with its weights in `format`, and its batch norms folded into them.
+
+    With `calibration`, the integer formats also put activations on integers. `fit` on that model
+    is quantisation-aware training. A layer that cannot take the format is named in a warning.
+
+    Args:
+        model: It stays as it is.
+        format: One of `nnjax.encode`, or `int16` for int8 weights between 16-bit activations; or a
+            dict from pattern to format.
+        calibration: Typical inputs: an array, or a tuple with one for each input.
+        mask: Their lengths or mask, if they are padded.
+        method: How a range is chosen: `min_max`; `percentile`, which clips one value in 10,000 at
+            either end; or `least_error`, the least squared error.
+        scales: `per_unit` or `per_tensor`. The default is the finest that `target` runs.
+        target: The runtime that it is for. The model then rounds as that does, in training too.
+        io: `integer` makes it take and give codes, as a file exported from it then does.
+        ranges: Whether further training keeps them `moving` with the data, or `fixed`.
+
+    >>> x = jnp.linspace(-1, 1, 64).reshape(8, 8)
+    >>> small = quantize(Model.create(nn.FullyConnected(2), x), "int8", calibration=x)
+    >>> small.params["weight"].format, small(x, target="tflm").dtype.name
+    ('int8', 'float32')
+    """
+    require_model(model)
+    require_fitted(model)
+    require_choice("method", method, METHODS)
+    require_choice("io", io, ["float", "integer"])
+    require_choice("ranges", ranges, ["moving", "fixed"])
+    if scales is not None:
+        require_choice("kind of scales", scales, ["per_unit", "per_tensor"])
+    runtime, samples = find_target(target), None
+    choices = choices_for(format, named_weights(model))
+    if calibration is not None:
+        samples = Samples.of(calibration, mask, model, "calibration")
+    elif any(choice.format == "int16" for choice in choices.values()):
+        raise NnjaxError(
+            "int16 is a type of activations, whose ranges need data. Give calibration."
+        )
+
+    original, sites = model, survey(model)
+    _require_float_layers(sites, _by_layer(model, choices))
+    everywhere = CODES.get(format) if samples and isinstance(format, str) else None
+    model, choices = _folded(model, choices, everywhere and format)
+    sites, formats = survey(model), _by_layer(model, choices)
+    types = integer_types(sites, formats, everywhere, runtime) if samples else {}
+    wrappers = {
+        path: nn.Quantized(
+            sites[path].layer,
+            dtype=dtype,
+            target=target,
+            ranges=ranges,
+            pruned=isinstance(
+                subtree(original.params, sites[path].place.home).get("weight"), Sparse
+            ),
+        )
+        for path, dtype in types.items()
+    }
+    if samples and wrappers:
+        model = _on_integers(model, sites, wrappers, samples, method)
+    model = _stored(model, sites, choices, types, scales, runtime)
+    if wrappers or (isinstance(format, str) and format not in ("float16", "bfloat16")):
+        # Devices compute the rest in float32.
+        model = dataclasses.replace(model, precision="float32")
+    return with_integer_io(model) if io == "integer" else model
+
+
+def _by_layer(model: Model, choices: Mapping[str, Choice]) -> dict[Path, str]:
+    """The format of each layer's products."""
+    weights = named_weights(model)
+    return {
+        _path(weights[name].layer): choice.format
+        for name, choice in choices.items()
+        if weights[name].output_axis is not None
+    }
+
+
+def _path(layer: str) -> Path:
+    return tuple(filter(None, layer.split("/")))
+
+
+def _require_float_layers(sites: Mapping[Path, Site], formats: Mapping[Path, str]) -> None:
+    done = [sites[path].name for path in formats if isinstance(sites[path].layer, nn.Quantized)]
+    if done:
+        raise NnjaxError(
+            f"these layers already compute on integers: {listing(done)}. Quantise the float model "
+            "that they came from, or select the others by pattern."
+        )
+
+
+def _folded(
+    model: Model, choices: Mapping[str, Choice], everywhere: Any
+) -> tuple[Model, dict[str, Choice]]:
+    """Folding gives some layers a bias, and takes the weights of others away."""
+    model = fold_batch_norm(model, _by_layer(model, choices), alone=bool(everywhere))
+    weights = named_weights(model)
+    kept = {name: choice for name, choice in choices.items() if name in weights}
+    return model, (choices_for(everywhere, weights) if everywhere else {}) | kept
+
+
+def _on_integers(
+    model: Model,
+    sites: Mapping[Path, Site],
+    wrappers: Mapping[Path, nn.Quantized],
+    samples: Samples,
+    method: str,
+) -> Model:
+    ranges, changes = calibrate(model, wrappers, samples, method), {}
+    for path, wrapper in wrappers.items():
+        site = sites[path]
+        _, params, state = current(model, site)
+        state = state | wrapper._first_state(params, len(site.sources))
+        for name in wrapper._tensors(len(site.sources)):
+            low, high = jnp.array(ranges[(*site.place.home, name)], jnp.float32)
+            state[name] |= {"low": low, "high": high}
+        if wrapper.pruned:
+            state["kept"] = jnp.packbits(widened(params["weight"]) != 0)
+        changes[site.place] = Change(
+            wrapper, jax.tree.map(widened, params, is_leaf=is_encoded), state
+        )
+    model = changed(model, changes)
+    homes = {place.home for place in changes}
+    groups = groups_of(model.network, model.example.symbols())
+    fresh = [group for group in groups if any(t.path[:-1] in homes for t in group.members)]
+    return dataclasses.replace(model, state=with_grids(model.state, fresh))
+
+
+def _stored(
+    model: Model,
+    sites: Mapping[Path, Site],
+    choices: Mapping[str, Choice],
+    types: Mapping[Path, str],
+    scales: str | None,
+    target: Target,
+) -> Model:
+    weights, unfit = named_weights(model), {}
+
+    def store(name: str, weight: Weight) -> Weight:
+        if name not in choices:
+            return weight
+        site, format = sites[_path(weights[name].layer)], choices[name].format
+        if format in FLOAT_TYPES:
+            with located(name):
+                return in_storage(weight, format)
+        dtype = types.get(site.place.path)
+        try:
+            with located(name):
+                options = _options(site, format.replace("int16", "int8"), dtype, scales, target)
+                encoded = encode(weight, output_axis=weights[name].output_axis or 0, **options)
+        except NnjaxError as error:
+            if choices[name].is_named or dtype:
+                raise
+            unfit[name] = error
+            return weight
+        return _fitting_bias(encoded, model, site) if dtype else encoded
+
+    params = map_named(store, model.params, is_leaf=is_encoded)
+    if unfit and len(unfit) == sum(choice.format not in FLOAT_TYPES for choice in choices.values()):
+        raise next(iter(unfit.values()))
+    for error in unfit.values():
+        warnings.warn(f"{error} For now it keeps its format.", stacklevel=3)
+    return dataclasses.replace(model, params=params)
+
+
+def _options(
+    site: Site, format: str, dtype: str | None, scales: str | None, target: Target
+) -> dict[str, Any]:
+    """The arguments of `encode`, for a weight that the target runs."""
+    has_scales = "scales" in FORMATS[format].keywords
+    form = form_of(site.layer._without_activation()[0])
+    operation = form.operator if form else "fully_connected", dtype or "float32", format
+    if scales is None:
+        finest = format != "uint8" and (
+            target.runs(*operation, "per_unit") or not target.runs(*operation)
+        )
+        scales = "per_unit" if finest else "per_tensor"
+    # With a float input, any other format can be widened for a target that lacks it.
+    if target.name and (dtype or format in ("hybrid_int8", "q4_0", "q8_0")):
+        target.kernel(*operation, scales if has_scales else "per_tensor")
+    return {"format": format} | ({"scales": scales} if has_scales else {})
+
+
+def _fitting_bias(weight: Any, model: Model, site: Site) -> Affine:
+    """A unit whose weights have all but vanished gets a scale at which its bias fits int32."""
+    _, params, state = current(model, site)
+    if "bias" not in params:
+        return weight
+    least = np.abs(params["bias"]) / np.float32(state["input_0"]["scale"] * 2**30)
+    least = least.max(keepdims=True) if weight.per_tensor else least
+    if (least <= weight.scale).all():
+        return weight
+    return weight.with_scale(np.maximum(least, weight.scale))
