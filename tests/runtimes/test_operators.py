@@ -26,7 +26,7 @@ def drawn(target, *key):
     kernel = TARGETS[target].kernels[key]
     rng = np.random.default_rng(ROWS.index((target, *key)))
     # A geometry, a clamp and other settings for each type.
-    variant = {"int8": 0, "uint8": 3, "int16": 6, "float32": 3}[key[1]]
+    variant = {"int8": 0, "uint8": 1, "int16": 42, "float32": 3}[key[1]]
     kinds = ["same"] if kernel.shares and "pool" not in key[0] else KINDS
     return [draw(rng, key, kind, variant, kernel.scales[-1]) for kind in kinds * 6]
 
