@@ -1,0 +1,1 @@
+""".tflite and .circle files, which share their tables."""
