@@ -1,0 +1,1 @@
+"""NNTrainer's .ini models, .bin weights and .dat samples."""
