@@ -10,16 +10,18 @@ from nnjax.cli.options import (
     Inputs,
     Lengths,
     ModelPath,
+    Weights,
     print_result,
     selection,
     stdout_kept_for_json,
+    warn_if_untrained,
 )
 
 
 def command(
     model_path: ModelPath,
     data: Annotated[
-        Path, typer.Argument(metavar="DATA", help="A table, or an .npz, .npy or IDX file.")
+        Path, typer.Argument(metavar="DATA", help="A table, or an .npz, .npy, IDX or .dat file.")
     ],
     inputs: Inputs = None,
     label: Annotated[
@@ -33,19 +35,22 @@ def command(
             "by commas. Default: as in training."
         ),
     ] = None,
+    weights: Weights = None,
     as_json: AsJson = False,
 ) -> None:
     """Print a model's loss and accuracy on labelled data."""
     from nnjax.config.job import named_loss
     from nnjax.config.run_folder import open_run
-    from nnjax.data.readers import open_source
+    from nnjax.config.sources import source_for
+    from nnjax.interop.nntrainer.model import fixed_batch
     from nnjax.train.evaluate import evaluate
 
     with stdout_kept_for_json(as_json):
-        model, remembered_loss = open_run(model_path)
+        model, remembered_loss = open_run(model_path, weights)
+        warn_if_untrained(model_path, weights)
         chosen = named_loss(loss.split(",") if loss else remembered_loss)
-        source = open_source(data, selection(inputs, label, lengths, data), model.task)
+        source = source_for(model, data, selection(inputs, label, lengths, data), model.task)
         dataset, _ = source.labelled(model, chosen if isinstance(chosen, str) else None)
-        result = evaluate(model, dataset, loss=chosen)
+        result = evaluate(model, dataset, loss=chosen, batch_size=fixed_batch(model) or 256)
     arrays = {"inputs": ",".join(source.task.inputs)} if source.task.inputs else {}
     print_result({**result, **arrays}, as_json)

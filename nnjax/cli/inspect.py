@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from nnjax.cli.options import AsJson, Overrides, print_result, stdout_kept_for_json
+from nnjax.cli.options import AsJson, Overrides, Weights, print_result, stdout_kept_for_json
 from nnjax.errors import NnjaxError, listing, located
 
 if TYPE_CHECKING:
@@ -19,31 +19,37 @@ def command(
         typer.Argument(metavar="MODEL_OR_CONFIG", help="A run folder, a model file or a config."),
     ],
     overrides: Overrides = None,
+    weights: Weights = None,
     as_json: AsJson = False,
 ) -> None:
     """Show a model's layers, shapes, formats and bytes."""
     from nnjax.nn.summary import summarize
 
     with stdout_kept_for_json(as_json):
-        summary = summarize(_model(path, overrides or []))
+        summary = summarize(_model(path, overrides or [], weights))
     if as_json:
         print_result(summary, as_json)
     else:
         _print_table(summary)
 
 
-def _model(path: Path, overrides: Sequence[str]) -> "Model":
-    from nnjax.config.job import build_job
+def _model(path: Path, overrides: Sequence[str], weights: Path | None) -> "Model":
+    from nnjax.config.ini import changed_sections, is_ini, is_own_key
     from nnjax.config.reading import SUFFIXES, read_config
-    from nnjax.config.run_folder import open_run
+    from nnjax.config.run_folder import job_of, open_run
+    from nnjax.interop.nntrainer.model import Ini
 
     if path.suffix.lower() not in SUFFIXES or path.is_dir():
         if overrides:
             raise NnjaxError(f"{path}: --set changes a config, but this is a model. Leave it out.")
-        return open_run(path)[0]
-    config = read_config(path, overrides)
+        return open_run(path, weights)[0]
+    if is_ini(path) and path.is_file() and not any(map(is_own_key, overrides)):
+        with located(path):  # an .ini gives its own shapes, so it needs no data
+            ini = Ini.of(changed_sections(path, overrides))
+            return ini.model(ini.read_weights(weights) if weights else None)
+    config = read_config(path, overrides, weights)
     with located(path):
-        return build_job(config).stored_model()
+        return job_of(config).stored_model()
 
 
 def _print_table(summary: Mapping[str, Any]) -> None:

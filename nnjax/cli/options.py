@@ -3,6 +3,7 @@
 import contextlib
 import json
 import sys
+import warnings
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -13,7 +14,10 @@ if TYPE_CHECKING:
     from nnjax.data.source import Selection
 
 ModelPath = Annotated[
-    Path, typer.Argument(metavar="MODEL", help="A run folder or a .safetensors file.")
+    Path, typer.Argument(metavar="MODEL", help="A run folder, a .safetensors file or an .ini.")
+]
+Weights = Annotated[
+    Path | None, typer.Option(metavar="FILE.bin", help="NNTrainer's weights for an .ini.")
 ]
 AsJson = Annotated[
     bool, typer.Option("--json", help="Print one JSON object on stdout, and nothing else there.")
@@ -47,6 +51,11 @@ def selection(
     return Selection(
         names(inputs), (label,) if label and holds_one_array(data) else names(label), lengths
     )
+
+
+def warn_if_untrained(model_path: Path, weights: Path | None) -> None:
+    if model_path.suffix.lower() == ".ini" and model_path.is_file() and weights is None:
+        warnings.warn(f"{model_path} has random weights. Pass --weights FILE.bin.", stacklevel=2)
 
 
 @contextlib.contextmanager

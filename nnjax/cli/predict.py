@@ -10,16 +10,18 @@ from nnjax.cli.options import (
     Inputs,
     Lengths,
     ModelPath,
+    Weights,
     print_result,
     selection,
     stdout_kept_for_json,
+    warn_if_untrained,
 )
 
 
 def command(
     model_path: ModelPath,
     data: Annotated[
-        Path, typer.Argument(metavar="INPUT", help="A table, or an .npz, .npy or IDX file.")
+        Path, typer.Argument(metavar="INPUT", help="A table, or an .npz, .npy, IDX or .dat file.")
     ],
     out: Annotated[
         Path,
@@ -30,15 +32,18 @@ def command(
     ],
     inputs: Inputs = None,
     lengths: Lengths = None,
+    weights: Weights = None,
     as_json: AsJson = False,
 ) -> None:
     """Write a model's outputs for new data."""
     from nnjax.config.run_folder import open_run
+    from nnjax.config.sources import source_for
     from nnjax.data.predictions import write_predictions
-    from nnjax.data.readers import open_source
+    from nnjax.interop.nntrainer.model import fixed_batch
 
     with stdout_kept_for_json(as_json):
-        model, _ = open_run(model_path)
-        source = open_source(data, selection(inputs, None, lengths, data), model.task)
-        rows = write_predictions(model, source, out)
+        model, _ = open_run(model_path, weights)
+        warn_if_untrained(model_path, weights)
+        source = source_for(model, data, selection(inputs, None, lengths, data), model.task)
+        rows = write_predictions(model, source, out, fixed_batch(model))
     print_result({"rows": rows, "out": str(out)}, as_json)

@@ -5,13 +5,14 @@ from typing import Annotated
 
 import typer
 
-from nnjax.cli.options import AsJson, Overrides, print_result, stdout_kept_for_json
+from nnjax.cli.options import AsJson, Overrides, Weights, print_result, stdout_kept_for_json
 
 
 def command(
-    config: Annotated[Path, typer.Argument(metavar="CONFIG", help="A .toml or .yaml file.")],
+    config: Annotated[Path, typer.Argument(metavar="CONFIG", help="A .toml, .yaml or .ini file.")],
     out: Annotated[Path, typer.Option(metavar="DIR", help="The run folder to write.")],
     overrides: Overrides = None,
+    weights: Weights = None,
     resume: Annotated[
         bool, typer.Option("--resume", help="Go on from the folder's newest checkpoint.")
     ] = False,
@@ -26,7 +27,6 @@ def command(
     from nnjax.files import MODEL_FILE
 
     with stdout_kept_for_json(as_json):
-        run = train_into(
-            out, config, read_config(config, overrides or ()), resume=resume, overwrite=overwrite
-        )
+        settings = read_config(config, overrides or (), weights)
+        run = train_into(out, config, settings, resume=resume, overwrite=overwrite)
     print_result({**run.history[-1], "model": str(out / MODEL_FILE)}, as_json)

@@ -8,19 +8,21 @@ from typing import Any
 
 from nnjax.config.optimizers import build_optimizer
 from nnjax.config.python import named_function, names_function, users_code
-from nnjax.config.schema import Config, Data, File, Network
+from nnjax.config.schema import Config, Data, File, Network, Optimizer
+from nnjax.config.sources import source_for
 from nnjax.data.dataset import Dataset, as_batch, held_out_rows
-from nnjax.data.readers import is_table, open_source
+from nnjax.data.readers import is_table
 from nnjax.data.source import Selection
 from nnjax.errors import NnjaxError, located, require_choice
 from nnjax.files import load
+from nnjax.interop.nntrainer.model import loss_of, remembering
 from nnjax.nn import Layer, Sequential, Standardize
 from nnjax.nn.adapters import as_layer
 from nnjax.nn.model import Model, Task
 from nnjax.nn.settings import from_settings, is_wired
 from nnjax.nn.structure import single_layers
-from nnjax.ops.losses import LOSSES
-from nnjax.train.fit import fit
+from nnjax.ops.losses import LOSSES, Loss
+from nnjax.train.fit import Run, fit
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,11 +38,20 @@ class Job:
         options: dict[str, Any] = {**self.options, "epochs": 0, "checkpoint_every": None}
         return fit(self.model, self.data, **options, progress=False).model
 
+    def train(self, **more: Any) -> Run:
+        run = fit(self.model, self.data, **self.options, **more)
+        return dataclasses.replace(run, model=remembering(run.model, self.options["loss"]))
+
 
 def build_job(config: Config) -> Job:
-    start = _network_or_model(config.model)
+    if config.optimizer is None:
+        config = config.model_copy(update={"optimizer": Optimizer()})
+    return job_from(_network_or_model(config.model), config)
+
+
+def job_from(start: Layer | Model, config: Config) -> Job:
     remembered = start.task if isinstance(start, Model) and start.task != Task() else None
-    loss = named_loss(config.train.loss or (remembered or Task()).loss)
+    loss = named_loss(config.train.loss or (loss_of(start) if isinstance(start, Model) else None))
     loss_name = loss if isinstance(loss, str) else None
     train = config.data.train
     if names_function(train.path):
@@ -48,14 +59,17 @@ def build_job(config: Config) -> Job:
         data = _from_function(train.path)
         model = _model(start, _first_inputs(data, train.path), config)
     else:
-        source = open_source(Path(train.path), _training_selection(config.data), remembered)
+        source = source_for(
+            start, Path(train.path), _training_selection(config.data), remembered, config.data.shape
+        )
         model = _model(start, source.inputs, config)
         data, task = source.labelled(model, loss_name)
         model = dataclasses.replace(model, task=task)
 
+    steps = _total_steps(config, data)
     options = config.train.model_dump() | {
         "loss": loss,
-        "optimizer": build_optimizer(config.optimizer, _total_steps(config, data)),
+        "optimizer": config.optimizer and build_optimizer(config.optimizer, steps),
         "validation": _validation(config.data, model, loss_name),
         "shuffle": config.data.shuffle,
         "seed": config.seed,
@@ -70,7 +84,7 @@ def _validation(data: Data, model: Model, loss: str | None) -> Any:
     if names_function(file.path):
         return _from_function(file.path)
     selection = Selection(tuple(file.inputs or ()), tuple(file.label or ()), file.lengths)
-    source = open_source(Path(file.path), selection, model.task)
+    source = source_for(model, Path(file.path), selection, model.task)
     if file.path == data.train.path and source.task.inputs and not file.inputs:
         raise NnjaxError(
             "data.validation is the training file, so it would score the training arrays. "
@@ -79,11 +93,13 @@ def _validation(data: Data, model: Model, loss: str | None) -> Any:
     return source.labelled(model, loss)[0]
 
 
-def named_loss(name: str | list[str] | tuple[str, ...] | None) -> Any:
+def named_loss(name: str | Loss | list[Any] | tuple[Any, ...] | None) -> Any:
     """A loss as `fit` takes it, or one for each output."""
     if isinstance(name, list | tuple):
-        losses = tuple(None if one == "none" else named_loss(one) for one in name)
+        losses = tuple(None if one in ("none", None) else named_loss(one) for one in name)
         return losses[0] if len(losses) == 1 else losses
+    if isinstance(name, Loss):
+        return name
     if name is None:
         raise NnjaxError(
             "no loss is named. "
@@ -96,6 +112,8 @@ def named_loss(name: str | list[str] | tuple[str, ...] | None) -> Any:
 
 
 def _network_or_model(settings: Network) -> Layer | Model:
+    if settings.weights is not None:
+        raise NnjaxError("weights names the .bin of an .ini, but this model is none. Remove it.")
     wiring = settings.model_dump(include={"input_names", "outputs"}, exclude_none=True)
     given = list(settings.model_dump(exclude_none=True, exclude=set(wiring)))
     if wiring and given != ["layers"]:
@@ -157,7 +175,7 @@ def _training_selection(data: Data) -> Selection:
 
 
 def _require_no_selection(data: Data) -> None:
-    keys = {"inputs", "label", "lengths", "columns", "drop", "window"}
+    keys = {"inputs", "label", "lengths", "columns", "drop", "window", "shape"}
     for key in data.model_dump(include=keys, exclude_none=True):
         raise NnjaxError(
             f"data.{key} selects from a file, but data.train is a function. Remove the key."

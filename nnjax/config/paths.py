@@ -16,7 +16,10 @@ def with_absolute_paths(config: Config, folder: Path) -> Config:
         named = folder / os.path.expanduser(path)  # noqa: PTH111 (pathlib raises for ~unknown)
         return str(named.parent.resolve() / named.name)
 
-    return validated(_with_paths(config, absolute))
+    # A setting that is None on purpose must not fall back on its default.
+    settings = _with_paths(config, absolute)
+    settings["train"] = config.train.model_dump() | settings["train"]
+    return validated({"optimizer": None, **settings})
 
 
 def without_folders(config: Config) -> dict[str, Any]:
@@ -42,7 +45,7 @@ def _with_paths(config: Config, change: Callable[[str], str]) -> dict[str, Any]:
                 )
                 section |= {"lengths": change(section["lengths"])} if section.get("lengths") else {}
             file["path"] = changed(file["path"])
-    model |= {key: changed(model[key]) for key in ("load", "function") if key in model}
+    model |= {key: changed(model[key]) for key in ("load", "function", "weights") if key in model}
     if "loss" in train:
         losses = [changed(name) if names_function(name) else name for name in config.train.losses]
         train["loss"] = losses if isinstance(train["loss"], list) else losses[0]

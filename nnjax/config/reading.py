@@ -1,4 +1,4 @@
-"""Reading a .toml or .yaml config, with the overrides of `--set`."""
+"""Reading a .toml, .yaml or .ini config, with the overrides of `--set`."""
 
 import copy
 import re
@@ -9,25 +9,38 @@ from typing import Any
 
 import yaml
 
+from nnjax.config.ini import ini_settings, is_ini, is_own_key, with_ini_defaults
 from nnjax.config.paths import with_absolute_paths
 from nnjax.config.schema import Config, validated
 from nnjax.data.text import read_text
 from nnjax.errors import NnjaxError, located, require_choice
 
-SUFFIXES = (".toml", ".yaml", ".yml")
+SUFFIXES = (".toml", ".yaml", ".yml", ".ini")
 
 
-def read_config(path: Path, overrides: Sequence[str] = ()) -> Config:
+def read_config(path: Path, overrides: Sequence[str] = (), weights: Path | None = None) -> Config:
     """The checked config, with every path in it made absolute."""
     with located(path):
         if not path.is_file():
-            raise NnjaxError("no such file. Give the path of a .toml or .yaml config.")
+            raise NnjaxError("no such file. Give the path of a .toml, .yaml or .ini config.")
         require_choice("kind of config", path.suffix.lower(), SUFFIXES)
-        settings = _parse(read_text(path), path.suffix.lower())
+        if is_ini(path):
+            settings = ini_settings(path, [one for one in overrides if not is_own_key(one)])
+            overrides = list(filter(is_own_key, overrides))
+        else:
+            settings = _parse(read_text(path), path.suffix.lower())
         for override in overrides:
             with located(f"--set {override}"):
                 _apply(override, settings)
-        return with_absolute_paths(validated(settings), path.absolute().parent)
+        if weights and isinstance(settings.get("model"), dict):
+            settings["model"]["weights"] = str(weights.absolute())
+        if is_ini(path) and "train" not in settings["data"]:
+            raise NnjaxError(
+                "it names no training data. Add a [train_set] section, "
+                "or pass --set train_set.path=FILE.dat."
+            )
+        folder = path.absolute().parent
+        return with_absolute_paths(validated(with_ini_defaults(settings, folder)), folder)
 
 
 def _parse(text: str, suffix: str) -> dict[str, Any]:

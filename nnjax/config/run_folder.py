@@ -9,22 +9,28 @@ from typing import Any
 import tomli_w
 
 from nnjax.atomic import write_atomically
-from nnjax.config.job import build_job
+from nnjax.config.ini_job import IniJob
+from nnjax.config.job import Job, build_job
 from nnjax.config.paths import without_folders
 from nnjax.config.python import named_function, names_function
 from nnjax.config.reading import read_config
 from nnjax.config.schema import Config
 from nnjax.errors import NnjaxError, listing, located
 from nnjax.files import MODEL_FILE, export, load
+from nnjax.interop.nntrainer.model import loss_of
 from nnjax.nn.model import Model
 from nnjax.nn.model_file import describe
 from nnjax.train.checkpoints import saved_steps
-from nnjax.train.fit import Run, fit
+from nnjax.train.fit import Run
 from nnjax.train.progress import Progress
 
 CONFIG_FILE, METRICS_FILE, CHECKPOINTS = "config.toml", "metrics.jsonl", "checkpoints"
 
 _MAY_CHANGE = ("train.epochs", "train.checkpoint_every")
+
+
+def job_of(config: Config) -> Job:
+    return build_job(config) if config.model.ini is None else IniJob.of(config)
 
 
 def train_into(
@@ -34,27 +40,21 @@ def train_into(
     with located(folder):
         _require_free(folder, config_path, config, resume=resume, overwrite=overwrite)
     with located(config_path):
-        job = build_job(config)
+        job = job_of(config)
         describe(job.model)  # a network that cannot be saved is refused now, not after training
     writer = _Writer(folder, config, overwrite)
-    run = fit(
-        job.model,
-        job.data,
-        **job.options,
-        checkpoints=folder / CHECKPOINTS,
-        resume=resume,
-        progress=True,
-        on_progress=writer,
+    run = job.train(
+        checkpoints=folder / CHECKPOINTS, resume=resume, progress=True, on_progress=writer
     )
     export(run.model, folder / MODEL_FILE)
     return run
 
 
-def open_run(path: Path) -> tuple[Model, Any]:
+def open_run(path: Path, weights: Path | None = None) -> tuple[Model, Any]:
     """A model, and the loss that it remembers. A folder's config may name Python code for both."""
-    if not (path / CONFIG_FILE).is_file():
-        model = load(path)
-        return model, model.task.loss
+    if weights or not (path / CONFIG_FILE).is_file():
+        model = load(path, weights=weights)
+        return model, loss_of(model)
     config = read_config(path / CONFIG_FILE)
     try:
         model = load(path)
@@ -64,7 +64,7 @@ def open_run(path: Path) -> tuple[Model, Any]:
         named_function(config.model.function)  # importing it registers the user's layers
         model = load(path)
     has_code = any(map(names_function, config.train.losses))
-    return model, config.train.loss if has_code else model.task.loss
+    return model, config.train.loss if has_code else loss_of(model)
 
 
 def _require_free(

@@ -21,6 +21,12 @@ def _or_table(key: str) -> BeforeValidator:
     return BeforeValidator(lambda value: {key: value} if isinstance(value, str) else value)
 
 
+def _as_text(value: Any) -> Any:
+    """An .ini holds only text, which `--set` may have read as a number or a boolean."""
+    return str(value).lower() if isinstance(value, int | float) else value
+
+
+Text = Annotated[str, BeforeValidator(_as_text)]
 Names = Annotated[list[str], BeforeValidator(_as_names)]
 Count = Annotated[int, Field(ge=1, lt=2**31)]
 Rate = Annotated[float, Field(ge=0)]
@@ -51,6 +57,7 @@ class Data(Section):
     columns: Names | None = None
     drop: Names | None = None
     window: Count | None = None
+    shape: list[Count] | None = None
     standardize: bool = False
     shuffle: bool = True
 
@@ -61,6 +68,8 @@ class Network(Section):
     outputs: Names | None = None
     load: str | None = None
     function: str | None = None
+    ini: dict[str, dict[str, Text]] | None = None
+    weights: str | None = None
 
 
 class Schedule(Section):
@@ -109,7 +118,7 @@ class Config(Section):
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
     data: Data
     model: Network
-    optimizer: Optimizer = Optimizer()
+    optimizer: Optimizer | None = Optimizer()  # None leaves it to model.ini
     train: Train = Train()
 
 

@@ -20,14 +20,16 @@ from nnjax.ops.masks import common_mask, covers
 _BATCH_SIZE = 256
 
 
-def write_predictions(model: Model, source: Source, path: Path) -> int:
+def write_predictions(
+    model: Model, source: Source, path: Path, batch_size: int | None = None
+) -> int:
     """Run the model on every example, write the file, and give the number of examples."""
     with located(path):
         require_choice("kind of output file", path.suffix.lower(), [".npy", ".npz", ".csv"])
         if path.exists() and path.samefile(source.path):
             raise NnjaxError("this is the input file. Give the predictions a name of their own.")
     with located(source.path):
-        outputs = _outputs(model, source)
+        outputs = _outputs(model, source, batch_size or _BATCH_SIZE)
     content = io.BytesIO()
     if path.suffix.lower() == ".npz":
         np.savez(content, **{f"output_{i}": output for i, output in enumerate(outputs)})  # type: ignore[arg-type]
@@ -42,14 +44,14 @@ def write_predictions(model: Model, source: Source, path: Path) -> int:
     return len(outputs[0])
 
 
-def _outputs(model: Model, source: Source) -> list[np.ndarray]:
+def _outputs(model: Model, source: Source, batch_size: int) -> list[np.ndarray]:
     def of_batch(start: int) -> list[np.ndarray]:
         inputs, mask = jax.tree.map(
-            lambda x: x[start : start + _BATCH_SIZE], (source.inputs, source.mask)
+            lambda x: x[start : start + batch_size], (source.inputs, source.mask)
         )
         return jax.device_get(jax.tree.leaves(model(*inputs, mask=mask)))
 
-    batches = map(of_batch, range(0, len(source.inputs[0]), _BATCH_SIZE))
+    batches = map(of_batch, range(0, len(source.inputs[0]), batch_size))
     return [_by_row(np.concatenate(parts), model, source) for parts in zip(*batches, strict=True)]
 
 
@@ -70,7 +72,8 @@ def _by_row(output: np.ndarray, model: Model, source: Source) -> np.ndarray:
 
 
 def _as_csv(model: Model, outputs: np.ndarray, mask: Any) -> str:
-    outputs = outputs.reshape(len(outputs), -1) if outputs.ndim == 1 else outputs
+    is_one_row = outputs.ndim == 1 or (outputs.shape[1:-1] == (1, 1) and mask is None)
+    outputs = outputs.reshape(len(outputs), -1) if is_one_row else outputs
     real = np.ones(outputs.shape[:-1], bool)
     if mask is not None and covers(mask, real):
         real &= np.asarray(mask).reshape(mask.shape + (1,) * (real.ndim - mask.ndim))

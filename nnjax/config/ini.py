@@ -1,0 +1,85 @@
+"""NNTrainer's .ini as a config, and as the model of one.
+
+Either way its sections are copied under `model.ini`, so that a run folder stands on its own.
+"""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from nnjax.config.schema import Config, Data, Train
+from nnjax.errors import NnjaxError, located
+from nnjax.interop.nntrainer.data_sections import data_paths
+from nnjax.interop.nntrainer.section import Section, warning_of_notes
+from nnjax.interop.nntrainer.syntax import DATA_SECTIONS, Sections, as_name, read_sections
+
+_SAVE_KEYS = ("save_path", "save_best_path")
+_OWN_KEYS = {
+    "data": Data.model_fields,
+    "train": Train.model_fields,
+    "model": ("weights",),
+}
+
+
+def is_ini(path: Any) -> bool:
+    return isinstance(path, str | Path) and Path(path).suffix.lower() == ".ini"
+
+
+def is_own_key(override: str) -> bool:
+    """Whether `--set` names a key of nnjax's config, and not one of an .ini."""
+    section, *keys = override.partition("=")[0].strip().split(".")
+    return keys[0] in _OWN_KEYS.get(section, ()) if keys else section in Config.model_fields
+
+
+def changed_sections(path: Path, overrides: Sequence[str]) -> Sections:
+    changes = []
+    for override in overrides:
+        target, equals, value = override.partition("=")
+        section, dot, key = as_name(target).rpartition(".")
+        if not (equals and dot and key):
+            raise NnjaxError(
+                f"--set {override}: write it as section.key=value, such as model.epochs=10."
+            )
+        changes.append((section, key, value))
+    return read_sections(path, changes)
+
+
+def ini_settings(path: Path, overrides: Sequence[str]) -> dict[str, Any]:
+    """The config that trains as NNTrainer would."""
+    sections = changed_sections(path, overrides)
+    with warning_of_notes() as notes:
+        data = {part: str(file) for part, file in data_paths(sections, notes).items()}
+    model = {"ini": _embedded(sections, path)}
+    return {"data": data, "model": model, "train": {"drop_last": True}}
+
+
+def with_ini_defaults(settings: dict[str, Any], folder: Path) -> dict[str, Any]:
+    """Where the model is an .ini, that says whatever the config leaves out."""
+    model, train = settings.get("model"), settings.get("train", {})
+    if not (isinstance(model, dict) and isinstance(train, dict)):
+        return settings
+    if is_ini(model.get("load")) and "ini" not in model:
+        path = folder / os.path.expanduser(model["load"])  # noqa: PTH111 (as in paths.py)
+        with located(path):
+            if not path.is_file():
+                raise NnjaxError("no such file. Its path starts from the config's folder.")
+            model = {**model, "load": None, "ini": _embedded(read_sections(path), path)}
+    if not (isinstance(ini := model.get("ini"), dict) and isinstance(ini.get("model", {}), dict)):
+        return settings
+    keys = {key: str(value) for key, value in ini.get("model", {}).items()}
+    with located("[model]"), warning_of_notes() as notes:
+        section = Section("model", keys, notes)
+        counts = {key: section.integer(key, 1) for key in ("epochs", "batch_size")}
+    # The count lives on as train.epochs, which a resumed run may change.
+    own = {key: value for key, value in ini.get("model", {}).items() if key != "epochs"}
+    model = {**model, "ini": {**ini, "model": own}}
+    train = {**counts, "trainable": None, **train}
+    return {"optimizer": None, **settings, "model": model, "train": train}
+
+
+def _embedded(sections: Sections, path: Path) -> dict[str, Any]:
+    kept = {name: dict(keys) for name, keys in sections.items() if name not in DATA_SECTIONS}
+    for key in kept.get("model", {}).keys() & _SAVE_KEYS:
+        kept["model"][key] = str(path.parent.resolve() / kept["model"][key])
+    return kept
