@@ -8,18 +8,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from nnjax.config.schema import Config, Data, Train
 from nnjax.errors import NnjaxError, located
 from nnjax.interop.nntrainer.data_sections import data_paths
 from nnjax.interop.nntrainer.section import Section, warning_of_notes
 from nnjax.interop.nntrainer.syntax import DATA_SECTIONS, Sections, as_name, read_sections
 
 _SAVE_KEYS = ("save_path", "save_best_path")
-_OWN_KEYS = {
-    "data": Data.model_fields,
-    "train": Train.model_fields,
-    "model": ("weights",),
-}
 
 
 def is_ini(path: Any) -> bool:
@@ -28,8 +22,8 @@ def is_ini(path: Any) -> bool:
 
 def is_own_key(override: str) -> bool:
     """Whether `--set` names a key of nnjax's config, and not one of an .ini."""
-    section, *keys = override.partition("=")[0].strip().split(".")
-    return keys[0] in _OWN_KEYS.get(section, ()) if keys else section in Config.model_fields
+    key = override.partition("=")[0].strip()
+    return key in ("seed", "model.weights") or key.startswith(("data.", "train."))
 
 
 def changed_sections(path: Path, overrides: Sequence[str]) -> Sections:
@@ -50,8 +44,10 @@ def ini_settings(path: Path, overrides: Sequence[str]) -> dict[str, Any]:
     sections = changed_sections(path, overrides)
     with warning_of_notes() as notes:
         data = {part: str(file) for part, file in data_paths(sections, notes).items()}
-    model = {"ini": _embedded(sections, path)}
-    return {"data": data, "model": model, "train": {"drop_last": True}}
+    ini = _embedded(sections)
+    for key in sorted(sections.get("model", {}).keys() & _SAVE_KEYS):
+        ini["model"][key] = str(path.parent.resolve() / sections["model"][key])
+    return {"data": data, "model": {"ini": ini}, "train": {"drop_last": True}}
 
 
 def with_ini_defaults(settings: dict[str, Any], folder: Path) -> dict[str, Any]:
@@ -64,7 +60,7 @@ def with_ini_defaults(settings: dict[str, Any], folder: Path) -> dict[str, Any]:
         with located(path):
             if not path.is_file():
                 raise NnjaxError("no such file. Its path starts from the config's folder.")
-            model = {**model, "load": None, "ini": _embedded(read_sections(path), path)}
+            model = {**model, "load": None, "ini": _embedded(read_sections(path))}
     if not (isinstance(ini := model.get("ini"), dict) and isinstance(ini.get("model", {}), dict)):
         return settings
     keys = {key: str(value) for key, value in ini.get("model", {}).items()}
@@ -78,8 +74,9 @@ def with_ini_defaults(settings: dict[str, Any], folder: Path) -> dict[str, Any]:
     return {"optimizer": None, **settings, "model": model, "train": train}
 
 
-def _embedded(sections: Sections, path: Path) -> dict[str, Any]:
+def _embedded(sections: Sections) -> dict[str, Any]:
+    """The sections without the files that they name, which count only if the .ini is the config."""
     kept = {name: dict(keys) for name, keys in sections.items() if name not in DATA_SECTIONS}
-    for key in kept.get("model", {}).keys() & _SAVE_KEYS:
-        kept["model"][key] = str(path.parent.resolve() / kept["model"][key])
+    for key in _SAVE_KEYS:
+        kept.get("model", {}).pop(key, None)
     return kept

@@ -8,7 +8,7 @@ from typing import Any
 
 from nnjax.config.optimizers import build_optimizer
 from nnjax.config.python import named_function, names_function, users_code
-from nnjax.config.schema import Config, Data, File, Network, Optimizer
+from nnjax.config.schema import Config, Data, File, Network
 from nnjax.config.sources import source_for
 from nnjax.data.dataset import Dataset, as_batch, held_out_rows
 from nnjax.data.readers import is_table
@@ -44,8 +44,6 @@ class Job:
 
 
 def build_job(config: Config) -> Job:
-    if config.optimizer is None:
-        config = config.model_copy(update={"optimizer": Optimizer()})
     return job_from(_network_or_model(config.model), config)
 
 

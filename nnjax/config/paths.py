@@ -16,10 +16,11 @@ def with_absolute_paths(config: Config, folder: Path) -> Config:
         named = folder / os.path.expanduser(path)  # noqa: PTH111 (pathlib raises for ~unknown)
         return str(named.parent.resolve() / named.name)
 
-    # A setting that is None on purpose must not fall back on its default.
     settings = _with_paths(config, absolute)
-    settings["train"] = config.train.model_dump() | settings["train"]
-    return validated({"optimizer": None, **settings})
+    if config.model.ini is not None:  # there, None leaves a setting to the .ini
+        settings["train"]["trainable"] = config.train.trainable
+        settings.setdefault("optimizer", None)
+    return validated(settings)
 
 
 def without_folders(config: Config) -> dict[str, Any]:

@@ -89,6 +89,7 @@ def test_save_best_path_holds_the_best_epoch(train):
 def test_a_config_may_load_an_ini_and_its_weights(train):
     start = nnjax.load("models/m.ini")
     nnjax.export(start, "models/m.bin")
+    write_ini(Path("models"), f"{INI}[model]|save_path = m.bin", "m.ini")
     Path("models/c.toml").write_text(
         '[data]\ntrain = "../train.dat"\n[model]\nload = "m.ini"\nweights = "m.bin"\n'
         '[optimizer]\ntype = "sgd"\nlearning_rate = 0.1\n[train]\ntrainable = { head = "all" }'
@@ -98,6 +99,7 @@ def test_a_config_may_load_an_ini_and_its_weights(train):
     options = {"epochs": 2, "batch_size": 8, "trainable": {"head": "all"}}
     run = nnjax.fit(start, data, loss="cross_entropy", optimizer=optax.sgd(0.1), **options)
     assert_close(nnjax.load("run").params, run.model.params)
+    assert_identical(nnjax.load("models/m.ini", weights="models/m.bin").params, start.params)
 
 
 def test_new_layers_take_a_dat_given_its_shape(train, cli):
@@ -128,6 +130,20 @@ def test_centroid_knn_learns_the_mean_of_each_class(train):
     assert_close(nnjax.load("run")(X[:, None, None])[:, 0, 0], -distances)
 
 
+def test_half_precision_trains_saves_and_resumes(train):
+    norm = "[bn]|type = batch_normalization|[head]"
+    write_ini(Path(), INI.replace("[head]", norm) + "[model]|model_tensor_type = FP16-FP16")
+    changes = ["model.loss_scale=1e7", "model.save_path=a#1.bin"]
+    train("run", *changes, config="model.ini")
+    result = train("run", *changes, "model.epochs=3", config="model.ini", flags=["--resume"]).json
+    assert result["accuracy"] > 0.7 and result["loss_scale"] < 1e7 and not result["skipped_steps"]
+    saved = nnjax.load("model.ini", weights="a#1.bin")
+    assert_identical(
+        (saved.params, saved.state), (nnjax.load("run").params, nnjax.load("run").state)
+    )
+    assert saved.params["hidden"]["weight"].dtype == np.float16
+
+
 def test_inspect_needs_no_data(cli):
     Path("train.dat").unlink()
     summary = cli("inspect", "models/m.ini", "--set", "Hidden.Unit=2", "--json").json
@@ -139,6 +155,7 @@ def test_mistakes_with_data_and_settings_are_named(train, cli):
     Path("ragged.dat").write_bytes(Path("train.dat").read_bytes()[:-4])
     ragged = train("run", "train_set.path=ragged.dat", status=2).err
     assert "ragged.dat: it has 1200 bytes" in ragged and "records of 28 bytes" in ragged
+    assert "Did you mean 'epochs'" in train("run", "train.epoch=2", status=2).err
     assert "unknown section 'hiden'" in train("run", "hiden.unit=2", status=2).err
     assert "[train_set]: unknown key 'pth'" in train("run", "train_set.pth=x", status=2).err
     assert "no such file" in train("run", flags=["--weights=absent.bin"], status=2).err

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from nnjax.errors import NnjaxError, listing, located
-from nnjax.formats.encoded import decoded, is_encoded
+from nnjax.formats.encoded import decoded, format_of, is_encoded
 from nnjax.interop.nntrainer.blueprint import Blueprint
 from nnjax.interop.nntrainer.builder import require_modest
 from nnjax.interop.nntrainer.data_sections import data_paths
@@ -114,18 +114,17 @@ def to_bin(model: Model) -> bytes:
             "a .bin can only be read with its .ini, and this model was not made from one. "
             "Export it as .safetensors."
         )
-    return WeightsFile(stored_weights(model, blueprint.slots)).to_bytes()
+    # Only a file saved for inference has narrow batch norms, and such a one is written back so.
+    params = named_leaves(model.params, is_encoded)
+    norms = [params[s.path] for s in blueprint.slots if s.wide_in_training and s.path in params]
+    training = not any(format_of(weight) == "float16" for weight in norms)
+    return WeightsFile(stored_weights(model, blueprint.slots, training=training)).to_bytes()
 
 
-def stored_weights(model: Model, slots: Sequence[Slot]) -> dict[str, np.ndarray]:
+def stored_weights(model: Model, slots: Sequence[Slot], *, training: bool) -> dict[str, np.ndarray]:
     """A model's weights and state in the order, shapes and types of a .bin."""
     arrays = named_leaves(model.params, is_encoded) | named_leaves(model.state)
     _require_same_weights(arrays, slots)
-    # Only a file saved for inference has narrow batch norms, and such a one is written back so.
-    training = not any(
-        slot.wide_in_training and getattr(arrays[slot.path], "dtype", None) == np.float16
-        for slot in slots
-    )
 
     def stored(slot: Slot) -> np.ndarray:
         values = slot.to_stored(np.asarray(decoded(arrays[slot.path])))

@@ -18,7 +18,7 @@ from nnjax.train.step import TrainState
 def snapshot(
     state: TrainState, slots: Sequence[Slot], counters: Counters, *, tagged: bool
 ) -> WeightsFile:
-    weights = stored_weights(state.model, slots)
+    weights = stored_weights(state.model, slots, training=True)
     adam = find_state(state.opt_state, optax.ScaleByAdamState)
     if adam is None or not tagged:
         return WeightsFile(weights, counters=counters)

@@ -63,9 +63,10 @@ def _lines(text: str) -> Iterator[tuple[int, str]]:
             parts = []
 
 
-def _value(key: str, text: str) -> str:
+def _value(key: str, text: str, comments: bool = True) -> str:
     quoted = _QUOTED.fullmatch(text)
-    value = (quoted[2] if quoted else re.split("[#;]", text, maxsplit=1)[0]).strip()
+    bare = re.split("[#;]", text, maxsplit=1)[0] if comments else text
+    value = (quoted[2] if quoted else bare).strip()
     if not value:
         raise NnjaxError(f"{key} has no value. Give it one, or remove the line.")
     return value
@@ -74,7 +75,7 @@ def _value(key: str, text: str) -> str:
 def _changed(sections: Sections, changes: Sequence[tuple[str, str, str]]) -> Sections:
     changed = dict(sections)
     for name, key, value in changes:
-        changed[name] = {**changed.get(name, {}), key: _value(key, value.strip())}
+        changed[name] = {**changed.get(name, {}), key: _value(key, value.strip(), comments=False)}
     return changed
 
 
