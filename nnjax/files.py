@@ -3,10 +3,12 @@
 import os
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from nnjax.atomic import write_atomically
-from nnjax.errors import NnjaxError, located, require_choice
+from nnjax.errors import NnjaxError, listing, located, require_choice
 from nnjax.interop.nntrainer.model import read_ini, to_bin
+from nnjax.interop.tflite.exporter.files import USUAL_TARGETS, for_device
 from nnjax.nn.model import Model
 from nnjax.nn.model_file import read_safetensors, to_safetensors
 
@@ -37,10 +39,39 @@ def load(path: str | os.PathLike[str], *, weights: str | os.PathLike[str] | None
         return _READERS[file.suffix.lower()](file)
 
 
-def export(model: Model, path: str | os.PathLike[str]) -> None:
-    """Write a model to a .safetensors file; or to a .bin, the weights of one made from an .ini."""
+def export(
+    model: Model,
+    path: str | os.PathLike[str],
+    *,
+    target: str | None = None,
+    io: str | None = None,
+    verify: Any = False,
+) -> None:
+    """Write a model to the kind of file that the suffix names. A failure writes nothing.
+
+    A .tflite, .circle or .h gives on its target what `model(x, target=target)` gives. A
+    .safetensors holds all of a model, and a .bin the weights of one made from an .ini.
+
+    Args:
+        model: Its formats become the file's; `nnjax.quantize` changes them.
+        path: The file.
+        target: The default is the one that the model was quantised for; else `litert` for a
+            .tflite and `tflm` for a .h. Only `onert` reads a .circle.
+        io: With `integer` the file takes and gives codes, and with `float` values. The default
+            is as the model does.
+        verify: True, to run the file in the real runtime on random inputs; or the inputs to run
+            it on. Any mismatch is an error.
+    """
     file = Path(path)
     with located(file):
-        require_choice("kind of model file", file.suffix.lower(), _WRITERS)
-        content = _WRITERS[file.suffix.lower()](model)
+        require_choice("kind of model file", file.suffix.lower(), [*_WRITERS, *USUAL_TARGETS])
+        if file.suffix.lower() in USUAL_TARGETS:
+            content = for_device(model, file, target, io, verify).content
+        elif target is not None or io is not None or verify is not False:
+            raise NnjaxError(
+                f"target, io and verify are for the files that devices run: "
+                f"{listing(USUAL_TARGETS)}. Leave them out."
+            )
+        else:
+            content = _WRITERS[file.suffix.lower()](model)
     write_atomically(file, content)

@@ -63,14 +63,18 @@ OPERATORS: dict[str, Options] = {
     "TRANSPOSE": _options("Transpose"),
     "PAD": _options("Pad"),
     "SLICE": _options("Slice"),
+    "REVERSE_V2": _options("ReverseV2"),
     "STRIDED_SLICE": _options("StridedSlice", *_MASKS, "offset"),
     "SHAPE": _options("Shape", "out_type"),
+    "GATHER": _options("Gather", "axis", "batch_dims"),
+    "REDUCE_PROD": _REDUCER,
     "PACK": _options("Pack", "values_count", "axis"),
     "SOFTMAX": _options("Softmax", "beta"),
     "LEAKY_RELU": _options("LeakyRelu", "alpha"),
     "GELU": _options("Gelu", "approximate"),
     **dict.fromkeys(["RELU", "RELU6", "RELU_N1_TO_1", "TANH", "LOGISTIC", "ELU"], Options()),
     **dict.fromkeys(["SIN", "COS", "SQRT", "NEG", "QUANTIZE", "DEQUANTIZE", "DENSIFY"], Options()),
+    **dict.fromkeys(["ABS", "LOG"], Options()),
 }
 
 # Fields that hold a list of int32.

@@ -1,0 +1,1 @@
+"""From a Model to a file that gives its numbers on a device."""

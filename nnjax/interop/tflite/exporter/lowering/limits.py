@@ -1,0 +1,54 @@
+"""What each runtime needs of a file, beyond the formats and operators that its `Target` lists."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from nnjax.ops.integer.grids import CLAMPS
+
+
+class Limits(NamedTuple):
+    """Weights are named by their format.
+
+    Attributes:
+        expands: Weights that DEQUANTIZE or DENSIFY turns into float32 as the file is loaded.
+        keeps_axes: Whether FULLY_CONNECTED can give an output of its input's rank.
+        one_row: Weights whose product is right for a single row only.
+        arm_only: Weights that only its Arm builds take.
+        most_blocks: How many kept blocks a sparse weight may have.
+        unfused: For a weight, the steps that its product leaves out, or fails on.
+        has_groups: Whether CONV_2D takes a kernel with fewer channels than its input.
+        has_transposed: Whether it has TRANSPOSE_CONV.
+    """
+
+    expands: tuple[str, ...] = ()
+    keeps_axes: bool = True
+    one_row: tuple[str, ...] = ()
+    arm_only: tuple[str, ...] = ()
+    most_blocks: int = 2**31 - 1
+    unfused: Mapping[str, tuple[str, ...]] = {}
+    has_groups: bool = True
+    has_transposed: bool = True
+
+
+_LITERT = Limits(
+    expands=("float16", "int8", "int4", "uint8", "sparse", "sparse_16x1", "sparse_1x4")
+)
+
+LIMITS = {
+    "tflm": Limits(),
+    "litert": _LITERT,
+    "litert_reference": _LITERT,
+    "onert": Limits(
+        keeps_axes=False,
+        one_row=("sparse_16x1", "shuffled_16x1"),
+        arm_only=("shuffled_16x1",),
+        most_blocks=2**16 - 1,
+        unfused=dict.fromkeys(["hybrid_int8", "sparse_16x1", "shuffled_16x1"], ("relu_n1_to_1",))
+        | dict.fromkeys(["q4_0", "q8_0"], ("bias", *CLAMPS)),
+        has_groups=False,
+        has_transposed=False,
+    ),
+}
+
+# What every one of them takes.
+MOST_AXES, MOST_REDUCED_AXES, MOST_JOINED = 4, 2, 10

@@ -1,0 +1,111 @@
+"""A whole model: its inputs, its layers in order, and what the caller must know."""
+
+import dataclasses
+import functools
+import warnings
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from nnjax import nn
+from nnjax.compress.folding import fold_batch_norm
+from nnjax.errors import NnjaxError, listing
+from nnjax.formats.encoded import format_of
+from nnjax.interop.tflite.exporter.lowering.builder import Builder, Grid, Step, Value
+from nnjax.interop.tflite.exporter.lowering.layers import first_grid, lowered, passes_on, values_of
+from nnjax.interop.tflite.metadata import to_metadata
+from nnjax.interop.tflite.program import Program
+from nnjax.nn.layer import Layer
+from nnjax.nn.model import Model
+from nnjax.nn.structure import Place, single_layers, subtree, trace, undistributed
+from nnjax.nn.walk import layer_values
+
+
+class Input(NamedTuple):
+    """How one of a model's inputs enters it.
+
+    Attributes:
+        grid: The one that it is first put on, after any standardising.
+        is_codes: Whether the caller does both.
+        standardizing: The `mean` and `scale` of each feature, if it has them.
+    """
+
+    shape: tuple[int, ...]
+    grid: Grid | None = None
+    is_codes: bool = False
+    standardizing: dict[str, np.ndarray] | None = None
+
+
+def inputs_of(model: Model) -> list[Input]:
+    found = [Input(x.shape) for x in model.example.arrays]
+
+    def visit(place: Place, layer: Layer, given: tuple[Any, ...], _: Any) -> Any:
+        """A value is the position of the input that it still is, or None."""
+        layer, state = undistributed(layer), subtree(model.state, place.home)
+        core = layer.layer if isinstance(layer, nn.Quantized) else layer
+        for position, index in enumerate(given):
+            if not isinstance(index, int) or found[index].grid:
+                continue
+            if isinstance(core, nn.Standardize):
+                constants = {name: np.asarray(state[name]) for name in ("mean", "scale")}
+                found[index] = found[index]._replace(standardizing=constants)
+            if isinstance(layer, nn.Quantized):
+                is_codes = layer.takes_codes and model.example.arrays[index].dtype == layer.dtype
+                grid = first_grid(layer, state, position)
+                found[index] = found[index]._replace(grid=grid, is_codes=is_codes)
+        return given[0] if passes_on(layer, len(given)) or type(layer) is nn.Standardize else None
+
+    trace(model.network, model.example.symbols(), visit)
+    return found
+
+
+def to_program(model: Model, target: str, kind: str = "tflite") -> Program:
+    """For one example at a time. Every layer that the target cannot run is named in one error."""
+    model, builder, refusals = _folded(model), Builder(target, kind), list[str]()
+    paths = [path for path, _ in single_layers(model.network)]
+
+    @functools.cache
+    def shapes() -> list[Any]:
+        return jax.eval_shape(lambda model: layer_values(model, model.example.zeros()), model)
+
+    def visit(place: Place, layer: Layer, given: tuple[Any, ...], _: Any) -> Any:
+        builder.layer = "/".join(place.path) or layer._default_name()
+        step = Step(layer, subtree(model.params, place.home), subtree(model.state, place.home))
+        try:
+            return lowered(builder, step, *given)
+        except NnjaxError as error:
+            refusals.append(f"{builder.layer}: {error}")
+            _, outputs = shapes()[paths.index(place.path)]
+            return jax.tree.map(lambda y: builder.value(y.shape), outputs)
+
+    inputs = inputs_of(model)
+    starts = [_start(builder, own, len(inputs) > 1 and f"_{i}") for i, own in enumerate(inputs)]
+    outputs = jax.tree.leaves(
+        trace(model.network, model.example.structure.unflatten(starts), visit)
+    )
+    if refusals:
+        raise NnjaxError(
+            f"these layers cannot be exported for {target}:\n  " + "\n  ".join(refusals)
+        )
+    builder.layer = "output"
+    ends = [y if y.is_codes else values_of(builder, y) for y in outputs]
+    for note, layers in builder.notes.items():
+        warnings.warn(f"{listing(dict.fromkeys(layers))}: {note}.", stacklevel=4)
+    constants = [own.standardizing if own.is_codes else None for own in inputs]
+    return builder.program(starts, ends, to_metadata(model.task, constants))
+
+
+def _start(builder: Builder, own: Input, suffix: Any) -> Value:
+    value = builder.value(own.shape, own.grid if own.is_codes else None, f"input{suffix or ''}")
+    return dataclasses.replace(value, is_codes=own.is_codes)
+
+
+def _folded(model: Model) -> Model:
+    """Only float32 weights take a batch norm in without a change of format."""
+    layers = dict(single_layers(model.network))
+    if not any(type(undistributed(layer)) is nn.BatchNorm for layer in layers.values()):
+        return model
+    weights = {path: subtree(model.params, path).get("weight") for path in layers}
+    plain = [path for path, w in weights.items() if w is not None and format_of(w) == "float32"]
+    return fold_batch_norm(model, plain)

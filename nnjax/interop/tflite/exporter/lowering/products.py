@@ -1,0 +1,117 @@
+"""FullyConnected, and the weights and biases of all products."""
+
+from typing import Any
+
+import numpy as np
+
+from nnjax.errors import NnjaxError
+from nnjax.formats.encoded import Weight, bytes_of, format_of, uncarried, widened
+from nnjax.formats.ggml import Ggml
+from nnjax.formats.hybrid import Hybrid
+from nnjax.formats.runnable import runnable
+from nnjax.formats.sparse import Sparse
+from nnjax.interop.tflite.exporter.lowering.builder import Builder, Step, Value
+from nnjax.interop.tflite.exporter.lowering.elementwise import activated, combined, fusing
+from nnjax.interop.tflite.program import ABSENT, Tensor
+from nnjax.interop.tflite.weights import to_tensor
+
+
+def fully_connected(builder: Builder, step: Step, x: Value) -> Value:
+    weight: Any = uncarried(step.params["weight"])
+    rows, units = _rows(builder, x), weight.shape[1]
+    if step.result:
+        place = builder.stored(to_tensor("weight", weight, "dense"))
+    else:
+        weight, place = _dense_weight(builder, weight, rows.size // x.shape[-1])
+    unfused = builder.limits.unfused.get(format_of(weight), ())
+    fused, rest = fusing(step.layer, unfused)
+    options: dict[str, Any] = {"fused_activation_function": fused}
+    if rows.ndim > 2:
+        options["keep_num_dims"] = True
+    if isinstance(weight, Hybrid):
+        options["asymmetric_quantize_inputs"] = weight.asymmetric
+    if format_of(weight) == "shuffled_16x1":
+        options["weights_format"] = "shuffled_16x1"
+    bias = step.params.get("bias")
+    has_bias = bias is not None and bool(step.result or np.any(bias))
+    own_bias = bias_of(builder, step, x) if has_bias and "bias" not in unfused else ABSENT
+    shape = (*rows.shape[:-1], units)
+    y = builder.emit("FULLY_CONNECTED", [rows, place, own_bias], shape, step.result, **options)
+    if has_bias and own_bias == ABSENT:
+        fused, rest = fusing(step.layer)
+        y = combined(builder, "ADD", y, builder.constant("bias", bias), fused)
+    return activated(builder, y.reshape(*x.shape[:-1], units), rest)
+
+
+def bias_of(builder: Builder, step: Step, x: Value) -> int:
+    """Zeros, if the layer has none."""
+    weight, bias = step.params["weight"], step.params.get("bias")
+    bias = np.zeros(weight.shape[-1]) if bias is None else np.asarray(bias)
+    if x.grid is None:
+        return builder.constant("bias", bias).tensor
+    dtype = "int64" if x.dtype == "int16" else "int32"
+    # XNNPACK takes no subnormal scale, which that of a unit of zeros could become.
+    scales = np.maximum(x.grid.scale * np.asarray(weight.scale), np.finfo(np.float32).tiny)
+    return builder.stored(Tensor("bias", bias.shape, dtype, bias.astype(dtype), scales))
+
+
+def as_floats(builder: Builder, weight: Weight, layout: str, role: str = "weight") -> int:
+    """A float32 tensor of a weight's values, stored as small as the target allows."""
+    weight = uncarried(weight)
+    format, is_sparse = format_of(weight), isinstance(weight, Sparse)
+    fits = not is_sparse or (layout == "dense" and _blocks(weight) > 0)
+    if fits and format in builder.limits.expands:
+        tensor = to_tensor(role, weight, layout)
+        operator = "DENSIFY" if is_sparse else "DEQUANTIZE"
+        return builder.emit(operator, [builder.stored(tensor)], tensor.shape).tensor
+    values = widened(weight)
+    note_widening(builder, weight, values.nbytes)
+    return builder.stored(to_tensor(role, values, layout))
+
+
+def note_widening(builder: Builder, weight: Weight, size: int) -> None:
+    if size > bytes_of(weight):
+        builder.note(
+            f"{builder.target} does not run these {format_of(weight)} weights, so the file holds "
+            "them in float32. Its numbers are the same, but it is larger"
+        )
+
+
+def refuse_rounding_inputs(weight: Weight) -> None:
+    if isinstance(uncarried(weight), Hybrid | Ggml):
+        raise NnjaxError(
+            f"no device runs this layer with {format_of(weight)} weights as nnjax does. Leave it "
+            "in float32 or float16."
+        )
+
+
+def _rows(builder: Builder, x: Value) -> Value:
+    """`x` in a shape that the operator takes, and if possible that of its tensor."""
+    width, stored = x.shape[-1], builder.as_stored(x)
+    if not builder.limits.keeps_axes:
+        return x.reshape(-1, width)
+    rows = stored if stored.shape[-1] == width else x
+    return rows if rows.ndim <= 4 else rows.reshape(1, -1, width)
+
+
+def _dense_weight(builder: Builder, weight: Weight, rows: int) -> tuple[Weight, int]:
+    """The weight as the operator gets it, for a float input; and its tensor."""
+    format, limits = format_of(weight), builder.limits
+    is_direct = (
+        runnable(weight, "fully_connected", builder.target) is weight
+        and format != "float16"
+        and (rows == 1 or format not in limits.one_row)
+        and (not isinstance(weight, Sparse) or 0 < _blocks(weight) <= limits.most_blocks)
+        and (format != "shuffled_16x1" or builder.kind == "circle")
+    )
+    if not is_direct:
+        return widened(weight), as_floats(builder, weight, "dense")
+    if isinstance(weight, Ggml) and builder.kind != "circle":
+        raise NnjaxError(f"only a .circle file can hold {format} weights. Export to one.")
+    if format in limits.arm_only:
+        builder.note(f"only the Arm builds of {builder.target} run {format} weights")
+    return weight, builder.stored(to_tensor("weight", weight, "dense"))
+
+
+def _blocks(weight: Any) -> int:
+    return len(weight.indices)

@@ -1,0 +1,32 @@
+"""What nnjax keeps in a file besides its operators: JSON, in the metadata entry `nnjax`."""
+
+import dataclasses
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from nnjax.nn.model import Task
+
+KEY = "nnjax"
+
+
+def to_metadata(
+    task: Task, standardizing: Sequence[Mapping[str, np.ndarray] | None]
+) -> dict[str, bytes]:
+    """`standardizing` has, for each input, the `mean` and `scale` that the caller must apply."""
+    content: dict[str, Any] = {}
+    if own := {field: value for field, value in dataclasses.asdict(task).items() if value}:
+        content["task"] = own
+    if any(standardizing):
+        content["standardize"] = [
+            {name: _shortest(values) for name, values in constants.items()} if constants else None
+            for constants in standardizing
+        ]
+    return {KEY: json.dumps(content, separators=(",", ":")).encode()} if content else {}
+
+
+def _shortest(values: np.ndarray) -> list[float]:
+    """With no more digits than it takes to tell each float32."""
+    return [float(str(value)) for value in values.astype(np.float32).ravel()]

@@ -1,0 +1,91 @@
+"""Running files in the real runtimes, out of harm's way."""
+
+import importlib.util
+import signal
+import subprocess
+import sys
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from nnjax.errors import NnjaxError
+from nnjax.interop.tflite.schema import IDENTIFIERS
+
+# Its module, and the extra of nnjax that installs it.
+_PACKAGES = {
+    "tflm": ("tflite_micro", "tflm"),
+    "litert": ("ai_edge_litert", "litert"),
+    "litert_reference": ("ai_edge_litert", "litert"),
+    "onert": ("onert", "onert"),
+}
+_RUNNER = Path(__file__).with_name("runner.py")
+
+
+class UnfitProcessorError(NnjaxError):
+    """The runtime was built for instructions that this processor lacks."""
+
+
+class Job(NamedTuple):
+    """A file, and an array of examples for each of its inputs."""
+
+    content: bytes
+    inputs: Sequence[np.ndarray]
+
+
+class Results(NamedTuple):
+    """Each job's outputs, and all that the runtime printed."""
+
+    outputs: list[list[np.ndarray]]
+    log: str
+
+
+def is_installed(target: str) -> bool:
+    return importlib.util.find_spec(_PACKAGES[target][0]) is not None
+
+
+def require_installed(target: str) -> None:
+    if not is_installed(target):
+        raise NnjaxError(
+            f"verifying runs {target} itself, which is not installed. "
+            f"Install it with: pip install 'nnjax[{_PACKAGES[target][1]}]'"
+        )
+
+
+def run_files(target: str, jobs: Sequence[Job], arena: int = 0) -> Results:
+    """One example at a time, each from a reset state. `arena` is tflm's memory, in bytes."""
+    require_installed(target)
+    with tempfile.TemporaryDirectory() as folder:
+        paths = []
+        for index, (content, inputs) in enumerate(jobs):
+            kind = "circle" if content[4:8] == IDENTIFIERS["circle"] else "tflite"
+            paths.append(Path(folder, f"{index}.{kind}"))
+            paths[-1].write_bytes(content)
+            np.savez(f"{paths[-1]}.in.npz", *inputs)
+        command = [sys.executable, "-P", _RUNNER, target, str(arena), *paths]
+        ended = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)  # type: ignore[arg-type]
+        log, results = ended.stdout.decode(errors="replace"), [f"{p}.out.npz" for p in paths]
+        if ended.returncode or not Path(results[-1]).exists():
+            raise _failure(target, ended.returncode, log)
+        return Results([_arrays(result) for result in results], log)
+
+
+def _arrays(path: str) -> list[np.ndarray]:
+    with np.load(path) as archive:
+        return list(archive.values())
+
+
+def _failure(target: str, status: int, log: str) -> NnjaxError:
+    if status == -signal.SIGILL:
+        return UnfitProcessorError(
+            f"not verified: {target} needs instructions that this processor lacks (for GGML "
+            "weights, AVX-512 VNNI). Verify on another machine, or export without verifying."
+        )
+    how = f"crashed ({signal.strsignal(-status)})" if status < 0 else f"exited with status {status}"
+    said = [line for line in log.splitlines() if line.strip() and not line.startswith((" ", "["))]
+    return NnjaxError(
+        f"not verified: {target} {how} on the file. Check that its version is the tested one, or "
+        "try another format or target." + "".join(f"\n  {line}" for line in said[-4:])
+    )
