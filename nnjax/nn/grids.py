@@ -1,5 +1,6 @@
 """Which tensors of a network's integer layers must have one grid, and giving it to them."""
 
+import dataclasses
 import functools
 from typing import Any, NamedTuple
 
@@ -13,7 +14,9 @@ from nnjax.nn.structure import Path, Place, placed, subtree, trace, undistribute
 from nnjax.ops.ranges import grid_for
 
 
-class Tensor(NamedTuple):
+# Not a tuple, which a Graph would take for several outputs.
+@dataclasses.dataclass(frozen=True)
+class Tensor:
     """The path of its entry in the state, and the layer that it belongs to."""
 
     path: Path
