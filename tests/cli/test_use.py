@@ -62,7 +62,7 @@ def test_mistakes(cli, table):
         (("eval", "absent", table), "absent: no such file"),
         (("eval", table, table), "unknown kind of model file"),
         (("predict", "run", table, "--out", table), "this is the input file"),
-        (("predict", "run", table, "--out", "p.txt"), ".npy, .csv"),
+        (("predict", "run", table, "--out", "p.txt"), ".npy, .npz, .csv"),
         (("predict", "run", table, "--out", "few.csv/p.csv"), "cannot write"),
         (
             ("predict", "run", "far.csv", "--out", "p.csv"),
