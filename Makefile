@@ -22,6 +22,7 @@ accuracy: $(VENV)/.test
 
 benchmark: $(VENV)/.benchmark
 	$(BIN)/python -m benchmarks.training
+	$(BIN)/python -m benchmarks.layers
 	$(BIN)/python -m benchmarks.kernels
 	$(BIN)/python -m benchmarks.memory
 	$(BIN)/python -m benchmarks.startup

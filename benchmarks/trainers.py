@@ -31,7 +31,11 @@ def nnjax_model(workload):
 
 
 def nnjax_fit(workload):
-    model, data = nnjax_model(workload), workload.data()
+    return fitting(nnjax_model(workload), workload)
+
+
+def fitting(model, workload):
+    data = workload.data()
 
     def train(epochs, check=False):
         run = nnjax.fit(
@@ -116,21 +120,31 @@ def flax_nnx(workload):
     return train
 
 
-def keras_fit(workload, steps_per_execution):
+def import_keras():
     os.environ["KERAS_BACKEND"] = "jax"
     import keras
 
+    return keras
+
+
+def keras_fit(workload, steps_per_execution):
+    keras = import_keras()
     x, y = _batches(workload)
     batch_size, x, y = x.shape[1], x.reshape(-1, x.shape[-1]), y.ravel()
     *hidden, classes = workload.widths[1:]
     layers = [keras.layers.Dense(units, activation="relu") for units in hidden]
     model = keras.Sequential([keras.Input(x.shape[1:]), *layers, keras.layers.Dense(classes)])
+    weights = [array for pair in workload.weights() for array in pair]
+    return keras_fitting(model, weights, x, y, batch_size, steps_per_execution)
+
+
+def keras_fitting(model, weights, x, y, batch_size, steps_per_execution):
+    keras = import_keras()
     model.compile(
         keras.optimizers.Adam(LEARNING_RATE, epsilon=1e-8),
         keras.losses.SparseCategoricalCrossentropy(from_logits=True),
         steps_per_execution=steps_per_execution,
     )
-    weights = [array for pair in workload.weights() for array in pair]
 
     def train(epochs, check=False):
         model.set_weights(weights)

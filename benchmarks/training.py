@@ -31,14 +31,14 @@ def matrix_rate():
     )
 
 
-def best_keras(workload):
+def best_keras(workload, make=trainers.keras_fit):
     choices = sorted({1, min(50, workload.steps_per_epoch), workload.steps_per_epoch})
 
     def steady(steps_per_execution):
-        train = functools.partial(trainers.keras_fit(workload, steps_per_execution), 1)
+        train = functools.partial(make(workload, steps_per_execution), 1)
         return min(seconds(train)[0] for _ in range(3))
 
-    return trainers.keras_fit(workload, min(choices, key=steady))
+    return make(workload, min(choices, key=steady))
 
 
 PEERS = {
@@ -53,12 +53,11 @@ PEERS = {
 }
 
 
-def compare(name, peers, rounds, rate):
-    workload, makers = WORKLOADS[name], {"nnjax": trainers.nnjax_fit} | PEERS
-    expected = trainers.torch_eager(workload, "float64")(1)
+def compare(name, workload, makers, expected, rounds, rate):
+    """Print a row for each trainer, of which nnjax is the first."""
     trains, compile_seconds = {}, {}
-    for who in ["nnjax", *peers]:
-        train = trains[who] = makers[who](workload)
+    for who, make in makers.items():
+        train = trains[who] = make(workload)
         first, loss = seconds(functools.partial(train, 1, check=True))
         np.testing.assert_allclose(loss, expected, rtol=2e-3, err_msg=f"{who} against float64")
         compile_seconds[who] = max(first - seconds(functools.partial(train, 1))[0], 0)
@@ -80,15 +79,7 @@ def compare(name, peers, rounds, rate):
         )
 
 
-def main():
-    on_cpu = [name for name in WORKLOADS if name != "big" or jax.default_backend() != "cpu"]
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=on_cpu)
-    parser.add_argument("--peers", nargs="+", choices=PEERS, default=list(PEERS))
-    parser.add_argument("--rounds", type=int, default=7)
-    arguments = parser.parse_args()
-
-    rate = matrix_rate()
+def print_header(rate):
     print(
         *(
             f"{name} {importlib.metadata.version(name)}"
@@ -102,8 +93,22 @@ def main():
         "Compile, s |"
     )
     print("|---|---|---|---|---|---|")
+
+
+def main():
+    on_cpu = [name for name in WORKLOADS if name != "big" or jax.default_backend() != "cpu"]
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=on_cpu)
+    parser.add_argument("--peers", nargs="+", choices=PEERS, default=list(PEERS))
+    parser.add_argument("--rounds", type=int, default=7)
+    arguments = parser.parse_args()
+
+    rate = matrix_rate()
+    print_header(rate)
+    makers = {"nnjax": trainers.nnjax_fit} | {who: PEERS[who] for who in arguments.peers}
     for name in arguments.workloads:
-        compare(name, arguments.peers, arguments.rounds, rate)
+        expected = trainers.torch_eager(WORKLOADS[name], "float64")(1)
+        compare(name, WORKLOADS[name], makers, expected, arguments.rounds, rate)
 
 
 if __name__ == "__main__":

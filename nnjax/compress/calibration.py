@@ -71,7 +71,7 @@ class Samples:
         for start in range(0, count, _BATCH_SIZE):
             rows = start + np.arange(min(count, _BATCH_SIZE))
             take = functools.partial(np.take, indices=rows, axis=0, mode="clip")
-            yield *jax.tree.map(take, (self.inputs, self.mask)), rows < count
+            yield jax.tree.map(take, self.inputs), jax.tree.map(take, self.mask), rows < count
 
 
 def calibrate(
@@ -119,14 +119,15 @@ def _extremes(model: Model, plan: Plan, *batch: Any) -> dict[Path, jax.Array]:
 def _counts(model: Model, plan: Plan, ends: Any, *batch: Any) -> dict[Path, jax.Array]:
     """Zeros are left out: they are many after a ReLU, and every grid holds them exactly."""
 
-    def histogram(low: jax.Array, high: jax.Array, x: jax.Array, real: jax.Array) -> jax.Array:
+    def histogram(ends: jax.Array, x: jax.Array, real: jax.Array) -> jax.Array:
+        low, high = ends
         bins = jnp.clip((x - low) / jnp.maximum(high - low, 1e-30) * _BINS, 0, _BINS - 1)
         counted = (real & (x != 0)).astype(jnp.int32)
         return jnp.zeros(_BINS, jnp.int32).at[bins.astype(jnp.int32).ravel()].add(counted.ravel())
 
     tensors = _tensors(model, dict(plan), *batch).items()
     return {
-        path: jnp.stack([histogram(*ends[path], *use) for use in uses]).sum(0)
+        path: jnp.stack([histogram(ends[path], *use) for use in uses]).sum(0)
         for path, uses in tensors
     }
 

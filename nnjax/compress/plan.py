@@ -37,7 +37,9 @@ def choices_for(formats: Formats, weights: Mapping[str, NamedWeight]) -> dict[st
     for format in table.values():
         require_choice("format", format, [*FORMATS, "int16"])
     with located("format"):
-        chosen = assign({p: Choice(f, p != "*") for p, f in table.items()}, weights)
+        chosen: dict[str, Choice] = assign(
+            {p: Choice(f, p != "*") for p, f in table.items()}, weights
+        )
     return {
         name: choice
         for name, choice in chosen.items()

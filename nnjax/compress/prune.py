@@ -140,7 +140,9 @@ def _shares(model: Model, sparsity: Sparsity, structure: str) -> dict[str, tuple
     sites = survey(model)
     weights = {name: w for name, w in named_weights(model).items() if w.output_axis is not None}
     with located("sparsity"):
-        asked = assign({pattern: (share, pattern) for pattern, share in table.items()}, weights)
+        asked: dict[str, Any] = assign(
+            {pattern: (share, pattern) for pattern, share in table.items()}, weights
+        )
     shares, unfit = {}, []
     for name in (name for name in weights if name in asked and asked[name][0]):
         (share, pattern), (value, layer, _, axis) = asked[name], weights[name]

@@ -52,9 +52,9 @@ def read_safetensors(path: Path) -> Model:
             if "nnjax" not in metadata:
                 raise NnjaxError("it holds tensors but no network. Give a file that nnjax wrote.")
             description = json.loads(metadata["nnjax"])
-            template = _template(description)
+            template = template_of(description)
             tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-        return _filled(template, tensors, description["encoded"])
+        return filled(template, tensors, description["encoded"])
     except NnjaxError:
         raise
     except (safetensors.SafetensorError, AttributeError, KeyError, TypeError, ValueError) as error:
@@ -63,7 +63,7 @@ def read_safetensors(path: Path) -> Model:
         ) from None
 
 
-def _template(description: dict[str, Any]) -> Model:
+def template_of(description: dict[str, Any]) -> Model:
     """The model that a description stands for, with shapes in place of arrays."""
     if description["version"] > VERSION:
         raise NnjaxError(
@@ -87,7 +87,7 @@ def _template(description: dict[str, Any]) -> Model:
     return jax.eval_shape(create)
 
 
-def _filled(template: Model, tensors: dict[str, Any], encoded: dict[str, Any]) -> Model:
+def filled(template: Model, tensors: dict[str, Any], encoded: dict[str, Any]) -> Model:
     trees = {"params": template.params, "state": template.state}
     wanted = named_leaves(trees)
     for name, weight in named_leaves(template.params).items():

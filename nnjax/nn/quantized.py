@@ -25,12 +25,12 @@ from nnjax.nn.pooling import AveragePool, MaxPool, MeanOverTime, Reduce
 from nnjax.nn.standardize import Standardize
 from nnjax.ops import integer
 from nnjax.ops.activations import activate
-from nnjax.ops.integer.grids import CLAMPS, Quant
+from nnjax.ops.integer.grids import CLAMPS
 from nnjax.ops.masks import Masks, zero_padding
 from nnjax.ops.ranges import first_range, followed
 
 CODE_TYPES = ("int8", "uint8", "int16")
-_BIAS_LIMIT = 2.0**31 - 128
+BIAS_LIMIT = 2.0**31 - 128
 
 
 @dataclasses.dataclass(frozen=True)
@@ -162,7 +162,7 @@ class Quantized(Layer):
             return weight, None
         step = multiply(state["input_0"]["scale"][None], weight.scale)
         steps = round_away(divide(lax.stop_gradient(widened(params["bias"])), step))
-        return weight, jnp.clip(steps, -_BIAS_LIMIT, _BIAS_LIMIT).astype(jnp.int32) + state[
+        return weight, jnp.clip(steps, -BIAS_LIMIT, BIAS_LIMIT).astype(jnp.int32) + state[
             "bias_remainder"
         ]
 
@@ -219,7 +219,7 @@ class _Run:
     target: Target
     ctx: Context
 
-    def quant(self, tensor: str) -> Quant:
+    def quant(self, tensor: str) -> tuple[jax.Array, jax.Array]:
         return self.state[tensor]["scale"], self.state[tensor]["zero_point"]
 
     def enter(self, tensor: str, x: jax.Array, mask: Any) -> tuple[jax.Array, jax.Array]:

@@ -3,7 +3,6 @@
 As in `fully_connected`, sums, bias and activation are float32, and the result is rounded once.
 """
 
-import dataclasses
 import math
 from typing import Any
 
@@ -12,19 +11,18 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from nnjax.formats.encoded import Carried, Weight, is_encoded, uncarried, widened
+from nnjax.formats.encoded import Weight, is_encoded, uncarried, widened
 from nnjax.formats.exact import straight_through
 from nnjax.formats.hybrid import Hybrid
-from nnjax.formats.prepared import Prepared
+from nnjax.formats.matrices import as_matrix
 from nnjax.formats.runnable import runnable
 from nnjax.formats.targets import find_target
 from nnjax.ops.activations import activate
 from nnjax.ops.fully_connected import dense
 from nnjax.ops.integer import hybrid_convolution
+from nnjax.ops.integer.grids import CLAMPS
+from nnjax.ops.sliding_product import Settings, sliding_product
 from nnjax.ops.windows import Padding, Window, padded, patches, shifted
-
-# Up to this many values a patch, XLA's matrix product is faster than its convolution.
-_SMALL_PATCH = 64
 
 
 def convolution(
@@ -45,11 +43,17 @@ def convolution(
         rounded = hybrid_convolution(x, fixed, None, window, runtime, depthwise=is_depthwise)
         smooth = convolution(widened(x), widened(weight), None, window)
         return _finished(straight_through(rounded, smooth), bias, activation, x.dtype)
-    if groups == 1 and _is_better_as_product(weight):
+    if groups == 1 and (is_encoded(weight) or math.prod(window.size) == 1):
         return dense(patches(x, window), as_matrix(weight), bias, activation, target)
     if is_depthwise:
         return _finished(_depthwise(x, widened(weight), window), bias, activation, x.dtype)
-    return _finished(_xla(x, widened(weight), window, groups), bias, activation, x.dtype)
+    kernel, clamp = widened(weight), CLAMPS.get(activation)
+    bias = jnp.zeros(kernel.shape[-1], kernel.dtype) if bias is None else widened(bias)
+    each = zip(*(jnp.split(array, groups, -1) for array in (x, kernel, bias)), strict=True)
+    y = jnp.concatenate(
+        [sliding_product(*own, settings=Settings(window, clamp)) for own in each], -1
+    )
+    return y if clamp else activate(y, activation)
 
 
 def transposed_convolution(
@@ -95,45 +99,12 @@ def transposed_mask(mask: Any, window: Window) -> Any:
     return mask
 
 
-def as_matrix(weight: Any) -> Any:
-    """A kernel as the (size * in, out) matrix that multiplies its patches, in its own format."""
-    shape = (math.prod(weight.shape[:-1]), weight.shape[-1])
-    if isinstance(weight, Carried):
-        return Carried(as_matrix(weight.weight), weight.carrier.reshape(shape))
-    if isinstance(weight, Prepared) and weight.output_axis == len(weight.shape) - 1:
-        return dataclasses.replace(weight, form=weight.form._replace(dims=shape, output_axis=1))
-    return (weight.decode() if is_encoded(weight) else weight).reshape(shape)
-
-
-def _is_better_as_product(weight: Weight) -> bool:
-    cells, patch = math.prod(weight.shape[:-2]), math.prod(weight.shape[:-1])
-    on_cpu = jax.default_backend() == "cpu"
-    return is_encoded(weight) or cells == 1 or (on_cpu and patch <= _SMALL_PATCH)
-
-
 def _depthwise(x: jax.Array, kernel: jax.Array, window: Window) -> jax.Array:
     """XLA's grouped convolution takes some twenty times as long on the CPU."""
     x = jnp.repeat(widened(x), kernel.shape[-1] // x.shape[-1], axis=-1)
     cells = kernel.reshape(-1, *[1] * (x.ndim - 1), kernel.shape[-1]).astype(x.dtype)
     first, *rest = (view * cell for view, cell in zip(shifted(x, window), cells, strict=True))
     return sum(rest, first)
-
-
-def _xla(x: jax.Array, kernel: jax.Array, window: Window, groups: int) -> jax.Array:
-    # An accelerator sums half-precision products in float32 by itself.
-    x = widened(x) if jax.default_backend() == "cpu" else x
-    last = x.ndim - 1
-    data, taps = (0, last, *range(1, last)), (last, last - 1, *range(last - 1))
-    sums = lax.conv_general_dilated(
-        x,
-        kernel.astype(x.dtype),
-        window.stride,
-        window.padding,
-        rhs_dilation=window.dilation,
-        dimension_numbers=lax.ConvDimensionNumbers(data, taps, data),
-        feature_group_count=groups,
-    )
-    return widened(sums)
 
 
 def _finished(sums: jax.Array, bias: jax.Array | None, activation: str, dtype: Any) -> jax.Array:

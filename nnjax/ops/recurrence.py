@@ -6,6 +6,7 @@ a step keeps its product and its state, and that gradient is one product over al
 
 import dataclasses
 import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -34,6 +35,15 @@ class _Steps(NamedTuple):
     x: jax.Array
     real: jax.Array | None
     kept: jax.Array | None
+
+
+class _Run(NamedTuple):
+    """The last state; and for each step its h, the state before it and that state's product."""
+
+    last: Hidden
+    outputs: jax.Array
+    olds: Hidden
+    products: jax.Array
 
 
 @dataclasses.dataclass(frozen=True)
@@ -76,13 +86,18 @@ def recurrence(
     steps = jax.tree.map(lambda array: array.swapaxes(0, 1), _Steps(x, mask, kept))
     steps = steps._replace(x=dense(steps.x, weights.weight, weights.bias, target=target))
     # Widened here, a half-precision weight's gradient is rounded after it has been summed.
-    recurrent = jax.tree.map(
-        lambda w: w if is_encoded(w) else widened(w),
-        (weights.recurrent_weight, weights.recurrent_bias),
-        is_leaf=is_encoded,
-    )
-    run = _differentiable if cell.products == 1 else _scan
-    outputs, state = run(_Settings(cell, reverse, target), recurrent, steps, _widened(state))
+    weight = runnable(weights.recurrent_weight, "fully_connected", find_target(target))
+    weight, bias = weight if is_encoded(weight) else widened(weight), weights.recurrent_bias
+    settings, first = _Settings(cell, reverse, target), _widened(state)
+    if cell.products > 1:
+        run = _scan(settings, (weight, bias), steps, first)
+        outputs, state = run.outputs, run.last
+    else:
+        run = _scan(settings, *lax.stop_gradient(((weight, bias), steps, first)))
+        # Its value goes unused. Its gradient is that of the weight, for all steps at once.
+        products = fully_connected(run.olds[0], weight, bias)
+        transposed = lax.stop_gradient(widened(weight).T)
+        outputs, state = _results(settings, run, transposed, steps, products, first)
     return outputs.swapaxes(0, 1), tuple(part.astype(x.dtype) for part in state)
 
 
@@ -98,34 +113,44 @@ def _step(cell: Cell, step: _Steps, state: Hidden, recurrent: Product) -> Hidden
     return jax.tree.map(functools.partial(jnp.where, step.real[:, None]), new, state)
 
 
-def _product(settings: _Settings, recurrent: Any, h: jax.Array) -> jax.Array:
-    weight, bias = recurrent
-    weight = runnable(weight, "fully_connected", find_target(settings.target))
-    return fully_connected(h, weight, bias, target=settings.target)
+def _loop(body: Callable[..., Any], state: Hidden, steps: Any, reverse: bool) -> tuple[Hidden, Any]:
+    """Carried apart, c is updated in place, and XLA's CPU backend does not vectorise that."""
+
+    def stacked(state: jax.Array, step: Any) -> tuple[jax.Array, Any]:
+        new, outputs = body(tuple(state), step)
+        return jnp.stack(new), outputs
+
+    last, outputs = lax.scan(stacked, jnp.stack(state), steps, reverse=reverse)
+    return tuple(last), outputs
 
 
-def _scan(settings: _Settings, recurrent: Any, steps: _Steps, state: Hidden) -> Any:
-    def body(state: Hidden, step: _Steps) -> tuple[Hidden, jax.Array]:
-        state = _step(settings.cell, step, state, functools.partial(_product, settings, recurrent))
-        return state, state[0].astype(step.x.dtype)
+def _scan(settings: _Settings, recurrent: Any, steps: _Steps, first: Hidden) -> _Run:
+    def product(h: jax.Array) -> jax.Array:
+        return fully_connected(h, *recurrent, target=settings.target)
 
-    state, outputs = lax.scan(body, state, steps, reverse=settings.reverse)
-    return outputs, state
-
-
-def _forward(settings: _Settings, recurrent: Any, steps: _Steps, state: Hidden) -> Any:
     def body(old: Hidden, step: _Steps) -> tuple[Hidden, Any]:
-        product = _product(settings, recurrent, old[0])
-        state = _step(settings.cell, step, old, lambda _: product)
-        return state, jax.tree.map(lambda x: x.astype(step.x.dtype), (state[0], old, product))
+        of_h = product(old[0])
+        state = _step(settings.cell, step, old, lambda h: of_h if h is old[0] else product(h))
+        return state, jax.tree.map(lambda x: x.astype(step.x.dtype), (state[0], old, of_h))
 
-    state, (outputs, olds, products) = lax.scan(body, state, steps, reverse=settings.reverse)
-    return (outputs, state), (recurrent, steps, olds, products)
+    last, stacks = _loop(body, first, steps, settings.reverse)
+    return _Run(last, *stacks)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _results(
+    settings: _Settings, run: _Run, transposed: Any, steps: Any, products: Any, first: Any
+) -> Any:
+    """Those of `run`, as a function of its steps, their recurrent products and its first state."""
+    return run.outputs, run.last
+
+
+def _forward(settings: _Settings, run: _Run, transposed: Any, steps: Any, *_: Any) -> Any:
+    return (run.outputs, run.last), (transposed, steps, run.olds, run.products)
 
 
 def _backward(settings: _Settings, saved: Any, cotangents: Any) -> Any:
-    recurrent, steps, olds, products = saved
-    transposed = widened(recurrent[0]).T
+    transposed, steps, olds, products = saved
 
     def body(d_state: Hidden, at: Any) -> tuple[Hidden, Any]:
         step, old, product, d_output = at
@@ -139,12 +164,10 @@ def _backward(settings: _Settings, saved: Any, cotangents: Any) -> Any:
         return d_old, (d_x, d_product.astype(d_x.dtype))
 
     d_outputs, d_state = cotangents
-    d_state, (d_x, d_products) = lax.scan(
-        body, d_state, (steps, olds, products, d_outputs), reverse=not settings.reverse
+    d_state, (d_x, d_products) = _loop(
+        body, d_state, (steps, olds, products, d_outputs), not settings.reverse
     )
-    _, pull = jax.vjp(lambda recurrent: _product(settings, recurrent, olds[0]), recurrent)
-    return *pull(d_products), _Steps(d_x, None, None), d_state
+    return None, None, _Steps(d_x, None, None), d_products, d_state
 
 
-_differentiable = jax.custom_vjp(_scan, nondiff_argnums=(0,))
-_differentiable.defvjp(_forward, _backward)
+_results.defvjp(_forward, _backward)

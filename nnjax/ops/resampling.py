@@ -1,9 +1,12 @@
 """Pooling and upsampling on (batch, *space, channels). Padding of either kind has no say."""
 
 import functools
+import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from nnjax.formats.encoded import widened
@@ -17,12 +20,45 @@ def max_pool(x: jax.Array, window: Window, mask: jax.Array | None = None) -> jax
     """Of equal values, the first gets the gradient."""
     if mask is not None:
         x = jnp.where(spread(mask, x), x, -jnp.inf)
-    # The gradient of `lax.reduce_window` takes some fifteen times as long on the CPU.
-    largest = functools.reduce(
-        lambda best, next: jnp.where((next > best) | jnp.isnan(next), next, best),
-        shifted(x, window, -jnp.inf),
-    )
+    largest = _maxima(x, window)
     return largest if mask is None else jnp.where(_cells(x, window, mask) > 0, largest, 0)
+
+
+def _winners(x: jax.Array, window: Window) -> tuple[jax.Array, jax.Array]:
+    """Each window's largest value or NaN, and the number of its cell."""
+    best, *rest = shifted(x, window, -jnp.inf)
+    winner = jnp.zeros(best.shape, np.min_scalar_type(len(rest)))
+    for cell, value in enumerate(rest, 1):
+        wins = (value > best) | jnp.isnan(value)
+        best, winner = jnp.where(wins, value, best), jnp.where(wins, cell, winner)
+    return best, winner
+
+
+# The gradient of `lax.reduce_window` takes some fifteen times as long on the CPU.
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
+def _maxima(x: jax.Array, window: Window) -> jax.Array:
+    return _winners(x, window)[0]
+
+
+@_maxima.defjvp
+def _maxima_jvp(window: Window, primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    best, winner = _winners(primals[0], window)
+    return best, _picked(lax.optimization_barrier(winner), tangents[0], window)
+
+
+@functools.partial(jax.checkpoint, static_argnums=2)  # keeps the numbers, and not a mask a cell
+def _picked(winner: jax.Array, x: jax.Array, window: Window) -> jax.Array:
+    if window.stride != window.size or any(map(any, window.padding)):
+        first, *rest = (jnp.where(winner == i, v, 0) for i, v in enumerate(shifted(x, window)))
+        return sum(rest, first)
+    # Windows that tile the input are a reshape, whose gradient is one pass.
+    tiles = [n for pair in zip(winner.shape[1:-1], window.size, strict=True) for n in pair]
+    x = x[:, *(slice(n * size) for n, size in zip(winner.shape[1:], window.size, strict=False))]
+    inner = tuple(range(2, len(tiles) + 1, 2))
+    cells = np.arange(math.prod(window.size), dtype=winner.dtype)
+    cells = cells.reshape(1, *(n for size in window.size for n in (1, size)), 1)
+    tiled = x.reshape(len(x), *tiles, x.shape[-1])
+    return jnp.where(jnp.expand_dims(winner, inner) == cells, tiled, 0).sum(inner)
 
 
 def average_pool(x: jax.Array, window: Window, mask: jax.Array | None = None) -> jax.Array:

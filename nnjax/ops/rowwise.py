@@ -19,7 +19,12 @@ Operation = Callable[..., jax.Array]
 
 
 def rowwise(
-    name: str, definition: Operation, differentiable: Operation | None = None, *, on_cpu: Operation
+    name: str,
+    definition: Operation,
+    differentiable: Operation | None = None,
+    *,
+    on_cpu: Operation,
+    row_axes: Callable[..., int] | None = lambda **settings: 1,
 ) -> Operation:
     """Make a primitive of `f(x, *weights, **settings)`, which treats all rows of `x` alike.
 
@@ -29,6 +34,7 @@ def rowwise(
             `settings` are hashable.
         differentiable: The same function with its `custom_vjp`, if it has one.
         on_cpu: The same function for one CPU device, where it may call native code.
+        row_axes: From the settings, how many axes make one row. None if `f` sums over its rows.
     """
     primitive = Primitive(name)
 
@@ -53,11 +59,11 @@ def rowwise(
         return rule(ctx, *operands)
 
     def batch(leaves: Sequence[Any], axes: Sequence[Any], maps: Any, **params: Any) -> Any:
-        if maps or any(axis is not None for axis in axes[1:]):
+        if maps or row_axes is None or any(axis is not None for axis in axes[1:]):
             # Each step has weights of its own, so there is no product to share.
             return primitive.bind(*leaves, maps=(*maps, tuple(axes)), **params), 0
         x, axis = leaves[0], axes[0]
-        if axis == x.ndim - 1:
+        if axis >= x.ndim - row_axes(**{k: v for k, v in params.items() if k != "tree"}):
             x, axis = jnp.moveaxis(x, axis, 0), 0
         return primitive.bind(x, *leaves[1:], maps=maps, **params), axis
 

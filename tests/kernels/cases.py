@@ -13,8 +13,9 @@ import nnjax
 from nnjax.formats import registry
 from nnjax.formats.requantize import FLOAT32
 from nnjax.formats.targets import find_target
-from nnjax.kernels import quantized
+from nnjax.kernels import quantized, sliding
 from nnjax.kernels.cpu import products as cpu
+from nnjax.kernels.cpu import sliding as cpu_sliding
 from tests.support import normal, weight_for
 
 # Rows, inputs and units: less than a cell; ragged strips, wide and slim; several blocks of depth
@@ -130,9 +131,30 @@ def every_float16_case():
     return Case("every float16", native, np.ones((1, 1), np.float32), values.astype(np.float32), 0)
 
 
+def convolution_cases():
+    """Strips of every width, ragged tiles, and sums of several runs."""
+    for channels, units, stride, dilation in [(1, 5, (2, 1), (1, 1)), (37, 112, (1, 2), (2, 1))]:
+        x, kernel, bias = normal(9, 9, 8, channels), normal(3, 2, channels, units), normal(units)
+        geometry = {"stride": stride, "dilation": dilation}
+        expected = np.clip(sliding.forward(x, kernel, **geometry) + bias, -1, 9)
+        native = functools.partial(
+            cpu_sliding.forward, kernel=kernel, **geometry, bias=bias, low=-1.0, high=9.0
+        )
+        yield Case(f"convolution {kernel.shape}", native, x, np.asarray(expected), 1e-4)
+
+        def gradient(x, kernels, g=normal(*expected.shape), geometry=geometry):  # noqa: B008
+            return kernels.kernel_gradient(x[0], g, (3, 2), **geometry).reshape(1, -1)
+
+        native, expected = (
+            functools.partial(gradient, kernels=cpu_sliding),
+            gradient(x[None], sliding),
+        )
+        yield Case(f"gradient {kernel.shape}", native, x[None], np.asarray(expected), 2e-5)
+
+
 @functools.cache
 def all_cases():
-    cases = [saturating_case(), largest_blocks_case(), every_float16_case()]
+    cases = [saturating_case(), largest_blocks_case(), every_float16_case(), *convolution_cases()]
     for name, options in FORMATS.items():
         for rows, inputs, units in SIZES:
             format = name.split()[0]

@@ -74,6 +74,7 @@ CASES = [
     Case(nn.Permute([2, 1]), any_length=False),
     Case(nn.PositionalEncoding()),
     Case(nn.Power(-1), PAIR[1:]),
+    Case(nn.Quantized(nn.Conv(5, 2, activation="tanh", bias_initializer="normal"))),
     Case(nn.RNN(5, return_sequences=True, bias_initializer="normal")),
     Case(nn.RNNCell(5), STEP),
     Case(nn.Reduce("min")),
@@ -137,7 +138,9 @@ def test_half_precision_stays_half_and_close_under_strict_promotion(case, dtype)
 
         def loss(params, inputs):
             outputs, _ = case.layer.apply(params, model.state, *inputs, ctx=ctx)
-            wanted = "float32" if isinstance(case.layer, nn.Standardize) else precision
+            wanted = (
+                "float32" if isinstance(case.layer, nn.Quantized | nn.Standardize) else precision
+            )
             assert {y.dtype.name for y in jax.tree.leaves(outputs)} == {wanted}
             return total(outputs), outputs
 

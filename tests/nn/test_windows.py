@@ -55,7 +55,7 @@ def pairs(lengths, positions, size, stride, dilation, before):
         (nn.ConvTranspose(2, 1, stride=3, padding="same"), (2, 3), (6,), 0),
     ],
 )
-def test_convolutions_and_their_gradients(layer, shape, positions, before):
+def test_convolutions_and_their_gradients(layer, shape, positions, before, kernels):
     x = normal(2, *shape).astype(np.float64)
     params, y, grads = run(layer, x.astype(np.float32))
     w, g = params["weight"].astype(np.float64), normal(*y.shape).astype(np.float64)

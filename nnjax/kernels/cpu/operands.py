@@ -27,6 +27,7 @@ class Product(enum.IntEnum):
     BLOCKS_HALF_SCALES = enum.auto()
     SUMS = enum.auto()
     REQUANTIZED = enum.auto()
+    GATHERED = enum.auto()
 
 
 _STORAGES = (
@@ -79,13 +80,20 @@ def call(
     quant: jax.Array | None = None,
     low: float | None = None,
     high: float | None = None,
+    gather: tuple[jax.Array, jax.Array] | None = None,
 ) -> jax.Array:
+    """`gather` gives the offsets in `x` of each row, and of each input within a row."""
     (inputs, units), parts = weight.shape, stored(weight)
     assert parts is not None
     shape = (*x.shape[:-1], inputs if product == Product.TRANSPOSED else units)
+    if gather:
+        shape, parts = (
+            (len(gather[0]), units),
+            parts._replace(indices=gather[0], segments=gather[1]),
+        )
     arrays = [np.zeros(0, np.uint8) if a is None else a for a in (x, *parts[1:], bias, quant)]
     settings = {
-        "rows": np.int64(math.prod(x.shape[:-1])),
+        "rows": np.int64(math.prod(shape[:-1])),
         "inputs": np.int64(inputs),
         "units": np.int64(units),
         "product": np.int32(product),

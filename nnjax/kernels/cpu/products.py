@@ -30,8 +30,10 @@ def takes(x: jax.Array, weight: Weight, transposed: bool = False) -> bool:
     """Whether a native kernel is there for this product, and faster than XLA."""
     if x.dtype == jnp.float64 or 0 in (*x.shape, *weight.shape):
         return False
-    if not has_kernel(weight, transposed) or not _is_faster(x, weight):
-        return False
+    return has_kernel(weight, transposed) and _is_faster(x, weight) and is_native()
+
+
+def is_native() -> bool:
     if not library.instruction_sets() and not library.asked_for():
         _warn_once()
     return library.chosen() != "xla"

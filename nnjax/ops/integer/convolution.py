@@ -1,6 +1,5 @@
 """Convolutions with integer weights of shape (*window, in, out). A depthwise one has `in` = 1."""
 
-import dataclasses
 import functools
 import math
 from collections.abc import Callable
@@ -16,6 +15,7 @@ from nnjax.formats.affine import Affine
 from nnjax.formats.encoded import format_of
 from nnjax.formats.exact import multiply
 from nnjax.formats.hybrid import Hybrid
+from nnjax.formats.matrices import as_matrix
 from nnjax.formats.operators import Kernel
 from nnjax.formats.requantize import Rule
 from nnjax.formats.targets import Target
@@ -135,7 +135,7 @@ def _dense(
     rule: Rule,
 ) -> jax.Array:
     rows = _patches(*_padded(x, window, quantized.Quant(*quant).input_zero))
-    return product(rows, _as_matrix(weight), bias, quant, rule=rule)
+    return product(rows, as_matrix(weight), bias, quant, rule=rule)
 
 
 def _depthwise(
@@ -172,7 +172,7 @@ def _hybrid(
     if depthwise:
         total = _depthwise_sums(codes, weight, window)
     else:
-        total = _sums(_patches(codes, window), _as_matrix(weight))
+        total = _sums(_patches(codes, window), as_matrix(weight))
     total -= zero_point * lax.broadcast_to_rank(weight.unit_sums(), x.ndim)
     step = multiply(scale, lax.broadcast_to_rank(weight.scale, x.ndim))
     return multiply(total.astype(jnp.float32), step)
@@ -200,12 +200,6 @@ def _patches(x: jax.Array, window: Window) -> jax.Array:
 
     # Only a branch keeps XLA's CPU backend from computing `x` anew for each cell that reads it.
     return lax.cond(lax.optimization_barrier(True), gathered, lambda x: 0 * gathered(x), x)
-
-
-def _as_matrix(weight: Affine) -> Affine:
-    """The codes already lie unit by unit, in the order of a patch."""
-    form = weight.form._replace(dims=(weight.form.width, weight.form.units), output_axis=1)
-    return dataclasses.replace(weight, form=form)
 
 
 def _sums_on_cpu(codes: jax.Array, weight: Affine) -> jax.Array:

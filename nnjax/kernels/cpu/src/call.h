@@ -14,6 +14,7 @@ enum class Product : int32_t {
   kBlocksHalfScales,  // likewise, their scales having only float16's range
   kSums,              // int8 rows to int32 sums
   kRequantized,       // 8-bit rows to 8-bit outputs
+  kGathered,          // float rows that lie scattered in x: see gathered.h
 };
 
 enum class Storage : int32_t {
@@ -61,7 +62,9 @@ struct Call : Settings {
 
   bool is(Product which) const { return product == static_cast<int32_t>(which); }
   Storage stored_as() const { return static_cast<Storage>(storage); }
-  bool multiplies_codes() const { return !is(Product::kFloat) && !is(Product::kTransposed); }
+  bool multiplies_codes() const {
+    return !is(Product::kFloat) && !is(Product::kTransposed) && !is(Product::kGathered);
+  }
   bool in_panels() const { return stored_as() >= Storage::kShuffled; }
 
   // Whether strips of 64 would leave much of a tile empty, where strips of 32 would not.

@@ -8,6 +8,7 @@
 #include "rows.h"
 #include "quantized.h"
 #include "sparse.h"
+#include "gathered.h"
 
 template <class Values>
 void either_way(const Call& call, const Workers& workers) {
@@ -17,6 +18,7 @@ void either_way(const Call& call, const Workers& workers) {
 
 // Float rows by the weight's values.
 inline void value_products(const Call& call, const Workers& workers) {
+  if (call.is(Product::kGathered)) return gathered_product(call, workers);
   switch (call.stored_as()) {
     case Storage::kFloat32:
     case Storage::kShuffled:

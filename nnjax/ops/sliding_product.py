@@ -1,0 +1,113 @@
+"""A float convolution in one group: a pure forward and a hand-written backward.
+
+Inside a loop, XLA's CPU backend runs the convolutions that autodiff writes some forty times slower
+than a forward one. Both gradients here are forward convolutions or matrix products.
+"""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from nnjax.formats.encoded import widened
+from nnjax.kernels import sliding
+from nnjax.kernels.cpu import sliding as cpu
+from nnjax.ops.activations import Clamp
+from nnjax.ops.rowwise import rowwise
+from nnjax.ops.windows import Window
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    window: Window
+    clamp: Clamp | None = None
+
+    @property
+    def example_axes(self) -> int:
+        return len(self.window.size) + 1
+
+
+def _padded(x: jax.Array, window: Window) -> jax.Array:
+    """With all leading axes as one."""
+    x = x.reshape(-1, *x.shape[-len(window.size) - 1 :])
+    edges = [(0, 0, 0), *((*pad, 0) for pad in window.padding), (0, 0, 0)]
+    return lax.pad(x, jnp.zeros((), x.dtype), edges)
+
+
+def _forward(
+    x: jax.Array, kernel: jax.Array, bias: jax.Array, settings: Settings, native: bool = False
+) -> jax.Array:
+    window, clamp = settings.window, settings.clamp
+    operands = _padded(x, window), kernel, window.stride, window.dilation
+    if native and cpu.takes(*operands[:2]):
+        y = cpu.forward(*operands, bias, *(dataclasses.astuple(clamp) if clamp else ()))
+    else:
+        y = sliding.forward(*operands)
+        y += lax.broadcast_to_rank(bias.astype(y.dtype), y.ndim)
+        y = clamp(y) if clamp else y
+    return y.reshape(*x.shape[: -settings.example_axes], *y.shape[1:]).astype(x.dtype)
+
+
+def _kernel_gradient(x: jax.Array, g: jax.Array, window: Window, native: bool = False) -> jax.Array:
+    x = _padded(x, window)
+    g = g.reshape(len(x), *g.shape[1 - x.ndim :])
+    kernels = cpu if native and cpu.takes(x, g) else sliding
+    return kernels.kernel_gradient(x, g, window.size, window.stride, window.dilation)
+
+
+def _input_gradient(g: jax.Array, kernel: jax.Array, window: Window, shape: Any) -> jax.Array:
+    """The convolution of `g`, spread out by the stride, with the flipped kernel."""
+    rank = len(window.size)
+    gaps = [(0, 0, step - 1) for step in window.stride]
+    g = lax.pad(g, jnp.zeros((), g.dtype), [(0, 0, 0)] * (g.ndim - rank - 1) + [*gaps, (0, 0, 0)])
+    axes = zip(
+        window.spans, window.padding, shape[-rank - 1 : -1], g.shape[-rank - 1 : -1], strict=True
+    )
+    padding = tuple((span - 1 - before, n + before - m) for span, (before, _), n, m in axes)
+    flipped = jnp.flip(kernel, range(rank)).swapaxes(-1, -2)
+    settings = Settings(window._replace(stride=(1,) * rank, padding=padding))
+    return sliding_product(g, flipped, jnp.zeros(shape[-1]), settings=settings)
+
+
+def _saving(x: jax.Array, kernel: jax.Array, bias: jax.Array, settings: Settings) -> Any:
+    y = _value(x, kernel, bias, settings=settings)
+    return y, (x, kernel, bias, settings.clamp and settings.clamp.residual(y))
+
+
+def _backward(settings: Settings, saved: Any, g: jax.Array) -> Any:
+    """Under jit, what no caller asks for is neither computed nor kept."""
+    x, kernel, bias, slope = saved
+    g = settings.clamp.backward(slope, g) if settings.clamp else g
+    return (
+        _input_gradient(g, kernel, settings.window, x.shape),
+        _gradient_value(x, g, window=settings.window).astype(kernel.dtype),
+        widened(g).sum(tuple(range(g.ndim - 1))).astype(bias.dtype),
+    )
+
+
+def _example_axes(settings: Settings) -> int:
+    return settings.example_axes
+
+
+_native = functools.partial(_forward, native=True)
+_value = rowwise("convolution_value", _forward, on_cpu=_native, row_axes=_example_axes)
+_gradient_value = rowwise(
+    "convolution_kernel_gradient",
+    _kernel_gradient,
+    on_cpu=functools.partial(_kernel_gradient, native=True),
+    row_axes=None,
+)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(3,))
+def _differentiable(x: Any, kernel: Any, bias: Any, settings: Settings) -> jax.Array:
+    return _value(x, kernel, bias, settings=settings)
+
+
+_differentiable.defvjp(_saving, _backward)
+sliding_product = rowwise(
+    "convolution", _forward, _differentiable, on_cpu=_native, row_axes=_example_axes
+)
