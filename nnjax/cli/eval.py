@@ -10,6 +10,7 @@ from nnjax.cli.options import (
     Inputs,
     Lengths,
     ModelPath,
+    Target,
     Weights,
     print_result,
     selection,
@@ -35,6 +36,7 @@ def command(
             "by commas. Default: as in training."
         ),
     ] = None,
+    target: Target = None,
     weights: Weights = None,
     as_json: AsJson = False,
 ) -> None:
@@ -51,6 +53,7 @@ def command(
         chosen = named_loss(loss.split(",") if loss else remembered_loss)
         source = source_for(model, data, selection(inputs, label, lengths, data), model.task)
         dataset, _ = source.labelled(model, chosen if isinstance(chosen, str) else None)
-        result = evaluate(model, dataset, loss=chosen, batch_size=fixed_batch(model) or 256)
+        batch_size = fixed_batch(model) or 256
+        result = evaluate(model, dataset, loss=chosen, batch_size=batch_size, target=target)
     arrays = {"inputs": ",".join(source.task.inputs)} if source.task.inputs else {}
     print_result({**result, **arrays}, as_json)

@@ -37,6 +37,10 @@ Inputs = Annotated[
 Lengths = Annotated[
     str | None, typer.Option(help="The array or file of sequence lengths. Default: as in training.")
 ]
+Target = Annotated[
+    str | None,
+    typer.Option(help="Compute as this runtime does: tflm, litert, litert_reference or onert."),
+]
 
 
 def selection(

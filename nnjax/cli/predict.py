@@ -10,6 +10,7 @@ from nnjax.cli.options import (
     Inputs,
     Lengths,
     ModelPath,
+    Target,
     Weights,
     print_result,
     selection,
@@ -32,6 +33,7 @@ def command(
     ],
     inputs: Inputs = None,
     lengths: Lengths = None,
+    target: Target = None,
     weights: Weights = None,
     as_json: AsJson = False,
 ) -> None:
@@ -45,5 +47,5 @@ def command(
         model, _ = open_run(model_path, weights)
         warn_if_untrained(model_path, weights)
         source = source_for(model, data, selection(inputs, None, lengths, data), model.task)
-        rows = write_predictions(model, source, out, fixed_batch(model))
+        rows = write_predictions(model, source, out, fixed_batch(model), target)
     print_result({"rows": rows, "out": str(out)}, as_json)

@@ -54,11 +54,11 @@ def job_from(start: Layer | Model, config: Config) -> Job:
     train = config.data.train
     if names_function(train.path):
         _require_no_selection(config.data)
-        data = _from_function(train.path)
+        data = from_function(train.path)
         model = _model(start, _first_inputs(data, train.path), config)
     else:
         source = source_for(
-            start, Path(train.path), _training_selection(config.data), remembered, config.data.shape
+            start, Path(train.path), training_selection(config.data), remembered, config.data.shape
         )
         model = _model(start, source.inputs, config)
         data, task = source.labelled(model, loss_name)
@@ -80,7 +80,7 @@ def _validation(data: Data, model: Model, loss: str | None) -> Any:
     if not isinstance(file, File):
         return file
     if names_function(file.path):
-        return _from_function(file.path)
+        return from_function(file.path)
     selection = Selection(tuple(file.inputs or ()), tuple(file.label or ()), file.lengths)
     source = source_for(model, Path(file.path), selection, model.task)
     if file.path == data.train.path and source.task.inputs and not file.inputs:
@@ -156,7 +156,7 @@ def _model(start: Layer | Model, inputs: tuple[Any, ...], config: Config) -> Mod
         )
 
 
-def _training_selection(data: Data) -> Selection:
+def training_selection(data: Data) -> Selection:
     train = data.train
     if data.columns and (data.inputs or train.inputs or not is_table(Path(train.path))):
         raise NnjaxError(
@@ -193,7 +193,7 @@ class _Restarting:
             yield from batches
 
 
-def _from_function(reference: str) -> Any:
+def from_function(reference: str) -> Any:
     function = named_function(reference)
     data = function()
     if isinstance(data, tuple):

@@ -1,6 +1,7 @@
 """A model's outputs as a .npy, .npz or .csv file."""
 
 import csv
+import dataclasses
 import io
 import re
 from collections.abc import Sequence
@@ -14,22 +15,32 @@ from nnjax.atomic import write_atomically
 from nnjax.data.source import Source
 from nnjax.data.table_source import TableSource
 from nnjax.errors import NnjaxError, located, require_choice
+from nnjax.formats.targets import find_target
 from nnjax.nn.model import Model, output_masks
+from nnjax.nn.structure import rewritten
 from nnjax.ops.masks import common_mask, covers
 
 _BATCH_SIZE = 256
 
 
 def write_predictions(
-    model: Model, source: Source, path: Path, batch_size: int | None = None
+    model: Model,
+    source: Source,
+    path: Path,
+    batch_size: int | None = None,
+    target: str | None = None,
 ) -> int:
     """Run the model on every example, write the file, and give the number of examples."""
     with located(path):
         require_choice("kind of output file", path.suffix.lower(), [".npy", ".npz", ".csv"])
         if path.exists() and path.samefile(source.path):
             raise NnjaxError("this is the input file. Give the predictions a name of their own.")
+    find_target(target)
+    if path.suffix.lower() == ".csv":  # probabilities come from values, and never from codes
+        network = rewritten(model.network, lambda _, layer: layer._for_loss())
+        model = dataclasses.replace(model, network=network)
     with located(source.path):
-        outputs = _outputs(model, source, batch_size or _BATCH_SIZE)
+        outputs = _outputs(model, source, batch_size or _BATCH_SIZE, target)
     content = io.BytesIO()
     if path.suffix.lower() == ".npz":
         np.savez(content, **{f"output_{i}": output for i, output in enumerate(outputs)})  # type: ignore[arg-type]
@@ -44,12 +55,12 @@ def write_predictions(
     return len(outputs[0])
 
 
-def _outputs(model: Model, source: Source, batch_size: int) -> list[np.ndarray]:
+def _outputs(model: Model, source: Source, batch_size: int, target: str | None) -> list[np.ndarray]:
     def of_batch(start: int) -> list[np.ndarray]:
         inputs, mask = jax.tree.map(
             lambda x: x[start : start + batch_size], (source.inputs, source.mask)
         )
-        return jax.device_get(jax.tree.leaves(model(*inputs, mask=mask)))
+        return jax.device_get(jax.tree.leaves(model(*inputs, mask=mask, target=target)))
 
     batches = map(of_batch, range(0, len(source.inputs[0]), batch_size))
     return [_by_row(np.concatenate(parts), model, source) for parts in zip(*batches, strict=True)]

@@ -1,5 +1,6 @@
 """Loss and accuracy over a data set."""
 
+import dataclasses
 import functools
 from collections.abc import Sequence
 from typing import Any
@@ -11,6 +12,7 @@ from nnjax.data.blocks import Block
 from nnjax.data.dataset import Batch
 from nnjax.data.feeds import Feed, feed_of
 from nnjax.errors import NnjaxError, NonFiniteError, require_integer
+from nnjax.formats.targets import find_target
 from nnjax.nn.layer import Params, State
 from nnjax.nn.model import Model, require_model
 from nnjax.train import totals
@@ -26,6 +28,7 @@ def evaluate(
     loss: LossLike | None = None,
     loss_weights: Sequence[float] | None = None,
     batch_size: int = 256,
+    target: str | None = None,
 ) -> dict[str, float]:
     """Score a model, without dropout or a regulariser.
 
@@ -35,6 +38,7 @@ def evaluate(
         loss: As in `fit`. The default is the built-in loss that the model was trained with.
         loss_weights: Likewise.
         batch_size: How many rows of arrays to take at a time.
+        target: A device runtime to compute as, as in `model(x, target=...)`.
 
     Returns:
         `loss`; `accuracy` from 0 to 1, where there are classes; the `count` of items scored; and
@@ -47,7 +51,8 @@ def evaluate(
     require_integer("batch_size", batch_size)
     if loss_weights is None and remembered(loss) == model.task.loss:
         loss_weights = model.task.loss_weights or None
-    objective = Objective.of(model, loss, loss_weights)
+    find_target(target)
+    objective = dataclasses.replace(Objective.of(model, loss, loss_weights), target=target)
     check = functools.partial(check_dataset, objective, model)
     feed = feed_of(data, "data", batch_size, None, check=check, may_fill=objective.ignores_filler)
     return score(objective, model, feed)

@@ -68,6 +68,7 @@ class Objective:
     terms: tuple[Term, ...]
     precision: str
     outputs: int | None = None
+    target: str | None = None
 
     @classmethod
     def of(cls, model: Model, loss: LossLike, weights: Sequence[float] | None = None) -> Self:
@@ -94,7 +95,8 @@ class Objective:
             training=key is not None,
             mask=batch.mask,
             rows=batch.rows,
-            precision=self.precision,
+            precision="float32" if self.target else self.precision,
+            target=self.target,
         )
         outputs, state = forward(self.network, params, state, batch.inputs, ctx)
         parts = [_measured(*part, batch) for part in self.compared(outputs, batch)]

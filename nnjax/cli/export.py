@@ -1,0 +1,181 @@
+"""`nnjax export`."""
+
+import sys
+import warnings
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from nnjax.cli.options import (
+    AsJson,
+    Inputs,
+    Lengths,
+    ModelPath,
+    Weights,
+    print_result,
+    selection,
+    stdout_kept_for_json,
+    warn_if_untrained,
+)
+from nnjax.errors import NnjaxError, located, require_choice
+
+if TYPE_CHECKING:
+    from nnjax.nn.model import Model
+
+_MOST_COMPARED = 1024
+
+
+def command(
+    model_path: ModelPath,
+    out: Annotated[
+        Path,
+        typer.Argument(metavar="OUT", help="A .tflite, .circle, .h, .gguf, .safetensors or .bin."),
+    ],
+    formats: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--format",
+            metavar="F",
+            help="Such as int8, int4, int16, float16, hybrid_int8 or q4_0. Repeat it as "
+            "PATTERN=F for some layers. Default: as the model is.",
+        ),
+    ] = None,
+    calibration: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="DATA", help="Typical inputs. Default: for a run folder, its training data."
+        ),
+    ] = None,
+    method: Annotated[
+        str, typer.Option(help="How ranges are chosen: min_max, percentile or least_error.")
+    ] = "min_max",
+    target: Annotated[
+        str | None,
+        typer.Option(
+            help="tflm, litert, litert_reference or onert. Default: litert for a .tflite, onert "
+            "for a .circle, tflm for a .h."
+        ),
+    ] = None,
+    io: Annotated[
+        str | None,
+        typer.Option(metavar="float|integer", help="Whether the file takes and gives codes."),
+    ] = None,
+    verify: Annotated[
+        bool, typer.Option("--verify", help="Run the real runtime, and fail on any mismatch.")
+    ] = False,
+    inputs: Inputs = None,
+    lengths: Lengths = None,
+    weights: Weights = None,
+    as_json: AsJson = False,
+) -> None:
+    """Quantise a model if asked, and write it for a device."""
+    from nnjax.compress.calibration import METHODS
+    from nnjax.compress.report import report
+    from nnjax.config.run_folder import open_run
+    from nnjax.config.samples import at_most, file_samples
+    from nnjax.interop.tflite.exporter.files import USUAL_TARGETS, target_for
+
+    require_choice("method", method, METHODS)
+    _require_fitting(out, model_path, calibration, is_used=bool(formats) or verify)
+    with stdout_kept_for_json(as_json):
+        original, _ = open_run(model_path, weights)
+        warn_if_untrained(model_path, weights)
+        if out.suffix.lower() in USUAL_TARGETS:
+            with located(out):
+                target = target_for(original, out.suffix.lower(), target)
+        model, samples = original, None
+        if calibration:
+            chosen = selection(inputs, None, lengths, calibration)
+            samples = file_samples(model, calibration, chosen)
+        if formats:
+            model, samples = _quantized(model, _table(formats), samples, model_path, method, target)
+        samples = samples and at_most(samples, _MOST_COMPARED)
+        layers = report(model, original, None if model is original else samples)
+        result = _written(model, out, target, io, verify and (samples or True))
+    if as_json:
+        result["layers"] = layers.rows
+    else:
+        print(layers, end="\n\n")
+    print_result(result, as_json)
+    if result.get("mismatches"):
+        raise typer.Exit(1)
+
+
+def _require_fitting(out: Path, model_path: Path, calibration: Path | None, is_used: bool) -> None:
+    from nnjax.files import MODEL_FILE
+
+    source = model_path / MODEL_FILE if model_path.is_dir() else model_path
+    if out.exists() and source.exists() and out.samefile(source):
+        raise NnjaxError(f"{out}: this is the model itself. Give the export a name of its own.")
+    if calibration and not is_used:
+        raise NnjaxError("--calibration has no use here. Add --format int8, or --verify.")
+
+
+def _table(formats: list[str]) -> dict[str, str]:
+    table = {pattern or "*": format for pattern, _, format in (f.rpartition("=") for f in formats)}
+    if len(table) < len(formats):
+        raise NnjaxError("--format is given twice for the same layers. Write PATTERN=F for some.")
+    return table
+
+
+def _quantized(
+    model: "Model", table: dict[str, str], samples: Any, folder: Path, method: str, target: Any
+) -> tuple["Model", Any]:
+    """The model, and the samples that it was calibrated on."""
+    from nnjax.compress.plan import CODES
+    from nnjax.compress.quantize import quantize
+    from nnjax.config.samples import training_samples
+
+    format = table["*"] if list(table) == ["*"] else table
+    if _integer_formats(model) == [format]:
+        return model, samples
+    if samples is None and CODES.keys() & table.values():
+        samples = training_samples(model, folder)
+        if samples is None and "int16" not in table.values():
+            warnings.warn(
+                "without --calibration only the weights become integers, and the layers still "
+                "compute in floats.",
+                stacklevel=2,
+            )
+    return quantize(model, format, calibration=samples, method=method, target=target), samples
+
+
+def _integer_formats(model: "Model") -> list[str]:
+    """Those in which a model, such as one trained through quantisation, already computes."""
+    from nnjax.formats.encoded import format_of
+    from nnjax.nn import Quantized
+    from nnjax.nn.structure import single_layers, subtree, undistributed
+
+    found = set()
+    for path, outer in single_layers(model.network):
+        layer, weight = undistributed(outer), subtree(model.params, path).get("weight")
+        if isinstance(layer, Quantized) and weight is not None:
+            found.add("int16" if layer.dtype == "int16" else format_of(weight))
+    return list(found)
+
+
+def _written(
+    model: "Model", out: Path, target: str | None, io: str | None, verify: Any
+) -> dict[str, Any]:
+    """What there is to report. After a mismatch no file is written."""
+    from nnjax.atomic import write_atomically
+    from nnjax.files import export
+    from nnjax.interop.tflite.exporter.files import USUAL_TARGETS, for_device, with_io
+    from nnjax.interop.tflite.exporter.verifying import MismatchError
+
+    if out.suffix.lower() not in USUAL_TARGETS:
+        export(with_io(model, io), out, verify=verify)
+        return {"out": str(out), "bytes": out.stat().st_size}
+    try:
+        with located(out):
+            file = for_device(model, out, target, io, verify)
+    except MismatchError as error:
+        print(f"error: {error}", file=sys.stderr)
+        return {"target": target, "mismatches": error.count}
+    write_atomically(out, file.content)
+    result = {"out": str(out), "target": target, "bytes": len(file.content)}
+    if file.model_bytes != len(file.content):
+        result["model_bytes"] = file.model_bytes
+    verdict = {"examples": file.verified, "tolerance": file.tolerance, "mismatches": 0}
+    return result | verdict if verify else result

@@ -1,0 +1,70 @@
+"""Inputs to calibrate and verify on: those of a file, or those that a run was trained on."""
+
+import itertools
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from nnjax.compress.calibration import Samples
+from nnjax.config.job import from_function, training_selection
+from nnjax.config.python import names_function
+from nnjax.config.reading import read_config
+from nnjax.config.run_folder import CONFIG_FILE
+from nnjax.config.sources import source_for
+from nnjax.data.dataset import Dataset, as_batch
+from nnjax.data.source import Selection
+from nnjax.errors import NnjaxError
+from nnjax.nn.model import Model
+
+_MOST_EXAMPLES, _MOST_BATCHES = 4096, 32
+
+
+def file_samples(model: Model, path: Path, selection: Selection) -> Samples:
+    source = source_for(model, path, selection, model.task)
+    return Samples.of(source.inputs, source.mask, model, str(path))
+
+
+def training_samples(model: Model, folder: Path) -> Samples | None:
+    """Without the rows that were held out. None, unless `folder` is a run's."""
+    if not (folder / CONFIG_FILE).is_file():
+        return None
+    config = read_config(folder / CONFIG_FILE)
+    train, held_out = config.data.train.path, config.data.validation
+    try:
+        if names_function(train):
+            data = from_function(train)
+        else:
+            own = file_samples(model, Path(train), training_selection(config.data))
+            data = Dataset.of((own.inputs, np.zeros(_count(own)), own.mask), train)
+    except NnjaxError as error:
+        raise NnjaxError(
+            f"the run's training data cannot be read to calibrate on. Pass --calibration. ({error})"
+        ) from None
+    if not isinstance(data, Dataset):
+        data = _first_batches(data, train)
+    elif isinstance(held_out, float):
+        data, _ = data.split(held_out, seed=config.seed, shuffle=config.data.shuffle)
+    return at_most(Samples.of(data, None, model, train), _MOST_EXAMPLES)
+
+
+def at_most(samples: Samples, count: int) -> Samples:
+    """A seeded random choice, since files are often sorted."""
+    rows = np.sort(np.random.default_rng(0).permutation(_count(samples))[:count])
+    return Samples(*jax.tree.map(lambda x: np.asarray(x)[rows], (samples.inputs, samples.mask)))
+
+
+def _count(samples: Samples) -> int:
+    return len(jax.tree.leaves(samples.inputs)[0])
+
+
+def _first_batches(batches: Any, name: str) -> Dataset:
+    """Those shaped like the first, since sequences may differ in length."""
+
+    def shapes(batch: Any) -> list[tuple[int, ...]]:
+        return [x.shape[1:] for x in jax.tree.leaves(batch)]
+
+    taken = [as_batch(batch) for batch in itertools.islice(batches, _MOST_BATCHES)]
+    alike = [batch for batch in taken if shapes(batch) == shapes(taken[0])]
+    return Dataset.of(jax.tree.map(lambda *parts: np.concatenate(parts), *alike), name)
