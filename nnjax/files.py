@@ -1,5 +1,6 @@
 """Loading and exporting. The suffix picks the kind of file."""
 
+import importlib
 import os
 from collections.abc import Callable
 from pathlib import Path
@@ -14,17 +15,37 @@ from nnjax.nn.model_file import read_safetensors, to_safetensors
 
 MODEL_FILE = "model.safetensors"
 
-_READERS: dict[str, Callable[[Path], Model]] = {".safetensors": read_safetensors, ".ini": read_ini}
-_WRITERS = {".safetensors": to_safetensors, ".bin": to_bin}
+
+def _on_demand(module: str, function: str) -> Callable[..., Any]:
+    """The packages behind these files take long to import, and most runs need none."""
+
+    def call(*arguments: Any) -> Any:
+        return getattr(importlib.import_module(f"nnjax.interop.{module}"), function)(*arguments)
+
+    return call
+
+
+_READERS: dict[str, Callable[[Path], Model]] = {
+    ".safetensors": read_safetensors,
+    **dict.fromkeys([".tflite", ".circle"], _on_demand("tflite.importer.model", "read_tflite")),
+    ".gguf": _on_demand("gguf", "read_gguf"),
+    ".ini": read_ini,
+}
+_WRITERS = {".safetensors": to_safetensors, ".gguf": _on_demand("gguf", "to_gguf"), ".bin": to_bin}
 
 
 def load(path: str | os.PathLike[str], *, weights: str | os.PathLike[str] | None = None) -> Model:
-    """Read a model from a .safetensors file, a run folder or NNTrainer's .ini. No code is run.
+    """Read a run folder, or a .safetensors, .tflite, .circle, .gguf or .ini. No code is run.
 
     Args:
         path: The file or folder.
-        weights: The .bin of an .ini. Without one, its initialisers give the weights.
+        weights: A .gguf, whose tensors replace the model's weights by name; or the .bin of an
+            .ini. Without either, an .ini's initialisers give the weights.
     """
+    if weights is not None and Path(weights).suffix.lower() == ".gguf":
+        model = load(path)
+        with located(weights):
+            return _on_demand("gguf", "with_gguf_weights")(model, Path(weights))
     file = Path(path) / MODEL_FILE if Path(path).is_dir() else Path(path)
     with located(file):
         if not file.is_file():

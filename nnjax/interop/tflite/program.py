@@ -43,6 +43,7 @@ class Tensor:
         data: In the tensor's shape; flat if it is sparse, and flat bytes if it is packed.
         scales: One, or one for each position along `quantized_axis`.
         zero_points: Like `scales`. None stands for zeros.
+        open_axes: Those whose size in `shape` is only a stand-in. onert runs no file with any.
     """
 
     name: str
@@ -54,6 +55,7 @@ class Tensor:
     quantized_axis: int = 0
     sparsity: Sparsity | None = None
     is_variable: bool = False
+    open_axes: tuple[int, ...] = ()
 
     @property
     def size(self) -> int:

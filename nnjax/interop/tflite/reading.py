@@ -101,7 +101,11 @@ def _tensor(table: Any, buffers: Sequence[np.ndarray]) -> Tensor:
         stored = _entry("buffer", buffers, table.Buffer())
         data = _data(stored, shape, type, sparsity is not None) if stored.size else None
         quantization = _quantization(table.Quantization(), shape)
-        return Tensor(name, shape, type, data, *quantization, sparsity, bool(table.IsVariable()))
+        signature = _integers(table, "ShapeSignature", _MOST_AXES)
+        open_axes = tuple(axis for axis, size in enumerate(signature) if size < 0)
+        return Tensor(
+            name, shape, type, data, *quantization, sparsity, table.IsVariable(), open_axes
+        )
 
 
 def _data(stored: np.ndarray, shape: tuple[int, ...], type: str, is_sparse: bool) -> np.ndarray:

@@ -23,7 +23,7 @@ _FREE_VALUES, _VALUES_PER_KEPT = 2**22, 1000
 
 def declared(format: str, units: int, rows: Compressed) -> Sparsity:
     block = _BLOCKS[format]
-    levels = (units // block.get(0, 1), rows, *block.values())
+    levels: tuple[int | Compressed, ...] = (units // block.get(0, 1), rows, *block.values())
     return Sparsity(tuple(range(len(levels))), tuple(block), levels)
 
 
@@ -47,7 +47,7 @@ def expanded(tensor: Tensor) -> np.ndarray:
     places = np.zeros(1, np.int64)  # flat, within the levels so far
     for axis, level in zip(order, levels, strict=True):
         if isinstance(level, Compressed):
-            counts = np.diff(level.segments.astype(np.int64))
+            counts: np.ndarray = np.diff(level.segments.astype(np.int64))
             fit = len(counts) == len(places) and counts.sum() == len(level.indices)
             within = (level.indices >= 0) & (level.indices < np.int64(sizes[axis]))
             if not (fit and level.segments[0] == 0 and (counts >= 0).all() and within.all()):

@@ -117,7 +117,8 @@ def stored_values(tensor: Tensor) -> np.ndarray:
             "here. Convert the model to float32 or int8."
         )
     values = sparsity.expanded(tensor) if tensor.sparsity else tensor.data
-    assert values is not None
+    if values is None:  # the shape of a scalar, for one
+        return np.empty(tensor.shape, np.int32)
     if tensor.type in FLOAT_TYPES and not np.isfinite(values).all():
         raise NnjaxError("it holds NaN or an infinity. Copy or export the file again.")
     return _unpacked(values, tensor.shape) if tensor.type == "int4" else values

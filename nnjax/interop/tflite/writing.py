@@ -104,10 +104,12 @@ def _numbered(items: Iterable[Any]) -> dict[Any, int]:
 
 
 def _tensor(file: _File, tensor: Tensor, name: str, buffer: int) -> int:
+    signature = [-1 if axis in tensor.open_axes else n for axis, n in enumerate(tensor.shape)]
     return file.table(
         "Tensor",
         name=file.string(name),
         shape=file.vector(tensor.shape),
+        shape_signature=file.vector(signature) if tensor.open_axes else None,
         buffer=buffer,
         quantization=None if tensor.scales is None else _quantization(file, tensor),
         sparsity=tensor.sparsity and _sparsity(file, tensor.sparsity),

@@ -1,0 +1,1 @@
+"""From a Program to a Model of nnjax's own layers."""

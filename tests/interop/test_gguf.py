@@ -1,0 +1,137 @@
+"""Writing and reading .gguf, against the `gguf` package's own reader, writer and quantisers."""
+
+import dataclasses
+import struct
+
+import gguf
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from gguf import GGMLQuantizationType as Type
+
+import nnjax
+from nnjax import nn
+from nnjax.formats.registry import in_storage
+from nnjax.nn.model import Task
+from tests.interop.damage import survey_damage
+from tests.support import assert_close, assert_identical, normal, weight_for
+
+TYPES = {
+    "float32": Type.F32,
+    "float16": Type.F16,
+    "bfloat16": Type.BF16,
+    "q4_0": Type.Q4_0,
+    "q8_0": Type.Q8_0,
+}
+
+
+def dense_model(format="float32"):
+    network = nn.Sequential(nn.Standardize(), nn.FullyConnected(16, name="head"))
+    weight = in_storage(jnp.asarray(weight_for(format, 32, 16)), format)
+    params = {"head": {"weight": weight, "bias": normal(16)}}
+    model = nnjax.Model.create(network, normal(1, 32))
+    return dataclasses.replace(model, params=params, task=Task("mse", label=("y",)))
+
+
+def written(model, folder):
+    nnjax.export(model, folder / "model.gguf")
+    return folder / "model.gguf"
+
+
+def foreign(folder, tensors):
+    writer = gguf.GGUFWriter(folder / "theirs.gguf", "mlp")
+    writer.add_array("mlp.sizes", [32, 16])
+    for name, (values, type) in tensors.items():
+        writer.add_tensor(name, gguf.quantize(values, type), raw_dtype=type)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return folder / "theirs.gguf"
+
+
+@pytest.fixture
+def saved(tmp_path):
+    nnjax.export(dense_model(), tmp_path / "model.safetensors")
+    return tmp_path / "model.safetensors"
+
+
+@pytest.mark.parametrize("format", TYPES)
+def test_a_weight_has_ggml_s_bytes(format, tmp_path):
+    tensors = gguf.GGUFReader(written(dense_model(format), tmp_path)).tensors
+    weight = next(tensor for tensor in tensors if tensor.name == "head.weight")
+    assert (weight.tensor_type, weight.shape.tolist()) == (TYPES[format], [32, 16])
+    rows = np.ascontiguousarray(weight_for(format, 32, 16).T)
+    assert weight.data.tobytes() == gguf.quantize(rows, TYPES[format]).tobytes()
+
+
+@pytest.mark.parametrize("format", [*TYPES, "int4", "uint8", "hybrid_int8", "sparse_1x4"])
+def test_the_same_model_returns(format, tmp_path):
+    model = dense_model(format)
+    assert_identical(nnjax.load(written(model, tmp_path)), model)
+
+
+def test_kernels_tables_and_state_return(tmp_path):
+    layers = nn.Embedding(5, 8), nn.Conv(2, (1, 2, 2)), nn.Conv(3, (2, 1, 1)), nn.BatchNorm()
+    model = nnjax.Model.create(nn.Sequential(*layers), np.zeros((1, 2, 2, 2), np.int32))
+    conv = model.params["conv"] | {"weight": nnjax.encode(model.params["conv"]["weight"], "q8_0")}
+    model = dataclasses.replace(model, params=model.params | {"conv": conv})
+    path = written(model, tmp_path)
+    assert_identical(nnjax.load(path), model)
+    shapes = {tensor.name: tensor.shape.tolist() for tensor in gguf.GGUFReader(path).tensors}
+    assert (shapes["embedding.weight"], shapes["conv_1.weight"]) == ([8, 5], [4, 3])
+
+
+@pytest.mark.parametrize("type", [*TYPES.values(), Type.Q5_1], ids=lambda type: type.name)
+def test_someone_else_s_weights_load_by_name(type, saved, tmp_path):
+    rows, bias, x = normal(16, 32), normal(16, seed=1), normal(3, 32)
+    path = foreign(tmp_path, {"head.weight": (rows, type), "head.bias": (bias, Type.F32)})
+    model = nnjax.load(saved, weights=path)
+    weight = model.params["head"]["weight"]
+    format = next((name for name, own in TYPES.items() if own == type), "float32")
+    assert getattr(weight, "format", None) == format or weight.dtype == format
+    expected = x @ gguf.dequantize(gguf.quantize(rows, type), type).T + bias
+    assert_close(model(x), expected, 1e-2 if format.startswith("q") else 1e-5)
+
+
+def test_nnjax_s_own_file_serves_as_weights(saved, tmp_path):
+    model = dense_model("int4")
+    assert_identical(nnjax.load(saved, weights=written(model, tmp_path)), model)
+
+
+def test_tensors_that_do_not_fit_are_listed_at_once(saved, tmp_path):
+    tensors = {"head.weight": (normal(32, 16), Type.F32), "tail.bias": (normal(3), Type.F32)}
+    with pytest.raises(nnjax.NnjaxError) as refusal:
+        nnjax.load(saved, weights=foreign(tmp_path, tensors))
+    assert (
+        "head.bias is missing, head.weight has shape (32, 16), not (16, 32), "
+        "tail.bias belongs to no layer"
+    ) in str(refusal.value)
+
+
+def test_someone_else_s_file_alone_says_how_to_use_it(tmp_path):
+    with pytest.raises(nnjax.NnjaxError, match=r'no network.*weights="theirs.gguf"'):
+        nnjax.load(foreign(tmp_path, {"bias": (normal(3), Type.F32)}))
+
+
+def test_an_endless_list_is_refused(tmp_path):
+    path = foreign(tmp_path, {"bias": (normal(3), Type.F32)})
+    content = bytearray(path.read_bytes())
+    struct.pack_into("<Q", content, content.index(b"mlp.sizes") + len("mlp.sizes") + 8, 2**60)
+    path.write_bytes(content)
+    with pytest.raises(nnjax.NnjaxError, match="lie beyond"):
+        nnjax.load(path)
+
+
+def test_every_cut_before_the_last_padding_is_noticed(tmp_path):
+    path = written(dense_model("q4_0"), tmp_path)
+    content = path.read_bytes()
+    for size in range(0, len(content) - 32, 37):
+        path.write_bytes(content[:size])
+        with pytest.raises(nnjax.NnjaxError, match=r"model\.gguf: damaged, cut short"):
+            nnjax.load(path)
+
+
+@pytest.mark.parametrize("rounds", [100, pytest.param(3000, marks=pytest.mark.accuracy)])
+def test_damage_gives_an_error_or_a_model(rounds, tmp_path):
+    assert survey_damage(written(dense_model("q4_0"), tmp_path), rounds) > rounds / 3
