@@ -9,7 +9,7 @@ import jax
 from nnjax import nn
 from nnjax.compress.survey import Change, Site, changed, current, survey
 from nnjax.errors import NnjaxError
-from nnjax.nn.grids import keeps_grid
+from nnjax.nn.grids import keeps_grid, passed_on
 from nnjax.nn.model import Example, Model
 from nnjax.nn.structure import Path, trace
 
@@ -38,7 +38,7 @@ def with_integer_io(model: Model) -> Model:
     def visit(place: Any, _: Any, inputs: tuple[Any, ...], masks: Any) -> Any:
         site = sites[place.path]
         if keeps_grid(site.layer, len(inputs)):
-            return inputs[0]
+            return passed_on(site.layer, inputs[0])
         for index in jax.tree.leaves(inputs):
             flag(site, takes_codes=True)
             types[index] = changes[site.place].layer.dtype  # type: ignore[attr-defined]

@@ -58,7 +58,7 @@ def prune(model: Model, sparsity: Sparsity, *, structure: str = "weights") -> Mo
             tuple(weights[name].layer.split("/")): _kept_units(weights[name].value, *how)
             for name, how in shares.items()
         }
-        for path, keep in keeps.items():
+        for path, keep in reversed(keeps.items()):
             model = without_units(model, path, keep)
         return model
 

@@ -23,7 +23,9 @@ def is_ini(path: Any) -> bool:
 def is_own_key(override: str) -> bool:
     """Whether `--set` names a key of nnjax's config, and not one of an .ini."""
     key = override.partition("=")[0].strip()
-    return key in ("seed", "model.weights") or key.startswith(("data.", "train."))
+    return key in ("seed", "model.weights") or key.startswith(
+        ("data.", "train.", "prune.", "quantize.")
+    )
 
 
 def changed_sections(path: Path, overrides: Sequence[str]) -> Sections:

@@ -64,7 +64,7 @@ def job_from(start: Layer | Model, config: Config) -> Job:
         data, task = source.labelled(model, loss_name)
         model = dataclasses.replace(model, task=task)
 
-    steps = _total_steps(config, data)
+    steps = total_steps(config, data)
     options = config.train.model_dump() | {
         "loss": loss,
         "optimizer": config.optimizer and build_optimizer(config.optimizer, steps),
@@ -209,7 +209,7 @@ def _first_inputs(data: Any, reference: str) -> tuple[Any, ...]:
         return as_batch(first).inputs
 
 
-def _total_steps(config: Config, data: Any) -> int | None:
+def total_steps(config: Config, data: Any) -> int | None:
     if not isinstance(data, Dataset):
         return len(data) * config.train.epochs if isinstance(data, Sized) else None
     fraction = config.data.validation if isinstance(config.data.validation, float) else 0

@@ -15,6 +15,7 @@ from nnjax.config.schema import Config, validated
 from nnjax.data.text import read_text
 from nnjax.errors import NnjaxError, located, require_choice
 
+CONFIG_FILE = "config.toml"  # in a run folder
 SUFFIXES = (".toml", ".yaml", ".yml", ".ini")
 
 

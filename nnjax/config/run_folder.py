@@ -9,11 +9,12 @@ from typing import Any
 import tomli_w
 
 from nnjax.atomic import write_atomically
+from nnjax.config.compression import Compressing
 from nnjax.config.ini_job import IniJob
 from nnjax.config.job import Job, build_job
 from nnjax.config.paths import without_folders
 from nnjax.config.python import named_function, names_function
-from nnjax.config.reading import read_config
+from nnjax.config.reading import CONFIG_FILE, read_config
 from nnjax.config.schema import Config
 from nnjax.errors import NnjaxError, listing, located
 from nnjax.files import MODEL_FILE, export, load
@@ -24,13 +25,14 @@ from nnjax.train.checkpoints import saved_steps
 from nnjax.train.fit import Run
 from nnjax.train.progress import Progress
 
-CONFIG_FILE, METRICS_FILE, CHECKPOINTS = "config.toml", "metrics.jsonl", "checkpoints"
+METRICS_FILE, CHECKPOINTS = "metrics.jsonl", "checkpoints"
 
 _MAY_CHANGE = ("train.epochs", "train.checkpoint_every")
 
 
-def job_of(config: Config) -> Job:
-    return build_job(config) if config.model.ini is None else IniJob.of(config)
+def job_of(config: Config) -> Job | Compressing:
+    job = build_job(config) if config.model.ini is None else IniJob.of(config)
+    return Compressing(job, config) if config.prune or config.quantize else job
 
 
 def train_into(

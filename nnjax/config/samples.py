@@ -10,8 +10,7 @@ import numpy as np
 from nnjax.compress.calibration import Samples
 from nnjax.config.job import from_function, training_selection
 from nnjax.config.python import names_function
-from nnjax.config.reading import read_config
-from nnjax.config.run_folder import CONFIG_FILE
+from nnjax.config.reading import CONFIG_FILE, read_config
 from nnjax.config.sources import source_for
 from nnjax.data.dataset import Dataset, as_batch
 from nnjax.data.source import Selection
@@ -42,11 +41,15 @@ def training_samples(model: Model, folder: Path) -> Samples | None:
         raise NnjaxError(
             f"the run's training data cannot be read to calibrate on. Pass --calibration. ({error})"
         ) from None
-    if not isinstance(data, Dataset):
-        data = _first_batches(data, train)
-    elif isinstance(held_out, float):
+    if isinstance(data, Dataset) and isinstance(held_out, float) and held_out:
         data, _ = data.split(held_out, seed=config.seed, shuffle=config.data.shuffle)
-    return at_most(Samples.of(data, None, model, train), _MOST_EXAMPLES)
+    return at_most(samples_of(data, model), _MOST_EXAMPLES)
+
+
+def samples_of(data: Any, model: Model) -> Samples:
+    """The inputs of a data set, or those of an iterable's first batches."""
+    data = data if isinstance(data, Dataset) else _first_batches(data, "training data")
+    return Samples.of(data, None, model, data.name)
 
 
 def at_most(samples: Samples, count: int) -> Samples:

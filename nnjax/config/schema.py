@@ -3,7 +3,7 @@
 import types
 import typing
 from collections.abc import Mapping
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import pydantic
 from pydantic import BeforeValidator, Field
@@ -29,6 +29,7 @@ def _as_text(value: Any) -> Any:
 Text = Annotated[str, BeforeValidator(_as_text)]
 Names = Annotated[list[str], BeforeValidator(_as_names)]
 Count = Annotated[int, Field(ge=1, lt=2**31)]
+Whole = Annotated[int, Field(ge=0, lt=2**31)]
 Rate = Annotated[float, Field(ge=0)]
 Share = Annotated[float, Field(ge=0, lt=1)]
 
@@ -74,7 +75,7 @@ class Network(Section):
 
 class Schedule(Section):
     type: str = "constant"
-    warmup_steps: Annotated[int, Field(ge=0, lt=2**31)] = 0
+    warmup_steps: Whole = 0
     steps: Count | None = None
     final_rate: Rate | None = None
     factor: Annotated[float, Field(gt=0)] | None = None
@@ -114,12 +115,33 @@ class Train(Section):
         return [self.loss] if isinstance(self.loss, str) else self.loss or []
 
 
+class Prune(Section):
+    sparsity: Any
+    structure: str = "weights"
+    when: Literal["before", "during", "after"] = "during"
+    begin: Whole = 0
+    end: Count | None = None
+
+
+class Quantize(Section):
+    format: Any
+    when: Literal["before", "after"] = "after"
+    calibration: Whole = 1024
+    method: str = "min_max"
+    scales: str | None = None
+    target: str | None = None
+    io: str = "float"
+    ranges: str = "moving"
+
+
 class Config(Section):
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
     data: Data
     model: Network
     optimizer: Optimizer | None = Optimizer()  # None leaves it to model.ini
     train: Train = Train()
+    prune: Prune | None = None
+    quantize: Quantize | None = None
 
 
 def validated(settings: Mapping[str, Any]) -> Config:

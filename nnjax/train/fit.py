@@ -118,7 +118,7 @@ def fit(
     objective = Objective.of(model, loss, loss_weights)
     check = functools.partial(check_dataset, objective, model)
     feed_for = functools.partial(feed_of, check=check, may_fill=objective.ignores_filler)
-    data, validation = _held_out(data, validation, check, seed=seed, shuffle=shuffle)
+    data, validation = held_out(data, validation, check, seed=seed, shuffle=shuffle)
     feed = feed_for(
         data, "training data", batch_size, seed if shuffle else None, drop_last=drop_last
     )
@@ -145,9 +145,9 @@ def fit(
     )
     validate = None
     if validation is not None:
-        held_out = feed_for(validation, "validation data", batch_size, None)
-        _require_passes(held_out, "validation data", epochs)
-        validate = functools.partial(score, step.objective, feed=held_out)
+        scored = feed_for(validation, "validation data", batch_size, None)
+        _require_passes(scored, "validation data", epochs)
+        validate = functools.partial(score, step.objective, feed=scored)
 
     saved, record = None, Record()
     if checkpoints is not None:
@@ -169,7 +169,7 @@ def fit(
     return Run(loop.state.model, loop.record.history)
 
 
-def _held_out(
+def held_out(
     data: Any, validation: Any, check: Callable[[Dataset], bool], *, seed: int, shuffle: bool
 ) -> tuple[Any, Any]:
     if not isinstance(validation, numbers.Real):

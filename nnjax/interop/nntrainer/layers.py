@@ -3,6 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Mapping
+from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -25,6 +26,8 @@ class NntrainerIni(Layer):
     """
 
     sections: tuple[tuple[str, tuple[tuple[str, str], ...]], ...] = dataclasses.field(repr=False)
+
+    _only_moves_values: ClassVar[bool] = True
 
     def apply(self, params: Params, state: State, x: jax.Array, *, ctx: Context) -> Output:
         return x, state

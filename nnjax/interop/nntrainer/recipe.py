@@ -24,6 +24,8 @@ from nnjax.train.rules import Penalty
 
 _LEAST_LIMIT = 1e-6
 _NO_LIMIT = 1e30
+# Whatever these keys say, the model is this.
+_DISCARDED = {"type": "neuralnetwork", "tensor_type": "nchw", "tensor_format": "nchw"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,7 +52,9 @@ class Recipe:
         optimizer = Optimizer.of(sections, model)
         with model.checked():
             model.accept(*NETWORK_KEYS, "memory_optimization", "fsu", "fsu_path", "fsu_lookahead")
-            model.ignore("type", "tensor_type", "tensor_format", because="NNTrainer does too")
+            for key, usual in _DISCARDED.items():
+                if model.text(key, usual).lower() != usual:
+                    model.ignore(key, because="NNTrainer does too")
             loss_scale = model.rounded("loss_scale", 1.0)
             if not loss_scale:
                 raise NnjaxError("loss_scale is 0. Give a positive number, such as 1024.")

@@ -1,0 +1,96 @@
+import dataclasses
+
+import numpy as np
+import optax
+import pytest
+
+import nnjax
+from nnjax import nn
+from nnjax.formats.encoded import widened
+from tests.support import assert_close, assert_identical, blobs, fit, normal, two_layers
+
+X, Y = blobs()
+
+
+def wide():
+    layers = nn.FullyConnected(32, activation="relu", name="a"), nn.FullyConnected(16, name="b")
+    return nnjax.Model.create(nn.Sequential(*layers), X)
+
+
+def zeros(model):
+    return {name: np.asarray(widened(own["weight"]) == 0) for name, own in model.params.items()}
+
+
+@pytest.mark.parametrize(
+    ("structure", "block"), [("weights", (1, 1)), ("16x1", (1, 16)), ("1x4", (4, 1))]
+)
+def test_the_smallest_blocks_go_and_stay_gone(structure, block, tmp_path):
+    model = wide()
+    pruned = nnjax.prune(model, 0.75, structure=structure)
+    weight = np.asarray(model.params["b"]["weight"])
+    sizes = np.abs(weight).reshape(32 // block[0], block[0], -1, block[1]).sum((1, 3))
+    kept = np.kron(sizes > np.quantile(sizes, 0.75), np.ones(block))
+    assert_close(pruned.params["b"]["weight"].decode(), weight * kept, 0)
+    trained = fit(pruned, optimizer=optax.adamw(0.05), precision="float16").model
+    nnjax.export(trained, tmp_path / "m.safetensors")
+    assert_identical(zeros(nnjax.load(tmp_path / "m.safetensors")), zeros(pruned))
+
+
+def test_pruned_weights_stay_zero_through_quantisation_aware_training():
+    pruned = nnjax.prune(wide(), 0.5)
+    small = nnjax.quantize(pruned, "int8", calibration=X)
+    trained = fit(small, optimizer=optax.adam(0.05)).model
+    assert zeros(trained)["b"][zeros(pruned)["b"]].all()
+    assert not np.allclose(*(widened(model.params["b"]["weight"]) for model in (trained, small)))
+
+
+@pytest.mark.parametrize("order", ["hwc", "chw"])
+def test_a_model_without_units_equals_one_whose_units_have_no_weights(order):
+    biased = {"bias_initializer": "normal"}
+    network = nn.Sequential(
+        nn.Conv(6, 2, **biased, name="a"),
+        nn.BatchNorm(activation="tanh", **biased),
+        nn.Conv(4, 2, activation="sigmoid", **biased, name="b"),
+        nn.MaxPool(2),
+        nn.Flatten(order=order),
+        nn.FullyConnected(3, use_bias=False, name="head"),
+    )
+    x = normal(5, 8, 3)
+    model = nnjax.Model.create(network, x)
+    params = dict(model.params)
+    for name in "ab":
+        sizes = np.abs(params[name]["weight"]).sum((0, 1))
+        params[name] = params[name] | {
+            "weight": params[name]["weight"] * (sizes > np.median(sizes))
+        }
+    pruned = nnjax.prune(model, 0.5, structure="units")
+    assert [pruned.params[name]["weight"].shape for name in ("a", "b", "head")] == [
+        (2, 3, 3),
+        (2, 3, 2),
+        (6, 3),
+    ]
+    assert_close(pruned(x), dataclasses.replace(model, params=params)(x))
+
+
+@pytest.mark.parametrize(("structure", "precision"), [("1x4", "float16"), ("units", "float32")])
+def test_gradual_pruning_rises_to_its_share_and_storing_changes_nothing(structure, precision):
+    model, settings = wide(), {"sparsity": {"a": 0.75}, "structure": structure}
+    optimizer = nnjax.prune_gradually(optax.adam(0.02), model, **settings, begin=5, end=25)
+    runs = [fit(model, optimizer=optimizer, epochs=n, precision=precision) for n in (1, 3, 10)]
+    shares = [zeros(run.model)["a"].mean() for run in runs]
+    assert shares == [0, 0.75 * (1 - 0.5**3), 0.75]
+    assert runs[-1].history[-1]["accuracy"] > 0.9
+    assert_close(nnjax.prune(runs[-1].model, **settings)(X), runs[-1].model(X), 2e-3)
+
+
+def test_a_layer_that_does_not_fit_is_named():
+    with pytest.warns(UserWarning, match="head/weight: .*multiple of 4 inputs"):
+        network = nn.Sequential(nn.FullyConnected(6), nn.FullyConnected(3, name="head"))
+        nnjax.prune(nnjax.Model.create(network, X), 0.5, structure="1x4")
+    for model, sparsity, message in [
+        (two_layers(), {"head": 0.5}, "the model's outputs"),
+        (two_layers(nn.LayerNorm()), 0.5, "go on into layer_norm"),
+        (two_layers(), 1, "below 1"),
+    ]:
+        with pytest.raises(nnjax.NnjaxError, match=message):
+            nnjax.prune(model, sparsity, structure="units")
