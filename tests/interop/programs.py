@@ -1,14 +1,11 @@
 """Small programs written operator by operator, and what the real runtimes make of a file."""
 
-import sys
-
 import numpy as np
-import pytest
 
-from nnjax.interop.tflite import runtimes
+from nnjax.interop.tflite.exporter.verifying import one_by_one
 from nnjax.interop.tflite.program import ABSENT, Operator, Program, Tensor
 from nnjax.interop.tflite.writing import write_program
-from tests.support import unavailable
+from tests.runtimes.runners import run_files
 
 
 def computed(*shape, type="float32", grid=None, **fields):
@@ -50,11 +47,8 @@ class Sketch:
 
 def in_runtime(target, *jobs):
     """The outputs for each (file, inputs), one example at a time."""
-    if target == "onert" and sys.version_info >= (3, 13):
-        pytest.skip("onert has no wheel for this Python")
-    if not runtimes.is_installed(target):
-        unavailable(f"{target} is not installed")
-    return runtimes.run_files(target, [runtimes.Job(*job) for job in jobs], arena=2**21).outputs
+    results = run_files(target, [one_by_one(*job) for job in jobs], arena=2**21)
+    return [[np.concatenate(y) for y in outputs] for outputs in results]
 
 
 def assert_matches(found, expected, tolerance):

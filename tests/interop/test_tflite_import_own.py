@@ -11,11 +11,13 @@ import tflite
 
 import nnjax
 from nnjax import nn
+from nnjax.interop.tflite.exporter import verifying
 from nnjax.interop.tflite.program import Compressed, Sparsity, Tensor
 from nnjax.interop.tflite.reading import read_program
 from nnjax.nn.model import Task
 from tests.interop.damage import survey_damage
-from tests.interop.programs import Sketch, assert_matches, computed
+from tests.interop.programs import Sketch, assert_matches, computed, in_runtime
+from tests.interop.random_networks import random_model
 from tests.support import assert_identical, normal, weight_for
 
 FORMATS = {
@@ -36,7 +38,7 @@ def dense_model(format):
 
 def exported(model, folder, target="litert", **options):
     path = folder / ("model.circle" if target == "onert" else "model.tflite")
-    with warnings.catch_warnings(action="ignore"):  # that shuffled weights need Arm
+    with warnings.catch_warnings(action="ignore"):  # of weights that are widened, or need Arm
         nnjax.export(model, path, target=target, **options)
     return path
 
@@ -71,6 +73,26 @@ def test_layers_of_several_operators_return_with_their_numbers(name, tmp_path):
     model = nnjax.Model.create(FLOAT_NETWORKS[name], x)
     again = nnjax.load(exported(model, tmp_path))
     assert_matches(again(x), np.asarray(model(x)), 1e-5)
+
+
+@pytest.mark.accuracy
+@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize(
+    ("format", "target"),
+    [
+        *[("float32", "tflm"), ("float32", "onert"), ("float16", "litert")],
+        *[("int8", "litert"), ("int16", "tflm"), ("uint8", "litert_reference"), ("q4_0", "onert")],
+    ],
+)
+def test_a_random_network_returns_and_exports_again(format, target, seed, tmp_path):
+    model = random_model(seed, format, target)
+    path = exported(model, tmp_path, target)
+    again, (x,) = nnjax.load(path), verifying.random_inputs(model, 16)
+    content = exported(again, tmp_path, target).read_bytes()
+    tolerance = verifying.tolerance_of(read_program(content))
+    found = np.asarray(again(x, target=target))
+    assert_matches(found, np.asarray(model(x, target=target)), tolerance)
+    assert_matches(found, in_runtime(target, (content, [x]))[0][0], tolerance)
 
 
 @functools.cache
