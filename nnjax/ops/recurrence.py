@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.custom_derivatives import zero_from_primal
 
 from nnjax.formats.encoded import Weight, is_encoded, widened
 from nnjax.formats.runnable import runnable
@@ -93,10 +94,9 @@ def recurrence(
         run = _scan(settings, (weight, bias), steps, first)
         outputs, state = run.outputs, run.last
     else:
-        run = _scan(settings, *lax.stop_gradient(((weight, bias), steps, first)))
+        run, transposed = _held(settings, (weight, bias), steps, first)
         # Its value goes unused. Its gradient is that of the weight, for all steps at once.
         products = fully_connected(run.olds[0], weight, bias)
-        transposed = lax.stop_gradient(widened(weight).T)
         outputs, state = _results(settings, run, transposed, steps, products, first)
     return outputs.swapaxes(0, 1), tuple(part.astype(x.dtype) for part in state)
 
@@ -135,6 +135,20 @@ def _scan(settings: _Settings, recurrent: Any, steps: _Steps, first: Hidden) -> 
 
     last, stacks = _loop(body, first, steps, settings.reverse)
     return _Run(last, *stacks)
+
+
+def _for_backward(settings: _Settings, recurrent: Any, steps: _Steps, first: Hidden) -> Any:
+    return _scan(settings, recurrent, steps, first), widened(recurrent[0]).T
+
+
+_held = jax.custom_jvp(_for_backward, nondiff_argnums=(0,))
+
+
+@functools.partial(_held.defjvp, symbolic_zeros=True)
+def _held_jvp(settings: _Settings, primals: Any, _: Any) -> Any:
+    """Unlike `stop_gradient`, this stops one derivative only, so that a second one is right."""
+    held = _for_backward(settings, *primals)
+    return held, zero_from_primal(held, symbolic_zeros=True)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
