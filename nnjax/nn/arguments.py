@@ -100,6 +100,14 @@ def require_axes(x: jax.Array, *names: str) -> None:
         )
 
 
+def require_step_mask(mask: jax.Array | None) -> None:
+    if mask is not None and mask.ndim != 2:
+        raise NnjaxError(
+            f"the mask has shape {any_batch(mask.shape)}, but this layer takes or leaves whole "
+            "steps. Give booleans of shape (batch, time), or one length for each example."
+        )
+
+
 def require_width(x: jax.Array, width: int, axis: int = -1) -> None:
     if x.shape[axis] != width:
         raise NnjaxError(

@@ -18,7 +18,7 @@ from nnjax.errors import (
     require_integer,
     require_number,
 )
-from nnjax.nn.arguments import in_compute_type, require_axes
+from nnjax.nn.arguments import in_compute_type, require_axes, require_step_mask
 from nnjax.nn.dense import FullyConnected
 from nnjax.nn.elementwise import Dropout
 from nnjax.nn.initializers import Initializer
@@ -191,8 +191,9 @@ def _operands(
     given = [x for x in (query, key, value, scores) if x is not None]
     pairs = list(zip(given, mask_of_each(given, ctx), strict=True))
     pairs = [*pairs, pairs[-1], pairs[-1]][:3]
-    for x, _ in pairs:
+    for x, mask in pairs:
         require_axes(x, "time", "features")
+        require_step_mask(mask)
     operands = [zero_padding(in_compute_type(x, ctx), mask) for x, mask in pairs]
     if operands[1].shape[1] != operands[2].shape[1]:
         raise NnjaxError(

@@ -108,6 +108,12 @@ class Slice(_AlongAxis):
         self, params: Params, state: State, x: jax.Array, *, ctx: Context
     ) -> tuple[jax.Array, State]:
         axis = self._axis(x, ctx)
+        if self._is_masked(ctx.mask) and min(self.start, self.stop or 0) < 0:
+            raise NnjaxError(
+                f"start {self.start} and stop {self.stop} count from the end of axis {axis}, where "
+                "the padding is. Count from the front, or for the last real step use a recurrent "
+                "layer without return_sequences."
+            )
         y = self._cut(x, axis)
         if not y.shape[axis] or max(abs(self.start), abs(self.stop or 0)) > x.shape[axis]:
             raise NnjaxError(

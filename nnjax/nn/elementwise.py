@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 from nnjax.errors import NnjaxError, require_choice, require_share
 from nnjax.formats.encoded import is_float, widened
-from nnjax.nn.arguments import checked_activation, compute_type
+from nnjax.nn.arguments import checked_activation, compute_type, in_compute_type
 from nnjax.nn.layer import Context, Layer, Params, State
 from nnjax.ops.activations import ACTIVATIONS, activate, power
 from nnjax.ops.masks import spread
@@ -50,6 +50,9 @@ class Activation(Activated):
     def apply(
         self, params: Params, state: State, x: jax.Array, *, ctx: Context
     ) -> tuple[jax.Array, State]:
+        if self.activation == "softmax" and ctx.mask is not None and ctx.mask.shape == x.shape:
+            x = in_compute_type(x, ctx)
+            x = jnp.where(ctx.mask, x, jnp.finfo(x.dtype).min)  # padded steps get no share
         return activate(x, self.activation), state
 
 

@@ -50,8 +50,9 @@ class _Norm(Activated):
     ) -> jax.Array:
         scale, bias = (_along(params[name], x, axes) for name in ("scale", "bias"))
         mean, variance = statistics
-        y = activate(normalize(x, mean, variance, scale, bias, self.epsilon), self._activation)
-        return y.astype(compute_type(x, ctx))
+        # Padding may lie so far from the mean that it would overflow in half precision.
+        y = zero_padding(normalize(x, mean, variance, scale, bias, self.epsilon), ctx.mask)
+        return activate(y, self._activation).astype(compute_type(x, ctx))
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -15,7 +15,7 @@ from nnjax.errors import (
     require_integer,
     require_number,
 )
-from nnjax.nn.arguments import checked_activation, in_compute_type, require_axes
+from nnjax.nn.arguments import checked_activation, in_compute_type, require_axes, require_step_mask
 from nnjax.nn.elementwise import Dropout
 from nnjax.nn.initializers import Initializer, initialize, require_initializer
 from nnjax.nn.layer import Context, Layer, Params, State, WeightRole, key_for, mask_of_each
@@ -152,6 +152,7 @@ class _AllSteps(_Recurrent):
     ) -> tuple[Any, State]:
         require_axes(x, "time", "features")
         mask, sides = mask_of_each([x, *hidden], ctx)[0], 1 + self.bidirectional
+        require_step_mask(mask)
         x = zero_padding(in_compute_type(x, ctx), mask)
         start = self._start(x, hidden, sides)
         kept = None

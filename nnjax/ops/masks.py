@@ -104,12 +104,23 @@ def zero_padding(tree: Any, mask: Masks) -> Any:
 
 
 def as_input_mask(mask: Any, inputs: Any) -> Any:
-    """`as_mask` for a model's inputs, of which those with the most axes are the sequences."""
+    """`as_mask` for a model's inputs, checked against each that `is_sequence`."""
     return [as_mask(mask, x.shape) for x in jax.tree.leaves(inputs) if is_sequence(x, inputs)].pop()
 
 
 def is_sequence(x: Any, inputs: Any) -> bool:
-    return x.ndim == max(leaf.ndim for leaf in jax.tree.leaves(inputs))
+    """Those with the most axes are, and so are indices of shape (batch, time).
+
+    Floats of that shape are features of the whole example, unless no input has more axes.
+    """
+    lead = max(jax.tree.leaves(inputs), key=lambda leaf: (leaf.ndim, _are_indices(leaf)))
+    if _are_indices(lead) or _are_indices(x):
+        return x.shape == lead.shape[:2]
+    return x.ndim == lead.ndim
+
+
+def _are_indices(x: Any) -> bool:
+    return x.ndim == 2 and jnp.issubdtype(x.dtype, jnp.integer)
 
 
 def input_masks(inputs: tuple[Any, ...], mask: Any) -> Masks:

@@ -103,6 +103,25 @@ def test_recurrent_dropout_has_the_gradient_of_what_it_kept():
     np.testing.assert_allclose(slope, (run(X + nudge) - run(X - nudge)).sum() / 2, rtol=1e-2)
 
 
+def test_a_gradient_penalty_through_a_recurrence_equals_that_through_its_cells():
+    layer, cell, x = nn.GRU(3), nn.GRUCell(3), X[:, :3]
+
+    def unrolled(params, state, x, ctx):
+        hidden = ()
+        for step in x.swapaxes(0, 1):
+            hidden = cell.apply(params, state, step, *hidden, ctx=ctx)[:1]
+        return hidden
+
+    def penalized(apply, params):
+        value, slope = jax.value_and_grad(
+            lambda x: jnp.sin(apply(params, {}, x, ctx=TRAINING)[0]).sum()
+        )(jnp.asarray(x))
+        return value + jnp.square(slope).sum()
+
+    gradient, params = jax.grad(penalized, 1), random_params(layer, x)
+    assert_close(*quick_jit(lambda: (gradient(layer.apply, params), gradient(unrolled, params)))())
+
+
 @pytest.mark.parametrize("inner", [nn.Conv(64, (3, 3)), nn.LSTM(128)], ids=["conv", "lstm"])
 def test_distributed_layers_keep_no_weight_gradient_for_each_step(inner):
     layer, example = nn.TimeDistributed(inner), (3, 3, 64) if isinstance(inner, nn.Conv) else (2, 8)
@@ -182,6 +201,35 @@ def test_a_frozen_batch_norm_holds_still_unless_it_is_told_otherwise(statistics,
     assert trained.network == network
     assert trained.state["batch_norm"]["mean"].any() == moves
     assert_identical(trained.params["batch_norm"], model.params["batch_norm"])
+
+
+def test_padding_far_from_a_batch_norms_mean_does_not_overflow():
+    network, x = nn.Sequential(nn.BatchNorm(), nn.FullyConnected(1)), np.full_like(X, 300)
+    params, state = network.init(jax.random.key(0), x)
+    ctx = dataclasses.replace(TRAINING, mask=REAL, precision="float16")
+
+    def loss(params):
+        return network.apply(params, state, x * REAL[..., None], ctx=ctx)[0][REAL].sum()
+
+    assert np.isfinite(quick_jit(jax.grad(loss))(params)["fully_connected"]["weight"]).all()
+
+
+def test_a_softmax_over_time_leaves_padded_steps_out():
+    scores = X[..., 0]
+    model = nnjax.Model.create(nn.Activation("softmax"), scores)
+    assert_close(model(scores, mask=LENGTHS)[2, :3], model(scores[2:, :3])[0])
+
+
+@pytest.mark.parametrize("other", [X, X[:, 0]], ids=["beside steps", "beside features"])
+def test_tokens_are_masked_whatever_else_a_model_takes(other):
+    network = nn.Graph(
+        nn.Node(nn.Embedding(5, 2), "tokens"),
+        nn.MeanOverTime(),
+        input_names=["other", "tokens"],
+    )
+    tokens = np.where(REAL, 3, -1)
+    model = nnjax.Model.create(network, other, tokens)
+    assert_close(model(other, tokens, mask=LENGTHS), model(other, np.full_like(tokens, 3)))
 
 
 def test_an_embeddings_gradient_adds_up_in_float32():
