@@ -8,7 +8,7 @@ from typing import Any
 import jax
 
 from nnjax.errors import NnjaxError
-from nnjax.nn.layer import Context, Layer, Params, State, snake_case
+from nnjax.nn.layer import Context, Layer, Params, State, cached_names, snake_case
 
 
 def as_layer(candidate: Any) -> Layer:
@@ -44,9 +44,8 @@ def _is_module(candidate: Any) -> bool:
 def _require_plain_settings(layer: Layer, kind: str) -> None:
     """Compiled code and model files know a layer by its fields alone."""
     advice = "Make its settings fields of a frozen dataclass, with tuples for lists and arrays."
-    if "__dataclass_fields__" not in vars(type(layer)) and set(vars(layer)) - {
-        field.name for field in dataclasses.fields(layer)
-    }:
+    others = vars(layer).keys() - {field.name for field in dataclasses.fields(layer)}
+    if "__dataclass_fields__" not in vars(type(layer)) and others - cached_names(layer):
         raise NnjaxError(f"{kind} has attributes that are not dataclass fields. {advice}")
     try:
         hash(layer)

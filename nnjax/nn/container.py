@@ -1,12 +1,13 @@
 """What Sequential and Graph share: named members, and running them."""
 
 import collections
+import copy
 import dataclasses
 import functools
 import itertools
 import re
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterable, Sequence
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +18,7 @@ from nnjax.nn.layer import (
     Layer,
     Params,
     State,
+    cached_names,
     key_for,
     masks_in,
     require_inputs,
@@ -72,6 +74,14 @@ class Container(Layer, abstract=True):
         return self._flow(
             None, masks, lambda name, _, masks: (None, members[name]._output_masks(masks))
         )[1]
+
+    def _with_layers(self, layers: Iterable[Layer]) -> Self:
+        """A copy, because a user's subclass may have its own constructor and its own `apply`."""
+        changed = copy.copy(self)
+        for name in cached_names(self):
+            vars(changed).pop(name, None)
+        object.__setattr__(changed, "layers", tuple(layers))
+        return changed
 
     def _for_inference(self, params: Params) -> Params:
         chain = self._chain().items()

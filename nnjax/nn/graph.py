@@ -38,6 +38,8 @@ class Node(Layer):
             object.__setattr__(self, "layer", as_layer(self.layer))
         if self.inputs is not None:
             object.__setattr__(self, "inputs", _names("inputs", self.inputs))
+        if not isinstance(self.shares, str | None):
+            raise NnjaxError(f"shares is {self.shares!r}. Give the name of one other layer.")
 
     def init(self, key: jax.Array, *inputs: Any) -> tuple[Params, State]:
         raise NnjaxError("a Node names its inputs, which only a Graph can give it. Use a Graph.")
@@ -165,13 +167,13 @@ class Graph(Container):
 
     def _with_members(self, members: Mapping[str, Layer]) -> Layer:
         def placed(name: str, old: Layer) -> Layer:
-            if members[name] == self._wiring[name].layer:
+            # A node without a layer of its own would follow a change in the one that it shares.
+            if all(members[own] == self._wiring[own].layer for own in (name, self._owner(name))):
                 return renamed(old, name)
             node = old if isinstance(old, Node) else Node(old)
             return dataclasses.replace(node, layer=members[name], name=name)
 
-        layers = (placed(name, old) for name, old in self._listed.items())
-        return Graph(*layers, input_names=self.input_names, outputs=self.outputs, name=self.name)
+        return self._with_layers(placed(name, old) for name, old in self._listed.items())
 
     def _without_activation(self) -> tuple[Layer, str | None]:
         return self._without_activation_of(self._outputs[0] if len(self._outputs) == 1 else None)

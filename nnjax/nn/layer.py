@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import functools
 import inspect
 import re
 import zlib
@@ -204,6 +205,12 @@ def renamed(layer: Layer, name: str | None) -> Layer:
     layer = copy.copy(layer)
     object.__setattr__(layer, "name", name)
     return layer
+
+
+def cached_names(layer: Layer) -> set[str]:
+    """The attributes that only keep what follows from its fields."""
+    members = inspect.getmembers_static(type(layer))
+    return {name for name, member in members if isinstance(member, functools.cached_property)}
 
 
 def require_inputs(layer: Layer, count: int) -> None:

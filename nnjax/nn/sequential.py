@@ -39,7 +39,7 @@ class Sequential(Container):
         return output, masks
 
     def _with_members(self, members: Mapping[str, Layer]) -> Layer:
-        return Sequential(*members.values(), name=self.name)
+        return self._with_layers(members.values())
 
     def _without_activation(self) -> tuple[Layer, str | None]:
         layers = list(self.layers)

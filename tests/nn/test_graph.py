@@ -51,6 +51,30 @@ def test_shared_state_is_updated_by_each_user_in_turn():
     assert_close(state["a"]["mean"], X.mean(0) / 4)
 
 
+def test_a_loss_takes_the_softmax_off_its_own_output_and_not_off_a_sharers():
+    head = dense(4, "head", activation="softmax")
+    again = nn.Node(shares="head", inputs="input", name="again")
+    model = create(head, again, outputs=["head", "again"])
+    labels = (np.arange(6) % 4, model(X)[1])
+    scores = nnjax.evaluate(model, (X, labels), loss=["cross_entropy", "mse"])
+    assert scores["output_1_loss"] < 1e-10
+
+
+@pytest.mark.parametrize("container", [nn.Sequential, nn.Graph])
+def test_a_subclass_of_a_container_keeps_its_apply_around_a_frozen_norm(container):
+    class _Residual(container):
+        def __init__(self):
+            super().__init__(nn.BatchNorm())
+
+        def apply(self, params, state, x, *, ctx):
+            y, state = super().apply(params, state, x, ctx=ctx)
+            return x + y, state
+
+    model = nnjax.Model.create(nn.Sequential(_Residual(), dense(2, "head")), X)
+    run = fit(model, (X, model(X)), loss="mse", trainable={"head": "all"})
+    assert run.history[0]["loss"] < 1e-10
+
+
 def two_heads():
     """A label for each step and one for each sequence, from steps and static features."""
     network = nn.Graph(
@@ -162,6 +186,7 @@ MISTAKES = {
     "2 layers are named 'input'": lambda: create(dense(2, "input")),
     "in a circle": lambda: create(nn.Node(A, shares="b"), nn.Node(B, shares="a")),
     r"b: it needs the weights .*\(2, 2\), but a has": lambda: create(A, nn.Node(B, shares="a")),
+    "shares is .* Give the name": lambda: nn.Node(shares=A),
     "names 1 inputs .* given 2": lambda: create(A, inputs=(X, X)),
     "Pick one, as split/0": lambda: create(nn.Split(2), nn.Node(nn.Add(), ["split", "input"])),
     "unknown output of split '2'": lambda: create(nn.Split(2), nn.Node(A, "split/2")),
@@ -181,6 +206,10 @@ MISTAKES = {
     "Count it from the front, as 1": lambda: create(nn.Slice(1, axis=-2), inputs=(STEPS,))(
         STEPS, mask=LENGTHS
     ),
+    "where the padding is": lambda: create(nn.Slice(-1, axis=1), inputs=(STEPS,))(
+        STEPS, mask=LENGTHS
+    ),
+    "leaves whole steps": lambda: create(nn.GRU(2), inputs=(STEPS,))(STEPS, mask=STEPS > 0),
     "select nothing, or reach beyond": lambda: create(nn.Slice(0, 9)),
     "3 heads cannot share": lambda: create(nn.MultiHeadAttention(3), inputs=(STEPS,)),
     r"needs \(batch, time, features\)": lambda: create(nn.LSTM(2)),
