@@ -10,9 +10,9 @@ from typing import Any, NamedTuple, Self
 import jax
 import jax.numpy as jnp
 
+from nnjax import nn
 from nnjax.data.dataset import Batch
 from nnjax.errors import NnjaxError, any_batch, located, require_choice, require_number
-from nnjax.nn import Dropout, Flatten, MeanOverTime, Reshape
 from nnjax.nn.layer import Context, Layer, Params, State
 from nnjax.nn.model import Model, forward, output_masks, require_model
 from nnjax.nn.structure import rewritten, single_layers, trace, undistributed
@@ -23,7 +23,10 @@ OneLoss = str | Loss | Callable[[Any, Any], jax.Array]
 LossLike = OneLoss | Sequence[OneLoss | None]
 Metrics = dict[str, jax.Array]
 
-_KEEP_PROBABILITIES = Dropout | Flatten | MeanOverTime | Reshape
+_KEEP_PROBABILITIES = (
+    *(nn.Dropout, nn.Flatten, nn.Permute, nn.Reshape, nn.Slice, nn.Split, nn.Upsample),
+    *(nn.AveragePool, nn.MaxPool, nn.MeanOverTime, nn.Reduce),
+)
 
 
 class Term(NamedTuple):

@@ -135,7 +135,7 @@ def test_probabilities_are_never_taken_for_logits():
         for name in ("sigmoid", "none")
     )
     assert found == expected
-    for after in (nn.Flatten(), nn.MeanOverTime()):
+    for after in (nn.Flatten(), nn.MeanOverTime(), nn.Reduce("mean"), nn.Slice(1)):
         with pytest.raises(nnjax.NnjaxError, match="probabilities from softmax"):
             nnjax.evaluate(
                 outputs_are_inputs("softmax", after), (Z, CLASSES[:, 0]), loss="cross_entropy"
