@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 
+from nnjax.nn.axes import Split
 from nnjax.nn.elementwise import Activation, Dropout
 from nnjax.nn.layer import Layer, State
 from nnjax.nn.quantized import Quantized
@@ -41,6 +42,14 @@ def keeps_grid(layer: Layer, inputs: int = 1) -> bool:
     return inputs == 1 and (layer._only_moves_values or is_identity or type(layer) is Dropout)
 
 
+def passed_on(layer: Layer, value: Any) -> Any:
+    """For `trace`, the output of a layer that `keeps_grid`: `value`, once for each that it has."""
+    layer = undistributed(layer)
+    if not isinstance(layer, Split):
+        return value
+    return (value,) * (layer.parts if isinstance(layer.parts, int) else len(layer.parts))
+
+
 def groups_of(network: Layer, inputs: tuple[Any, ...]) -> list[Group]:
     leaders: dict[Path, Path] = {}
     tensors: dict[Path, Tensor] = {}
@@ -58,7 +67,8 @@ def groups_of(network: Layer, inputs: tuple[Any, ...]) -> list[Group]:
         """A value is the Tensor that it was last on, or else a name for the floats."""
         layer = undistributed(layer)
         if not isinstance(layer, Quantized):
-            return given[0] if keeps_grid(layer, len(given)) else "/".join(("", *place.path))
+            floats = "/".join(("", *place.path))
+            return passed_on(layer, given[0]) if keeps_grid(layer, len(given)) else floats
         own = [Tensor((*place.home, name), layer) for name in layer._tensors(len(given))]
         tensors.update({tensor.path: tensor for tensor in own})
         if isinstance(layer.layer, Standardize):
