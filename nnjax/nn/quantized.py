@@ -229,9 +229,14 @@ class _Run:
         x = zero_padding(widened(x), mask)
         # Between integer layers a device takes no such step, so it need not have one.
         has_own = self.target.runs("quantize", self.layer.dtype)
-        codes = integer.quantize(
-            x, self.quant(tensor), self.layer.dtype, self.target if has_own else find_target(None)
-        )
+        target = self.target if has_own else find_target(None)
+        # LiteRT's rounding to int16 depends on the place in a tensor that holds all time steps.
+        times = self.ctx.time_axes if self.layer.dtype == "int16" else ()
+        whole = lax.stop_gradient(x)
+        for time in reversed(times):
+            whole = lax.all_gather(whole, time, axis=1)
+        codes = integer.quantize(whole, self.quant(tensor), self.layer.dtype, target)
+        codes = codes[:, *map(lax.axis_index, times)]
         return codes, self._values(tensor, codes, x, mask)
 
     def leave(self, tensor: str, codes: jax.Array, smooth: jax.Array) -> jax.Array:
