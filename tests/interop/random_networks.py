@@ -2,34 +2,24 @@
 
 import dataclasses
 import math
-import sys
 import warnings
 
 import jax
 import numpy as np
-import pytest
 
 import nnjax
 from nnjax import nn
 from nnjax.formats.targets import find_target
-from nnjax.interop.tflite import runtimes
 from nnjax.interop.tflite.exporter import verifying
 from nnjax.interop.tflite.exporter.arena import arena_bound
 from nnjax.interop.tflite.exporter.lowering.model import to_program
 from nnjax.interop.tflite.writing import write_program
 from nnjax.patterns import map_named
-from tests.support import unavailable
+from tests.runtimes.runners import run_files
 
 CLAMPS = ["none", "relu", "relu6", "relu_n1_to_1"]
 CURVES = ["tanh", "sigmoid", "leaky_relu", "elu", "softmax"]
 IN_STEPS = ["swish", "sigmoid_gelu", "tanh_gelu", "selu", "softplus", "mish", "sin", "negative"]
-
-
-def require_runtime(target):
-    if target == "onert" and sys.version_info >= (3, 13):
-        pytest.skip("onert has no wheel for this Python")
-    if not runtimes.is_installed(target):
-        unavailable(f"{target} is not installed")
 
 
 def filled(network, *shapes, seed=0):
@@ -52,17 +42,13 @@ def filled(network, *shapes, seed=0):
 
 def assert_files_match(target, models, examples=32):
     """All in one process. The programs come back."""
-    require_runtime(target)
     kind = "circle" if target == "onert" else "tflite"
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*holds them in float32")
         programs = [to_program(model, target, kind) for model in models]
     inputs = [verifying.random_inputs(model, examples) for model in models]
-    jobs = [runtimes.Job(write_program(p, kind), x) for p, x in zip(programs, inputs, strict=True)]
-    try:
-        results = runtimes.run_files(target, jobs, max(map(arena_bound, programs))).outputs
-    except runtimes.UnfitProcessorError:
-        pytest.skip("onert's wheel uses instructions that this processor lacks")
+    jobs = list(map(verifying.one_by_one, (write_program(p, kind) for p in programs), inputs))
+    results = run_files(target, jobs, max(map(arena_bound, programs)))
     for model, program, x, found in zip(models, programs, inputs, results, strict=True):
         expected = verifying.expected_outputs(model, x, target)
         verifying.require_match(found, expected, verifying.tolerance_of(program), target)
@@ -218,7 +204,8 @@ def random_model(seed, format, target, depth=5):
         drawing.kinds = _ANYWHERE + _WINDOWS
     elif format.startswith(("q", "s")) or (format == "hybrid_int8" and target == "onert"):
         drawing.kinds, drawing.widths = ["dense", "dense", "activation", "distributed"], (32, 64)
-        shape = drawing.pick((32,), (3, 64))
+        drawing.kinds += ["convolution", "depthwise"] * format.startswith("sparse")
+        shape = drawing.pick((32,), (3, 64), (3, 4, 32))
     elif format != "hybrid_int8":
         drawing.kinds += ["lstm"] + ["grouped", "transposed"] * (target != "onert")
     first = [nn.Standardize()] * drawing.pick(0, 1)

@@ -3,16 +3,14 @@
 import importlib
 import importlib.util
 import os
-import signal
 import subprocess
 import sys
-import tempfile
-from pathlib import Path
 
 import jax
 import numpy as np
 import pytest
 
+from nnjax.interop.tflite import runtimes
 from tests.support import ROOT, unavailable
 
 
@@ -21,15 +19,25 @@ def imported(name):
     return importlib.import_module(name)
 
 
-def run_with_onert(module, folder):
-    if sys.version_info >= (3, 13):
+def require_runtime(target):
+    if target == "onert" and sys.version_info >= (3, 13):
         pytest.skip("onert has no wheel for this Python")
-    _require("onert")
-    environment = os.environ | {"PYTHONPATH": str(ROOT)}
-    ended = subprocess.run([sys.executable, "-m", module], cwd=folder, env=environment)
-    if ended.returncode == -signal.SIGILL:  # its GGML kernels take AVX-512 VNNI for granted
+    if not runtimes.is_installed(target):
+        unavailable(f"{target} is not installed")
+
+
+def run_files(target, jobs, arena=0):
+    require_runtime(target)
+    try:
+        return runtimes.run_files(target, jobs, arena).outputs
+    except runtimes.UnfitProcessorError:  # its GGML kernels take AVX-512 VNNI for granted
         pytest.skip("onert's wheel uses instructions that this processor lacks")
-    ended.check_returncode()
+
+
+def run_with_onert(module, folder):
+    require_runtime("onert")
+    environment = os.environ | {"PYTHONPATH": str(ROOT)}
+    subprocess.run([sys.executable, "-m", module], cwd=folder, env=environment, check=True)
 
 
 def in_runtime(target, cases):
@@ -75,9 +83,5 @@ def _litert(file, x, resolver):
 
 
 def _onert(cases):
-    with tempfile.TemporaryDirectory() as folder:
-        for i, case in enumerate(cases):
-            Path(folder, f"{i}.circle").write_bytes(case.file(circle=True))
-            np.save(Path(folder, f"{i}.x.npy"), case.x)
-        run_with_onert("tests.runtimes.onert_infer", folder)
-        return [np.load(Path(folder, f"{i}.y.npy")) for i in range(len(cases))]
+    jobs = [runtimes.Job(case.file(circle=True), [np.asarray(case.x)[None]]) for case in cases]
+    return [y[0] for (y,) in run_files("onert", jobs)]

@@ -1,13 +1,12 @@
 """The program that runs files in a device runtime. It imports neither nnjax nor JAX.
 
-`python runner.py TARGET ARENA FILE...` reads FILE.in.npz, with a row for each example in one array
-for each input, and writes FILE.out.npz likewise. It is a process of its own because runtimes crash
-or exit on errors.
+`python runner.py TARGET ARENA FILE...` reads FILE.in.npz, which has for each input its tensors of
+all runs in one array, and writes FILE.out.npz likewise. It is a process of its own because
+runtimes crash or exit on errors.
 """
 
 import sys
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 
@@ -77,9 +76,9 @@ def _opened(target: str, path: str, arena: int) -> Run:
 def main(target: str, arena: str, *paths: str) -> None:
     for path in paths:
         run = _opened(target, path, int(arena))
-        examples = zip(*np.load(f"{path}.in.npz").values(), strict=True)
-        results: Any = [run([x[None].copy() for x in example]) for example in examples]
-        np.savez(f"{path}.out.npz", *map(np.concatenate, zip(*results, strict=True)))
+        runs = zip(*np.load(f"{path}.in.npz").values(), strict=True)
+        results = [run([x.copy() for x in inputs]) for inputs in runs]
+        np.savez(f"{path}.out.npz", *map(np.stack, zip(*results, strict=True)))
 
 
 if __name__ == "__main__":

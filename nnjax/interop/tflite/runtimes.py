@@ -29,7 +29,7 @@ class UnfitProcessorError(NnjaxError):
 
 
 class Job(NamedTuple):
-    """A file, and an array of examples for each of its inputs."""
+    """A file, and for each of its inputs the tensors of all runs, stacked."""
 
     content: bytes
     inputs: Sequence[np.ndarray]
@@ -55,7 +55,7 @@ def require_installed(target: str) -> None:
 
 
 def run_files(target: str, jobs: Sequence[Job], arena: int = 0) -> Results:
-    """One example at a time, each from a reset state. `arena` is tflm's memory, in bytes."""
+    """Each run starts from a reset state. `arena` is tflm's memory, in bytes."""
     require_installed(target)
     with tempfile.TemporaryDirectory() as folder:
         paths = []

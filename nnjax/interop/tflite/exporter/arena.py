@@ -31,7 +31,7 @@ def arena_bound(program: Program) -> int:
 def measured_arena(program: Program, content: bytes) -> int:
     """A size in which tflite-micro has run the file, close to the least."""
     tensors = (program.tensors[place] for place in program.inputs)
-    jobs = [Job(content, [np.zeros(tensor.shape, tensor.type) for tensor in tensors])]
+    jobs = [Job(content, [np.zeros((1, *tensor.shape), tensor.type) for tensor in tensors])]
     bound = arena_bound(program)
     used = re.search(r"allocation total (\d+) bytes", run_files("tflm", jobs, bound).log)
     size = _rounded(int(used[1]) + 256) if used else bound

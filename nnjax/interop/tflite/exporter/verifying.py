@@ -34,16 +34,20 @@ class MismatchError(NnjaxError):
 def verify(model: Model, program: Program, content: bytes, target: str, data: Any = None) -> int:
     """The number of examples that it ran, all without a mismatch. None means random ones."""
     inputs = random_inputs(model) if data is None else _given_inputs(model, data)
-    (found,), _ = run_files(target, [Job(content, inputs)], arena_bound(program))
+    (found,), _ = run_files(target, [one_by_one(content, inputs)], arena_bound(program))
     require_match(found, expected_outputs(model, inputs, target), tolerance_of(program), target)
     return len(inputs[0])
+
+
+def one_by_one(content: bytes, inputs: Sequence[np.ndarray]) -> Job:
+    return Job(content, [x[:, None] for x in inputs])
 
 
 def require_match(
     found: Sequence[np.ndarray], expected: Sequence[np.ndarray], tolerance: float, target: str
 ) -> None:
     count, worst, total = 0, 0.0, sum(y.size for y in expected)
-    kinds = [[f"{y.dtype} {any_batch(y.shape)}" for y in outputs] for outputs in (found, expected)]
+    kinds = [[f"{y.dtype} {y.shape[1:]}" for y in outputs] for outputs in (found, expected)]
     if kinds[0] != kinds[1]:
         raise MismatchError(f"{target} gives {kinds[0]}, where the model gives {kinds[1]}.", total)
     for y, wanted in zip(found, expected, strict=True):
@@ -77,9 +81,10 @@ def tolerance_of(program: Program) -> float:
 
 
 def expected_outputs(model: Model, inputs: Sequence[np.ndarray], target: str) -> list[np.ndarray]:
+    """As the file gives them: for each example, a batch of one."""
     batches = Samples(model.example.structure.unflatten(inputs)).batches()
     each = [jax.tree.leaves(model(*batch, target=target)) for batch, _, _ in batches]
-    return [np.concatenate(parts)[: len(inputs[0])] for parts in zip(*each, strict=True)]
+    return [np.concatenate(parts)[: len(inputs[0]), None] for parts in zip(*each, strict=True)]
 
 
 def random_inputs(model: Model, count: int = _RANDOM_EXAMPLES) -> list[np.ndarray]:

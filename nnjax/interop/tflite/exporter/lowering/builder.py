@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
+import jax
 import numpy as np
 
 from nnjax.formats.targets import find_target
@@ -96,9 +97,8 @@ class Builder:
 
     def stored(self, tensor: Tensor) -> int:
         """The place of a constant. Its name says its role in the layer."""
-        rows = tensor.sparsity.levels[1] if tensor.sparsity else ()
-        arrays = tensor.data, tensor.scales, tensor.zero_points, *rows  # type: ignore[misc]
-        content = (None if array is None else array.tobytes() for array in arrays)
+        arrays = jax.tree.leaves([tensor.data, tensor.scales, tensor.zero_points, tensor.sparsity])
+        content = (np.asarray(array).tobytes() for array in arrays)
         key = tensor.shape, tensor.type, tensor.quantized_axis, *content
         return self._once(key, lambda: self._add(tensor))
 
@@ -116,15 +116,9 @@ class Builder:
     ) -> Value:
         """The output of an operator."""
         places = tuple(self.shaped(x) if isinstance(x, Value) else x for x in inputs)
-
-        def make() -> int:
-            output = self.value(shape, grid).tensor
-            given = [None if place == ABSENT else self._tensors[place] for place in places]
-            version = version_of(name, given, self._tensors[output], options)
-            self._operators.append(Operator(name, places, (output,), options, version))
-            return output
-
-        return Value(self._once((name, places, shape, grid, *options.items()), make), shape, grid)
+        key = name, places, shape, grid, *options.items()
+        output = self._once(key, lambda: self._operate(name, places, shape, grid, options))
+        return Value(output, shape, grid)
 
     def each(self, name: str, x: Value, grid: Grid | None = None, **options: Any) -> Value:
         """An operator on each entry, to which the shape makes no difference."""
@@ -136,7 +130,12 @@ class Builder:
 
     def shaped(self, x: Value) -> int:
         """A tensor that has the shape of `x`."""
-        return x.tensor if self.as_stored(x).shape == x.shape else self._copy(x)
+        tensor = self._tensors[x.tensor]
+        if tensor.shape == x.shape:
+            return x.tensor
+        if tensor.data is not None:
+            return self.constant("constant", tensor.data.reshape(x.shape), tensor.type).tensor
+        return self._once((x.tensor, x.shape), lambda: self._copy(x))
 
     def floats(self, x: Value) -> Value:
         return self.each("DEQUANTIZE", x) if x.grid else x
@@ -145,13 +144,15 @@ class Builder:
         self, inputs: Sequence[Value], outputs: Sequence[Value], metadata: Mapping[str, bytes]
     ) -> Program:
         """Without what no output needs."""
-        starts, ends = [x.tensor for x in inputs], list[int]()
-        for y in outputs:
-            place = self.shaped(y)
-            # Runtimes want each output in a tensor of its own.
-            while place in (*starts, *ends):
-                place = self._copy(dataclasses.replace(y, tensor=place))
-            ends.append(place)
+        starts, ends = [x.tensor for x in inputs], [self.shaped(y) for y in outputs]
+        # Each output needs a tensor of its own: onert loses one that an operator also reads.
+        uses = collections.Counter(
+            [*starts, *ends, *(place for operator in self._operators for place in operator.inputs)]
+        )
+        ends = [
+            place if uses[place] == 1 else self._copy(dataclasses.replace(y, tensor=place))
+            for place, y in zip(ends, outputs, strict=True)
+        ]
         needed, operators = {*starts, *ends}, list[Operator]()
         for operator in reversed(self._operators):
             if needed.intersection(operator.outputs):
@@ -174,8 +175,17 @@ class Builder:
         )
 
     def _copy(self, x: Value) -> int:
-        shape = self.constant("shape", x.shape, "int32")
-        return self.emit("RESHAPE", [x.tensor, shape], x.shape, x.grid).tensor
+        places = x.tensor, self.constant("shape", x.shape, "int32").tensor
+        return self._operate("RESHAPE", places, x.shape, x.grid, {})
+
+    def _operate(
+        self, name: str, places: tuple[int, ...], shape: Shape, grid: Grid | None, options: Any
+    ) -> int:
+        output = self.value(shape, grid).tensor
+        given = [None if place == ABSENT else self._tensors[place] for place in places]
+        version = version_of(name, given, self._tensors[output], options)
+        self._operators.append(Operator(name, places, (output,), options, version))
+        return output
 
     def _add(self, tensor: Tensor) -> int:
         name = "/".join(filter(None, [self.layer, tensor.name]))

@@ -56,8 +56,10 @@ def mean(builder: Builder, step: Step, x: Value) -> Value:
         require_few_axes(view.shape, x)
         reduced = [axis % 2 == 1 for axis in range(view.ndim)]
     inputs = [view, builder.constant("axes", np.flatnonzero(reduced), "int32")]
-    own = _reduced(view.shape, reduced, layer.keep_axes)
-    return builder.emit("MEAN", inputs, own, step.result, keep_dims=layer.keep_axes).reshape(*shape)
+    # Of four axes, onert drops only height and width together.
+    keeps = layer.keep_axes or (view.ndim == 4 and reduced != [False, True, True, False])
+    own = _reduced(view.shape, reduced, keeps)
+    return builder.emit("MEAN", inputs, own, step.result, keep_dims=keeps).reshape(*shape)
 
 
 def standardize(builder: Builder, step: Step, x: Value) -> Value:

@@ -137,6 +137,9 @@ def _on_integers(builder: Builder, step: Step, *inputs: Value) -> Value:
         own = Step(core, {"weight": weight, "bias": bias}, {}, grids["result"])
         y = _LOWERINGS[type(core)](builder, own, *codes)
     if "activated" in names:
+        if builder.target.shares_quant(layer._unfused, y.dtype) and y.grid != grids["activated"]:
+            # This relu6 cannot change the grid, so a relu does that first.
+            y = elementwise.activated(builder, y, "relu", grids["activated"])
         quants = [y.grid.quant, grids["activated"].quant]  # type: ignore[union-attr]
         _check(lambda y: activate(y, layer._unfused, *quants, builder.target), y)  # type: ignore[call-arg, arg-type]
         y = elementwise.activated(builder, y, layer._unfused, grids["activated"])

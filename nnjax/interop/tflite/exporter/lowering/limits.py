@@ -18,6 +18,7 @@ class Limits(NamedTuple):
         unfused: For a weight, the steps that its product leaves out, or fails on.
         has_groups: Whether CONV_2D takes a kernel with fewer channels than its input.
         has_transposed: Whether it has TRANSPOSE_CONV.
+        has_variables: Whether an LSTM's state is in variable tensors, or starts from constants.
     """
 
     expands: tuple[str, ...] = ()
@@ -28,6 +29,7 @@ class Limits(NamedTuple):
     unfused: Mapping[str, tuple[str, ...]] = {}
     has_groups: bool = True
     has_transposed: bool = True
+    has_variables: bool = True
 
 
 _LITERT = Limits(
@@ -47,6 +49,7 @@ LIMITS = {
         | dict.fromkeys(["q4_0", "q8_0"], ("bias", *CLAMPS)),
         has_groups=False,
         has_transposed=False,
+        has_variables=False,  # it crashes on them
     ),
 }
 

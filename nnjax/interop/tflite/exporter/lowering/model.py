@@ -16,6 +16,7 @@ from nnjax.interop.tflite.exporter.lowering.builder import Builder, Grid, Step, 
 from nnjax.interop.tflite.exporter.lowering.layers import first_grid, lowered, passes_on, values_of
 from nnjax.interop.tflite.metadata import to_metadata
 from nnjax.interop.tflite.program import Program
+from nnjax.nn.grids import passed_on
 from nnjax.nn.layer import Layer
 from nnjax.nn.model import Model
 from nnjax.nn.structure import Place, single_layers, subtree, trace, undistributed
@@ -41,20 +42,22 @@ def inputs_of(model: Model) -> list[Input]:
     found = [Input(x.shape) for x in model.example.arrays]
 
     def visit(place: Place, layer: Layer, given: tuple[Any, ...], _: Any) -> Any:
-        """A value is the position of the input that it still is, or None."""
+        """A value is the position of an input; in a list, once it has passed a layer; or None."""
         layer, state = undistributed(layer), subtree(model.state, place.home)
         core = layer.layer if isinstance(layer, nn.Quantized) else layer
-        for position, index in enumerate(given):
+        indices = [value[0] if isinstance(value, list) else value for value in given]
+        for position, index in enumerate(indices):
             if not isinstance(index, int) or found[index].grid:
                 continue
-            if isinstance(core, nn.Standardize):
+            if isinstance(core, nn.Standardize) and given[0] == index:
                 constants = {name: np.asarray(state[name]) for name in ("mean", "scale")}
                 found[index] = found[index]._replace(standardizing=constants)
             if isinstance(layer, nn.Quantized):
                 is_codes = layer.takes_codes and model.example.arrays[index].dtype == layer.dtype
                 grid = first_grid(layer, state, position)
                 found[index] = found[index]._replace(grid=grid, is_codes=is_codes)
-        return given[0] if passes_on(layer, len(given)) or type(layer) is nn.Standardize else None
+        goes_on = passes_on(layer, len(given)) or type(layer) is nn.Standardize
+        return passed_on(layer, indices[:1]) if goes_on else None
 
     trace(model.network, model.example.symbols(), visit)
     return found
@@ -80,7 +83,7 @@ def to_program(model: Model, target: str, kind: str = "tflite") -> Program:
             return jax.tree.map(lambda y: builder.value(y.shape), outputs)
 
     inputs = inputs_of(model)
-    starts = [_start(builder, own, len(inputs) > 1 and f"_{i}") for i, own in enumerate(inputs)]
+    starts = [_start(builder, own) for own in inputs]
     outputs = jax.tree.leaves(
         trace(model.network, model.example.structure.unflatten(starts), visit)
     )
@@ -96,8 +99,8 @@ def to_program(model: Model, target: str, kind: str = "tflite") -> Program:
     return builder.program(starts, ends, to_metadata(model.task, constants))
 
 
-def _start(builder: Builder, own: Input, suffix: Any) -> Value:
-    value = builder.value(own.shape, own.grid if own.is_codes else None, f"input{suffix or ''}")
+def _start(builder: Builder, own: Input) -> Value:
+    value = builder.value(own.shape, own.grid if own.is_codes else None, "input")
     return dataclasses.replace(value, is_codes=own.is_codes)
 
 

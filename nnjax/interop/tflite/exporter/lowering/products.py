@@ -1,5 +1,6 @@
 """FullyConnected, and the weights and biases of all products."""
 
+import dataclasses
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ from nnjax.formats.runnable import runnable
 from nnjax.formats.sparse import Sparse
 from nnjax.interop.tflite.exporter.lowering.builder import Builder, Step, Value
 from nnjax.interop.tflite.exporter.lowering.elementwise import activated, combined, fusing
-from nnjax.interop.tflite.program import ABSENT, Tensor
+from nnjax.interop.tflite.program import ABSENT, Compressed, Sparsity, Tensor
 from nnjax.interop.tflite.weights import to_tensor
 
 
@@ -59,9 +60,8 @@ def as_floats(builder: Builder, weight: Weight, layout: str, role: str = "weight
     """A float32 tensor of a weight's values, stored as small as the target allows."""
     weight = uncarried(weight)
     format, is_sparse = format_of(weight), isinstance(weight, Sparse)
-    fits = not is_sparse or (layout == "dense" and _blocks(weight) > 0)
-    if fits and format in builder.limits.expands:
-        tensor = to_tensor(role, weight, layout)
+    if format in builder.limits.expands and (not is_sparse or np.any(widened(weight))):
+        tensor = (_sparse_tensor if is_sparse else to_tensor)(role, weight, layout)
         operator = "DENSIFY" if is_sparse else "DEQUANTIZE"
         return builder.emit(operator, [builder.stored(tensor)], tensor.shape).tensor
     values = widened(weight)
@@ -111,6 +111,22 @@ def _dense_weight(builder: Builder, weight: Weight, rows: int) -> tuple[Weight, 
     if format in limits.arm_only:
         builder.note(f"only the Arm builds of {builder.target} run {format} weights")
     return weight, builder.stored(to_tensor("weight", weight, "dense"))
+
+
+def _sparse_tensor(role: str, weight: Weight, layout: str) -> Tensor:
+    """A kernel's rows are those of its last axis, in blocks where the format's lie along one."""
+    if layout == "dense":
+        return to_tensor(role, weight, layout)
+    dense = to_tensor(role, widened(weight), layout)
+    units = 0 if layout == "convolution" else 3
+    axis, size = {"sparse_16x1": (units, 16), "sparse_1x4": (3, 4)}.get(format_of(weight), (3, 1))
+    size = size if dense.shape[axis] % size == 0 else 1
+    cut = np.reshape(dense.data, (*dense.shape[:axis], -1, size, *dense.shape[axis + 1 :]))  # type: ignore[arg-type]
+    blocks = np.moveaxis(cut, axis + 1, -1)
+    kept = blocks.any(-1)
+    rows = Compressed(np.append(0, kept.sum(-1).cumsum()), kept.nonzero()[-1])
+    sparsity = Sparsity((0, 1, 2, 3, 4), (axis,), (*kept.shape[:3], rows, size))
+    return dataclasses.replace(dense, data=blocks[kept].ravel(), sparsity=sparsity)
 
 
 def _blocks(weight: Any) -> int:

@@ -4,7 +4,7 @@ import numpy as np
 
 from nnjax.errors import NnjaxError
 from nnjax.formats.encoded import format_of, widened
-from nnjax.interop.tflite.exporter.lowering.builder import Builder, Step, Value
+from nnjax.interop.tflite.exporter.lowering.builder import Builder, Shape, Step, Value
 from nnjax.interop.tflite.exporter.lowering.products import (
     as_floats,
     note_widening,
@@ -60,13 +60,19 @@ def _all_steps(builder: Builder, units: int, clip: float, params: Params, x: Val
             *[ABSENT] * 3,  # peepholes
             *(builder.constant("bias", part) for part in np.split(bias, _GATES)),
             *[ABSENT] * 2,  # projection
-            *(builder.value((x.shape[0], units), role=name, is_variable=True) for name in "hc"),
+            *(_first_state(builder, role, (x.shape[0], units)) for role in "hc"),
             *[ABSENT] * 4,  # layer norms
         ],
         (*x.shape[:2], units),
         fused_activation_function="tanh",
         cell_clip=clip,
     )
+
+
+def _first_state(builder: Builder, role: str, shape: Shape) -> Value:
+    if builder.limits.has_variables:
+        return builder.value(shape, role=role, is_variable=True)
+    return builder.constant(role, np.zeros(shape))
 
 
 def _gates(builder: Builder, role: str, params: Params) -> list[int]:

@@ -1,0 +1,371 @@
+"""What an exported file holds, and that the real runtimes give the model's numbers for it."""
+
+import collections
+import dataclasses
+import json
+
+import numpy as np
+import pytest
+
+import nnjax
+from nnjax import nn
+from nnjax.errors import NnjaxError
+from nnjax.formats.encoded import bytes_of
+from nnjax.interop.tflite.exporter.verifying import tolerance_of
+from nnjax.interop.tflite.reading import read_program
+from nnjax.nn.model import Task
+from nnjax.nn.walk import named_weights
+from tests.interop.random_networks import assert_files_match, filled
+from tests.support import normal
+
+TARGETS = ["tflm", "litert", "litert_reference", "onert"]
+
+
+@pytest.fixture
+def exported(tmp_path):
+    def program(model, name="m.tflite", **options):
+        nnjax.export(model, tmp_path / name, **options)
+        return read_program((tmp_path / name).read_bytes())
+
+    return program
+
+
+def names(program):
+    return [operator.name for operator in program.operators]
+
+
+def constants(program, shape):
+    return [t for t in program.tensors if t.data is not None and t.shape == shape]
+
+
+def integer(model, format="int8", **options):
+    x = tuple(normal(16, *like.shape[1:]) for like in model.example.arrays)
+    return nnjax.quantize(model, format, calibration=x, **options)
+
+
+def dense(*layers, shape=(32,)):
+    return filled(nn.Sequential(*layers or [nn.FullyConnected(32)]), shape)
+
+
+@pytest.fixture(scope="module")
+def small():
+    layers = nn.Standardize(), nn.FullyConnected(8, activation="relu"), nn.FullyConnected(3)
+    model = integer(dense(*layers, shape=(5,)))
+    return dataclasses.replace(model, task=Task(classes=("a", "b", "zèbre"), columns=(*"vwxyz",)))
+
+
+@pytest.mark.parametrize("format", ["float32", "int8"])
+@pytest.mark.parametrize("axis", [1, 2])
+def test_a_distributed_dense_layer_is_one_operator_and_one_weight(exported, format, axis):
+    layer = nn.TimeDistributed(nn.FullyConnected(6, activation="relu"), axis=axis)
+    model = filled(layer, (7, 2, 5))
+    model = integer(model, io="integer") if format == "int8" else model
+    program = exported(model)
+    assert names(program) == ["FULLY_CONNECTED"]
+    assert len(constants(program, (6, 5))) == 1
+    assert_files_match("tflm", [model])
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_square_weights_flattening_and_batch_norm_come_out_right(target):
+    """A transposed weight, the other order or a forgotten statistic would each fit the shapes."""
+
+    def network(order):
+        return nn.Sequential(
+            nn.Conv(3, (3, 3), padding="same", use_bias=False),
+            nn.BatchNorm(activation="relu"),
+            nn.Flatten(order=order),
+            nn.FullyConnected(27, activation="tanh"),
+            nn.BatchNorm(),
+        )
+
+    models = [filled(network(order), (3, 3, 3)) for order in ("hwc", "chw")]
+    plain, channels_first = assert_files_match(target, models)
+    assert names(plain) == ["CONV_2D", "RESHAPE", "FULLY_CONNECTED", "TANH", "MUL", "ADD"]
+    assert names(channels_first).count("TRANSPOSE") == 1
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_every_activation_runs_everywhere(target):
+    lacking = {"sqrt", "tan"} | ({"gelu"} if target == "tflm" else set())
+    every = [name for name in nnjax.ops.activations.ACTIVATIONS if name not in lacking]
+    nodes = [nn.Node(nn.Activation(name), "wide", name=name) for name in every]
+    network = nn.Graph(
+        nn.FullyConnected(16, weight_initializer="normal", name="wide"),
+        *nodes,
+        nn.Node(nn.Activation("sqrt"), "sigmoid", name="sqrt"),
+        nn.Node(nn.Activation("tan"), "tanh", name="tan"),
+        outputs=[*every, "sqrt", "tan"],
+    )
+    model = filled(network, (4,))
+    params = {"wide": {name: 4 * array for name, array in model.params["wide"].items()}}
+    assert_files_match(target, [dataclasses.replace(model, params=params)])
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_lstms_and_unusual_shapes(target):
+    many = nn.Graph(
+        nn.Split(12, name="cut"), nn.Node(nn.Concatenate(), [f"cut/{11 - i}" for i in range(12)])
+    )
+    deep = nn.Sequential(
+        nn.Permute((3, 4, 1, 2)),
+        nn.BatchNorm(axis=2),
+        nn.Slice(1, axis=3),
+        nn.Reduce("mean", axes=(1, 2, 4)),
+    )
+    models = [
+        filled(nn.LSTM(4, return_sequences=True, bidirectional=True, cell_clip=0.3), (6, 3)),
+        filled(nn.TimeDistributed(nn.LSTM(4, use_recurrent_bias=True)), (2, 6, 3)),
+        filled(nn.AveragePool((3, 3), stride=2, padding=1), (6, 6, 2)),
+        filled(nn.MaxPool(3, stride=1, padding="causal"), (6, 2)),
+        filled(nn.TimeDistributed(nn.Conv(3, 2, dilation=2, padding="causal"), axis=2), (6, 2, 4)),
+        filled(many, (24,)),
+        filled(deep, (3, 4, 2, 5)),
+    ]
+    if target != "onert":
+        models += [
+            filled(
+                nn.ConvTranspose(3, (2, 3), stride=3, dilation=(1, 2), padding="same"), (3, 4, 2)
+            ),
+            filled(nn.Conv(6, 3, groups=2), (5, 4)),
+        ]
+    assert_files_match(target, models)
+
+
+@pytest.mark.parametrize("target", ["tflm", "onert"])
+def test_several_inputs_and_outputs_and_shared_weights(target):
+    network = nn.Graph(
+        nn.Node(nn.FullyConnected(6), "a", name="first"),
+        nn.Node(inputs="b", shares="first", name="second"),
+        nn.Node(nn.Add(activation="relu"), ["first", "second", "first"], name="sum"),
+        input_names=["a", "b"],
+        outputs=["sum", "a", "sum", "second"],
+    )
+    (program,) = assert_files_match(target, [filled(network, (5,), (5,))])
+    assert len(constants(program, (6, 5))) == 1
+    assert len({*program.inputs, *program.outputs}) == 6
+
+
+def test_codes_flow_between_integer_layers_and_through_moves():
+    network = nn.Sequential(
+        nn.Conv(4, 3, padding="causal"),
+        nn.Permute((2, 1)),
+        nn.Dropout(0.5),
+        nn.Split(2),
+        nn.Add(),
+        nn.Activation("relu6"),  # tflite-micro's own cannot change the grid
+        nn.Flatten(order="chw"),
+        nn.FullyConnected(5),
+    )
+    (program,) = assert_files_match("tflm", [integer(filled(network, (8, 3)), target="tflm")])
+    counts = collections.Counter(names(program))
+    assert (counts["QUANTIZE"], counts["DEQUANTIZE"], counts["PAD"]) == (1, 1, 1)
+    assert tolerance_of(program) == 0
+
+
+def test_codes_of_two_types_meet_through_floats():
+    model = dense(nn.FullyConnected(8, name="a"), nn.FullyConnected(4, name="b"))
+    (program,) = assert_files_match("tflm", [integer(model, {"a": "int8", "b": "int16"})])
+    assert names(program) == ["QUANTIZE", "FULLY_CONNECTED", "DEQUANTIZE"] * 2
+    assert tolerance_of(program) == 0
+
+
+def test_litert_rounds_all_steps_to_int16_as_one_tensor():
+    """It rounds in vectors of eight, and otherwise after the last of them."""
+    model = integer(filled(nn.TimeDistributed(nn.FullyConnected(8)), (7, 5)), "int16")
+    assert_files_match("litert", [model], examples=512)
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_standardising_is_exact(target):
+    models = [filled(nn.Standardize(), shape) for shape in [(1,), (37,), (5, 1), (5, 3)]]
+    programs = assert_files_match(target, models, examples=128)
+    assert {(*names(p), tolerance_of(p)) for p in programs} == {("SUB", "DIV", 0)}
+
+
+def test_onert_runs_int8_convolutions_on_codes(exported):
+    model = integer(filled(nn.Conv(4, (2, 2), padding="same"), (4, 4, 3)), target="onert")
+    with pytest.raises(NnjaxError, match=r'cannot turn floats into int8 .* io="integer"'):
+        exported(model, "m.circle")
+    assert names(exported(model, "m.circle", io="integer")) == ["CONV_2D"]
+    assert_files_match("onert", [nnjax.compress.boundary.with_integer_io(model)])
+
+
+def test_what_onert_gets_wrong_is_rewritten(exported):
+    clamped = nn.FullyConnected(32, activation="relu_n1_to_1")
+    one_row, three_rows = (
+        nnjax.prune(dense(clamped, shape=shape), 0.5, structure="16x1")
+        for shape in [(32,), (3, 32)]
+    )
+    hybrid = nnjax.quantize(dense(clamped), "hybrid_int8", target="onert")
+    programs = assert_files_match("onert", [one_row, three_rows, hybrid])
+    assert [any(t.sparsity for t in p.tensors) for p in programs] == [True, False, False]
+    with pytest.warns(UserWarning, match="fully_connected: onert does not run these sparse_16x1"):
+        exported(three_rows, "m.circle")
+
+
+def test_a_ggml_product_leaves_its_bias_and_activation_to_other_operators(exported):
+    model = nnjax.quantize(dense(nn.FullyConnected(8, activation="relu")), "q4_0")
+    product, addition = exported(model, "m.circle").operators
+    assert (product.inputs[2], product.options["fused_activation_function"]) == (-1, "none")
+    assert (addition.name, addition.options["fused_activation_function"]) == ("ADD", "relu")
+    with pytest.raises(NnjaxError, match=r"only a \.circle file can hold q4_0"):
+        exported(model, target="onert")
+    with pytest.raises(NnjaxError, match=r"not available for litert.*a target that has it: onert"):
+        exported(model)
+
+
+def test_shuffled_weights_stay_so_only_for_one_row_in_a_circle_file(exported):
+    model = nnjax.quantize(dense(), "shuffled_16x1")
+    with pytest.warns(UserWarning, match="only the Arm builds of onert"):
+        program = exported(model, "m.circle")
+    assert program.operators[0].options["weights_format"] == "shuffled_16x1"
+    stored = model.params["fully_connected"]["weight"].decode().T.reshape(2, 16, 32).swapaxes(1, 2)
+    np.testing.assert_array_equal(constants(program, (32, 32))[0].data.ravel(), stored.ravel())
+    assert_files_match("onert", [nnjax.quantize(dense(shape=(3, 32)), "shuffled_16x1")])
+
+
+def test_a_zero_bias_is_dropped_from_floats_but_not_from_integers(exported):
+    model = nnjax.Model.create(nn.FullyConnected(8), normal(1, 5))
+    assert exported(model).operators[0].inputs[2] == -1
+    program = exported(integer(model, "int16", io="integer"))
+    assert program.tensors[program.operators[0].inputs[2]].type == "int64"
+
+
+def test_a_unit_of_zeros_keeps_litert_exact():
+    model = dense(nn.FullyConnected(4), shape=(5,))
+    own = model.params["fully_connected"]
+    own = {"weight": own["weight"] * np.float32([0, 0, 1, 1]), "bias": own["bias"] * np.arange(4.0)}
+    assert_files_match(
+        "litert", [integer(dataclasses.replace(model, params={"fully_connected": own}))]
+    )
+
+
+@pytest.mark.parametrize(
+    ("structure", "name", "layer", "shape"),
+    [
+        ("16x1", "m.tflite", nn.FullyConnected(128), (128,)),
+        ("16x1", "m.circle", nn.FullyConnected(128), (128,)),
+        ("1x4", "m.tflite", nn.FullyConnected(128), (128,)),
+        ("16x1", "m.tflite", nn.Conv(64, (2, 2)), (3, 3, 64)),
+        ("1x4", "m.tflite", nn.Conv(64, (2, 2)), (3, 3, 64)),
+    ],
+)
+def test_three_quarters_pruned_is_under_two_fifths_of_the_file(
+    tmp_path, structure, name, layer, shape
+):
+    model, file = filled(layer, shape), tmp_path / name
+    nnjax.export(model, file)
+    whole, pruned = file.stat().st_size, nnjax.prune(model, 0.75, structure=structure)
+    nnjax.export(pruned, file)
+    assert file.stat().st_size < 0.4 * whole
+    assert_files_match("onert" if name == "m.circle" else "litert", [pruned])
+
+
+@pytest.mark.parametrize("format", ["float32", "float16", "int8", "int4", "hybrid_int8", "q4_0"])
+def test_a_file_is_little_larger_than_its_weights(tmp_path, format):
+    layers = nn.FullyConnected(128, activation="relu"), nn.FullyConnected(10)
+    model = dense(*layers, shape=(256,))
+    model = integer(model) if format == "int8" else nnjax.quantize(model, format)
+    file = tmp_path / ("m.circle" if format == "q4_0" else "m.tflite")
+    nnjax.export(model, file)
+    weights = sum(bytes_of(weight.value) for weight in named_weights(model).values())
+    assert 0.97 * weights < file.stat().st_size <= 1.05 * weights + 4096
+
+
+def test_widening_for_a_target_is_warned_of(exported):
+    with pytest.warns(UserWarning, match="tflm does not run these float16 weights"):
+        program = exported(nnjax.quantize(dense(), "float16"), target="tflm")
+    assert {tensor.type for tensor in program.tensors} == {"float32"}
+
+
+def test_all_layers_that_cannot_be_exported_are_named_at_once(exported, tmp_path):
+    class Dense(nn.FullyConnected):
+        pass
+
+    network = nn.Sequential(
+        nn.GRU(4, return_sequences=True, name="memory"),
+        nn.FullyConnected(4, name="fine"),
+        nn.Sequential(nn.LayerNorm(), Dense(4, activation="gelu"), name="block"),
+        nn.Activation("gelu", name="curve"),
+        nn.LSTM(3, activation="relu", return_sequences=True, name="odd"),
+        nn.Reduce("max", name="peak"),
+    )
+    with pytest.raises(NnjaxError) as error:
+        exported(filled(network, (5, 3)), target="tflm")
+    places = [line.split(":")[0].strip() for line in str(error.value).splitlines()[1:]]
+    assert places == ["memory", "block/layer_norm", "block/dense", "curve", "odd", "peak"]
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_an_integer_format_that_a_target_lacks_is_refused_with_alternatives(exported, small):
+    with pytest.raises(NnjaxError, match=r"onert cannot turn floats into int8"):
+        exported(small, "m.circle")
+    with pytest.raises(NnjaxError, match="uint8 by uint8"):
+        exported(small, "m.circle", io="integer")
+
+
+def test_the_default_target_is_the_one_quantised_for(exported):
+    model = nnjax.quantize(dense(), "float16")
+    assert names(exported(model)) == ["DEQUANTIZE", "FULLY_CONNECTED"]
+    layers = nn.FullyConnected(8, name="a"), nn.FullyConnected(4, name="b")
+    mixed = integer(dense(*layers), {"a": "int8", "b": "float16"}, target="tflm")
+    with pytest.warns(UserWarning, match="b: tflm does not run"):
+        exported(mixed)
+
+
+def test_metadata_has_the_task_and_what_the_caller_must_do(exported, small):
+    task = {"columns": [*"vwxyz"], "classes": ["a", "b", "zèbre"]}
+    assert json.loads(exported(small).metadata["nnjax"]) == {"task": task}
+    program = exported(small, io="integer")
+    (constants,) = json.loads(program.metadata["nnjax"])["standardize"]
+    for name in ("mean", "scale"):
+        np.testing.assert_array_equal(np.float32(constants[name]), small.state["standardize"][name])
+    assert names(program) == ["FULLY_CONNECTED"] * 2
+    assert {program.tensors[i].type for i in program.inputs + program.outputs} == {"int8"}
+
+
+def test_float_io_undoes_integer_io(exported, small):
+    on_codes = nnjax.compress.boundary.with_integer_io(small)
+    assert names(exported(on_codes, io="float")) == names(exported(small))
+
+
+def test_pixels_come_in_as_floats(exported):
+    program = exported(nnjax.Model.create(nn.FullyConnected(2), np.zeros((1, 4), np.uint8)))
+    assert program.tensors[program.inputs[0]].type == "float32"
+
+
+def test_training_with_lengths_is_warned_of(exported):
+    model = dataclasses.replace(dense(shape=(4, 32)), task=Task(lengths="n"))
+    with pytest.warns(UserWarning, match="devices have no masks"):
+        exported(model)
+
+
+def test_an_ini_exports(tmp_path):
+    (tmp_path / "m.ini").write_text(
+        "[Model]\nLoss=cross\n"
+        "[in]\nType=input\nInput_Shape=2:6:6\n"
+        "[conv]\nType=conv2d\nFilters=3\nKernel_Size=3,3\nPadding=1,1\nActivation=relu\n"
+        "[norm]\nType=batch_normalization\n"
+        "[pool]\nType=pooling2d\nPooling=max\nPool_Size=2,2\nStride=2,2\n"
+        "[flat]\nType=flatten\n"
+        "[out]\nType=fully_connected\nUnit=4\nActivation=softmax\n"
+    )
+    (program,) = assert_files_match("tflm", [nnjax.load(tmp_path / "m.ini")])
+    assert program.tensors[program.inputs[0]].shape == (1, 2, 6, 6)
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "message"),
+    [
+        ("m.circle", {"target": "litert"}, r"only onert reads \.circle"),
+        ("m.tflite", {"target": "tflite"}, "unknown target"),
+        ("m.tflite", {"io": "int8"}, "unknown io"),
+        ("m.tflite", {"io": "integer"}, "computes in floats"),
+        ("m.safetensors", {"verify": True}, "for the files that devices run"),
+        ("m.onnx", {}, r"Choose from: .*\.tflite"),
+    ],
+)
+def test_a_mistake_is_explained(exported, name, options, message):
+    with pytest.raises(NnjaxError, match=message):
+        exported(dense(), name, **options)
