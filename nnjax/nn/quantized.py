@@ -160,11 +160,8 @@ class Quantized(Layer):
             weight = encode(weight, "uint8" if self.dtype == "uint8" else "int8")
         if "bias" not in params or not hasattr(weight, "scale"):
             return weight, None
-        step = multiply(state["input_0"]["scale"][None], weight.scale)
-        steps = round_away(divide(lax.stop_gradient(widened(params["bias"])), step))
-        return weight, jnp.clip(steps, -BIAS_LIMIT, BIAS_LIMIT).astype(jnp.int32) + state[
-            "bias_remainder"
-        ]
+        scales = state["input_0"]["scale"], weight.scale
+        return weight, _in_steps(params["bias"], *scales, state["bias_remainder"])
 
     def _operate(
         self, run: "_Run", params: Params, codes: Sequence[jax.Array], values: Sequence[jax.Array]
@@ -208,6 +205,15 @@ class Quantized(Layer):
         if isinstance(layer, Activation):
             return dataclasses.replace(layer, name=self._given_name()), activation
         return dataclasses.replace(self, layer=layer), activation
+
+
+@jax.jit
+def _in_steps(
+    bias: jax.Array, input_scale: jax.Array, weight_scale: jax.Array, remainder: jax.Array
+) -> jax.Array:
+    step = multiply(input_scale[None], weight_scale)
+    steps = round_away(divide(lax.stop_gradient(widened(bias)), step))
+    return jnp.clip(steps, -BIAS_LIMIT, BIAS_LIMIT).astype(jnp.int32) + remainder
 
 
 @dataclasses.dataclass
