@@ -26,6 +26,7 @@ benchmark: $(VENV)/.benchmark
 	$(BIN)/python -m benchmarks.kernels
 	$(BIN)/python -m benchmarks.memory
 	$(BIN)/python -m benchmarks.startup
+	$(BIN)/python -m benchmarks.export
 
 # ggml is built for this processor, with its fastest kernels.
 $(VENV)/.benchmark: export CMAKE_ARGS := -DGGML_NATIVE=ON -DGGML_LLAMAFILE=ON

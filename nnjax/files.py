@@ -9,7 +9,7 @@ from typing import Any
 from nnjax.atomic import write_atomically
 from nnjax.errors import NnjaxError, listing, located, require_choice
 from nnjax.interop.nntrainer.model import read_ini, to_bin
-from nnjax.interop.tflite.exporter.files import USUAL_TARGETS, for_device
+from nnjax.interop.tflite.exporter import USUAL_TARGETS
 from nnjax.nn.model import Model
 from nnjax.nn.model_file import read_safetensors, to_safetensors
 
@@ -32,6 +32,7 @@ _READERS: dict[str, Callable[[Path], Model]] = {
     ".ini": read_ini,
 }
 _WRITERS = {".safetensors": to_safetensors, ".gguf": _on_demand("gguf", "to_gguf"), ".bin": to_bin}
+_for_device = _on_demand("tflite.exporter.files", "for_device")
 
 
 def load(path: str | os.PathLike[str], *, weights: str | os.PathLike[str] | None = None) -> Model:
@@ -87,7 +88,7 @@ def export(
     with located(file):
         require_choice("kind of model file", file.suffix.lower(), [*_WRITERS, *USUAL_TARGETS])
         if file.suffix.lower() in USUAL_TARGETS:
-            content = for_device(model, file, target, io, verify).content
+            content = _for_device(model, file, target, io, verify).content
         elif target is not None or io is not None or verify is not False:
             raise NnjaxError(
                 f"target, io and verify are for the files that devices run: "

@@ -9,13 +9,16 @@ import pytest
 
 import nnjax
 from nnjax import nn
+from nnjax.compress.boundary import with_integer_io
 from nnjax.errors import NnjaxError
 from nnjax.formats.encoded import bytes_of
 from nnjax.interop.tflite.exporter.verifying import tolerance_of
 from nnjax.interop.tflite.reading import read_program
 from nnjax.nn.model import Task
 from nnjax.nn.walk import named_weights
+from nnjax.ops.activations import ACTIVATIONS
 from tests.interop.random_networks import assert_files_match, filled
+from tests.runtimes.runners import require_runtime
 from tests.support import normal
 
 TARGETS = ["tflm", "litert", "litert_reference", "onert"]
@@ -88,7 +91,7 @@ def test_square_weights_flattening_and_batch_norm_come_out_right(target):
 @pytest.mark.parametrize("target", TARGETS)
 def test_every_activation_runs_everywhere(target):
     lacking = {"sqrt", "tan"} | ({"gelu"} if target == "tflm" else set())
-    every = [name for name in nnjax.ops.activations.ACTIVATIONS if name not in lacking]
+    every = [name for name in ACTIVATIONS if name not in lacking]
     nodes = [nn.Node(nn.Activation(name), "wide", name=name) for name in every]
     network = nn.Graph(
         nn.FullyConnected(16, weight_initializer="normal", name="wide"),
@@ -188,7 +191,7 @@ def test_onert_runs_int8_convolutions_on_codes(exported):
     with pytest.raises(NnjaxError, match=r'cannot turn floats into int8 .* io="integer"'):
         exported(model, "m.circle")
     assert names(exported(model, "m.circle", io="integer")) == ["CONV_2D"]
-    assert_files_match("onert", [nnjax.compress.boundary.with_integer_io(model)])
+    assert_files_match("onert", [with_integer_io(model)])
 
 
 def test_what_onert_gets_wrong_is_rewritten(exported):
@@ -298,6 +301,21 @@ def test_all_layers_that_cannot_be_exported_are_named_at_once(exported, tmp_path
     assert list(tmp_path.iterdir()) == []
 
 
+def test_a_weight_that_is_not_finite_is_refused(exported):
+    model = dense()
+    own = model.params["fully_connected"] | {"bias": np.full(32, np.nan, np.float32)}
+    with pytest.raises(NnjaxError, match="fully_connected: its bias holds NaN"):
+        exported(dataclasses.replace(model, params={"fully_connected": own}))
+
+
+def test_onert_takes_a_tflite_file_too(tmp_path):
+    require_runtime("onert")
+    nnjax.export(
+        dense(shape=(3, 32)), tmp_path / "m.tflite", target="onert", verify=normal(4, 3, 32)
+    )
+    assert (tmp_path / "m.tflite").read_bytes()[4:8] == b"TFL3"
+
+
 def test_an_integer_format_that_a_target_lacks_is_refused_with_alternatives(exported, small):
     with pytest.raises(NnjaxError, match=r"onert cannot turn floats into int8"):
         exported(small, "m.circle")
@@ -326,7 +344,7 @@ def test_metadata_has_the_task_and_what_the_caller_must_do(exported, small):
 
 
 def test_float_io_undoes_integer_io(exported, small):
-    on_codes = nnjax.compress.boundary.with_integer_io(small)
+    on_codes = with_integer_io(small)
     assert names(exported(on_codes, io="float")) == names(exported(small))
 
 

@@ -10,7 +10,7 @@ from nnjax.compress.boundary import with_integer_io
 from nnjax.errors import NnjaxError, listing, require_choice
 from nnjax.formats.targets import find_target
 from nnjax.interop.tflite import runtimes
-from nnjax.interop.tflite.exporter import verifying
+from nnjax.interop.tflite.exporter import USUAL_TARGETS, verifying
 from nnjax.interop.tflite.exporter.arena import arena_bound, measured_arena
 from nnjax.interop.tflite.exporter.header import Arena, to_header
 from nnjax.interop.tflite.exporter.lowering.model import inputs_of, to_program
@@ -19,8 +19,6 @@ from nnjax.interop.tflite.writing import write_program
 from nnjax.nn.layer import Layer
 from nnjax.nn.model import Example, Model, require_model
 from nnjax.nn.structure import rewritten, single_layers, undistributed
-
-USUAL_TARGETS = {".tflite": "litert", ".circle": "onert", ".h": "tflm"}
 
 
 class Exported(NamedTuple):

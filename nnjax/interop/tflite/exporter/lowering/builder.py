@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, Self
 import jax
 import numpy as np
 
+from nnjax.errors import NnjaxError
 from nnjax.formats.targets import find_target
 from nnjax.interop.tflite.exporter.lowering.limits import LIMITS
 from nnjax.interop.tflite.exporter.lowering.versions import version_of
@@ -26,10 +27,6 @@ class Grid(NamedTuple):
     @classmethod
     def of(cls, dtype: str, state: State) -> Self:
         return cls(dtype, float(state["scale"]), int(state["zero_point"]))
-
-    @property
-    def quant(self) -> tuple[float, int]:
-        return self.scale, self.zero_point
 
 
 @dataclasses.dataclass(frozen=True)
@@ -97,6 +94,8 @@ class Builder:
 
     def stored(self, tensor: Tensor) -> int:
         """The place of a constant. Its name says its role in the layer."""
+        if tensor.data is not None and not np.isfinite(tensor.data).all():
+            raise NnjaxError(f"its {tensor.name} holds NaN or an infinity. Train the model again.")
         arrays = jax.tree.leaves([tensor.data, tensor.scales, tensor.zero_points, tensor.sparsity])
         content = (np.asarray(array).tobytes() for array in arrays)
         key = tensor.shape, tensor.type, tensor.quantized_axis, *content

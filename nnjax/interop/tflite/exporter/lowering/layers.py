@@ -1,7 +1,7 @@
 """One layer of any kind: through TimeDistributed and Quantized, to the function that lowers it."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -21,6 +21,7 @@ from nnjax.nn.grids import keeps_grid
 from nnjax.nn.integer_forms import Operands, activate
 from nnjax.nn.layer import Layer
 from nnjax.nn.structure import undistributed
+from nnjax.ops.integer.grids import Quant
 
 _IDLE = (nntrainer.NntrainerIni, nntrainer.NntrainerFlip, nntrainer.NntrainerTranslate, nn.Dropout)
 
@@ -117,32 +118,17 @@ def _is_rowwise(layer: Layer, rank: int) -> bool:
 
 
 def _on_integers(builder: Builder, step: Step, *inputs: Value) -> Value:
-    layer, params, state, _ = step
-    names = layer._tensors(len(inputs))
-    grids = {name: Grid.of(layer.dtype, state[name]) for name in names}
-    if type(layer.layer) is nn.Standardize and not (layer.takes_codes and inputs[0].is_codes):
+    layer, state = step.layer, step.state
+    grids = {name: Grid.of(layer.dtype, state[name]) for name in layer._tensors(len(inputs))}
+    standardizes = type(layer.layer) is nn.Standardize
+    if standardizes and not (layer.takes_codes and inputs[0].is_codes):
         inputs = (lowered(builder, step._replace(layer=layer.layer), *inputs),)
-    codes = [
-        _on_grid(builder, layer, x, grids[name]) for x, name in zip(inputs, names, strict=False)
-    ]
+    codes = [_on_grid(builder, layer, *pair) for pair in zip(inputs, grids.values(), strict=False)]
     y = codes[0]
-    if "result" in names and type(layer.layer) is not nn.Standardize:
-        core = layer.layer if layer._unfused == "none" else layer.layer._without_activation()[0]
-        weight, bias = _integer_weights(layer, params, state)
-        fused = getattr(core, "activation", None) or "none"
-        quants = [x.grid.quant for x in codes]  # type: ignore[union-attr]
-        operands = Operands((), quants, grids["result"].quant, builder.target, fused, weight, bias)
-        compute = layer._form(len(codes)).compute
-        _check(lambda *codes: compute(core, operands._replace(codes=codes)), *codes)
-        own = Step(core, {"weight": weight, "bias": bias}, {}, grids["result"])
-        y = _LOWERINGS[type(core)](builder, own, *codes)
-    if "activated" in names:
-        if builder.target.shares_quant(layer._unfused, y.dtype) and y.grid != grids["activated"]:
-            # This relu6 cannot change the grid, so a relu does that first.
-            y = elementwise.activated(builder, y, "relu", grids["activated"])
-        quants = [y.grid.quant, grids["activated"].quant]  # type: ignore[union-attr]
-        _check(lambda y: activate(y, layer._unfused, *quants, builder.target), y)  # type: ignore[call-arg, arg-type]
-        y = elementwise.activated(builder, y, layer._unfused, grids["activated"])
+    if "result" in grids and not standardizes:
+        y = _operated(builder, step._replace(result=grids["result"]), codes)
+    if "activated" in grids:
+        y = _activated(builder, y, layer._unfused, grids["activated"])
     return dataclasses.replace(y, is_codes=layer.gives_codes)
 
 
@@ -157,10 +143,30 @@ def _on_grid(builder: Builder, layer: nn.Quantized, x: Value, grid: Grid) -> Val
     return builder.each("QUANTIZE", values_of(builder, x), grid)
 
 
+def _operated(builder: Builder, step: Step, codes: Sequence[Value]) -> Value:
+    layer, params, state, result = step
+    core = layer.layer if layer._unfused == "none" else layer.layer._without_activation()[0]
+    weight, bias = layer._integer_weights(params, state)
+    fused, quants = getattr(core, "activation", None) or "none", [_quant(x.grid) for x in codes]
+    operands = Operands((), quants, _quant(result), builder.target, fused, weight, bias)
+    compute = layer._form(len(codes)).compute
+    _check(lambda *codes: compute(core, operands._replace(codes=codes)), *codes)
+    own = Step(core, {"weight": weight, "bias": bias}, {}, result)
+    return _LOWERINGS[type(core)](builder, own, *codes)
+
+
+def _activated(builder: Builder, x: Value, name: str, grid: Grid) -> Value:
+    if builder.target.shares_quant(name, x.dtype) and x.grid != grid:
+        # Such a relu6 cannot change the grid, so a relu does that first.
+        x = _activated(builder, x, "relu", grid)
+    _check(lambda codes: activate(codes, name, _quant(x.grid), _quant(grid), builder.target), x)
+    return elementwise.activated(builder, x, name, grid)
+
+
 def _check(compute: Callable[..., Any], *codes: Value) -> None:
     """The model's own operator refuses the types and scales that the target cannot take."""
     jax.eval_shape(compute, *(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in codes))
 
 
-def _integer_weights(layer: nn.Quantized, params: Any, state: Any) -> tuple[Any, Any]:
-    return layer._integer_weights(params, state)
+def _quant(grid: Any) -> Quant:
+    return grid.scale, grid.zero_point

@@ -124,7 +124,7 @@ def _sparse_tensor(role: str, weight: Weight, layout: str) -> Tensor:
     cut = np.reshape(dense.data, (*dense.shape[:axis], -1, size, *dense.shape[axis + 1 :]))  # type: ignore[arg-type]
     blocks = np.moveaxis(cut, axis + 1, -1)
     kept = blocks.any(-1)
-    rows = Compressed(np.append(0, kept.sum(-1).cumsum()), kept.nonzero()[-1])
+    rows = Compressed(np.append(0, kept.sum(-1).cumsum()), np.nonzero(kept)[-1])
     sparsity = Sparsity((0, 1, 2, 3, 4), (axis,), (*kept.shape[:3], rows, size))
     return dataclasses.replace(dense, data=blocks[kept].ravel(), sparsity=sparsity)
 
