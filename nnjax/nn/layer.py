@@ -217,9 +217,14 @@ def require_inputs(layer: Layer, count: int) -> None:
     try:
         inspect.signature(layer.apply).bind({}, {}, *[None] * count, ctx=None)
     except TypeError as error:
+        advice = (
+            "Give it more: in a Graph, list them as its inputs"
+            if "missing" in str(error)
+            else "Give a model only its inputs, and no labels. Of a layer's several outputs, a "
+            "Graph can pick one, as name/0"
+        )
         raise NnjaxError(
-            f"{layer._default_name()} cannot take {count} inputs ({error}). "
-            "Give a model only its inputs, and no labels."
+            f"{layer._default_name()} cannot take {count} inputs ({error}). {advice}."
         ) from None
 
 

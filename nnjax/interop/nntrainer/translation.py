@@ -178,7 +178,7 @@ class _Translation:
         if activation not in ("softmax", "sigmoid"):
             raise NnjaxError(
                 "[model] has loss = cross, but this output ends in neither softmax nor sigmoid. "
-                "Give it one of those as its activation."
+                "Give it one of those as its activation, with no flatten after it."
             )
         return f"cross_{activation}"
 
