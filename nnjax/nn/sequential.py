@@ -52,8 +52,8 @@ class Sequential(Container):
         # Rearranging leaves a sigmoid's meaning alone, but may move a softmax off its axis.
         if activation == "softmax" and computing[-1] < len(layers) - 1:
             return self, None
-        return Sequential(*layers, name=self.name), activation
+        return self._with_layers(layers), activation
 
     def _without_activation_at(self, output: int) -> tuple[Layer, str | None]:
         last, activation = self.layers[-1]._without_activation_at(output)
-        return Sequential(*self.layers[:-1], last, name=self.name), activation
+        return self._with_layers([*self.layers[:-1], last]), activation

@@ -43,13 +43,17 @@ def _layer(settings: Any, types: Types) -> Layer:
     for key, field in fields.items():
         if key not in values and field.default is field.default_factory is dataclasses.MISSING:
             raise NnjaxError(f"{kind.type_name} needs the key `{key}`. Add it.")
-    if kind not in (Sequential, Graph):
+    # A subclass that adds no field is made as its container is, whatever its constructor takes.
+    base = next(base for base in kind.__mro__ if "__dataclass_fields__" in vars(base))
+    if base not in (Sequential, Graph):
         return kind(**{key: _from_plain(value, key, types) for key, value in values.items()})
     listed, layers = values.pop("layers"), []
     for i, member in enumerate(listed if isinstance(listed, list) else [listed]):
         with located(f"layers[{i}]"):
-            layers.append(_member(member, types) if kind is Graph else _layer(member, types))
-    return kind(*layers, **values)
+            layers.append(_member(member, types) if base is Graph else _layer(member, types))
+    container: Any = object.__new__(kind)
+    base.__init__(container, *layers, **values)
+    return container
 
 
 def _member(settings: Any, types: Types) -> Layer:

@@ -61,8 +61,12 @@ def test_a_loss_takes_the_softmax_off_its_own_output_and_not_off_a_sharers():
 
 
 @pytest.mark.parametrize("container", [nn.Sequential, nn.Graph])
-def test_a_subclass_of_a_container_keeps_its_apply_around_a_frozen_norm(container):
-    class _Residual(container):
+def test_a_subclass_of_a_container_keeps_its_apply_around_a_frozen_norm_and_in_a_file(
+    container, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(nn.Layer, "types", dict(nn.Layer.types))
+
+    class Residual(container):
         def __init__(self):
             super().__init__(nn.BatchNorm())
 
@@ -70,9 +74,21 @@ def test_a_subclass_of_a_container_keeps_its_apply_around_a_frozen_norm(containe
             y, state = super().apply(params, state, x, ctx=ctx)
             return x + y, state
 
-    model = nnjax.Model.create(nn.Sequential(_Residual(), dense(2, "head")), X)
+    model = nnjax.Model.create(nn.Sequential(Residual(), dense(2, "head")), X)
     run = fit(model, (X, model(X)), loss="mse", trainable={"head": "all"})
     assert run.history[0]["loss"] < 1e-10
+    nnjax.export(model, tmp_path / "model.safetensors")
+    assert_identical(nnjax.load(tmp_path / "model.safetensors"), model)
+
+
+def test_a_subclass_of_sequential_keeps_its_apply_when_the_loss_takes_its_softmax():
+    class _Scaled(nn.Sequential):
+        def apply(self, params, state, x, *, ctx):
+            return super().apply(params, state, x / 255, ctx=ctx)
+
+    model = nnjax.Model.create(_Scaled(dense(3, "head", activation="softmax")), X)
+    scores = nnjax.evaluate(model, (X, np.zeros(6, int)), loss="cross_entropy")
+    assert_close(scores["loss"], -np.log(model(X)[:, 0]).mean())
 
 
 def two_heads():
@@ -195,7 +211,8 @@ MISTAKES = {
     "add: .*same number of axes": lambda: create(
         nn.Add(), inputs=(X, STEPS), input_names=["x", "y"]
     ),
-    "cannot take 1 inputs": lambda: create(nn.Add()),
+    "cannot take 1 inputs .* list them": lambda: create(nn.Add()),
+    "cannot take 2 inputs .* pick one": lambda: create(nn.Split(2), A),
     r"as in \[3, 3\]": lambda: create(nn.Conv(2, 3), inputs=(normal(1, 5, 5, 1),)),
     "Add the missing axis": lambda: create(nn.MaxPool((2, 2)), inputs=(STEPS,)),
     "does not fit": lambda: create(nn.Conv(2, 5), inputs=(STEPS,)),
