@@ -8,7 +8,16 @@ import jax
 
 from nnjax.nn.layer import Layer, Params, State
 from nnjax.nn.model import Model
-from nnjax.nn.structure import Path, Place, placed, rewritten, subtree, trace, undistributed
+from nnjax.nn.structure import (
+    Path,
+    Place,
+    placed,
+    require_plain_containers,
+    rewritten,
+    subtree,
+    trace,
+    undistributed,
+)
 from nnjax.nn.time_distributed import TimeDistributed
 from nnjax.nn.walk import layer_values
 
@@ -42,6 +51,7 @@ class _From:
 
 def survey(model: Model) -> dict[Path, Site]:
     """In running order."""
+    require_plain_containers(model.network)
     visits: list[tuple[Place, Layer, tuple[Path | None, ...]]] = []
 
     def origins(values: Any) -> tuple[Path | None, ...]:

@@ -8,7 +8,9 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from nnjax.errors import NnjaxError
 from nnjax.formats.encoded import is_concrete
+from nnjax.nn.container import Container
 from nnjax.nn.layer import Context, Layer, renamed
 from nnjax.nn.time_distributed import TimeDistributed
 from nnjax.ops.masks import Masks, zero_input_padding
@@ -36,6 +38,18 @@ def single_layers(network: Layer, path: Path = ()) -> Iterator[tuple[Path, Layer
         yield path, network
     for name, layer in chain.items():
         yield from single_layers(layer, (*path, name))
+
+
+def require_plain_containers(network: Layer, path: Path = ()) -> None:
+    """`trace` follows a container's wiring, and would pass over what a subclass's `apply` adds."""
+    layer = undistributed(network)
+    if layer._chain() and type(layer).apply is not Container.apply:
+        raise NnjaxError(
+            f"{'/'.join(path) or 'the network'}: {type(layer).__name__} has an apply of its own, "
+            "which cannot be rewritten or exported. Build it as an nn.Graph."
+        )
+    for name, member in layer._chain().items():
+        require_plain_containers(member, (*path, name))
 
 
 def undistributed(layer: Layer) -> Layer:

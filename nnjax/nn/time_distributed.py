@@ -65,6 +65,7 @@ class TimeDistributed(Layer):
         outputs = restore_time(outputs, self.axis)
         if mask is None:
             return outputs, _mean_state(states, jnp.ones(steps))
+        self._require_time_in_place(mask, outputs)
         real_rows = jnp.moveaxis(mask, self.axis, 0).reshape(steps, -1).sum(1, dtype=jnp.float32)
         return zero_padding(outputs, self.output_mask(mask)), _mean_state(states, real_rows)
 
@@ -101,6 +102,14 @@ class TimeDistributed(Layer):
     def _without_activation_at(self, output: int) -> tuple[Layer, str | None]:
         layer, activation = self.layer._without_activation_at(output)
         return dataclasses.replace(self, layer=layer), activation
+
+    def _require_time_in_place(self, mask: jax.Array, outputs: Any) -> None:
+        uses_up = self.axis > 1 and jax.vmap(self.layer.output_mask, self.axis)(mask) is None
+        if uses_up and any(y.ndim > 2 for y in jax.tree.leaves(outputs)):
+            raise NnjaxError(
+                f"the layer removes a masked axis before axis {self.axis}, so that the mask no "
+                "longer leads the output. Permute the input, and distribute over axis 1."
+            )
 
     def _count_steps(self, inputs: Any) -> int:
         arrays = jax.tree.leaves(inputs)

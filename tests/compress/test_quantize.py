@@ -242,3 +242,14 @@ MISTAKES = {
 def test_mistakes_are_named(message):
     with pytest.raises(nnjax.NnjaxError, match=message):
         MISTAKES[message]()
+
+
+def test_a_container_with_an_apply_of_its_own_is_refused(tmp_path):
+    class _Skip(nn.Sequential):
+        def apply(self, params, state, x, *, ctx):
+            return x + super().apply(params, state, x, ctx=ctx)[0], state
+
+    model = two_layers(_Skip(nn.FullyConnected(8), name="block"))
+    for verb in (int8, lambda model: nnjax.export(model, tmp_path / "m.tflite")):
+        with pytest.raises(nnjax.NnjaxError, match="block: _Skip has an apply of its own"):
+            verb(model)

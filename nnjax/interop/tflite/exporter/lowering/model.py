@@ -19,7 +19,14 @@ from nnjax.interop.tflite.program import Program
 from nnjax.nn.grids import passed_on
 from nnjax.nn.layer import Layer
 from nnjax.nn.model import Model
-from nnjax.nn.structure import Place, single_layers, subtree, trace, undistributed
+from nnjax.nn.structure import (
+    Place,
+    require_plain_containers,
+    single_layers,
+    subtree,
+    trace,
+    undistributed,
+)
 from nnjax.nn.walk import layer_values
 
 
@@ -65,6 +72,7 @@ def inputs_of(model: Model) -> list[Input]:
 
 def to_program(model: Model, target: str, kind: str = "tflite") -> Program:
     """For one example at a time. Every layer that the target cannot run is named in one error."""
+    require_plain_containers(model.network)
     model, builder, refusals = _folded(model), Builder(target, kind), list[str]()
     paths = [path for path, _ in single_layers(model.network)]
 
