@@ -14,10 +14,10 @@ if TYPE_CHECKING:
     from nnjax.data.source import Selection
 
 ModelPath = Annotated[
-    Path, typer.Argument(metavar="MODEL", help="A run folder, a .safetensors file or an .ini.")
+    Path, typer.Argument(metavar="MODEL", help="A run folder, or a model file of any kind.")
 ]
 Weights = Annotated[
-    Path | None, typer.Option(metavar="FILE.bin", help="NNTrainer's weights for an .ini.")
+    Path | None, typer.Option(metavar="FILE", help="A .gguf, or the .bin of an .ini.")
 ]
 AsJson = Annotated[
     bool, typer.Option("--json", help="Print one JSON object on stdout, and nothing else there.")

@@ -110,10 +110,10 @@ def named_loss(name: str | Loss | list[Any] | tuple[Any, ...] | None) -> Any:
 
 
 def _network_or_model(settings: Network) -> Layer | Model:
-    if settings.weights is not None:
-        raise NnjaxError("weights names the .bin of an .ini, but this model is none. Remove it.")
+    if settings.weights is not None and settings.load is None:
+        raise NnjaxError("weights goes with an .ini, or with a model in load. Remove it.")
     wiring = settings.model_dump(include={"input_names", "outputs"}, exclude_none=True)
-    given = list(settings.model_dump(exclude_none=True, exclude=set(wiring)))
+    given = list(settings.model_dump(exclude_none=True, exclude={*wiring, "weights"}))
     if wiring and given != ["layers"]:
         raise NnjaxError(f"model.{next(iter(wiring))} wires model.layers. Give it only with those.")
     if len(given) != 1:
@@ -122,7 +122,7 @@ def _network_or_model(settings: Network) -> Layer | Model:
             "Give one of layers, load and function."
         )
     if settings.load is not None:
-        return load(settings.load)
+        return load(settings.load, weights=settings.weights)
     if settings.function is not None:
         built = named_function(settings.function)()
         with located(settings.function):
