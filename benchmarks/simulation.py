@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 from tflite_micro.python.tflite_micro.runtime import Interpreter
 
-import nnjax
+from nnjax import load
 
 INPUTS, ROUNDS = 1000, 5
 REFERENCE = Path(os.environ.get("NNJAX_REFERENCE", Path(__file__).parents[2] / "shared"))
@@ -36,7 +36,7 @@ def tflite_micro(x):
 
 
 def simulation(x):
-    model = nnjax.load(FILE)
+    model = load(FILE)
     return lambda: np.asarray(model(x, target="tflm"))
 
 

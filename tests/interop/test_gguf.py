@@ -14,6 +14,7 @@ from nnjax import nn
 from nnjax.formats.registry import in_storage
 from nnjax.nn.model import Task
 from tests.interop.damage import survey_damage
+from tests.interop.random_networks import filled
 from tests.support import assert_close, assert_identical, normal, weight_for
 
 TYPES = {
@@ -73,7 +74,7 @@ def test_the_same_model_returns(format, tmp_path):
 
 def test_kernels_tables_and_state_return(tmp_path):
     layers = nn.Embedding(5, 8), nn.Conv(2, (1, 2, 2)), nn.Conv(3, (2, 1, 1)), nn.BatchNorm()
-    model = nnjax.Model.create(nn.Sequential(*layers), np.zeros((1, 2, 2, 2), np.int32))
+    model = filled(nn.Sequential(*layers), (2, 2, 2))
     conv = model.params["conv"] | {"weight": nnjax.encode(model.params["conv"]["weight"], "q8_0")}
     model = dataclasses.replace(model, params=model.params | {"conv": conv})
     path = written(model, tmp_path)
@@ -97,6 +98,17 @@ def test_someone_else_s_weights_load_by_name(type, saved, tmp_path):
 def test_nnjax_s_own_file_serves_as_weights(saved, tmp_path):
     model = dense_model("int4")
     assert_identical(nnjax.load(saved, weights=written(model, tmp_path)), model)
+
+
+def test_a_config_trains_from_such_weights(saved, tmp_path, cli):
+    np.savez(tmp_path / "data.npz", x=normal(8, 32), y=normal(8, 16))
+    (tmp_path / "run.toml").write_text(
+        f'data.train = "data.npz"\nmodel.load = "{saved.name}"\n'
+        'train = { loss = "mse", epochs = 1 }\n'
+    )
+    weights = written(dense_model("q8_0"), tmp_path)
+    cli("train", tmp_path / "run.toml", "--weights", weights, "--out", tmp_path / "run")
+    assert nnjax.load(tmp_path / "run").params["head"]["weight"].format == "q8_0"
 
 
 def test_tensors_that_do_not_fit_are_listed_at_once(saved, tmp_path):

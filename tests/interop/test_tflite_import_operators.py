@@ -199,7 +199,7 @@ ROW, CODES, WIDE = (
     computed(1, 4, grid=GRID),
     computed(1, 4, type="int16", grid=GRID),
 )
-STEPS, PAIR = computed(1, 3, 4), computed(2, 4)
+STEPS, PAIR, STATE = computed(1, 3, 4), computed(2, 4), computed(1, 2, is_variable=True)
 
 
 def like(x, **changes):
@@ -249,6 +249,7 @@ REFUSALS = {
             lstm(f, f.REVERSE_V2(x, [1], to=like(x))), [1], to=computed(1, 3, 2)
         ),
     ),
+    "carries state": (STEPS, lambda f, x: lstm(f, x, at={18: STATE, 19: STATE})),
     "reversed steps": (STEPS, lambda f, x: f.REVERSE_V2(x, [1], to=like(x))),
 }
 

@@ -17,7 +17,7 @@ from nnjax.interop.tflite.reading import read_program
 from nnjax.nn.model import Task
 from tests.interop.damage import survey_damage
 from tests.interop.programs import Sketch, assert_matches, computed, in_runtime
-from tests.interop.random_networks import random_model
+from tests.interop.random_networks import filled, random_model
 from tests.support import assert_identical, normal, weight_for
 
 FORMATS = {
@@ -59,7 +59,7 @@ FLOAT_NETWORKS = {
     ),
     "sliding": nn.Sequential(
         nn.Conv(4, 3, padding="causal", dilation=2),
-        nn.ConvTranspose(2, 2, stride=3, padding="same", bias_initializer="normal"),
+        nn.ConvTranspose(2, 2, stride=3, padding="same"),
         nn.MaxPool(3, padding=[[2, 0]]),
         nn.Reshape((3, 4, 1)),
         nn.TimeDistributed(nn.Sequential(nn.DepthwiseConv(2, multiplier=2), nn.Reduce("mean"))),
@@ -70,7 +70,7 @@ FLOAT_NETWORKS = {
 @pytest.mark.parametrize("name", FLOAT_NETWORKS)
 def test_layers_of_several_operators_return_with_their_numbers(name, tmp_path):
     x = normal(5, 6, 4)
-    model = nnjax.Model.create(FLOAT_NETWORKS[name], x)
+    model = filled(FLOAT_NETWORKS[name], (6, 4))
     again = nnjax.load(exported(model, tmp_path))
     assert_matches(again(x), np.asarray(model(x)), 1e-5)
 
@@ -100,10 +100,9 @@ def classifier():
     network = nn.Sequential(
         nn.Standardize(), nn.Conv(2, 2), nn.MaxPool(2), nn.Flatten(), nn.FullyConnected(2)
     )
-    model = nnjax.Model.create(network, normal(1, 6, 4))
-    fitted = {"mean": normal(4), "scale": np.abs(normal(4)) + 1, "fitted": np.True_}
+    model = filled(network, (6, 4))
     task = Task("cross_entropy", tuple("abcd"), label=("y",), classes=("no", "yes"), window=6)
-    model = dataclasses.replace(model, state={"standardize": fitted}, task=task)
+    model = dataclasses.replace(model, task=task)
     return nnjax.quantize(model, "int8", calibration=normal(20, 6, 4))
 
 
@@ -137,7 +136,7 @@ def damageable(kind, folder):
     if kind == "integer":
         return exported(classifier(), folder, io="integer")
     if kind in FLOAT_NETWORKS:
-        return exported(nnjax.Model.create(FLOAT_NETWORKS[kind], normal(1, 6, 4)), folder)
+        return exported(filled(FLOAT_NETWORKS[kind], (6, 4)), folder)
     return exported(dense_model(kind), folder, FORMATS[kind])
 
 

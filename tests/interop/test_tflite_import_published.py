@@ -17,11 +17,12 @@ from tests.interop.programs import assert_matches, in_runtime
 from tests.support import assert_identical
 
 TFLM, LITERT, REFERENCE, ONERT = "tflm", "litert", "litert_reference", "onert"
-EXACT, FLOAT, HYBRID = 0, 2e-5, 3e-2  # shares of the largest output
+EXACT, FLOAT, HYBRID = 0, 2e-5, 1e-2  # shares of the largest output
+CANCELLING = 5e-4  # on noise, this model's sums cancel, and runtimes differ among themselves
 
-# The tolerance, and the runtimes that run the file. The first is checked in every run of the suite.
+# The tolerance, and the runtimes that run the file. The quick test takes the first.
 MODELS = {
-    "ad01_fp32": (FLOAT, ONERT, TFLM, LITERT, REFERENCE),
+    "ad01_fp32": (CANCELLING, ONERT, TFLM, LITERT, REFERENCE),
     "ad01_int8": (EXACT, REFERENCE, TFLM, LITERT),
     "model_ToyCar_quant": (HYBRID, ONERT, LITERT, REFERENCE),
     "kws_ref_model": (EXACT, TFLM, LITERT, REFERENCE),
@@ -114,11 +115,10 @@ def check(name, target, count, folder, tmp_path):
         files[0] = repaired(files[0])
     found = model(x, target=target)
     for (expected,) in in_runtime(target, *((content, [x]) for content in files)):
-        print(name, target, np.abs(found - expected).max() / np.abs(np.float32(expected)).max())
         assert_matches(found, expected, tolerance)
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", [name for name in MODELS if name != "person_detect"])  # slow
 def test_a_model_matches_a_runtime_before_and_after_exporting_again(name, folder, tmp_path):
     check(name, MODELS[name][1], 12, folder, tmp_path)
 
@@ -129,6 +129,12 @@ def test_a_model_matches_a_runtime_before_and_after_exporting_again(name, folder
 )
 def test_a_model_matches_every_runtime_on_a_thousand_inputs(name, target, folder, tmp_path):
     check(name, target, 1000, folder, tmp_path)
+
+
+def test_person_detect_exported_again_runs_in_litert(folder, tmp_path):
+    nnjax.export(load(folder / "person_detect.tflite"), tmp_path / "again.tflite")
+    job = (tmp_path / "again.tflite").read_bytes(), [samples("person_detect", folder)]
+    assert in_runtime(REFERENCE, job)[0][0].tolist() == [[-113, 113], [57, -57]]
 
 
 def test_no_published_model_is_left_out(folder):
@@ -174,6 +180,20 @@ def test_an_integer_model_quantises_floats_and_survives_saving(folder, tmp_path)
         [-128, -128, 127, -128],
         [-128, -114, -128, 114],
     ]
+
+
+@pytest.mark.accuracy
+def test_a_classifier_fine_tunes_on_codes_from_a_config(folder, tmp_path, cli):
+    x, y = samples("micro_speech_quantized", folder), np.array([1, 0, 3, 2])
+    np.savez(tmp_path / "clips.npz", x=x, y=y)
+    (tmp_path / "tune.toml").write_text(
+        f'data.train = "clips.npz"\nmodel.load = "{folder}/micro_speech_quantized.tflite"\n'
+        'train = { loss = "cross_entropy", epochs = 40, batch_size = 4 }\n'
+    )
+    cli("train", tmp_path / "tune.toml", "--out", tmp_path / "run")
+    cli("export", tmp_path / "run", tmp_path / "tuned.tflite", "--target", TFLM, "--verify")
+    report = cli("eval", tmp_path / "tuned.tflite", tmp_path / "clips.npz", "--json").json
+    assert report["accuracy"] == 1
 
 
 @pytest.mark.parametrize("name", ["hello_world_float", "hello_world_int8"])

@@ -9,7 +9,7 @@ import numpy as np
 from nnjax import nn
 from nnjax.errors import NnjaxError
 from nnjax.interop.tflite.importer.call import Call, axis_within, unsupported
-from nnjax.interop.tflite.importer.values import AGAIN, Constant, Grid, Value
+from nnjax.interop.tflite.importer.values import AGAIN, Constant, Grid, Shape, Value
 from nnjax.nn.dense import Product
 from nnjax.ops.activations import LEAKY_SLOPE
 from nnjax.ops.integer.grids import CLAMPS
@@ -165,14 +165,15 @@ def _with_constant(kind: Binary, call: Call, x: Value, constant: Constant, is_fi
     return x.reshaped(joint)
 
 
-def _over_features(values: np.ndarray, x: Value, batch: int) -> tuple[np.ndarray, tuple[int, ...]]:
+def _over_features(values: np.ndarray, x: Value, batch: int) -> tuple[np.ndarray, Shape]:
     """The constant as a vector, and a shape for `x` whose last axis joins all that it varies on."""
-    shape = x.shape or (1,)
+    shape: Shape = x.shape or (1,)
     spanned = max(len(list(itertools.dropwhile(lambda n: n == 1, values.shape))), 1)
     values = values.reshape(values.shape[-spanned:] or (1,))
     leading, trailing = shape[:-spanned], shape[-spanned:]
     fits = len(trailing) == spanned and (bool(leading) or batch == 1)
-    fits = fits and all(n in (1, m) for n, m in zip(values.shape, trailing, strict=True))
+    own: Shape = values.shape
+    fits = fits and all(n in (1, m) for n, m in zip(own, trailing, strict=True))
     if not fits or math.prod(trailing) > max(values.size, _MOST_REPEATED):
         raise unsupported(
             f"a constant of shape {list(values.shape)} with a tensor of shape {list(x.shape)}",

@@ -87,7 +87,7 @@ def to_model(program: Program) -> Model:
     def operand(place: int) -> Operand:
         if place == ABSENT or place in known:
             return known.get(place)
-        return _constant(program.tensors[place])
+        return _constant(program.tensors[place], uses[place])
 
     for i, (place, x) in enumerate(zip(program.inputs, inputs, strict=True)):
         keep(place, notes.standardized(i, x, network) if uses[place] else x)
@@ -177,7 +177,12 @@ def _input(tensor: Tensor, number: int, network: Network) -> Value:
         return Value(name, given, tensor.shape, grid, "codes" if grid else "values")
 
 
-def _constant(tensor: Tensor) -> Constant:
+def _constant(tensor: Tensor, uses: int) -> Constant:
+    if tensor.is_variable and uses > 1:
+        raise NnjaxError(
+            f"the variable {tensor.name!r} carries state from one operator to another, and nnjax "
+            "starts each from zeros. Convert the model with a state for each."
+        )
     if tensor.data is None and not tensor.sparsity and tensor.size:
         if not tensor.is_variable:
             raise NnjaxError(

@@ -66,6 +66,8 @@ def convolution(call: Call) -> Value:
 def depthwise_convolution(call: Call) -> Value:
     x = require_image(call.value(padded=True))
     weight = _weight(call, x, "depthwise")
+    if weight.shape[2] != 1:
+        raise NnjaxError(f"its weight's first axis has size {weight.shape[2]}, not 1. {AGAIN}")
     multiplier = _share(weight.shape[-1], x.shape[-1])
     return _slid(call, nn.DepthwiseConv(weight.shape[:2], multiplier=multiplier), x, weight)
 
