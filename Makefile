@@ -25,6 +25,7 @@ benchmark: $(VENV)/.benchmark
 	$(BIN)/python -m benchmarks.layers
 	$(BIN)/python -m benchmarks.kernels
 	$(BIN)/python -m benchmarks.memory
+	$(BIN)/python -m benchmarks.plans
 	$(BIN)/python -m benchmarks.startup
 	$(BIN)/python -m benchmarks.export
 

@@ -127,13 +127,15 @@ def import_keras():
     return keras
 
 
-def keras_fit(workload, steps_per_execution):
+def keras_fit(workload, steps_per_execution, only_biases=False):
     keras = import_keras()
     x, y = _batches(workload)
     batch_size, x, y = x.shape[1], x.reshape(-1, x.shape[-1]), y.ravel()
     *hidden, classes = workload.widths[1:]
     layers = [keras.layers.Dense(units, activation="relu") for units in hidden]
     model = keras.Sequential([keras.Input(x.shape[1:]), *layers, keras.layers.Dense(classes)])
+    for layer in model.layers:
+        layer.kernel.trainable = not only_biases
     weights = [array for pair in workload.weights() for array in pair]
     return keras_fitting(model, weights, x, y, batch_size, steps_per_execution)
 
@@ -157,7 +159,7 @@ def keras_fitting(model, weights, x, y, batch_size, steps_per_execution):
     return train
 
 
-def torch_eager(workload, dtype="float32"):
+def torch_eager(workload, dtype="float32", only_biases=False):
     import torch
 
     device = "cuda" if jax.default_backend() == "gpu" else "cpu"
@@ -167,7 +169,7 @@ def torch_eager(workload, dtype="float32"):
     weights = [as_tensor(array.T.copy()) for pair in workload.weights() for array in pair]
 
     def train(epochs, check=False):
-        params = [weight.clone().requires_grad_() for weight in weights]
+        params = [w.clone().requires_grad_(w.ndim == 1 or not only_biases) for w in weights]
         optimizer = torch.optim.Adam(params, LEARNING_RATE, fused=True)
         for _ in range(epochs):
             losses = []

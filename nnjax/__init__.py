@@ -7,19 +7,22 @@ __version__ = "0.1.0"
 
 if TYPE_CHECKING:
     from nnjax import nn, optim
+    from nnjax.compress.merging import merge_lora
     from nnjax.compress.prune import prune, prune_gradually
     from nnjax.compress.quantize import quantize
     from nnjax.compress.report import report
     from nnjax.errors import NnjaxError, NonFiniteError
     from nnjax.files import export, load
     from nnjax.formats.registry import encode, from_arrays
+    from nnjax.interop.onert_micro import read_training_config, write_training_config
     from nnjax.nn.model import Model
     from nnjax.ops.flatten import convert_flatten_order
     from nnjax.ops.fully_connected import fully_connected, plain_fully_connected
     from nnjax.ops.time_distributed import time_distributed
     from nnjax.train.evaluate import evaluate
     from nnjax.train.fit import fit
-    from nnjax.train.step import make_step
+    from nnjax.train.plan import plan
+    from nnjax.train.start import make_step
 
 __all__ = [
     "Model",
@@ -34,14 +37,18 @@ __all__ = [
     "fully_connected",
     "load",
     "make_step",
+    "merge_lora",
     "nn",
     "optim",
     "plain_fully_connected",
+    "plan",
     "prune",
     "prune_gradually",
     "quantize",
+    "read_training_config",
     "report",
     "time_distributed",
+    "write_training_config",
 ]
 
 # Names resolve on first use, so that `nnjax --help` need not import JAX.
@@ -57,11 +64,15 @@ _HOMES = {
     "from_arrays": "formats.registry",
     "fully_connected": "ops.fully_connected",
     "load": "files",
-    "make_step": "train.step",
+    "make_step": "train.start",
     "plain_fully_connected": "ops.fully_connected",
+    "merge_lora": "compress.merging",
+    "plan": "train.plan",
     "prune": "compress.prune",
     "prune_gradually": "compress.prune",
     "quantize": "compress.quantize",
+    "read_training_config": "interop.onert_micro",
+    "write_training_config": "interop.onert_micro",
     "report": "compress.report",
     "time_distributed": "ops.time_distributed",
 }

@@ -80,3 +80,12 @@ def test_tiny_shakespeare_in_float16(train, reference, tmp_path):
     write_windows = runpy.run_path(str(ROOT / "configs/characters.py"))["write_windows"]
     write_windows(reference / "data/tinyshakespeare.txt", tmp_path / "text.npz")
     assert train("shakespeare.toml", *from_file(tmp_path / "text.npz"))["val_loss"] <= 1.7
+
+
+@pytest.mark.accuracy
+def test_personalising_to_a_new_speaker(reference):
+    example = runpy.run_path(str(ROOT / "examples/personalise.py"))
+    model, few, rest = example["without"]("lucas", reference / "data/fsdd_logmel.npz")
+    size, head = example["personalise"](model, few, rest, "last 1")
+    assert example["accuracy"](model, rest) < 0.8 < head
+    assert example["personalise"](model, few, rest, "auto", budget=2 * size)[1] > head - 0.01

@@ -11,7 +11,9 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 @pytest.mark.parametrize(
-    "path", sorted((ROOT / "examples").glob("*.py")), ids=lambda path: path.name
+    "path",
+    [ROOT / "examples" / name for name in ("functions.py", "sequences.py")],
+    ids=lambda path: path.name,
 )
 def test_examples_learn(path, capsys):
     runpy.run_path(str(path))

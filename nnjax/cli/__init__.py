@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 import nnjax
-from nnjax.cli import eval, export, inspect, predict, train
+from nnjax.cli import eval, export, inspect, plan, predict, train
 from nnjax.errors import NnjaxError
 from nnjax.kernels.cpu import library
 
@@ -22,6 +22,7 @@ app.command("train")(train.command)
 app.command("eval")(eval.command)
 app.command("predict")(predict.command)
 app.command("inspect")(inspect.command)
+app.command("plan")(plan.command)
 app.command("export")(export.command)
 
 

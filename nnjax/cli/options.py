@@ -30,6 +30,10 @@ Overrides = Annotated[
         help="Change a key of the config, such as train.epochs=10. Repeatable.",
     ),
 ]
+Budget = Annotated[
+    str | None,
+    typer.Option(metavar="SIZE", help="The most that a step may hold, such as 2MiB."),
+]
 Inputs = Annotated[
     str | None,
     typer.Option(help="Input columns or arrays, separated by commas. Default: as in training."),
@@ -41,6 +45,10 @@ Target = Annotated[
     str | None,
     typer.Option(help="Compute as this runtime does: tflm, litert, litert_reference or onert."),
 ]
+
+
+def with_budget(overrides: list[str] | None, budget: str | None) -> list[str]:
+    return [*(overrides or ()), *([] if budget is None else [f"train.budget={budget}"])]
 
 
 def selection(

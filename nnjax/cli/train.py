@@ -5,13 +5,22 @@ from typing import Annotated
 
 import typer
 
-from nnjax.cli.options import AsJson, Overrides, Weights, print_result, stdout_kept_for_json
+from nnjax.cli.options import (
+    AsJson,
+    Budget,
+    Overrides,
+    Weights,
+    print_result,
+    stdout_kept_for_json,
+    with_budget,
+)
 
 
 def command(
     config: Annotated[Path, typer.Argument(metavar="CONFIG", help="A .toml, .yaml or .ini file.")],
     out: Annotated[Path, typer.Option(metavar="DIR", help="The run folder to write.")],
     overrides: Overrides = None,
+    budget: Budget = None,
     weights: Weights = None,
     resume: Annotated[
         bool, typer.Option("--resume", help="Go on from the folder's newest checkpoint.")
@@ -27,6 +36,7 @@ def command(
     from nnjax.files import MODEL_FILE
 
     with stdout_kept_for_json(as_json):
-        settings = read_config(config, overrides or (), weights)
+        settings = read_config(config, with_budget(overrides, budget), weights)
         run = train_into(out, config, settings, resume=resume, overwrite=overwrite)
-    print_result({**run.history[-1], "model": str(out / MODEL_FILE)}, as_json)
+    planned = {"peak_bytes": run.plan.peak_bytes} if run.plan else {}
+    print_result({**run.history[-1], **planned, "model": str(out / MODEL_FILE)}, as_json)

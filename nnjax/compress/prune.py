@@ -12,6 +12,7 @@ import optax
 
 from nnjax import nn
 from nnjax.compress.magnitudes import BLOCKS, block_of, kept
+from nnjax.compress.merging import merge_lora
 from nnjax.compress.survey import survey
 from nnjax.compress.units import AreOutputs, followers, without_units
 from nnjax.errors import (
@@ -50,6 +51,7 @@ def prune(model: Model, sparsity: Sparsity, *, structure: str = "weights") -> Mo
     >>> weight.format, float((weight.decode() == 0).mean())
     ('sparse_1x4', 0.75)
     """
+    model = merge_lora(model)
     shares = _shares(model, sparsity, structure)
     if structure == "units":
         # Scored first, since taking units out of one layer shortens those of the next.
@@ -99,9 +101,10 @@ def prune_gradually(
 
     def init(params: PyTree) -> PruningState:
         weights = named_leaves(params)
-        if frozen := [name for name in shares if name not in weights]:
+        shapes = {name: weight.shape for name, weight in weights.items()}
+        if frozen := [name for name, (form, _) in shares.items() if shapes.get(name) != form.dims]:
             raise NnjaxError(
-                f"{listing(frozen)} do not train. Leave them out, or prune them at once."
+                f"{listing(frozen)} do not train whole. Leave them out, or prune them at once."
             )
         everything = {name: jnp.ones(weights[name].shape, bool) for name in shares}
         return PruningState(jnp.zeros((), jnp.int32), everything, inner.init(params))

@@ -13,6 +13,7 @@ from nnjax import nn
 from nnjax.compress.boundary import with_integer_io
 from nnjax.compress.calibration import METHODS, Samples, calibrate
 from nnjax.compress.folding import fold_batch_norm
+from nnjax.compress.merging import merge_lora
 from nnjax.compress.plan import CODES, Choice, Formats, choices_for, integer_types
 from nnjax.compress.survey import Change, Site, changed, current, survey
 from nnjax.errors import NnjaxError, listing, located, require_choice
@@ -23,7 +24,7 @@ from nnjax.formats.sparse import Sparse
 from nnjax.formats.targets import Target, find_target
 from nnjax.nn.grids import groups_of, with_grids
 from nnjax.nn.integer_forms import form_of
-from nnjax.nn.model import Model, require_model
+from nnjax.nn.model import Model
 from nnjax.nn.structure import Path, subtree
 from nnjax.nn.walk import named_weights
 from nnjax.patterns import map_named
@@ -65,7 +66,7 @@ def quantize(
     >>> small.params["weight"].format, small(x, target="tflm").dtype.name
     ('int8', 'float32')
     """
-    require_model(model)
+    model = merge_lora(model)
     require_fitted(model)
     require_choice("method", method, METHODS)
     require_choice("io", io, ["float", "integer"])

@@ -11,6 +11,7 @@ import numpy as np
 from nnjax import nn
 from nnjax.compress.calibration import Samples
 from nnjax.compress.folding import fold_batch_norm
+from nnjax.compress.merging import merge_lora
 from nnjax.compress.survey import Site, survey
 from nnjax.formats.encoded import bytes_of, format_of, widened
 from nnjax.formats.ggml import Ggml
@@ -20,6 +21,7 @@ from nnjax.nn.model import Model, require_model
 from nnjax.nn.structure import Path, rewritten, single_layers
 from nnjax.nn.walk import NamedWeight, layer_values, named_weights
 from nnjax.ops.masks import zero_padding
+from nnjax.tables import as_table
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,13 +41,7 @@ class Report:
         return sum(row["bytes"] for row in self.rows)
 
     def __repr__(self) -> str:
-        heads = ("layer", "format", "activations", "bytes", "zeros", "weight_error", "output_error")
-        lines = [[head.replace("_", " ") for head in heads]]
-        lines += [[_shown(row[head]) for head in heads] for row in self.rows]
-        lines.append(["all", "", "", _shown(self.bytes), "", "", ""])
-        widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-        form = "  ".join(f"{{:{'<' if i < 3 else '>'}{width}}}" for i, width in enumerate(widths))
-        return "\n".join(form.format(*line).rstrip() for line in lines)
+        return as_table([*self.rows, {"layer": "all", "bytes": self.bytes}], words=3)
 
 
 def report(model: Model, original: Model, data: Any = None, *, mask: Any = None) -> Report:
@@ -58,7 +54,7 @@ def report(model: Model, original: Model, data: Any = None, *, mask: Any = None)
         mask: Their lengths or mask, if they are padded.
     """
     require_model(model)
-    require_model(original)
+    original = merge_lora(original) if model is not original else original
     model = dataclasses.replace(model, network=rewritten(model.network, lambda _, a: a._for_loss()))
     sites, before = survey(model), survey(original)
     gone = (
@@ -147,9 +143,3 @@ def _paths(model: Model) -> list[Path]:
 
 def _relative(error: float, size: float) -> float:
     return float(np.sqrt(error / (size or 1)))
-
-
-def _shown(value: Any) -> str:
-    if value is None or isinstance(value, str):
-        return value or "-"
-    return f"{value:.2%}" if isinstance(value, float) else f"{value:,}"

@@ -13,7 +13,9 @@ from nnjax.config.schema import Config, Prune, Quantize
 from nnjax.errors import NnjaxError, located
 from nnjax.nn.model import Model
 from nnjax.train.evaluate import evaluate
-from nnjax.train.fit import Run, fit, held_out
+from nnjax.train.fit import Run, fit
+from nnjax.train.plan import Plan
+from nnjax.train.setting import held_out
 
 # What is left of a run lets the weights settle after the last of them have gone.
 _SHARE_SPENT_PRUNING = 0.75
@@ -33,6 +35,9 @@ class Compressing:
     def stored_model(self) -> Model:
         return self._after(self._prepared().stored_model())
 
+    def plan(self) -> Plan:
+        return self._prepared().plan()
+
     def train(self, **more: Any) -> Run:
         job = self._prepared()
         with warnings.catch_warnings(action="ignore"):
@@ -40,11 +45,11 @@ class Compressing:
         run = job.train(**more)
         model, validation = self._after(run.model), self._parts()[1]
         if model is run.model or validation is None:
-            return Run(model, run.history)
+            return dataclasses.replace(run, model=model)
         options = {key: job.options[key] for key in ("loss", "loss_weights")}
         scores = evaluate(model, validation, **options)
         stored = {f"stored_val_{key}": scores[key] for key in ("loss", "accuracy") if key in scores}
-        return Run(model, (*run.history[:-1], run.history[-1] | stored))
+        return Run(model, (*run.history[:-1], run.history[-1] | stored), run.plan)
 
     def _prepared(self) -> Job:
         job, pruning, quantizing = self.job, self.config.prune, self.config.quantize
@@ -57,7 +62,8 @@ class Compressing:
             optimizer = self._gradually(pruning)
             job = dataclasses.replace(job, options=job.options | {"optimizer": optimizer})
         if quantizing and quantizing.when == "before":
-            unchanged = {"epochs": 0, "checkpoint_every": None, "precision": None}
+            unchanged: dict[str, Any] = {"epochs": 0, "checkpoint_every": None, "precision": None}
+            unchanged |= {"trainable": "all", "budget": None}
             standardized = fit(model, job.data, **job.options | unchanged, progress=False).model
             model = self._quantized(standardized, quantizing)
         return dataclasses.replace(job, model=model)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sized
 from pathlib import Path
 from typing import Any
 
+import nnjax
 from nnjax.config.optimizers import build_optimizer
 from nnjax.config.python import named_function, names_function, users_code
 from nnjax.config.schema import Config, Data, File, Network
@@ -23,6 +24,7 @@ from nnjax.nn.settings import from_settings, is_wired
 from nnjax.nn.structure import single_layers
 from nnjax.ops.losses import LOSSES, Loss
 from nnjax.train.fit import Run, fit
+from nnjax.train.plan import Plan, plan
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,6 +39,9 @@ class Job:
         """The model before its first step, each weight in the format that training gives it."""
         options: dict[str, Any] = {**self.options, "epochs": 0, "checkpoint_every": None}
         return fit(self.model, self.data, **options, progress=False).model
+
+    def plan(self) -> Plan:
+        return plan(self.model, self.data, **self.options)
 
     def train(self, **more: Any) -> Run:
         run = fit(self.model, self.data, **self.options, **more)
@@ -65,7 +70,8 @@ def job_from(start: Layer | Model, config: Config) -> Job:
         model = dataclasses.replace(model, task=task)
 
     steps = total_steps(config, data)
-    options = config.train.model_dump() | {
+    options = config.train.model_dump(exclude={"training_config"}) | {
+        "trainable": _trainable(config),
         "loss": loss,
         "optimizer": config.optimizer and build_optimizer(config.optimizer, steps),
         "validation": _validation(config.data, model, loss_name),
@@ -73,6 +79,18 @@ def job_from(start: Layer | Model, config: Config) -> Job:
         "seed": config.seed,
     }
     return Job(model, data, options)
+
+
+def _trainable(config: Config) -> Any:
+    path, model_file = config.train.training_config, config.model.load or ""
+    if path is None:
+        return config.train.trainable
+    if config.train.trainable != "all" or not model_file.lower().endswith((".circle", ".tflite")):
+        raise NnjaxError(
+            "train.training_config says what trains in a .circle or .tflite. "
+            "Name that file as model.load, and leave train.trainable out."
+        )
+    return nnjax.read_training_config(path, model_file)
 
 
 def _validation(data: Data, model: Model, loss: str | None) -> Any:

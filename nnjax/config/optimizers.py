@@ -5,14 +5,16 @@ from typing import Any
 
 import optax
 
+from nnjax import optim
 from nnjax.config.schema import Optimizer, Schedule, Section
 from nnjax.errors import NnjaxError, listing, located, require_choice
 
-# Each is the Optax function of that name, with these of its arguments.
+# Each is the function of that name in Optax or nnjax.optim, with these of its arguments.
 _OPTIMIZER_KEYS = {
     "sgd": ("momentum", "nesterov"),
     "adam": ("b1", "b2", "eps"),
     "adamw": ("b1", "b2", "eps", "weight_decay"),
+    "adam_8bit": ("b1", "b2", "eps", "weight_decay"),
     "adagrad": ("eps",),
     "lion": ("b1", "b2", "weight_decay"),
     "rmsprop": ("decay", "eps", "momentum", "nesterov"),
@@ -34,7 +36,9 @@ def build_optimizer(settings: Optimizer, total_steps: int | None) -> optax.Gradi
             raise NnjaxError("nesterov needs a momentum. Add one, such as momentum = 0.9.")
     with located("optimizer.schedule"):
         rate = _learning_rate(settings.learning_rate, settings.schedule, total_steps)
-    return getattr(optax, settings.type)(rate, **options)
+    return getattr(optim if settings.type in optim.__all__ else optax, settings.type)(
+        rate, **options
+    )
 
 
 def _options(section: Section, allowed: Collection[str], shared: Collection[str]) -> dict[str, Any]:

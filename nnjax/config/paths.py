@@ -47,6 +47,7 @@ def _with_paths(config: Config, change: Callable[[str], str]) -> dict[str, Any]:
                 section |= {"lengths": change(section["lengths"])} if section.get("lengths") else {}
             file["path"] = changed(file["path"])
     model |= {key: changed(model[key]) for key in ("load", "function", "weights") if key in model}
+    train |= {key: change(train[key]) for key in ["training_config"] if key in train}
     if "loss" in train:
         losses = [changed(name) if names_function(name) else name for name in config.train.losses]
         train["loss"] = losses if isinstance(train["loss"], list) else losses[0]

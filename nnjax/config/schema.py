@@ -103,7 +103,9 @@ class Train(Section):
     batch_size: Count = 32
     drop_last: bool = False
     micro_batches: Count = 1
+    budget: Any = None
     trainable: Any = "all"
+    training_config: str | None = None
     regularizer: Any = None
     weight_decay: Any = None
     bias_decay: Any = None

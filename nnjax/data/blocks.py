@@ -10,6 +10,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.typing import ArrayLike
 
 from nnjax.data.dataset import Batch
 
@@ -40,7 +41,7 @@ class Indexed:
 
     @property
     def capacity(self) -> int:
-        return len(self.indices)
+        return self.indices.shape[0]
 
     def batch(self, step: jax.Array | int) -> Batch:
         indices = _at(self.indices, step)
@@ -54,7 +55,7 @@ class Unfilled:
     """A block for code that must never see filler. Steps from `short_step` on are cut short."""
 
     block: Stacked | Indexed
-    short_step: jax.Array | int
+    short_step: ArrayLike
     short_rows: int = dataclasses.field(metadata={"static": True})
 
     @property

@@ -22,7 +22,7 @@ class Batch(NamedTuple):
 
     @property
     def size(self) -> int:
-        return len(jax.tree.leaves(self.inputs)[0])
+        return jax.tree.leaves(self.inputs)[0].shape[0]
 
 
 def as_batch(data: Any) -> Batch:

@@ -33,6 +33,7 @@ class ArrayFeed:
         shuffle_seed: int | None,
         may_fill: bool,
         drop_last: bool,
+        streams: bool,
     ) -> None:
         self.first = dataset
         self.batch_size = min(batch_size, dataset.examples.size)
@@ -40,11 +41,35 @@ class ArrayFeed:
         self._short_rows, self._drops = (0, bool(rest)) if drop_last else (rest, False)
         self.steps_per_epoch = whole + bool(self._short_rows)
         self._shuffle_seed, self._may_fill = shuffle_seed, may_fill
-        batch_bytes = _batch_bytes(dataset.examples, self.batch_size)
-        self._on_host = jax.default_backend() == "cpu" and batch_bytes <= _SMALL_BATCH_BYTES
-        self._examples = jax.tree.map(np.asarray if self._on_host else _to_device, dataset.examples)
-        blocks = math.ceil(self.steps_per_epoch * batch_bytes / _BLOCK_BYTES)
-        self._capacity = math.ceil(self.steps_per_epoch / blocks)
+        self._streams = streams
+        self._on_host, self._capacity = self._layout(dataset.examples)
+
+    def _layout(self, like: Batch) -> tuple[bool, int]:
+        """Whether the host gathers such batches, and how many of them make a block."""
+        size = _batch_bytes(like, self.batch_size)
+        is_small = jax.default_backend() == "cpu" and size <= _SMALL_BATCH_BYTES
+        blocks = math.ceil(self.steps_per_epoch * size / _BLOCK_BYTES)
+        return (True, 1) if self._streams else (is_small, math.ceil(self.steps_per_epoch / blocks))
+
+    def batch_like(self) -> Batch:
+        """The shapes of a step's batch."""
+        rows = np.zeros(1, bool) if self._may_fill and self._short_rows else None
+        return _shapes(self.first.examples._replace(rows=rows), self.batch_size)
+
+    def block_like(self, batch: Batch) -> Block:
+        """The shapes of a block, if the examples were like those of `batch`."""
+        batch = batch._replace(rows=None)
+        on_host, capacity = self._layout(batch)
+        steps = (capacity if on_host else self.steps_per_epoch, self.batch_size)
+        rows = jax.ShapeDtypeStruct(steps, bool) if self._short_rows else None
+        if on_host:
+            return self._finished(Stacked(_shapes(batch, *steps)._replace(rows=rows)), 0)
+        indices: Any = jax.ShapeDtypeStruct(steps, np.int32)
+        return self._finished(Indexed(_shapes(batch, self.first.examples.size), indices, rows), 0)  # type: ignore[arg-type]
+
+    @functools.cached_property
+    def _examples(self) -> Batch:
+        return jax.tree.map(np.asarray if self._on_host else _to_device, self.first.examples)
 
     def datasets(self) -> Iterator[Dataset]:
         yield self.first
@@ -63,11 +88,13 @@ class ArrayFeed:
             yield Steps(self._placed(block, start), 0, min(self._capacity, len(indices) - start))
 
     def _placed(self, block: Stacked | Indexed, first_step: int) -> Block:
+        finished = self._finished(block, first_step)
+        return finished if self._streams else jax.device_put(finished)
+
+    def _finished(self, block: Stacked | Indexed, first_step: int) -> Block:
         if self._may_fill or not self._short_rows:
-            return jax.device_put(block)
-        return jax.device_put(
-            Unfilled(block, self.steps_per_epoch - 1 - first_step, self._short_rows)
-        )
+            return block
+        return Unfilled(block, np.int32(self.steps_per_epoch - 1 - first_step), self._short_rows)
 
     def _order(self, epoch: int) -> tuple[Any, Any]:
         """The rows of each step and, if the last batch is short, which are real."""
@@ -97,8 +124,14 @@ class StreamFeed:
     """Any iterable of batches. Runs of batches with one shape are copied into blocks."""
 
     def __init__(
-        self, batches: Iterable[Any], name: str, check: Callable[[Dataset], object], may_fill: bool
+        self,
+        batches: Iterable[Any],
+        name: str,
+        check: Callable[[Dataset], object],
+        may_fill: bool,
+        streams: bool,
     ) -> None:
+        self._streams = streams
         self._name, self._check, self._may_fill = name, check, may_fill
         self.steps_per_epoch = (
             len(batches) if isinstance(batches, Sized) and _has_length(batches) else None
@@ -130,6 +163,11 @@ class StreamFeed:
         filling = None
         for dataset in self.datasets(skip):
             self._check(dataset)
+            if self._streams:
+                yield Steps(
+                    Stacked(jax.tree.map(lambda x: np.array(x)[None], dataset.examples)), 0, 1
+                )
+                continue
             if filling is None or not filling.takes(dataset.examples):
                 if filling is not None:
                     yield filling.steps()
@@ -138,6 +176,15 @@ class StreamFeed:
             filling.add(dataset.examples)
         if filling is not None:
             yield filling.steps()
+
+    def batch_like(self) -> Batch:
+        rows = np.zeros(1, bool) if self._may_fill and not self._streams else None
+        return _shapes(self.first.examples._replace(rows=rows), self.first.examples.size)
+
+    def block_like(self, batch: Batch) -> Block:
+        return Stacked(
+            _shapes(batch, _streamed_steps(batch._replace(rows=None), batch.size), batch.size)
+        )
 
     def signature(self) -> dict[str, Any]:
         return {}
@@ -155,18 +202,20 @@ def feed_of(
     check: Callable[[Dataset], object],
     may_fill: bool,
     drop_last: bool = False,
+    streams: bool = False,
 ) -> Feed:
     """A tuple is arrays; any other iterable gives batches.
 
     `check` raises for bad data, and runs now on all that is at hand. `may_fill` says whether a
-    short batch may be filled up to the size of the others.
+    short batch may be filled up to the size of the others. A feed that `streams` gives one batch at
+    a time, and leaves it on the host.
     """
     feed: Feed
     if isinstance(data, Dataset | tuple):
         dataset = data if isinstance(data, Dataset) else Dataset.of(data, name)
-        feed = ArrayFeed(dataset, batch_size, shuffle_seed, may_fill, drop_last)
+        feed = ArrayFeed(dataset, batch_size, shuffle_seed, may_fill, drop_last, streams)
     elif _gives_batches(data):
-        feed = StreamFeed(data, name, check, may_fill)
+        feed = StreamFeed(data, name, check, may_fill, streams)
     else:
         raise NnjaxError(
             f"{name}: found {type(data).__name__}. "
@@ -174,6 +223,10 @@ def feed_of(
         )
     check(feed.first)
     return feed
+
+
+def _shapes(batch: Batch, *leading: int) -> Batch:
+    return jax.tree.map(lambda x: jax.ShapeDtypeStruct((*leading, *x.shape[1:]), x.dtype), batch)
 
 
 def _gives_batches(data: Any) -> bool:
@@ -212,11 +265,15 @@ def _batch_bytes(like: Batch, batch_size: int) -> int:
     return max(sum(map(bytes_of, jax.tree.leaves(like))) * batch_size // like.size, 1)
 
 
+def _streamed_steps(like: Batch, batch_size: int) -> int:
+    return min(max(_BLOCK_BYTES // _batch_bytes(like, batch_size), 1), _STREAMED_STEPS)
+
+
 class _Filling:
     """A block on the host. Batches are copied in at once, as an iterable may reuse its buffers."""
 
     def __init__(self, like: Batch, batch_size: int, may_fill: bool) -> None:
-        capacity = min(max(_BLOCK_BYTES // _batch_bytes(like, batch_size), 1), _STREAMED_STEPS)
+        capacity = _streamed_steps(like, batch_size)
         self._row_types = _row_types(like)
         self._batches = jax.tree.map(
             lambda x: np.zeros((capacity, batch_size, *x.shape[1:]), x.dtype), like

@@ -115,6 +115,22 @@ class Affine(Prepared):
         cells, scale, zero_point, sums = _quantize(matrix, self.format, self.per_tensor)
         return dataclasses.replace(self, cells=cells, scale=scale, zero_point=zero_point, sums=sums)
 
+    def _with_units(self, matrix: jax.Array, moving: jax.Array) -> Self:
+        """A scale that all units share stays, and clips."""
+        scale, zero_point = self.scale, self.zero_point
+        if not self.per_tensor:
+            _, *fresh, _ = _quantize(matrix, self.format, False)
+            scale, zero_point = jax.tree.map(
+                functools.partial(jnp.where, moving), fresh, [scale, zero_point]
+            )
+        raised = round_away(divide(matrix, scale[:, None])).astype(jnp.int32) + _zero(
+            zero_point, self.bits
+        )
+        raised = jnp.clip(raised, int(zero_point is None), 2**self.bits - 1).astype(jnp.uint8)
+        raised = jnp.where(moving[:, None], raised, self.raised_codes())
+        cells, _, _, sums = _prepare(raised, scale, zero_point, self.bits)
+        return dataclasses.replace(self, cells=cells, scale=scale, zero_point=zero_point, sums=sums)
+
     def _arrays(self) -> dict[str, jax.Array]:
         raised = self.form.from_matrix(self.raised_codes())
         if self.zero_point is not None:

@@ -57,6 +57,10 @@ class Ggml(Prepared):
         values = codes * scales.astype(jnp.float32)[..., None]
         return values.reshape(self.form.units, self.form.width)
 
+    def _with_units(self, matrix: jax.Array, moving: jax.Array) -> Self:
+        new, old = (weight._arrays()["blocks"] for weight in (self._with_matrix(matrix), self))
+        return self.from_arrays(self.form, {"blocks": jnp.where(moving[:, None], new, old)})
+
     def _arrays(self) -> dict[str, jax.Array]:
         raised, scales = self._by_block()
         payload = raised[..., :16] | (raised[..., 16:] << 4) if self.bits == 4 else raised ^ 128

@@ -83,6 +83,10 @@ class Prepared(Encoded):
     def _with_matrix(self, matrix: jax.Array) -> Self:
         return self.encode(self.form, matrix)
 
+    def _with_units(self, matrix: jax.Array, moving: jax.Array) -> Self:
+        """`matrix` in the units that are `moving`. It holds the others' values, whose bits stay."""
+        return self._with_matrix(matrix)
+
     @property
     def format(self) -> str:
         return self.form.name

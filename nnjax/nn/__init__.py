@@ -9,6 +9,7 @@ from nnjax.nn.elementwise import Activation, Dropout, Power
 from nnjax.nn.embedding import Embedding, PositionalEncoding
 from nnjax.nn.graph import Graph, Node
 from nnjax.nn.layer import Context, Layer, WeightRole
+from nnjax.nn.low_rank import LowRank
 from nnjax.nn.normalization import BatchNorm, LayerNorm
 from nnjax.nn.pooling import AveragePool, MaxPool, MeanOverTime, Reduce, Upsample
 from nnjax.nn.quantized import Quantized
@@ -42,6 +43,7 @@ __all__ = [
     "LSTMCell",
     "Layer",
     "LayerNorm",
+    "LowRank",
     "MatMul",
     "MaxPool",
     "MeanOverTime",

@@ -14,6 +14,7 @@ import jax.numpy as jnp
 
 from nnjax.errors import NnjaxError, listing, located
 from nnjax.nn.layer import (
+    Call,
     Context,
     Layer,
     Params,
@@ -50,10 +51,16 @@ class Container(Layer, abstract=True):
                 _require_shareable(made[name], made[self._owner(name)], self._owner(name))
         owners = [name for name in members if self._owner(name) == name]
         params, state = ({name: made[name][part] for name in owners} for part in (0, 1))
-        return _without_empty(params), _without_empty(state)
+        return without_empty(params), without_empty(state)
 
     def apply(self, params: Params, state: State, *inputs: Any, ctx: Context) -> tuple[Any, State]:
-        members, next_state = self._chain(), dict(state)
+        next_state = dict(state)
+        output, _ = self._flow(inputs, masks_in(ctx), self._calling(params, next_state, ctx))
+        return output, without_empty(next_state)
+
+    def _calling(self, params: Params, next_state: State, ctx: Context) -> Call:
+        """How to run a member. Each call leaves its state in `next_state`."""
+        members = self._chain()
 
         def call(name: str, inputs: tuple[Any, ...], masks: Masks) -> tuple[Any, Masks]:
             key = None if ctx.key is None else key_for(ctx.key, name)
@@ -63,8 +70,7 @@ class Container(Layer, abstract=True):
             )
             return output, masks
 
-        output, _ = self._flow(inputs, masks_in(ctx), call)
-        return output, _without_empty(next_state)
+        return call
 
     def output_mask(self, mask: jax.Array) -> Masks:
         return self._output_masks(mask)
@@ -113,7 +119,7 @@ def as_input_masks(masks: Masks) -> Masks:
     return (masks,) if isinstance(masks, dict) else masks
 
 
-def _without_empty(trees: dict[str, Any]) -> dict[str, Any]:
+def without_empty(trees: dict[str, Any]) -> dict[str, Any]:
     return {name: tree for name, tree in trees.items() if jax.tree.leaves(tree)}
 
 

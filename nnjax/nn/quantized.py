@@ -5,6 +5,7 @@ same codes, so reshaping, masks, graphs and gradients need to know nothing of th
 """
 
 import dataclasses
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -13,6 +14,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from nnjax.errors import NnjaxError, require_choice, require_flag
+from nnjax.formats.adapted import Sliced, base_of
 from nnjax.formats.encoded import Carried, is_encoded, is_float, uncarried, widened
 from nnjax.formats.exact import divide, multiply, round_away, straight_through
 from nnjax.formats.registry import encode
@@ -155,7 +157,7 @@ class Quantized(Layer):
         """The weight as codes, and the bias in steps of the input's scale times the weight's."""
         if "weight" not in params:
             return None, None
-        weight = lax.stop_gradient(uncarried(params["weight"]))
+        weight = lax.stop_gradient(uncarried(base_of(params["weight"])))
         if not is_encoded(weight):
             weight = encode(weight, "uint8" if self.dtype == "uint8" else "int8")
         if "bias" not in params or not hasattr(weight, "scale"):
@@ -186,9 +188,12 @@ class Quantized(Layer):
 
     def _learning(self, params: Params, state: State) -> Params:
         weight = params.get("weight")
-        if not self.pruned or not isinstance(weight, Carried):
+        if not self.pruned or not isinstance(weight, Carried | Sliced):
             return params
-        kept = jnp.unpackbits(state["kept"], count=weight.carrier.size).reshape(weight.shape)
+        kept = jnp.unpackbits(state["kept"], count=math.prod(weight.shape)).reshape(weight.shape)
+        if isinstance(weight, Sliced):
+            kept = lax.dynamic_slice_in_dim(kept, weight.start, weight.part.shape[-1], -1)
+            return params | {"weight": dataclasses.replace(weight, part=weight.part * kept)}
         return params | {"weight": Carried(weight.weight, jnp.where(kept, weight.carrier, 0))}
 
     def _default_name(self) -> str:

@@ -87,6 +87,18 @@ def power(x: jax.Array, exponent: float) -> jax.Array:
     return jnp.where(x == 0, 0, jnp.where(x == 0, 1, x) ** exponent)
 
 
+@functools.partial(jax.custom_vjp, nondiff_argnums=(1,))
+def clamped(x: jax.Array, clamp: Clamp) -> jax.Array:
+    """A clamp outside a product, which also keeps one bit an element."""
+    return clamp(x)
+
+
+clamped.defvjp(
+    lambda x, clamp: (clamp(x), clamp.residual(x)),
+    lambda clamp, bits, g: (clamp.backward(bits, g),),
+)
+
+
 def activate(x: jax.Array, activation: str) -> jax.Array:
     """Apply an activation in float32, and round once to the type of `x`."""
     if activation == "none":

@@ -3,6 +3,7 @@
 As in `fully_connected`, sums, bias and activation are float32, and the result is rounded once.
 """
 
+import functools
 import math
 from typing import Any
 
@@ -18,6 +19,7 @@ from nnjax.formats.matrices import as_matrix
 from nnjax.formats.runnable import runnable
 from nnjax.formats.targets import find_target
 from nnjax.ops.activations import activate
+from nnjax.ops.adapted import adapted_product, is_adapted
 from nnjax.ops.fully_connected import dense
 from nnjax.ops.integer import hybrid_convolution
 from nnjax.ops.integer.grids import CLAMPS
@@ -36,6 +38,9 @@ def convolution(
     """Cross-correlation. A kernel with fewer inputs than `x` has channels works in groups."""
     groups, runtime = x.shape[-1] // weight.shape[-2], find_target(target)
     is_depthwise = weight.shape[-2] == 1 and groups > 1
+    if groups == 1 and is_adapted(weight):
+        product = functools.partial(convolution, window=window, target=target)
+        return adapted_product(product, dense, x, weight, bias, activation)
     operator = "depthwise_convolution" if is_depthwise else "convolution"
     weight = runnable(weight, operator, runtime)
     if isinstance(fixed := uncarried(weight), Hybrid) and (groups == 1 or is_depthwise):
@@ -47,8 +52,8 @@ def convolution(
         return dense(patches(x, window), as_matrix(weight), bias, activation, target)
     if is_depthwise:
         return _finished(_depthwise(x, widened(weight), window), bias, activation, x.dtype)
-    kernel, clamp = widened(weight), CLAMPS.get(activation)
-    bias = jnp.zeros(kernel.shape[-1], kernel.dtype) if bias is None else widened(bias)
+    kernel, clamp = widened(weight).astype(widened(x).dtype), CLAMPS.get(activation)
+    bias = jnp.zeros(kernel.shape[-1], kernel.dtype) if bias is None else bias.astype(kernel.dtype)
     each = zip(*(jnp.split(array, groups, -1) for array in (x, kernel, bias)), strict=True)
     y = jnp.concatenate(
         [sliding_product(*own, settings=Settings(window, clamp)) for own in each], -1
@@ -65,6 +70,9 @@ def transposed_convolution(
     target: str | None = None,
 ) -> jax.Array:
     """`y[i * stride + k * dilation - before] += x[i] @ weight[k]`: padding is cut off the ends."""
+    if is_adapted(weight):
+        product = functools.partial(transposed_convolution, window=window, target=target)
+        return adapted_product(product, dense, x, weight, bias, activation)
     axes = zip(window.spans, window.padding, window.stride, strict=True)
     edges = [
         (span - 1 - before, span - 1 - after, step - 1) for span, (before, after), step in axes

@@ -1,5 +1,6 @@
 """FullyConnected as users call it: one function for every format, which checks its arguments."""
 
+import functools
 from typing import Any
 
 import jax
@@ -14,6 +15,7 @@ from nnjax.formats.hybrid import Hybrid
 from nnjax.formats.runnable import runnable
 from nnjax.formats.targets import find_target
 from nnjax.ops.activations import FUSED, Clamp, Smooth, activate
+from nnjax.ops.adapted import adapted_product, is_adapted
 from nnjax.ops.float_product import Settings, definition, float_product
 from nnjax.ops.integer.product import integer_product
 
@@ -80,6 +82,9 @@ def dense(
     target: str | None = None,
 ) -> jax.Array:
     """`fully_connected` as layers use it: in the type of `x`, and with any activation."""
+    if is_adapted(weight):
+        product = functools.partial(dense, target=target)
+        return adapted_product(product, product, x, weight, bias, activation)
     weight = runnable(weight, "fully_connected", find_target(target))
     # A float32 product reads narrower weights as they are.
     if not isinstance(weight, Encoded) and x.dtype != jnp.float32:

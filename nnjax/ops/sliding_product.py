@@ -11,6 +11,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.custom_derivatives import SymbolicZero
 
 from nnjax.formats.encoded import widened
 from nnjax.kernels import sliding
@@ -72,19 +73,38 @@ def _input_gradient(g: jax.Array, kernel: jax.Array, window: Window, shape: Any)
     return sliding_product(g, flipped, jnp.zeros(shape[-1]), settings=settings)
 
 
-def _saving(x: jax.Array, kernel: jax.Array, bias: jax.Array, settings: Settings) -> Any:
-    y = _value(x, kernel, bias, settings=settings)
-    return y, (x, kernel, bias, settings.clamp and settings.clamp.residual(y))
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class _Saved:
+    """Whatever no requested gradient needs is None."""
+
+    x: jax.Array | None
+    kernel: jax.Array | None
+    slope: jax.Array | None
+    shape: tuple[int, ...] = dataclasses.field(metadata={"static": True})
 
 
-def _backward(settings: Settings, saved: Any, g: jax.Array) -> Any:
-    """Under jit, what no caller asks for is neither computed nor kept."""
-    x, kernel, bias, slope = saved
-    g = settings.clamp.backward(slope, g) if settings.clamp else g
+def _saving(x: Any, kernel: Any, bias: Any, settings: Settings) -> tuple[jax.Array, _Saved]:
+    y = _value(x.value, kernel.value, bias.value, settings=settings)
+    return y, _Saved(
+        x.value if kernel.perturbed else None,
+        kernel.value if x.perturbed else None,
+        settings.clamp.residual(y) if settings.clamp else None,
+        x.value.shape,
+    )
+
+
+def _backward(settings: Settings, saved: _Saved, g: Any) -> Any:
+    """Kernel and bias are float32, or wider with the input."""
+    if isinstance(g, SymbolicZero):
+        return None, None, None
+    if settings.clamp and saved.slope is not None:
+        g = settings.clamp.backward(saved.slope, g)
+    window = settings.window
     return (
-        _input_gradient(g, kernel, settings.window, x.shape),
-        _gradient_value(x, g, window=settings.window).astype(kernel.dtype),
-        widened(g).sum(tuple(range(g.ndim - 1))).astype(bias.dtype),
+        None if saved.kernel is None else _input_gradient(g, saved.kernel, window, saved.shape),
+        None if saved.x is None else _gradient_value(saved.x, g, window=window),
+        widened(g).sum(tuple(range(g.ndim - 1))),
     )
 
 
@@ -107,7 +127,7 @@ def _differentiable(x: Any, kernel: Any, bias: Any, settings: Settings) -> jax.A
     return _value(x, kernel, bias, settings=settings)
 
 
-_differentiable.defvjp(_saving, _backward)
+_differentiable.defvjp(_saving, _backward, symbolic_zeros=True)
 sliding_product = rowwise(
     "convolution", _forward, _differentiable, on_cpu=_native, row_axes=_example_axes
 )

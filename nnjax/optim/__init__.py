@@ -3,11 +3,13 @@
 from nnjax.optim.accumulation import accumulate
 from nnjax.optim.masters import master_weights, store
 from nnjax.optim.mixed import mixed_precision
+from nnjax.optim.moments import adam_8bit
 from nnjax.optim.scaling import dynamic_loss_scale, fixed_loss_scale, scaled_value_and_grad
 from nnjax.optim.skipping import raise_if_stuck, skip_nonfinite
 
 __all__ = [
     "accumulate",
+    "adam_8bit",
     "dynamic_loss_scale",
     "fixed_loss_scale",
     "master_weights",

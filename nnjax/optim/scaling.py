@@ -81,7 +81,7 @@ def scaled_value_and_grad(
 
     def value_and_grad(params: PyTree, *args: Any, **kwargs: Any) -> tuple[Any, PyTree]:
         def scaled(carriers: PyTree) -> tuple[jax.Array, Any]:
-            result = loss_fn(map_weights(_carried_by, params, carriers), *args, **kwargs)
+            result = loss_fn(map_weights(carried_by, params, carriers), *args, **kwargs)
             if isinstance(result, tuple) != has_aux:
                 raise NnjaxError("has_aux must be true just when loss_fn returns (loss, aux).")
             loss = widened(result[0] if has_aux else result)
@@ -91,19 +91,19 @@ def scaled_value_and_grad(
         def unscaled(grad: jax.Array) -> jax.Array:
             return widened(grad) if state is None else widened(grad) / state.loss_scale
 
-        grads, reported = jax.grad(scaled, has_aux=True)(map_weights(_carrier, params))
+        grads, reported = jax.grad(scaled, has_aux=True)(map_weights(carrier_for, params))
         return reported, jax.tree.map(unscaled, grads)
 
     return value_and_grad
 
 
-def _carrier(weight: Any) -> jax.Array:
+def carrier_for(weight: Any) -> jax.Array:
     """The float array that is differentiated in a weight's place."""
     is_plain = not isinstance(weight, Encoded) and is_differentiable(weight)
     return weight if is_plain else jnp.zeros_like(widened(weight))
 
 
-def _carried_by(weight: Any, carrier: jax.Array) -> Any:
+def carried_by(weight: Any, carrier: jax.Array) -> Any:
     if isinstance(weight, Encoded):
         return Carried(weight, carrier)
     return carrier if is_differentiable(weight) else weight

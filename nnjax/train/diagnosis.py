@@ -22,12 +22,12 @@ def nonfinite_weight(model: Model) -> str | None:
     return next(f"the weight {name}" for name, weight in weights if not _is_finite(weight.value))
 
 
-def first_nonfinite(model: Model, batch: Batch, grads: Any = None) -> str | None:
+def first_nonfinite(model: Model, batch: Batch | None, grads: Any = None) -> str | None:
     """The first such tensor in the order of computing: weights, outputs, then gradients."""
     if weight := nonfinite_weight(model):
         return weight
-    values = layer_values(model, batch.inputs, batch.mask)
-    for (path, layer), (inputs, output) in zip(single_layers(model.network), values, strict=True):
+    values = layer_values(model, batch.inputs, batch.mask) if batch else []
+    for (path, layer), (inputs, output) in zip(single_layers(model.network), values, strict=False):
         if not _is_finite(output):
             name = "/".join(path) or layer._default_name()
             fits = _is_finite(jax.tree.map(lambda x: jnp.asarray(x, model.precision), inputs))

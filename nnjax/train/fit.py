@@ -3,28 +3,30 @@
 import contextlib
 import dataclasses
 import functools
-import numbers
 import os
+import sys
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import optax
 
-from nnjax.data.dataset import Dataset
-from nnjax.data.feeds import Feed, StreamFeed, feed_of
+from nnjax.data.feeds import Feed, StreamFeed
 from nnjax.errors import NnjaxError, require_flag, require_integer
 from nnjax.nn.model import Model
 from nnjax.train.checkpoints import Checkpoints, saved_steps
 from nnjax.train.evaluate import score
-from nnjax.train.labels import check_dataset
 from nnjax.train.loop import Loop
-from nnjax.train.objective import LossLike, Objective, per_item_needed
+from nnjax.train.objective import LossLike
+from nnjax.train.plan import Plan
 from nnjax.train.precision import PrecisionLike
 from nnjax.train.progress import Progress, is_watched, progress_display
 from nnjax.train.record import Record
 from nnjax.train.rules import Strength
+from nnjax.train.setting import Setting
+from nnjax.train.sizes import in_bytes
 from nnjax.train.standardizing import standardized, unfitted_layers
-from nnjax.train.step import TrainState, make_step
+from nnjax.train.step import TrainState
 from nnjax.train.trainable import Trainable
 
 
@@ -36,10 +38,12 @@ class Run:
         model: The trained model, each weight in its storage format.
         history: A dict for each epoch: `epoch`, `step`, `loss` and, where they apply, `accuracy`,
             `penalty`, `unlabelled`, `val_loss`, `val_accuracy`, `loss_scale` and `skipped_steps`.
+        plan: Under a budget, what was chosen and what it takes.
     """
 
     model: Model
     history: tuple[dict[str, float], ...]
+    plan: Plan | None = None
 
 
 def fit(
@@ -62,6 +66,7 @@ def fit(
     bias_decay: Strength = None,
     clip_norm: Strength = None,
     micro_batches: int = 1,
+    budget: int | str | None = None,
     checkpoints: str | os.PathLike[str] | None = None,
     checkpoint_every: int | None = None,
     resume: bool = False,
@@ -88,14 +93,16 @@ def fit(
         validation: A fraction of the arrays to hold out, or data of its own.
         shuffle: Whether arrays get a new order each epoch. If not, the last rows are held out.
         seed: For the order, the held-out part and dropout.
-        trainable: `all`, `biases` or `last N` layers; or a dict from pattern to `all`, `biases`
-            or `none`.
+        trainable: `all`, `biases`, `none`, `first half`, `second half`, `units A:B` or `lora RANK`,
+            or a dict from pattern to one of these; `last N` layers; or with a budget, `auto`.
         regularizer: `{"l2": k}` adds k/2 times the weights' sum of squares to the loss. Here and
             in the next three, a number may also be a dict of numbers by pattern.
         weight_decay: Adds this times the weight to its gradient, after clipping.
         bias_decay: Likewise for biases.
         clip_norm: A limit on the global norm of the gradients.
         micro_batches: Take each batch in this many parts, to save memory.
+        budget: The most that a step may hold on the device, in bytes or as in `"2MiB"`. The fastest
+            choice of micro-batches and recomputation that fits is taken, and the data streams in.
         checkpoints: A folder to save the whole state in, along the way and at the end.
         checkpoint_every: Steps between checkpoints. The default is once a minute.
         resume: Go on from the newest checkpoint, if there is one.
@@ -115,24 +122,16 @@ def fit(
     if checkpoints is None and (resume or checkpoint_every is not None):
         raise NnjaxError("resume and checkpoint_every need a folder. Give one as checkpoints=.")
 
-    objective = Objective.of(model, loss, loss_weights)
-    check = functools.partial(check_dataset, objective, model)
-    feed_for = functools.partial(feed_of, check=check, may_fill=objective.ignores_filler)
-    data, validation = held_out(data, validation, check, seed=seed, shuffle=shuffle)
-    feed = feed_for(
-        data, "training data", batch_size, seed if shuffle else None, drop_last=drop_last
+    budget = None if budget is None else in_bytes(budget)
+    setting = Setting.of(
+        model, data, validation, loss, loss_weights, batch_size, drop_last, shuffle, seed, budget
     )
-    if micro_batches != 1 and not check(feed.first):
-        raise per_item_needed("micro-batches")
-    unfitted = unfitted_layers(model)
+    feed, unfitted = setting.feed, unfitted_layers(model)
     _require_passes(feed, "training data", epochs + len(unfitted))
     for path, index in unfitted.items():
         model = standardized(model, path, index, feed.datasets())
-
-    state, step = make_step(
+    planned = setting.planned(
         model,
-        loss=loss,
-        loss_weights=loss_weights,
         optimizer=optimizer,
         precision=precision,
         trainable=trainable,
@@ -141,13 +140,13 @@ def fit(
         bias_decay=bias_decay,
         clip_norm=clip_norm,
         micro_batches=micro_batches,
-        seed=seed,
     )
+    state, objective = planned.start.state(), planned.start.step.objective
     validate = None
-    if validation is not None:
-        scored = feed_for(validation, "validation data", batch_size, None)
+    if setting.validation is not None:
+        scored = setting.feed_for(setting.validation, "validation data", batch_size, None)
         _require_passes(scored, "validation data", epochs)
-        validate = functools.partial(score, step.objective, feed=scored)
+        validate = functools.partial(score, objective, feed=planned.runner.for_scoring(scored))
 
     saved, record = None, Record()
     if checkpoints is not None:
@@ -160,29 +159,22 @@ def fit(
         if resume and saved_steps(saved.folder):
             state, record = _resumed(saved, state, epochs)
 
+    plan = None if budget is None else Plan.of(planned)
+    for caveat in planned.caveats:
+        warnings.warn(caveat, stacklevel=2)
     with contextlib.ExitStack() as stack:
         watchers = [on_progress] if on_progress else []
         if is_watched() if progress is None else progress:
+            if plan:
+                print(plan.summary, file=sys.stderr)
             watchers.append(stack.enter_context(progress_display()))
-        loop = Loop(step, state, record, feed, epochs, validate, saved, watchers, _after_epoch)
-        loop.run()
-    return Run(loop.state.model, loop.record.history)
-
-
-def held_out(
-    data: Any, validation: Any, check: Callable[[Dataset], bool], *, seed: int, shuffle: bool
-) -> tuple[Any, Any]:
-    if not isinstance(validation, numbers.Real):
-        return data, validation
-    if validation == 0:
-        return data, None
-    if not isinstance(data, Dataset | tuple):
-        raise NnjaxError(
-            "validation is a fraction, which needs arrays. With batches, give data of its own."
+        if planned.first_members and epochs:
+            feed = setting.feed_of(planned.features(feed.first, state.model))
+        loop = Loop(
+            planned.runner, state, record, feed, epochs, validate, saved, watchers, _after_epoch
         )
-    dataset = data if isinstance(data, Dataset) else Dataset.of(data, "training data")
-    check(dataset)  # before the split, while rows have the numbers that the user knows
-    return dataset.split(float(validation), seed=seed, shuffle=shuffle)
+        loop.run()
+    return Run(loop.state.model, loop.record.history, plan)
 
 
 def _require_passes(feed: Feed, name: str, passes: int) -> None:

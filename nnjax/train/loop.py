@@ -24,26 +24,19 @@ from nnjax.train.diagnosis import ADVICE, first_nonfinite, nonfinite_weight
 from nnjax.train.labels import nothing_labelled
 from nnjax.train.progress import Progress
 from nnjax.train.record import Record
-from nnjax.train.step import Step, TrainState
+from nnjax.train.runners import Runner
+from nnjax.train.staging import takes_features
+from nnjax.train.step import TrainState
 
 # Each dispatch allocates the step's temporaries anew, so it is as long as progress allows.
 _WATCHED_SECONDS, _UNWATCHED_SECONDS = 1.0, 3.0
-# XLA's default of 256 bits leaves half of an AVX-512 unit idle in the optimiser's loops.
-_COMPILER_OPTIONS = {"xla_cpu_prefer_vector_width": 512}
-
-
-@functools.partial(jax.jit, static_argnums=0, donate_argnums=1, compiler_options=_COMPILER_OPTIONS)
-def _train_steps(
-    step: Step, state: TrainState, block: Block, start: int, stop: int
-) -> tuple[TrainState, jax.Array]:
-    return totals.run_steps(step, state, block, start, stop, step.objective.outputs)
 
 
 @dataclasses.dataclass
 class Loop:
     """One call of `fit`. Results do not depend on how the steps fall into dispatches."""
 
-    step: Step
+    runner: Runner
     state: TrainState
     record: Record
     feed: Feed
@@ -94,7 +87,7 @@ class Loop:
                 start = stop
 
     def _dispatch(self, steps: Steps) -> None:
-        self.state, table = _train_steps(self.step, self.state, *steps)
+        self.state, table = self.runner(self.state, steps)
         began, done = time.monotonic(), self.record.step
         self._dispatched += steps.stop - steps.start
         self._backlog.append(functools.partial(self._account, steps, table))
@@ -204,10 +197,9 @@ class Loop:
         if self._last_bad is None:
             return "a gradient"
         batch: Batch = self._last_bad[0].batch(self._last_bad[1])
-        grads, metrics, _ = self.step.gradients(self.state, batch)
-        return (
-            first_nonfinite(
-                self.state.model, batch, grads if np.isfinite(metrics["loss"]) else None
-            )
-            or "the loss"
-        )
+        step = self.runner.step
+        grads, metrics, _ = step.gradients(self.state, batch)
+        finite = grads if np.isfinite(metrics["loss"]) else None
+        # Stored features are not the model's inputs, so its layers cannot be run on them.
+        given = None if takes_features(step.objective.network) else batch
+        return first_nonfinite(self.state.model, given, finite) or "the loss"

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,41 +12,62 @@ from nnjax.data.dataset import Batch
 from nnjax.nn.layer import Params, State
 from nnjax.train.objective import Metrics
 
-Gradients = Callable[[State, Batch, jax.Array], tuple[Params, Metrics, State]]
-
 _MEANS = ("loss", "penalty")
 
 
+class Result(NamedTuple):
+    """Of a backward pass, or summed over several."""
+
+    grads: Params
+    metrics: Metrics
+    state: State
+
+
+Gradients = Callable[[State, Batch, jax.Array], Result]
+
+
 def in_parts(gradients: Gradients, parts: int) -> Gradients:
-    """Weigh each part by the items that it counts, so that the sum is the whole batch's mean."""
-
-    def of_batch(state: State, batch: Batch, key: jax.Array) -> tuple[Params, Metrics, State]:
+    def of_batch(state: State, batch: Batch, key: jax.Array) -> Result:
         size = math.ceil(batch.size / parts)
-        indices = jnp.arange(math.ceil(batch.size / size) * size).reshape(-1, size)
-        real = jnp.ones(batch.size, bool) if batch.rows is None else batch.rows
 
-        def weighted(state: State, part: jax.Array) -> tuple[Any, State]:
-            taken = jax.tree.map(
-                lambda x: jnp.take(x, indices[part], 0, mode="clip"), batch._replace(rows=real)
-            )
-            taken = taken._replace(rows=taken.rows & (indices[part] < batch.size))
-            grads, metrics, stepped = gradients(state, taken, jax.random.fold_in(key, part))
-            stepped = jax.tree.map(
-                lambda new, old: jnp.where(taken.rows.any(), new, old), stepped, state
-            )
-            return _times(metrics["count"], grads, metrics), stepped
+        def add(sums: Result, part: jax.Array) -> tuple[Result, None]:
+            taken = rows_of(batch, part * size + jnp.arange(size))
+            return added(
+                sums, gradients(sums.state, taken, jax.random.fold_in(key, part)), taken
+            ), None
 
-        def add(carry: tuple[Any, State], part: jax.Array) -> tuple[tuple[Any, State], None]:
-            sums, state = weighted(carry[1], part)
-            return (jax.tree.map(jnp.add, carry[0], sums), state), None
-
-        zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(weighted, state, jnp.array(0))[0])
-        ((grads, metrics), state), _ = lax.scan(add, (zeros, state), jnp.arange(len(indices)))
-        return *_times(1 / jnp.maximum(metrics["count"], 1), grads, metrics), state
+        like = jax.eval_shape(gradients, state, rows_of(batch, jnp.arange(size)), key)
+        return mean(
+            lax.scan(add, nothing(like, state), jnp.arange(math.ceil(batch.size / size)))[0]
+        )
 
     return of_batch
 
 
-def _times(factor: jax.Array, grads: Params, metrics: Metrics) -> tuple[Params, Metrics]:
-    means = {name: metrics[name] * factor for name in _MEANS if name in metrics}
-    return jax.tree.map(lambda g: g * factor, grads), metrics | means
+def rows_of(batch: Batch, indices: Any) -> Batch:
+    """Those beyond its end are filler. NumPy in gives NumPy out."""
+    xp = indices.__array_namespace__()
+    real = xp.ones(batch.size, bool) if batch.rows is None else batch.rows
+    taken = jax.tree.map(lambda x: xp.take(x, indices, 0, mode="clip"), batch._replace(rows=real))
+    return taken._replace(rows=taken.rows & (indices < batch.size))
+
+
+def nothing(like: Result, state: State) -> Result:
+    return jax.tree.map(jnp.zeros_like, like)._replace(state=state)
+
+
+def added(sums: Result, part: Result, batch: Batch) -> Result:
+    """A part weighs as many items as it counts, so that the sum gives the whole batch's mean."""
+    grads, metrics = jax.tree.map(jnp.add, sums[:2], _times(part.metrics["count"], part)[:2])
+    state = jax.tree.map(lambda *both: jnp.where(batch.rows.any(), *both), part.state, sums.state)
+    return Result(grads, metrics, state)
+
+
+def mean(sums: Result) -> Result:
+    return _times(1 / jnp.maximum(sums.metrics["count"], 1), sums)
+
+
+def _times(factor: jax.Array, result: Result) -> Result:
+    grads, metrics, state = result
+    means = {name: value * factor for name, value in metrics.items() if name.endswith(_MEANS)}
+    return Result(jax.tree.map(lambda g: g * factor, grads), metrics | means, state)

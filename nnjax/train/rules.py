@@ -41,10 +41,10 @@ class Rules:
         weights: Mapping[str, NamedWeight],
         trains: Collection[str],
         *,
-        regularizer: Mapping[str, Strength] | Penalty | None,
-        weight_decay: Strength,
-        bias_decay: Strength,
-        clip_norm: Strength,
+        regularizer: Mapping[str, Strength] | Penalty | None = None,
+        weight_decay: Strength = None,
+        bias_decay: Strength = None,
+        clip_norm: Strength = None,
     ) -> Self:
         def by_name(setting: str, strength: Strength, *roles: str) -> ByName:
             if strength is None:

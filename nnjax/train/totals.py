@@ -42,23 +42,26 @@ def run_steps(
     The metrics come back as one table, because each array fetched costs as much as a small step.
     """
 
-    columns = _columns(outputs or 0)
-
     def body(
         batch_at: Callable[[jax.Array], Batch], index: jax.Array, loop: tuple[Carry, jax.Array]
     ) -> tuple[Carry, jax.Array]:
         carry, metrics = step(loop[0], batch_at(index))
-        row = jnp.stack([jnp.asarray(metrics.get(name, _ABSENT), jnp.float32) for name in columns])
+        row = as_row(metrics, outputs)
         return carry, lax.dynamic_update_index_in_dim(
             loop[1], row, index - start, 0, allow_negative_indices=False
         )
 
-    table = jnp.zeros((min(block.capacity, MOST_STEPS), len(columns)), jnp.float32)
+    table = jnp.zeros((min(block.capacity, MOST_STEPS), len(_columns(outputs or 0))), jnp.float32)
     if not isinstance(block, Unfilled):
         return lax.fori_loop(start, stop, functools.partial(body, block.batch), (carry, table))
     short = jnp.clip(block.short_step, start, stop)
     loop = lax.fori_loop(start, short, functools.partial(body, block.batch), (carry, table))
     return lax.fori_loop(short, stop, functools.partial(body, block.short_batch), loop)
+
+
+def as_row(metrics: Metrics, outputs: int | None) -> jax.Array:
+    columns = _columns(outputs or 0)
+    return jnp.stack([jnp.asarray(metrics.get(name, _ABSENT), jnp.float32) for name in columns])
 
 
 def fetch(table: jax.Array, steps: int) -> dict[str, np.ndarray]:

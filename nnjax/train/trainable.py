@@ -1,51 +1,83 @@
-"""The `trainable` setting: which weights train."""
+"""The `trainable` setting: which part of each weight trains."""
 
 import dataclasses
 import re
 from collections.abc import Collection, Mapping
+from typing import NamedTuple
 
-from nnjax.errors import NnjaxError, listing, located, require_choice, unknown
-from nnjax.formats.encoded import is_encoded
-from nnjax.nn.layer import Params
+import jax
+
+from nnjax import nn
+from nnjax.errors import NnjaxError, listing, located, unknown
+from nnjax.nn.layer import key_for
 from nnjax.nn.model import Model
-from nnjax.nn.structure import rewritten
+from nnjax.nn.structure import Place, placed, rewritten, subtree
 from nnjax.nn.walk import NamedWeight, named_weights
-from nnjax.optim.trees import map_weights
-from nnjax.patterns import assign, map_named
+from nnjax.patterns import assign
+from nnjax.train.parts import Parts, UnitRange
 
 Trainable = str | Mapping[str, str]
 
-_PARTS = ("all", "biases", "none")
+_KINDS = ("all", "biases", "none", "first half", "second half", "units 0:8", "lora 4")
 
 
-def trained_names(trainable: Trainable, weights: Mapping[str, NamedWeight]) -> frozenset[str]:
+class _Kind(NamedTuple):
+    """`name` is the first word of one of `_KINDS`."""
+
+    name: str
+    numbers: tuple[int, ...] = ()
+
+    @classmethod
+    def of(cls, text: object) -> "_Kind":
+        form = r"(all|biases|none)|(first|second) half|(units) (\d{1,9}):(\d{1,9})|(lora) (\d{1,9})"
+        if not (match := re.fullmatch(form, " ".join(str(text).lower().split()))):
+            raise unknown("part", text, _KINDS)
+        name, *numbers = filter(None, match.groups())
+        return cls(name, tuple(map(int, numbers)))
+
+
+def select(trainable: Trainable, model: Model, seed: int = 0) -> tuple[Model, Parts]:
+    """What trains, and the model with any LoRA that this asks for."""
     with located("trainable"):
-        parts = _parts(trainable, weights)
-        for part in parts.values():
-            require_choice("part", part, _PARTS)
-        names = frozenset(
-            name
-            for name, part in parts.items()
-            if part == "all" or (part == "biases" and weights[name].role == "bias")
-        )
+        weights = named_weights(model)
+        kinds = {name: _Kind.of(text) for name, text in texts(trainable, weights).items()}
+        ranks = {weights[n].layer: k.numbers[0] for n, k in kinds.items() if k.name == "lora"}
+        model = _with_lora(model, ranks, seed)
+        names, ranges = set(), {}
+        for name, weight in named_weights(model).items():
+            kind = kinds.get(name, _Kind("lora"))
+            is_factor = "lora" in name.removeprefix(weight.layer).split("/")
+            if kind.name in ("first", "second", "units") and weight.output_axis is not None:
+                with located(name):
+                    ranges[name] = _range(kind, weight)
+            trains = {"all": True, "none": False, "lora": is_factor}
+            if name in ranges or trains.get(kind.name, weight.role == "bias"):
+                names.add(name)
         if not names:
             raise NnjaxError(
                 f"{trainable!r} leaves nothing to train. The weights are: {listing(weights)}."
             )
-        return names
+    return model, Parts(frozenset(names), tuple(sorted(ranges.items())))
 
 
-def _parts(trainable: Trainable, weights: Mapping[str, NamedWeight]) -> dict[str, str]:
+def texts(trainable: Trainable, weights: Mapping[str, NamedWeight]) -> dict[str, str]:
+    """The kind of part for each weight, in words."""
     if isinstance(trainable, Mapping):
         # A table lists what trains, unless all that it lists is frozen.
         rest = "all" if all(part == "none" for part in trainable.values()) else "none"
         listed: dict[str, str] = assign(trainable, weights)
         return dict.fromkeys(weights, rest) | listed
-    if trainable in _PARTS:
-        return dict.fromkeys(weights, trainable)
+    if trainable == "auto":
+        raise NnjaxError('"auto" chooses for a budget. Give one to fit or plan, such as "2MiB".')
     last = re.fullmatch(r"last (\d+)", str(trainable))
     if not last:
-        raise unknown("setting", trainable, ["all", "biases", "last 2", '{ PATTERN = "all" }'])
+        try:
+            _Kind.of(trainable)
+        except NnjaxError:
+            raise unknown(
+                "setting", trainable, [*_KINDS, "last 2", "auto", '{ PATTERN = "all" }']
+            ) from None
+        return dict.fromkeys(weights, trainable)
     layers, count = list(dict.fromkeys(weight.layer for weight in weights.values())), int(last[1])
     if count > len(layers):
         raise NnjaxError(
@@ -53,7 +85,51 @@ def _parts(trainable: Trainable, weights: Mapping[str, NamedWeight]) -> dict[str
             f"{listing(layers)}. Ask for at most {len(layers)}."
         )
     chosen = layers[len(layers) - count :]
-    return {name: "all" for name, weight in weights.items() if weight.layer in chosen}
+    return {name: "all" if weight.layer in chosen else "none" for name, weight in weights.items()}
+
+
+def _range(kind: _Kind, weight: NamedWeight) -> UnitRange:
+    """As in onert-micro, the last of an odd number of units is in neither half."""
+    axis = (weight.output_axis or 0) % len(weight.value.shape)
+    units = weight.value.shape[axis]
+    half = units // 2
+    start, stop = kind.numbers or ((0, half) if kind.name == "first" else (half, 2 * half))
+    if not kind.numbers and not half:
+        raise NnjaxError('it has one unit, and so no halves. Give it "all", "biases" or "none".')
+    if not start < stop <= units:
+        raise NnjaxError(f'it has {units} units. Give a range within "units 0:{units}".')
+    return UnitRange(start, stop, axis)
+
+
+def _with_lora(model: Model, ranks: Mapping[str, int], seed: int) -> Model:
+    params = model.params
+
+    def wrapped(place: Place, layer: nn.Layer) -> nn.Layer:
+        nonlocal params
+        name = "/".join(place.home)
+        if name not in ranks or not any(role.output_axis for role in layer.weight_roles().values()):
+            return layer
+        with located(name):
+            if isinstance(layer, nn.Quantized):
+                raise NnjaxError(
+                    "LoRA needs float activations. Quantise without calibration, or train a "
+                    "range of its units."
+                )
+            if isinstance(layer, nn.LowRank):
+                if layer.rank == ranks[name]:
+                    return layer
+                raise NnjaxError(
+                    f'it has LoRA already. Ask for "lora {layer.rank}", or merge that.'
+                )
+            layer = nn.LowRank(layer, ranks[name])
+        own = layer._with_factors(
+            key_for(jax.random.key(seed), name), subtree(model.params, place.home)
+        )
+        params = placed(params, place.home, own)
+        return layer
+
+    network = rewritten(model.network, wrapped)
+    return dataclasses.replace(model, network=network, params=params)
 
 
 def with_frozen_layers(model: Model, trains: Collection[str]) -> Model:
@@ -64,12 +140,3 @@ def with_frozen_layers(model: Model, trains: Collection[str]) -> Model:
         lambda place, layer: layer if "/".join(place.home) in learning else layer._frozen(),
     )
     return dataclasses.replace(model, network=network)
-
-
-def only(names: Collection[str], params: Params) -> Params:
-    """The params with None for every other weight, so that it gets no gradient and no slot."""
-    return map_named(lambda name, w: w if name in names else None, params, is_leaf=is_encoded)
-
-
-def merged(params: Params, trained: Params) -> Params:
-    return map_weights(lambda frozen, new: frozen if new is None else new, params, trained)

@@ -66,6 +66,7 @@ CASES = [
     Case(nn.LSTM(5, bidirectional=True, return_sequences=True, return_state=True, cell_clip=0.5)),
     Case(nn.LSTMCell(5), (*STEP, normal(3, 5, seed=1))),
     Case(nn.LayerNorm(bias_initializer="normal")),
+    Case(nn.LowRank(nn.Conv(5, 2, activation="relu"), 2)),
     Case(nn.MatMul(), (X.reshape(3, 6, 2, 2),) * 2),
     Case(nn.MaxPool(2, padding=[[0, 1]])),
     Case(nn.MeanOverTime()),

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from nnjax import nn
 from nnjax.compress.boundary import with_integer_io
+from nnjax.compress.merging import merge_lora
 from nnjax.errors import NnjaxError, listing, require_choice
 from nnjax.formats.targets import find_target
 from nnjax.interop.tflite import runtimes
@@ -46,7 +47,7 @@ def for_device(
     target, kind = target_for(model, suffix, target), "circle" if suffix == ".circle" else "tflite"
     if verifies:
         runtimes.require_installed(target)
-    model = with_io(model, io)
+    model = with_io(merge_lora(model), io)
     program = to_program(model, target, kind)
     if model.task.lengths:
         warnings.warn(

@@ -1,0 +1,40 @@
+"""`nnjax plan`."""
+
+import dataclasses
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from nnjax.cli.options import (
+    AsJson,
+    Budget,
+    Overrides,
+    Weights,
+    print_result,
+    stdout_kept_for_json,
+    with_budget,
+)
+from nnjax.errors import located
+
+
+def command(
+    config: Annotated[Path, typer.Argument(metavar="CONFIG", help="A .toml, .yaml or .ini file.")],
+    overrides: Overrides = None,
+    budget: Budget = None,
+    weights: Weights = None,
+    as_json: AsJson = False,
+) -> None:
+    """Show the memory that training will take, before any step is run."""
+    from nnjax.config.reading import read_config
+    from nnjax.config.run_folder import job_of
+
+    with stdout_kept_for_json(as_json):
+        settings = read_config(config, with_budget(overrides, budget), weights)
+        with located(config):
+            plan = job_of(settings).plan()
+    if as_json:
+        totals = {f"{part}_bytes": size for part, size in plan.totals.items()}
+        print_result(dataclasses.asdict(plan) | totals, as_json)
+    else:
+        print(plan)

@@ -1,0 +1,93 @@
+"""LoRA, as a wrapper."""
+
+import dataclasses
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from nnjax.errors import NnjaxError, require_integer
+from nnjax.formats.adapted import LowRanked
+from nnjax.formats.encoded import is_encoded
+from nnjax.nn.layer import Context, Layer, Params, State, WeightRole, key_for
+from nnjax.ops.masks import Masks
+from nnjax.patterns import map_named, named_leaves
+
+
+@dataclasses.dataclass(frozen=True)
+class LowRank(Layer):
+    """`layer`, with `down @ up` added to each of its matrices and kernels (Hu et al., 2021).
+
+    Its params are the layer's, and the factors under `lora`. `up` starts at zero.
+    """
+
+    layer: Layer
+    rank: int
+
+    def __post_init__(self) -> None:
+        require_integer("rank", self.rank)
+        if not isinstance(self.layer, Layer) or not self._adapted_names():
+            raise NnjaxError(f"{self.layer!r} has no matrix or kernel of its own to adapt.")
+
+    def init(self, key: jax.Array, *inputs: Any) -> tuple[Params, State]:
+        params, state = self.layer.init(key, *inputs)
+        return self._with_factors(key, params), state
+
+    def apply(self, params: Params, state: State, *inputs: Any, ctx: Context) -> tuple[Any, State]:
+        return self.layer.apply(self._adapted(params), state, *inputs, ctx=ctx)
+
+    def output_mask(self, mask: jax.Array) -> Masks:
+        return self.layer.output_mask(mask)
+
+    def weight_roles(self) -> Mapping[str, WeightRole]:
+        return self.layer.weight_roles()
+
+    def _adapted_names(self) -> list[str]:
+        return [name for name, role in self.layer.weight_roles().items() if role.output_axis]
+
+    def _with_factors(self, key: jax.Array, params: Params) -> Params:
+        def factors(name: str, weight: Any) -> Params | None:
+            if name not in self._adapted_names():
+                return None
+            *inputs, units = weight.shape
+            down = jax.random.normal(key_for(key, f"lora/{name}"), (*inputs, self.rank))
+            return {
+                "down": down / math.sqrt(math.prod(inputs)),
+                "up": jnp.zeros((self.rank, units)),
+            }
+
+        return params | {"lora": _without_none(map_named(factors, params, is_leaf=is_encoded))}
+
+    def _adapted(self, params: Params) -> Params:
+        """The layer's own params, each matrix with its factors."""
+        factors = named_leaves(params["lora"])
+
+        def adapted(name: str, weight: Any) -> Any:
+            if f"{name}/up" not in factors:
+                return weight
+            return LowRanked(weight, factors[f"{name}/down"], factors[f"{name}/up"])
+
+        own = {name: value for name, value in params.items() if name != "lora"}
+        return map_named(adapted, own, is_leaf=is_encoded)
+
+    def _output_masks(self, masks: Masks) -> Masks:
+        return self.layer._output_masks(masks)
+
+    def _default_name(self) -> str:
+        return self.layer._default_name()
+
+    def _given_name(self) -> str | None:
+        return self.layer._given_name() if self.name is None else self.name
+
+    def _without_activation(self) -> tuple[Layer, str | None]:
+        layer, activation = self.layer._without_activation()
+        return dataclasses.replace(self, layer=layer), activation
+
+
+def _without_none(tree: Params) -> Params:
+    kept = {name: node for name, node in tree.items() if jax.tree.leaves(node)}
+    return {
+        name: _without_none(node) if type(node) is dict else node for name, node in kept.items()
+    }

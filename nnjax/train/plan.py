@@ -1,0 +1,147 @@
+"""What a run will need, before it starts."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any, Self
+
+import optax
+
+from nnjax.errors import require_flag, require_integer
+from nnjax.nn.model import Model
+from nnjax.nn.structure import single_layers, undistributed
+from nnjax.tables import as_table
+from nnjax.train.accounts import operations
+from nnjax.train.budget import Planned
+from nnjax.train.objective import LossLike
+from nnjax.train.runners import bytes_a_row, size_of
+from nnjax.train.setting import Setting
+from nnjax.train.sizes import as_size, in_bytes
+from nnjax.train.staging import is_random
+from nnjax.train.standardizing import standardized, unfitted_layers
+from nnjax.train.trainable import Trainable
+
+_PARTS = ("weights", "masters", "gradients", "optimizer", "activations")
+_NOT_OF_A_STEP = ("epochs", "checkpoints", "checkpoint_every", "resume", "progress", "on_progress")
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    """It prints as a table.
+
+    Attributes:
+        peak_bytes: All that one step holds on the device, its rows of data included, as XLA
+            compiles it. Buffers are reused within a step, so this is not the sum of the parts.
+        layers: For each `layer`, the bytes of its `weights` (with its state), `masters`,
+            `gradients`, `optimizer` slots, and the `activations` that it saves from a micro-batch.
+        data_bytes: Those of the rows on the device at one time.
+        held_data_bytes: Those of the data that waits on the device besides. Under a budget, 0.
+        operations: The multiplications and additions of a step's products.
+        micro_batches: How many parts a batch is taken in.
+        recomputes: Whether the backward pass computes activations again, and keeps few.
+        computed_once: The frozen layers that run once for the whole run.
+        trainable: As given, or as `auto` chose it.
+        notes: Where the result differs from that of an unplanned run.
+    """
+
+    peak_bytes: int
+    budget: int | None
+    layers: tuple[dict[str, Any], ...]
+    data_bytes: int
+    held_data_bytes: int
+    operations: int
+    micro_batches: int
+    recomputes: bool
+    computed_once: tuple[str, ...]
+    trainable: Trainable
+    notes: tuple[str, ...]
+
+    @classmethod
+    def of(cls, planned: Planned) -> Self:
+        planner, rows, step = planned.planner, planned.choice.rows, planned.runner.step
+        network = planned.start.step.objective.network
+        layers = (
+            {"layer": a.layer or network._default_name()}
+            | dict(zip(_PARTS, (*a[1:5], rows * a.saved), strict=True))
+            for a in planner.accounts
+        )
+        notes = planned.caveats
+        splits = planned.budget and planned.micro_batches > planned.start.step.micro_batches
+        if splits and any(is_random(undistributed(layer)) for _, layer in single_layers(network)):
+            notes.append("dropout draws other masks for micro-batches than for a whole batch.")
+        row_bytes = bytes_a_row(planned.batch)
+        return cls(
+            planned.peak_bytes,
+            planned.budget,
+            tuple(layers),
+            row_bytes * (rows if planned.budget else planned.batch.size),
+            0 if planned.budget else size_of(planned.block),
+            operations(step.gradients, planned.start.shapes, planned.batch),
+            planned.micro_batches,
+            planned.choice.recomputes,
+            tuple(network._chain())[: planned.first_members],
+            planner.trainable,
+            tuple(notes),
+        )
+
+    @property
+    def totals(self) -> dict[str, int]:
+        return {part: sum(layer[part] for layer in self.layers) for part in _PARTS}
+
+    @property
+    def summary(self) -> str:
+        how = [
+            f"in {self.micro_batches} micro-batches" * (self.micro_batches > 1),
+            "with recomputation" * self.recomputes,
+            f"with the layers up to {self.computed_once[-1]} run once"
+            if self.computed_once
+            else "",
+        ]
+        of = f" of {as_size(self.budget)}" if self.budget else ""
+        first = ", ".join(filter(None, [f"a step holds {as_size(self.peak_bytes)}{of}", *how]))
+        kinds = self.trainable.items() if isinstance(self.trainable, Mapping) else ()
+        trains = ", ".join(f"{layer} = {kind}" for layer, kind in kinds) or self.trainable
+        return "\n".join([first, f"what trains: {trains}", *self.notes])
+
+    def __repr__(self) -> str:
+        table = as_table([*self.layers, {"layer": "all", **self.totals}], words=1)
+        held = f", and {self.held_data_bytes:,} for the whole run" * bool(self.held_data_bytes)
+        figures = f"data: {self.data_bytes:,} bytes a step{held}\noperations: {self.operations:,}"
+        return f"{table}\n\n{figures}\n{self.summary}"
+
+
+def plan(
+    model: Model,
+    data: Any,
+    *,
+    loss: LossLike,
+    optimizer: optax.GradientTransformation,
+    loss_weights: Sequence[float] | None = None,
+    batch_size: int = 32,
+    drop_last: bool = False,
+    validation: Any = None,
+    shuffle: bool = True,
+    seed: int = 0,
+    budget: int | str | None = None,
+    **options: Any,
+) -> Plan:
+    """What `fit` would hold and do in a step, given the same arguments. No step is run.
+
+    >>> import numpy as np
+    >>> from nnjax import nn
+    >>> x = np.zeros((64, 100))
+    >>> model = Model.create(nn.FullyConnected(100), x)
+    >>> plan(model, (x, x), loss="mse", optimizer=optax.sgd(0.1), trainable="biases").totals
+    {'weights': 40400, 'masters': 0, 'gradients': 400, 'optimizer': 0, 'activations': 0}
+    """
+    require_integer("batch_size", batch_size)
+    require_flag("drop_last", drop_last)
+    require_integer("seed", seed, least=0, most=2**32 - 1)
+    budget = None if budget is None else in_bytes(budget)
+    setting = Setting.of(
+        model, data, validation, loss, loss_weights, batch_size, drop_last, shuffle, seed, budget
+    )
+    if options.get("trainable") == "auto":  # the only choice that depends on values
+        for path, index in unfitted_layers(model).items():
+            model = standardized(model, path, index, setting.feed.datasets())
+    options = {key: value for key, value in options.items() if key not in _NOT_OF_A_STEP}
+    return Plan.of(setting.planned(model, optimizer=optimizer, **options))

@@ -1,0 +1,31 @@
+import jax
+import numpy as np
+import optax
+
+from nnjax import optim
+from tests.support import normal
+
+
+def final(optimizer, grads):
+    def step(carry, g):
+        updates, state = optimizer.update(g, carry[1], carry[0])
+        return (optax.apply_updates(carry[0], updates), state), None
+
+    start = jax.tree.map(lambda g: np.zeros_like(g[0]), grads)
+    return jax.lax.scan(step, (start, optimizer.init(start)), grads)[0]
+
+
+def test_it_follows_adam_in_a_quarter_of_the_memory():
+    # Scales differ a thousandfold within a block, and half of the gradients fade on the way.
+    fading = np.where(np.arange(600) % 2, np.linspace(1, 0.1, 1000)[:, None], 1)
+    grads = np.float32((normal(1000, 600) + 0.5) * fading * 10 ** (normal(600).clip(-1.5, 1.5)))
+    grads = {"w": grads.reshape(1000, 30, 20), "still": np.zeros((1000, 3), np.float32)}
+    (ours, small), (theirs, large) = (
+        final(optim.adam_8bit(1e-3), grads),
+        final(optax.adam(1e-3), grads),
+    )
+    error = np.abs(ours["w"] / theirs["w"] - 1)
+    assert np.median(error) < 0.05 and error.max() < 0.25
+    assert not ours["still"].any()
+    sizes = [sum(leaf.nbytes for leaf in jax.tree.leaves(state)) for state in (small, large)]
+    assert sizes[0] < 0.27 * sizes[1]
