@@ -10,7 +10,6 @@ Range = dict[str, jax.Array]  # low, high and steps; scale and zero_point
 
 # A range is the mean of all batches' so far, until it follows the last hundred or so.
 _SLOWEST = 0.01
-# A tensor that was all zeros still needs a grid.
 _NARROWEST = 1e-6
 
 
@@ -18,11 +17,16 @@ def grid_for(low: jax.Array, high: jax.Array, dtype: str) -> Range:
     """Zero always has a code. int16 is symmetric about it."""
     low, high, ends = jnp.minimum(low, 0), jnp.maximum(high, 0), jnp.iinfo(dtype)
     if dtype == "int16":
-        scale = divide(jnp.maximum(jnp.maximum(high, -low), _NARROWEST), ends.max)
+        scale = divide(_usable(jnp.maximum(high, -low)), ends.max)
         return {"scale": scale, "zero_point": jnp.zeros(scale.shape, jnp.int32)}
-    scale = divide(jnp.maximum(high - low, _NARROWEST), ends.max - ends.min)
+    scale = divide(_usable(high - low), ends.max - ends.min)
     zero_point = jnp.clip(ends.min - round_away(divide(low, scale)), ends.min, ends.max)
     return {"scale": scale, "zero_point": zero_point.astype(jnp.int32)}
+
+
+def _usable(span: jax.Array) -> jax.Array:
+    """Any grid holds a tensor of zeros, but a tiny one makes the sums before it overflow."""
+    return jnp.where(span > 0, jnp.maximum(span, _NARROWEST), 1)
 
 
 def first_range(dtype: str) -> Range:
