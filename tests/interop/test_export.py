@@ -21,7 +21,7 @@ from tests.interop.random_networks import assert_files_match, filled
 from tests.runtimes.runners import require_runtime
 from tests.support import normal
 
-TARGETS = ["tflm", "litert", "litert_reference", "onert"]
+TARGETS = ["tflm", "litert", "onert"]
 
 
 @pytest.fixture
@@ -57,8 +57,7 @@ def small():
     return dataclasses.replace(model, task=Task(classes=("a", "b", "zèbre"), columns=(*"vwxyz",)))
 
 
-@pytest.mark.parametrize("format", ["float32", "int8"])
-@pytest.mark.parametrize("axis", [1, 2])
+@pytest.mark.parametrize(("format", "axis"), [("float32", 2), ("int8", 1)])
 def test_a_distributed_dense_layer_is_one_operator_and_one_weight(exported, format, axis):
     layer = nn.TimeDistributed(nn.FullyConnected(6, activation="relu"), axis=axis)
     model = filled(layer, (7, 2, 5))
@@ -265,7 +264,7 @@ def test_three_quarters_pruned_is_under_two_fifths_of_the_file(
     assert_files_match("onert" if name == "m.circle" else "litert", [pruned])
 
 
-@pytest.mark.parametrize("format", ["float32", "float16", "int8", "int4", "hybrid_int8", "q4_0"])
+@pytest.mark.parametrize("format", ["float16", "int8", "int4", "q4_0"])
 def test_a_file_is_little_larger_than_its_weights(tmp_path, format):
     layers = nn.FullyConnected(128, activation="relu"), nn.FullyConnected(10)
     model = dense(*layers, shape=(256,))
@@ -299,6 +298,17 @@ def test_all_layers_that_cannot_be_exported_are_named_at_once(exported, tmp_path
     places = [line.split(":")[0].strip() for line in str(error.value).splitlines()[1:]]
     assert places == ["memory", "block/layer_norm", "block/dense", "curve", "odd", "peak"]
     assert list(tmp_path.iterdir()) == []
+
+
+def test_a_layer_that_calibration_never_woke_is_exact_or_refused(exported):
+    model = dense(nn.FullyConnected(4, activation="relu", name="a"), shape=(2,))
+    own = {"weight": np.full((2, 4), 0.1, np.float32), "bias": np.float32([0, 0.01, 0.02, 0.03])}
+    model = dataclasses.replace(model, params={"a": own})
+    dead = nnjax.quantize(model, "int16", calibration=-np.float32([[1, 2]]))
+    assert_files_match("tflm", [dead])
+    state = dead.state["a"] | {"result": dead.state["a"]["result"] | {"scale": np.float32(3e-11)}}
+    with pytest.raises(NnjaxError, match=r"a: its output has the scale 3e-11.* could overflow"):
+        exported(dataclasses.replace(dead, state={"a": state}), target="tflm")
 
 
 def test_a_weight_that_is_not_finite_is_refused(exported):

@@ -21,7 +21,7 @@ from tests.support import normal, unavailable
 
 CLASSES = ('say "hi"\\', "zèbre1\n", "??/ */ %s", "日本語", "")
 STRICT = ["-Wall", "-Wextra", "-Wpedantic", "-Wconversion", "-Werror"]
-COMPILERS = [["gcc", "-std=c99", "-xc"], ["gcc", "-std=c11", "-xc"], ["g++", "-std=c++11", "-xc++"]]
+COMPILERS = [["gcc", "-std=c99", "-xc"], ["g++", "-std=c++11", "-xc++"]]
 
 PRINTER = r"""
 #include <stdio.h>

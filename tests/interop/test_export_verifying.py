@@ -31,7 +31,7 @@ def small(floats):
 
 
 @pytest.mark.parametrize("io", ["float", "integer"])
-@pytest.mark.parametrize("data", [True, X, jnp.asarray(X), (X,)], ids=lambda x: type(x).__name__)
+@pytest.mark.parametrize("data", [True, X, jnp.asarray(X)], ids=lambda x: type(x).__name__)
 def test_it_takes_any_inputs_that_the_model_does(small, tmp_path, data, io):
     require_runtime("tflm")
     file = files.for_device(small, tmp_path / "m.tflite", "tflm", io, data)

@@ -151,6 +151,8 @@ def _operated(builder: Builder, step: Step, codes: Sequence[Value]) -> Value:
     operands = Operands((), quants, _quant(result), builder.target, fused, weight, bias)
     compute = layer._form(len(codes)).compute
     _check(lambda *codes: compute(core, operands._replace(codes=codes)), *codes)
+    if weight is not None:
+        products.require_no_overflow(weight, bias, codes[0].grid, result)
     own = Step(core, {"weight": weight, "bias": bias}, {}, result)
     return _LOWERINGS[type(core)](builder, own, *codes)
 

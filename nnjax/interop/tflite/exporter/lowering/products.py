@@ -85,6 +85,18 @@ def refuse_rounding_inputs(weight: Weight) -> None:
         )
 
 
+def require_no_overflow(weight: Any, bias: Any, grid: Any, result: Any) -> None:
+    """Runtimes clamp a scaled sum only after it has wrapped around in int32."""
+    codes = np.iinfo(grid.dtype)
+    sums = weight.form.width * 2.0**weight.bits * (codes.max - codes.min)
+    sums += 0 if bias is None else np.abs(np.asarray(bias, np.float64))
+    if np.max(sums * np.asarray(weight.scale)) * grid.scale / result.scale >= 2**31:
+        raise NnjaxError(
+            f"its output has the scale {result.scale:g}, so small that a device's sums could "
+            "overflow. Calibrate on data for which its outputs are not all close to zero."
+        )
+
+
 def _rows(builder: Builder, x: Value) -> Value:
     """`x` in a shape that the operator takes, and if possible that of its tensor."""
     width, stored = x.shape[-1], builder.as_stored(x)
