@@ -9,16 +9,16 @@ demo: $(VENV)/.base
 	$(BIN)/nnjax predict runs/demo configs/data/digits.csv --out runs/demo/predictions.csv
 
 test: $(VENV)/.test
-	$(BIN)/pytest -n auto
+	$(BIN)/pytest -n auto $(TESTS)
 
-lint: $(VENV)/.lint
+lint: $(VENV)/.test
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
 accuracy: $(VENV)/.test
-	$(BIN)/pytest -m "" tests/test_accuracy.py
+	$(BIN)/pytest -n auto -m accuracy tests/test_accuracy.py
 
 benchmark: $(VENV)/.benchmark
 	$(BIN)/python -m benchmarks.training
@@ -26,6 +26,8 @@ benchmark: $(VENV)/.benchmark
 	$(BIN)/python -m benchmarks.kernels
 	$(BIN)/python -m benchmarks.memory
 	$(BIN)/python -m benchmarks.plans
+	$(BIN)/python -m benchmarks.export
+	$(BIN)/python -m benchmarks.simulation
 	$(BIN)/python -m benchmarks.startup
 	$(BIN)/python -m benchmarks.export
 
@@ -33,9 +35,12 @@ benchmark: $(VENV)/.benchmark
 $(VENV)/.benchmark: export CMAKE_ARGS := -DGGML_NATIVE=ON -DGGML_LLAMAFILE=ON
 $(VENV)/.benchmark: export PIP_NO_BINARY := ggml-python
 
+$(VENV)/.test: EXTRAS := [test,lint]
+$(VENV)/.benchmark: EXTRAS := [benchmark]
+
 # Each install compiles the kernels, so one with an extra stands for the plain one too.
-STAMPS := $(addprefix $(VENV)/.,base test lint benchmark)
+STAMPS := $(addprefix $(VENV)/.,base test benchmark)
 $(STAMPS): $(VENV)/.%: pyproject.toml setup.py $(wildcard nnjax/kernels/cpu/src/*)
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet --editable ".$(filter-out [base],[$*])"
+	$(BIN)/pip install --quiet --editable ".$(EXTRAS)"
 	touch $@ $(VENV)/.base

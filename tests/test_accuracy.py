@@ -4,19 +4,39 @@ import runpy
 import statistics
 from pathlib import Path
 
+import numpy as np
+import optax
 import pytest
 
-from tests.support import ROOT, unavailable
+import nnjax
+from nnjax import nn
+from nnjax.config.job import build_job
+from nnjax.config.reading import read_config
+from nnjax.interop.tflite import runtimes
+from nnjax.interop.tflite.exporter.files import for_device
+from nnjax.train.setting import held_out
+from tests.support import ROOT, fit, unavailable
 
 
 @pytest.fixture
-def train(cli, tmp_path):
-    def run(config, *overrides):
+def fashion_mnist():
+    if not Path("/usr/share/datasets/fashion-mnist").is_dir():
+        unavailable("Debian's package dataset-fashion-mnist is not installed")
+
+
+@pytest.fixture
+def run(tmp_path):
+    return tmp_path / "run"
+
+
+@pytest.fixture
+def train(cli, run):
+    def trained(config, *overrides):
         settings = [word for override in overrides for word in ("--set", override)]
-        out = ("--out", tmp_path / "run", "--overwrite", "--json")
+        out = ("--out", run, "--overwrite", "--json")
         return cli("train", ROOT / "configs" / config, *out, *settings).json
 
-    return run
+    return trained
 
 
 @pytest.fixture
@@ -26,6 +46,39 @@ def accuracy(train):
 
 def from_file(path):
     return f"data.train.path={path}", f"data.validation.path={path}"
+
+
+def occupancy(reference):
+    folder = reference / "data/occupancy"
+    return f"data.train={folder}/datatraining.txt", f"data.validation={folder}/datatest.txt"
+
+
+def parts_of(run):
+    """Its training and validation data, each as inputs, labels and mask."""
+    job = build_job(read_config(run / "config.toml"))
+    parts = held_out(job.data, job.options["validation"], bool, seed=0, shuffle=True)
+    return [(part.examples.inputs[0], part.examples.labels, part.examples.mask) for part in parts]
+
+
+def on_device(model, data):
+    """The accuracy of its file in tflite-micro."""
+    if not runtimes.is_installed("tflm"):
+        unavailable("tflite-micro is not installed")
+    x, y, mask = data
+    content = for_device(model, Path("model.tflite"), "tflm").content
+    ((outputs,),) = runtimes.run_files("tflm", [(content, [np.float32(x[:, None])])], 2**22).outputs
+    outputs = outputs[:, 0]
+    chosen = outputs.argmax(-1) if outputs.shape[-1] > 1 else outputs[..., 0] > 0.5
+    y = y.reshape(chosen.shape)
+    return (chosen == y)[(y >= 0) & (True if mask is None else mask)].mean()
+
+
+def require_within_a_point(model, training, validation):
+    rows = np.random.default_rng(0).permutation(len(training[0]))[:1024]
+    small = nnjax.quantize(model, "int8", calibration=training[0][rows], target="tflm")
+    full, small = nnjax.evaluate(model, validation)["accuracy"], on_device(small, validation)
+    print(f"float {full:.4f}, int8 {small:.4f}")
+    assert small >= full - 0.01
 
 
 def test_digits_in_float16_over_five_seeds(accuracy):
@@ -41,15 +94,7 @@ def test_digits_in_float16_over_five_seeds(accuracy):
 
 
 def test_occupancy_with_a_label_for_each_step(accuracy, reference):
-    folder = reference / "data/occupancy"
-    assert (
-        accuracy(
-            "occupancy.toml",
-            f"data.train={folder}/datatraining.txt",
-            f"data.validation={folder}/datatest.txt",
-        )
-        >= 0.97
-    )
+    assert accuracy("occupancy.toml", *occupancy(reference)) >= 0.97
 
 
 def test_japanese_vowels_in_float16(accuracy):
@@ -57,22 +102,57 @@ def test_japanese_vowels_in_float16(accuracy):
 
 
 @pytest.mark.accuracy
-@pytest.mark.parametrize(
-    ("config", "least"), [("fashion_mnist.toml", 0.885), ("fashion_mnist_conv.toml", 0.9)]
-)
-def test_fashion_mnist_in_float16(accuracy, config, least):
-    if not Path("/usr/share/datasets/fashion-mnist").is_dir():
-        unavailable("Debian's package dataset-fashion-mnist is not installed")
-    assert accuracy(config) >= least
+def test_digits_and_occupancy_in_int8(accuracy, reference, run):
+    accuracy("digits.toml")
+    require_within_a_point(nnjax.load(run), *parts_of(run))
+    accuracy("occupancy.toml", *occupancy(reference))
+    require_within_a_point(nnjax.load(run), *parts_of(run))
 
 
 @pytest.mark.accuracy
-@pytest.mark.parametrize(
-    ("config", "data", "least"),
-    [("hapt.toml", "hapt.npz", 0.88), ("spoken_digits.toml", "fsdd_logmel.npz", 0.98)],
-)
-def test_sequences_in_float16(accuracy, reference, config, data, least):
-    assert accuracy(config, *from_file(reference / "data" / data)) >= least
+def test_penguins_in_int8(reference):
+    table = np.genfromtxt(reference / "data/penguins.csv", str, delimiter=",", skip_header=1)
+    table = table[(table[:, 2:6] != "NA").all(1)]
+    x, y = table[:, 2:6].astype(np.float32), np.unique(table[:, 0], return_inverse=True)[1]
+    layers = nn.Standardize(), nn.FullyConnected(16, activation="relu"), nn.FullyConnected(3)
+    model, scores = nnjax.Model.create(nn.Sequential(*layers), x), []
+    for held in (np.arange(len(x)) % 5 == fold for fold in range(5)):
+        full = fit(model, (x[~held], y[~held]), optimizer=optax.adam(1e-2), epochs=40).model
+        small, data = nnjax.quantize(full, "int8", calibration=x[~held]), (x[held], y[held], None)
+        scores.append([nnjax.evaluate(full, data)["accuracy"], on_device(small, data)])
+    full, small = np.mean(scores, 0)
+    print(f"penguins: float {full:.4f}, int8 {small:.4f}")
+    assert small >= full - 0.01 >= 0.97
+
+
+@pytest.mark.accuracy
+def test_fashion_mnist_in_float16_int8_and_int4(accuracy, fashion_mnist, run):
+    full = accuracy("fashion_mnist.toml")
+    assert full >= 0.885
+    model, (training, test) = nnjax.load(run), parts_of(run)
+    require_within_a_point(model, training, test)
+    after = nnjax.quantize(model, "int4", calibration=training[0][:1024], target="tflm")
+    optimizer = optax.adam(optax.cosine_decay_schedule(3e-4, 2 * 469))
+    aware = fit(after, training, optimizer=optimizer, batch_size=128, epochs=2).model
+    after, aware = on_device(after, test), on_device(aware, test)
+    print(f"int4: afterwards {after:.4f}, aware {aware:.4f}")
+    assert aware >= max(full - 0.01, after)
+
+
+@pytest.mark.accuracy
+def test_fashion_mnist_with_convolutions_in_float16(accuracy, fashion_mnist):
+    assert accuracy("fashion_mnist_conv.toml") >= 0.9
+
+
+@pytest.mark.accuracy
+def test_hapt_in_float16_and_int8(accuracy, reference, run):
+    assert accuracy("hapt.toml", *from_file(reference / "data/hapt.npz")) >= 0.88
+    require_within_a_point(nnjax.load(run), *parts_of(run))
+
+
+@pytest.mark.accuracy
+def test_spoken_digits_in_float16(accuracy, reference):
+    assert accuracy("spoken_digits.toml", *from_file(reference / "data/fsdd_logmel.npz")) >= 0.98
 
 
 @pytest.mark.accuracy
