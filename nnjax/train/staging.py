@@ -46,6 +46,9 @@ class _Staged(Layer):
             given[0], given[1], lambda name, *_: done.get(name, (None, None))
         )[0], state
 
+    def output_mask(self, mask: jax.Array) -> Masks:
+        return self._output_masks(mask)
+
     def _output_masks(self, masks: Masks) -> Masks:
         if not self.first:
             return self.container._output_masks(masks)
@@ -157,9 +160,10 @@ def _has_users_container(layer: Layer) -> bool:
 
 def varies(layer: Layer) -> bool:
     """Whether in training an example's output depends on more than it and the weights."""
-    return (
-        is_random(layer) or mixes_rows(layer) or not type(layer).__module__.startswith("nnjax.nn.")
-    )
+    layer = layer.layer if isinstance(layer, nn.LowRank) else layer
+    # A user's function or object comes in an adapter, which lives beside nnjax's own layers.
+    is_known = layer._is_built_in() and type(layer).__module__.startswith("nnjax.nn.")
+    return is_random(layer) or mixes_rows(layer) or not is_known
 
 
 def is_random(layer: Layer) -> bool:

@@ -13,7 +13,7 @@ from nnjax.nn.layer import key_for
 from nnjax.nn.model import Model
 from nnjax.nn.structure import Place, placed, rewritten, subtree
 from nnjax.nn.walk import NamedWeight, named_weights
-from nnjax.patterns import assign
+from nnjax.patterns import assign, matching
 from nnjax.train.parts import Parts, UnitRange
 
 Trainable = str | Mapping[str, str]
@@ -42,15 +42,18 @@ def select(trainable: Trainable, model: Model, seed: int = 0) -> tuple[Model, Pa
         weights = named_weights(model)
         kinds = {name: _Kind.of(text) for name, text in texts(trainable, weights).items()}
         ranks = {weights[n].layer: k.numbers[0] for n, k in kinds.items() if k.name == "lora"}
-        model = _with_lora(model, ranks, seed)
+        _require_matrices(trainable, weights)
+        model, listed = _with_lora(model, ranks, seed), assign(trainable, weights)
         names, ranges = set(), {}
         for name, weight in named_weights(model).items():
-            kind = kinds.get(name, _Kind("lora"))
-            is_factor = "lora" in name.removeprefix(weight.layer).split("/")
+            kind, adapted = kinds.get(name, _Kind("none")), _adapted_by(name, weight.layer)
+            # Factors that no pattern names follow their matrix, whether they are new or not.
+            if name not in listed and adapted in kinds and kinds[adapted].name == "lora":
+                kind = kinds[adapted]
             if kind.name in ("first", "second", "units") and weight.output_axis is not None:
                 with located(name):
                     ranges[name] = _range(kind, weight)
-            trains = {"all": True, "none": False, "lora": is_factor}
+            trains = {"all": True, "none": False, "lora": adapted is not None}
             if name in ranges or trains.get(kind.name, weight.role == "bias"):
                 names.add(name)
         if not names:
@@ -99,6 +102,24 @@ def _range(kind: _Kind, weight: NamedWeight) -> UnitRange:
     if not start < stop <= units:
         raise NnjaxError(f'it has {units} units. Give a range within "units 0:{units}".')
     return UnitRange(start, stop, axis)
+
+
+def _adapted_by(name: str, layer: str) -> str | None:
+    """The matrix or kernel of which `name` is a LoRA factor, if it is one."""
+    factor = re.fullmatch(r"(/?)lora/(.+)/(?:down|up)", name.removeprefix(layer))
+    return layer + factor[1] + factor[2] if factor else None
+
+
+def _require_matrices(trainable: Trainable, weights: Mapping[str, NamedWeight]) -> None:
+    """A layer that a pattern singles out for LoRA must not stay frozen without a word."""
+    for pattern, text in trainable.items() if isinstance(trainable, Mapping) else ():
+        own = {name: weights[name] for name in matching(pattern, weights)}
+        adapts = any(w.output_axis or _adapted_by(name, w.layer) for name, w in own.items())
+        if _Kind.of(text).name == "lora" and not adapts:
+            raise NnjaxError(
+                f"the pattern {pattern!r} selects {listing(own)}, but LoRA adapts only the "
+                'matrices and kernels of products. Give it "all", "biases" or a range of units.'
+            )
 
 
 def _with_lora(model: Model, ranks: Mapping[str, int], seed: int) -> Model:

@@ -11,6 +11,7 @@ import nnjax
 from nnjax import nn
 from nnjax.formats.encoded import format_of, widened
 from nnjax.patterns import named_leaves
+from nnjax.train.trainable import select
 from tests.support import assert_close, assert_identical, blobs, fit, normal, two_layers
 
 X, Y = blobs()
@@ -94,6 +95,16 @@ def test_lora_trains_only_its_factors_and_merges(tmp_path):
         fit(run.model, STEPS, trainable="lora 3")
 
 
+def test_lora_trains_the_matrices_that_a_pattern_names_also_in_a_second_run():
+    network = nn.Sequential(nn.Embedding(3, 2), nn.MultiHeadAttention(1, name="att"))
+    model = nnjax.Model.create(network, np.zeros((1, 2), int))
+    for _ in range(2):
+        model, parts = select({"att/query": "lora 1"}, model)
+        assert parts.names == {"att/lora/query/weight/down", "att/lora/query/weight/up"}
+    with pytest.raises(nnjax.NnjaxError, match="selects embedding/weight, but LoRA adapts only"):
+        select({"embedding": "lora 1", "att": "all"}, model)
+
+
 def test_lora_exports_merged(tmp_path):
     tuned = fit(trainable={"head": "lora 1"}).model
     nnjax.export(tuned, tmp_path / "m.tflite")
@@ -135,6 +146,12 @@ def test_frozen_first_layers_run_once_and_change_no_result(between, once):
     batches = [tuple(array[i : i + 3] for array in data) for i in (0, 3, 6)]
     each_time = nnjax.fit(model, batches, **options, epochs=2, validation=data)
     assert_close((run.model.params, run.history), (each_time.model.params, each_time.history))
+
+
+def test_a_users_function_may_mix_rows_and_so_runs_at_every_step():
+    model = two_layers(lambda x: x - x.mean(0))
+    options = {"loss": "cross_entropy", "optimizer": optax.sgd(0.5), "trainable": "last 1"}
+    assert nnjax.plan(model, (X, Y), **options).computed_once == ("hidden",)
 
 
 def test_onert_micros_training_config(cli, tmp_path):
