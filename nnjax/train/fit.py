@@ -155,6 +155,9 @@ def fit(
             "precision": state.model.precision,
             "loss": ", ".join(name) if type(name := state.model.task.loss) is tuple else name,
         }
+        # Two ranges of one length have slots of one shape, which would restore without a word.
+        ranges = planned.start.step.parts.ranges
+        signature |= {f"the units of {name} that train": units for name, units in ranges}
         saved = Checkpoints(checkpoints, checkpoint_every, signature)
         if resume and saved_steps(saved.folder):
             state, record = _resumed(saved, state, epochs)

@@ -66,6 +66,12 @@ def test_another_runs_checkpoints_are_not_used_or_lost(tmp_path):
     assert sorted(path.name for path in tmp_path.iterdir()) == ["10", "8"]
 
 
+def test_one_half_does_not_resume_from_the_masters_of_the_other(tmp_path):
+    fit(checkpoints=tmp_path, trainable={"head": "first half"})
+    with pytest.raises(nnjax.NnjaxError, match="differs in: the units of head/weight"):
+        fit(checkpoints=tmp_path, trainable={"head": "second half"}, resume=True, epochs=2)
+
+
 def test_a_damaged_checkpoint_is_named(tmp_path):
     run(tmp_path, epochs=2)
     for path in (tmp_path / "10" / "arrays").rglob("*"):
