@@ -18,7 +18,7 @@ from nnjax.data.dataset import Batch, Dataset
 from nnjax.nn.model import Model
 from nnjax.nn.walk import named_weights
 from nnjax.optim.scaling import scaled_value_and_grad
-from nnjax.patterns import named_leaves
+from nnjax.patterns import matching, named_leaves
 from nnjax.train.accounts import Account
 from nnjax.train.budget import Choice, Planned, Planner
 from nnjax.train.micro_batches import rows_of
@@ -147,9 +147,10 @@ def _best(
             left, chosen[i] = left - new.bytes + chosen[i].bytes, new
         if left >= 0 and _gain(chosen) > _gain(best):
             best = chosen
-    return {
-        accounts[i].layer or "*": option.kind for i, option in best.items() if option.kind != "none"
-    }
+    kinds = {accounts[i].layer or "*": best[i].kind if i in best else "none" for i in layers}
+    # As a pattern, a layer's name also selects its namesakes inside containers.
+    selected = {name for own in kinds if kinds[own] != "none" for name in matching(own, kinds)}
+    return {layer: kind for layer, kind in kinds.items() if layer in selected}
 
 
 def _gain(chosen: Mapping[int, _Option]) -> float:

@@ -6,7 +6,7 @@ from typing import Any, Self
 
 import optax
 
-from nnjax.errors import require_flag, require_integer
+from nnjax.errors import require_choice, require_flag, require_integer
 from nnjax.nn.model import Model
 from nnjax.nn.structure import single_layers, undistributed
 from nnjax.tables import as_table
@@ -21,6 +21,10 @@ from nnjax.train.standardizing import standardized, unfitted_layers
 from nnjax.train.trainable import Trainable
 
 _PARTS = ("weights", "masters", "gradients", "optimizer", "activations")
+_OF_A_STEP = (
+    *("precision", "trainable", "micro_batches"),
+    *("regularizer", "weight_decay", "bias_decay", "clip_norm"),
+)
 _NOT_OF_A_STEP = ("epochs", "checkpoints", "checkpoint_every", "resume", "progress", "on_progress")
 
 
@@ -133,6 +137,8 @@ def plan(
     >>> plan(model, (x, x), loss="mse", optimizer=optax.sgd(0.1), trainable="biases").totals
     {'weights': 40400, 'masters': 0, 'gradients': 400, 'optimizer': 0, 'activations': 0}
     """
+    for key in options:
+        require_choice("argument", key, (*_OF_A_STEP, *_NOT_OF_A_STEP))
     require_integer("batch_size", batch_size)
     require_flag("drop_last", drop_last)
     require_integer("seed", seed, least=0, most=2**32 - 1)

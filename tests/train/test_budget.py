@@ -8,9 +8,10 @@ import pytest
 
 import nnjax
 from nnjax import nn
-from nnjax.train import programs
+from nnjax.train import choosing, programs
+from nnjax.train.accounts import Account
 from nnjax.train.sizes import in_bytes
-from tests.support import assert_close, assert_identical, batches, fit, normal
+from tests.support import assert_close, assert_identical, batches, fit, normal, two_layers
 
 X, Y = normal(300, 32), np.arange(300) % 3
 OPTIONS = {"loss": "cross_entropy", "optimizer": optax.sgd(0.1, momentum=0.9), "batch_size": 128}
@@ -90,6 +91,20 @@ def test_too_small_a_budget_names_the_smallest_that_works():
         nnjax.plan(model, (X, Y), **OPTIONS, budget=least - 1)
 
 
+def test_a_line_search_keeps_its_batch_whole():
+    model = nnjax.Model.create(nn.FullyConnected(3), X)
+    options = OPTIONS | {"optimizer": optax.lbfgs()}
+    with pytest.raises(nnjax.NnjaxError, match="smallest budget that works"):
+        nnjax.plan(model, (X, Y), **options, budget="16KiB")
+    with pytest.raises(nnjax.NnjaxError, match="Leave micro_batches out"):
+        nnjax.plan(model, (X, Y), **options, budget="1MiB", micro_batches=2)
+
+
+def test_a_plan_names_a_misspelt_argument():
+    with pytest.raises(nnjax.NnjaxError, match="Did you mean 'trainable'"):
+        nnjax.plan(two_layers(), (X, Y), **OPTIONS, trainabel="biases")
+
+
 def test_batches_stream_in_and_a_larger_one_than_planned_for_is_refused():
     model = nnjax.Model.create(nn.Sequential(nn.FullyConnected(3), nn.MeanOverTime()), X[:, None])
     short, long = batches((X[:20, None], Y[:20])), batches((X.reshape(-1, 2, 32), Y[:150]))
@@ -104,6 +119,13 @@ def test_the_automatic_choice_fits_and_follows_the_gradients(held):
     assert max(held.values()) <= run.plan.peak_bytes <= 70 * 1024
     assert run.plan.trainable["head"] == "all"
     assert 4 * 200 < run.plan.totals["gradients"] < run.plan.totals["weights"] / 2
+
+
+def test_the_automatic_choice_of_a_layer_leaves_its_namesake_frozen():
+    names, costs = ["block/dense", "dense"], [100, 1]
+    accounts = [Account(name, *[0] * 7) for name in names]
+    options = [[choosing._Option("all", 1, cost)] for cost in costs]
+    assert choosing._best(accounts, options, [0, 0], 10) == {"block/dense": "none", "dense": "all"}
 
 
 def test_the_command_plans_trains_and_resumes_under_a_budget(cli, tmp_path):
