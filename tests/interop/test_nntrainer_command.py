@@ -79,6 +79,16 @@ def test_continue_train_goes_on_from_the_saved_moments_and_counters(train):
     assert_close(nnjax.load("rest").params, nnjax.load("whole").params)
 
 
+@pytest.mark.parametrize("trainable", ["first half", "lora 1"])
+def test_save_path_holds_what_partial_training_made(train, trainable):
+    part = f"train.trainable={trainable}"
+    train("run", part, "model.save_path=saved.bin")
+    saved = nnjax.load("models/m.ini", weights="models/saved.bin")
+    assert_identical(saved.params, nnjax.merge_lora(nnjax.load("run")).params)
+    again = part, "model.continue_train=true", "model.epochs=3"
+    assert train("rest", *again, flags=["--weights=models/saved.bin"]).json["step"] == 5
+
+
 def test_save_best_path_holds_the_best_epoch(train):
     np.hstack([X, np.roll(ONE_HOT, 1, 1)]).tofile("worse_each_epoch.dat")
     train("run", "valid_set.path=worse_each_epoch.dat", "model.save_best_path=best.bin")

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from nnjax.compress.merging import merge_lora
 from nnjax.errors import NnjaxError, listing, located
 from nnjax.formats.encoded import decoded, format_of, is_encoded
 from nnjax.interop.nntrainer.blueprint import Blueprint
@@ -123,7 +124,7 @@ def to_bin(model: Model) -> bytes:
 
 def stored_weights(model: Model, slots: Sequence[Slot], *, training: bool) -> dict[str, np.ndarray]:
     """A model's weights and state in the order, shapes and types of a .bin."""
-    arrays = named_leaves(model.params, is_encoded) | named_leaves(model.state)
+    arrays = named_leaves(merge_lora(model).params, is_encoded) | named_leaves(model.state)
     _require_same_weights(arrays, slots)
 
     def stored(slot: Slot) -> np.ndarray:

@@ -25,7 +25,10 @@ def snapshot(
     mu, nu = named_leaves(adam.mu), named_leaves(adam.nu)
 
     def stored(moments: dict[str, Any], slot: Slot) -> np.ndarray:
-        return slot.to_stored(np.asarray(moments.get(slot.path, np.zeros(slot.size)), "<f4"))
+        # A file has no place for the moments of only some units.
+        is_whole = slot.path in moments and moments[slot.path].size == slot.size
+        own = moments[slot.path] if is_whole else np.zeros(slot.size)
+        return slot.to_stored(np.asarray(own, "<f4"))
 
     moments = {s.name: (stored(mu, s), stored(nu, s)) for s in slots if s.has_moments}
     return WeightsFile(weights, tagged, moments, counters)
@@ -40,7 +43,9 @@ def continuing(
     def moments(zeros: Any, which: int) -> Any:
         def filled(path: str, zero: Any) -> Any:
             slot = by_path.get(path)
-            return slot.to_native(saved.moments[slot.name][which], zero.shape) if slot else zero
+            if not slot or slot.size != zero.size:
+                return zero
+            return slot.to_native(saved.moments[slot.name][which], zero.shape)
 
         return map_named(filled, zeros)
 
