@@ -29,6 +29,7 @@ from nnjax.formats.registry import encode
 from nnjax.nn.model import Model, require_model
 from nnjax.nn.walk import named_weights
 from nnjax.patterns import PyTree, assign, map_named, named_leaves
+from nnjax.train.identity import Optimizer
 
 Sparsity = float | Mapping[str, float]
 
@@ -96,7 +97,8 @@ def prune_gradually(
     """
     require_integer("begin", begin, least=0)
     require_integer("end", end, least=begin + 1)
-    shares, inner = _shares(model, sparsity, structure), optax.with_extra_args_support(optimizer)
+    shares = _shares(model, sparsity, structure)
+    inner = optax.with_extra_args_support(Optimizer.of(optimizer).transformation)
     every = max((end - begin) // _STAGES, 1)
 
     def init(params: PyTree) -> PruningState:

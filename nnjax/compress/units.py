@@ -65,7 +65,8 @@ def without_units(model: Model, path: Path, keep: np.ndarray) -> Model:
         if _is_product(user):
             changes[user.place] = _without_inputs(layer, params, own, constant)
         elif isinstance(layer, nn.BatchNorm):
-            constant = layer.apply(params, state, constant[None], ctx=Context())[0][0]
+            on_one_row = dataclasses.replace(layer, axis=-1)
+            constant = on_one_row.apply(params, state, constant[None], ctx=Context())[0][0]
             less = jax.tree.map(lambda vector, own=own: vector[own], (params, state))
             changes[user.place] = Change(layer, *less)
         elif isinstance(layer, nn.Flatten):
@@ -91,7 +92,7 @@ def _keeps_units_apart(site: Site) -> bool:
         return False
     if isinstance(layer, nn.Reduce):
         return layer.operation != "sum" and last not in layer._axes(np.empty((0,) * (last + 1)))
-    on_channels = not isinstance(layer, nn.BatchNorm) or layer.axis == -1
+    on_channels = not isinstance(layer, nn.BatchNorm) or layer.axis in (-1, last)
     return on_channels and layer._without_activation()[1] != "softmax"
 
 

@@ -44,12 +44,12 @@ def test_pruned_weights_stay_zero_through_quantisation_aware_training():
     assert not np.allclose(*(widened(model.params["b"]["weight"]) for model in (trained, small)))
 
 
-@pytest.mark.parametrize("order", ["hwc", "chw"])
-def test_a_model_without_units_equals_one_whose_units_have_no_weights(order):
+@pytest.mark.parametrize(("order", "axis"), [("hwc", -1), ("chw", 2)])
+def test_a_model_without_units_equals_one_whose_units_have_no_weights(order, axis):
     biased = {"bias_initializer": "normal"}
     network = nn.Sequential(
         nn.Conv(6, 2, **biased, name="a"),
-        nn.BatchNorm(activation="tanh", **biased),
+        nn.BatchNorm(axis=axis, activation="tanh", **biased),
         nn.Conv(4, 2, activation="sigmoid", **biased, name="b"),
         nn.MaxPool(2),
         nn.Flatten(order=order),
