@@ -102,10 +102,9 @@ def test_japanese_vowels_in_float16(accuracy):
 
 
 @pytest.mark.accuracy
-def test_digits_and_occupancy_in_int8(accuracy, reference, run):
-    accuracy("digits.toml")
-    require_within_a_point(nnjax.load(run), *parts_of(run))
-    accuracy("occupancy.toml", *occupancy(reference))
+@pytest.mark.parametrize("name", ["digits", "occupancy"])
+def test_tables_in_int8(accuracy, reference, run, name):
+    accuracy(f"{name}.toml", *(occupancy(reference) if name == "occupancy" else ()))
     require_within_a_point(nnjax.load(run), *parts_of(run))
 
 

@@ -14,7 +14,7 @@ from nnjax.nn.grids import keeps_grid
 from nnjax.nn.integer_forms import activation_operator, form_of
 from nnjax.nn.structure import Path
 from nnjax.nn.walk import NamedWeight
-from nnjax.patterns import assign
+from nnjax.patterns import assign, matching
 
 Formats = str | Mapping[str, str]
 
@@ -40,11 +40,22 @@ def choices_for(formats: Formats, weights: Mapping[str, NamedWeight]) -> dict[st
         chosen: dict[str, Choice] = assign(
             {p: Choice(f, p != "*") for p, f in table.items()}, weights
         )
-    return {
+    kept = {
         name: choice
         for name, choice in chosen.items()
         if choice.format in FLOAT_TYPES or weights[name].output_axis is not None
     }
+    for pattern, format in table.items():
+        if (
+            pattern != "*"
+            and format not in FLOAT_TYPES
+            and not kept.keys() & matching(pattern, weights)
+        ):
+            raise NnjaxError(
+                f"format: {pattern!r} selects no matrix or kernel, and only those can be {format}. "
+                "Give it a float format, or leave it out."
+            )
+    return kept
 
 
 def integer_types(

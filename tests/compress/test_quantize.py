@@ -226,6 +226,7 @@ def int8(model=None, **options):
 MISTAKES = {
     "Did you mean 'int8'": lambda: nnjax.quantize(two_layers(), "in8"),
     "matches nothing": lambda: nnjax.quantize(two_layers(), {"tail": "int8"}),
+    "selects no matrix": lambda: nnjax.quantize(two_layers(), {"bias": "int8"}),
     "need data": lambda: nnjax.quantize(two_layers(), "int16"),
     "calibration: found 2 arrays.*no labels": lambda: int8(calibration=(X, Y)),
     "calibration: the inputs have shape": lambda: int8(calibration=X[0]),
