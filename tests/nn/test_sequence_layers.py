@@ -90,7 +90,7 @@ def test_the_input_product_is_outside_the_loop():
     layer = nn.LSTM(3)
     jaxpr = jax.make_jaxpr(lambda p, x: layer.apply(p, {}, x, ctx=nn.Context()))
     outer = [eqn for eqn in jaxpr(random_params(layer, X), X).eqns if "fully" in eqn.primitive.name]
-    assert [eqn.outvars[0].aval.shape for eqn in outer] == [(5, 3, 12)]
+    assert [var.aval.shape for var in outer[0].invars[:2]] == [(5, 3, 4), (4, 12)]
 
 
 def test_recurrent_dropout_has_the_gradient_of_what_it_kept():
