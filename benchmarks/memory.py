@@ -86,6 +86,7 @@ def growth(make, options):
     """How far the process's memory rises in a run that follows one to compile. Linux only."""
     _, train = make(**options)
     train(1)
+    time.sleep(1)  # JAX frees buffers in the background
     Path("/proc/self/clear_refs").write_text("5")  # forgets the peak so far
     before = resident("VmRSS")
     train(2)

@@ -81,6 +81,10 @@ class ArrayFeed:
             return
         for start in range(skip, len(indices), self._capacity):
             steps = np.minimum(start + np.arange(self._capacity), len(indices) - 1)
+            if self._streams:
+                one = Indexed(self._examples, indices[steps], None if rows is None else rows[steps])
+                yield Steps(self._finished(one, start), 0, 1)
+                continue
             batches = jax.tree.map(
                 functools.partial(np.take, indices=indices[steps], axis=0), self._examples
             )
@@ -88,8 +92,7 @@ class ArrayFeed:
             yield Steps(self._placed(block, start), 0, min(self._capacity, len(indices) - start))
 
     def _placed(self, block: Stacked | Indexed, first_step: int) -> Block:
-        finished = self._finished(block, first_step)
-        return finished if self._streams else jax.device_put(finished)
+        return jax.device_put(self._finished(block, first_step))
 
     def _finished(self, block: Stacked | Indexed, first_step: int) -> Block:
         if self._may_fill or not self._short_rows:

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -62,19 +62,20 @@ class Streaming(Runner):
         return Program(_one_part, (1, 2), self.recomputes)
 
     def __call__(self, state: TrainState, steps: Steps) -> tuple[TrainState, Any]:
-        batch = _on_host(steps.block)
-        if bytes_a_row(batch) > self.row_bytes or (batch.size > self.rows and not self.splits):
-            shapes = listing(x.shape for x in jax.tree.leaves(batch.inputs))
+        batch = _Waiting.of(steps.block)
+        like = resized(batch.examples, batch.size)
+        if bytes_a_row(like) > self.row_bytes or (batch.size > self.rows and not self.splits):
+            shapes = listing(x.shape for x in jax.tree.leaves(like.inputs))
             raise NnjaxError(
                 f"a batch has inputs of shape {shapes}, larger than the first, for which the "
                 "budget was planned. Put the largest batch first."
             )
         if not self.splits:
-            state, row = self._whole(self.step, state, batch)
+            state, row = self._whole(self.step, state, batch.taken(slice(None)))
             return state, np.asarray(row)[None]
-        sums = Program(_no_sums)((self.step, hashable(self._part_like(batch))), state)
+        sums = Program(_no_sums)((self.step, hashable(self._part_like(like))), state)
         for number, start in enumerate(range(0, batch.size, self.rows)):
-            part = micro_batches.rows_of(batch, start + np.arange(self.rows))
+            part = batch.filled(start + np.arange(self.rows))
             state, sums = self._part(self.step, state, sums, part, number)
             sums.metrics["count"].block_until_ready()
         state, row = Program(_last_part, (1,))(self.step, state, sums)
@@ -97,6 +98,39 @@ class Streaming(Runner):
         return resized(batch._replace(rows=np.zeros(1, bool)), self.rows)
 
 
+class _Waiting(NamedTuple):
+    """A batch on the host, as its places in `examples`. Rows are copied only as they are needed."""
+
+    examples: Batch
+    indices: np.ndarray
+    real: np.ndarray | None
+
+    @classmethod
+    def of(cls, block: Any) -> "_Waiting":
+        if isinstance(block, Unfilled):
+            examples, indices, _ = cls.of(block.block)
+            return cls(
+                examples, indices[: block.short_rows if block.short_step == 0 else None], None
+            )
+        if isinstance(block, Stacked):
+            batch = jax.tree.map(lambda x: x[0], block.batches)
+            return cls(batch, np.arange(batch.size), None)
+        return cls(block.examples, block.indices[0], None if block.rows is None else block.rows[0])
+
+    @property
+    def size(self) -> int:
+        return len(self.indices)
+
+    def taken(self, places: slice | np.ndarray) -> Batch:
+        batch = jax.tree.map(lambda x: x[self.indices[places]], self.examples)
+        return batch._replace(rows=None if self.real is None else self.real[places])
+
+    def filled(self, places: np.ndarray) -> Batch:
+        """Those beyond its end are filler."""
+        batch, inside = self.taken(np.minimum(places, self.size - 1)), places < self.size
+        return batch._replace(rows=inside if batch.rows is None else inside & batch.rows)
+
+
 @dataclasses.dataclass(frozen=True)
 class _FewRows:
     """A feed whose batches are cut up for scoring."""
@@ -110,9 +144,9 @@ class _FewRows:
 
     def epoch(self, number: int) -> Iterator[Steps]:
         for block, *_ in self.feed.epoch(number):
-            batch = _on_host(block)
+            batch = _Waiting.of(block)
             for start in range(0, batch.size, self.rows):
-                part = jax.tree.map(lambda x, at=start: x[None, at : at + self.rows], batch)
+                part = jax.tree.map(lambda x: x[None], batch.taken(slice(start, start + self.rows)))
                 yield Steps(Stacked(part), 0, 1)
 
 
@@ -155,10 +189,3 @@ def _one_part(step: Step, state: TrainState, sums: Result, part: Batch, number: 
 def _last_part(step: Step, state: TrainState, sums: Result) -> Any:
     state, metrics = step.applied(state, micro_batches.mean(sums))
     return state, totals.as_row(metrics, step.objective.outputs)
-
-
-def _on_host(block: Block) -> Batch:
-    if not isinstance(block, Unfilled):
-        return jax.tree.map(lambda x: x[0], block.batches)  # type: ignore[union-attr]
-    rows = block.short_rows if block.short_step == 0 else None
-    return jax.tree.map(lambda x: x[:rows], _on_host(block.block)._replace(rows=None))
