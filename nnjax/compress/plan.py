@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from nnjax import nn
 from nnjax.compress.survey import Site
-from nnjax.errors import listing, located, require_choice
+from nnjax.errors import NnjaxError, listing, located, require_choice
 from nnjax.formats.encoded import FLOAT_TYPES
 from nnjax.formats.registry import FORMATS
 from nnjax.formats.targets import Target

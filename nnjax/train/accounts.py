@@ -18,7 +18,6 @@ from nnjax.patterns import named_leaves
 from nnjax.train.runners import resized, size_of
 from nnjax.train.start import Start
 
-
 _PRODUCTS = ("dot_general", "fully_connected", "convolution", "integer_fully", "integer_sums")
 
 
