@@ -28,6 +28,7 @@ class Loss:
 
     score: Callable[[jax.Array, jax.Array], Scores]
     activation: str | None = None
+    per_item: bool = True
 
 
 def _cross_entropy(logits: jax.Array, labels: jax.Array) -> Scores:

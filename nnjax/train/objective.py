@@ -84,10 +84,10 @@ class Objective:
 
     @property
     def ignores_filler(self) -> bool:
-        """Whether all is nnjax's own code. A user's may look across the rows of a batch."""
+        """Whether rows can be left out. A user's code may look across the rows of a batch."""
         layers = (undistributed(layer) for _, layer in single_layers(self.network))
-        own_losses = not any(callable(term.loss) for term in self.terms)
-        return own_losses and all(layer._is_built_in() for layer in layers)
+        per_item = all(term.built_in and term.built_in.per_item for term in self.terms)
+        return per_item and all(layer._is_built_in() for layer in layers)
 
     def __call__(
         self, params: Params, state: State, batch: Batch, key: jax.Array | None = None
@@ -200,7 +200,7 @@ def _measured(term: Term, outputs: Any, labels: Any, masks: Any, batch: Batch) -
 
 
 def _whole_batch(scores: Scores, mask: jax.Array | None, batch: Batch) -> Metrics:
-    """The metrics of a user's loss that gives one number, and so cannot leave anything out."""
+    """The metrics of a loss that gives one number, and so cannot leave anything out."""
     if mask is not None or batch.rows is not None:
         raise per_item_needed("micro-batches" if mask is None else "padded steps")
     shape = (batch.size,) if scores.correct is None else scores.correct.shape

@@ -5,6 +5,7 @@ import subprocess
 import sys
 
 import numpy as np
+import optax
 import pytest
 
 import nnjax
@@ -235,3 +236,15 @@ def test_every_layer_of_its_own_reloads_in_a_fresh_process(tmp_path):
     subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
     assert (tmp_path / "second.bin").read_bytes() == (tmp_path / "first.bin").read_bytes()
     assert_close([np.load(tmp_path / "y.npy")], outputs(model, normal(2, 2, 3, 4)))
+
+
+def test_constant_derivative_gives_each_example_slope_one_in_a_short_batch_too(tmp_path):
+    text = "[it]|type = fully_connected|unit = 2|input_shape = 3|[end]|type = constant_derivative"
+    ini, model = opened(write_ini(tmp_path, "[model]|batch_size = 4|" + text))
+    data = normal(5, 1, 1, 3), np.zeros((5, 1, 1, 2), np.float32)
+    options = {"loss": ini.blueprint.loss, "optimizer": optax.sgd(1.0), "batch_size": 4}
+    trained = nnjax.fit(model, data, epochs=1, **options).model
+    bias = as_stored(ini.blueprint.slots, trained.params)["it:bias"]
+    assert bias.ravel().tolist() == [-5, -5]
+    with pytest.raises(nnjax.NnjaxError, match="cannot account for micro-batches"):
+        nnjax.fit(model, data, epochs=1, micro_batches=2, **options)

@@ -32,8 +32,8 @@ def _cross_sigmoid(logits: jax.Array, labels: jax.Array) -> Scores:
 
 
 def _constant_derivative(outputs: jax.Array, labels: jax.Array) -> Scores:
-    """Every output has slope 1, once the mean has been taken."""
-    return Scores(with_gradient_of(outputs.size * outputs, jnp.zeros_like(outputs)))
+    """Every output has slope 1, however many there are, so this is no mean of items."""
+    return Scores(with_gradient_of(outputs.sum(), jnp.zeros((), outputs.dtype)))
 
 
 def _distance_to_own_class(outputs: jax.Array, labels: jax.Array) -> Scores:
@@ -45,7 +45,7 @@ LOSSES = {
     "mse": Loss(_mse),
     "cross_softmax": Loss(_cross_softmax, "softmax"),
     "cross_sigmoid": Loss(_cross_sigmoid, "sigmoid"),
-    "constant_derivative": Loss(_constant_derivative),
+    "constant_derivative": Loss(_constant_derivative, per_item=False),
 }
 # centroid_knn takes a label too, though it has no gradient.
 SCORES = LOSSES | {"centroid_knn": Loss(_distance_to_own_class)}
