@@ -60,7 +60,7 @@ def test_a_model_runs_under_a_target():
     as_litert = model(x, target="litert")
     assert (as_litert != model(x)).any()
     assert_close(as_litert, model_with("hybrid_int8", asymmetric=True)(x), 1e-6)
-    with pytest.raises(nnjax.NnjaxError, match="middle: tflm does not run hybrid_int8"):
+    with pytest.raises(nnjax.NnjaxError, match=r"middle: .* hybrid_int8 is not available for tflm"):
         model(x, target="tflm")
 
 
