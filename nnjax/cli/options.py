@@ -22,6 +22,7 @@ Weights = Annotated[
 AsJson = Annotated[
     bool, typer.Option("--json", help="Print one JSON object on stdout, and nothing else there.")
 ]
+ConfigFile = Annotated[Path, typer.Argument(metavar="CONFIG", help="A .toml, .yaml or .ini file.")]
 Overrides = Annotated[
     list[str] | None,
     typer.Option(

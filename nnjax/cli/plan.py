@@ -1,14 +1,11 @@
 """`nnjax plan`."""
 
 import dataclasses
-from pathlib import Path
-from typing import Annotated
-
-import typer
 
 from nnjax.cli.options import (
     AsJson,
     Budget,
+    ConfigFile,
     Overrides,
     Weights,
     print_result,
@@ -19,7 +16,7 @@ from nnjax.errors import located
 
 
 def command(
-    config: Annotated[Path, typer.Argument(metavar="CONFIG", help="A .toml, .yaml or .ini file.")],
+    config: ConfigFile,
     overrides: Overrides = None,
     budget: Budget = None,
     weights: Weights = None,

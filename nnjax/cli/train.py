@@ -8,6 +8,7 @@ import typer
 from nnjax.cli.options import (
     AsJson,
     Budget,
+    ConfigFile,
     Overrides,
     Weights,
     print_result,
@@ -17,7 +18,7 @@ from nnjax.cli.options import (
 
 
 def command(
-    config: Annotated[Path, typer.Argument(metavar="CONFIG", help="A .toml, .yaml or .ini file.")],
+    config: ConfigFile,
     out: Annotated[Path, typer.Option(metavar="DIR", help="The run folder to write.")],
     overrides: Overrides = None,
     budget: Budget = None,
