@@ -7,9 +7,10 @@ from pathlib import Path
 from typing import Any
 
 import nnjax
+from nnjax.config.data_section import Data, File
 from nnjax.config.optimizers import build_optimizer
 from nnjax.config.python import named_function, names_function, users_code
-from nnjax.config.schema import Config, Data, File, Network
+from nnjax.config.schema import Config, Network
 from nnjax.config.sources import source_for
 from nnjax.data.dataset import Dataset, as_batch, held_out_rows
 from nnjax.data.readers import is_table

@@ -6,7 +6,8 @@ from typing import Any
 import optax
 
 from nnjax import optim
-from nnjax.config.schema import Optimizer, Schedule, Section
+from nnjax.config.schema import Optimizer, Schedule
+from nnjax.config.section import Section
 from nnjax.errors import NnjaxError, listing, located, require_choice
 
 # Each is the function of that name in Optax or nnjax.optim, with these of its arguments.

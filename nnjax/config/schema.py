@@ -6,61 +6,11 @@ from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
 import pydantic
-from pydantic import BeforeValidator, Field
+from pydantic import Field
 
+from nnjax.config.data_section import Data
+from nnjax.config.section import Count, Names, Rate, Section, Share, Text, Whole, or_table
 from nnjax.errors import NnjaxError, unknown
-
-
-def _as_names(value: Any) -> Any:
-    """One name or several. A column may be named 0, which YAML and `--set` read as a number."""
-    names = value if isinstance(value, list) else [value]
-    return [str(name) if type(name) is int else name for name in names]
-
-
-def _or_table(key: str) -> BeforeValidator:
-    return BeforeValidator(lambda value: {key: value} if isinstance(value, str) else value)
-
-
-def _as_text(value: Any) -> Any:
-    """An .ini holds only text, which `--set` may have read as a number or a boolean."""
-    return str(value).lower() if isinstance(value, int | float) else value
-
-
-Text = Annotated[str, BeforeValidator(_as_text)]
-Names = Annotated[list[str], BeforeValidator(_as_names)]
-Count = Annotated[int, Field(ge=1, lt=2**31)]
-Whole = Annotated[int, Field(ge=0, lt=2**31)]
-Rate = Annotated[float, Field(ge=0)]
-Share = Annotated[float, Field(ge=0, lt=1)]
-
-
-class Section(pydantic.BaseModel):
-    model_config = pydantic.ConfigDict(
-        extra="forbid", frozen=True, strict=True, allow_inf_nan=False
-    )
-
-
-class File(Section):
-    """A data file or Python function, and what to take from it."""
-
-    path: str
-    inputs: Names | None = None
-    label: Names | None = None
-    lengths: str | None = None
-
-
-class Data(Section):
-    train: Annotated[File, _or_table("path")]
-    validation: Annotated[Share | File | None, _or_table("path")] = None
-    inputs: Names | None = None
-    label: Names | None = None
-    lengths: str | None = None
-    columns: Names | None = None
-    drop: Names | None = None
-    window: Count | None = None
-    shape: list[Count] | None = None
-    standardize: bool = False
-    shuffle: bool = True
 
 
 class Network(Section):
@@ -85,7 +35,7 @@ class Schedule(Section):
 class Optimizer(Section):
     type: str = "adam"
     learning_rate: Rate = 1e-3
-    schedule: Annotated[Schedule, _or_table("type")] = Schedule()
+    schedule: Annotated[Schedule, or_table("type")] = Schedule()
     b1: Share | None = None
     b2: Share | None = None
     eps: Rate | None = None
