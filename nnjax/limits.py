@@ -1,0 +1,70 @@
+"""How large and how deep a file may be. docs/limits.md states each figure."""
+
+import math
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from nnjax.errors import NnjaxError
+
+MOST_CONFIG_BYTES = 2**20
+MOST_NESTING = 64
+MOST_LAYERS = 10_000
+MOST_VALUES = 2**31 - 1
+MOST_AXES = 16
+
+_FREE_UNPACKED_BYTES, _MOST_COMPRESSION = 2**30, 200
+
+
+def require_config_size(size: int, counted: str = "") -> None:
+    if size > MOST_CONFIG_BYTES:
+        raise NnjaxError(
+            f"it is longer than the limit of {MOST_CONFIG_BYTES:,} bytes for a config{counted}. "
+            "Check that this is the right file, or build the network in Python."
+        )
+
+
+def require_depth(depth: int, parts: str = "lists and tables") -> None:
+    if depth > MOST_NESTING:
+        raise NnjaxError(
+            f"its {parts} are nested deeper than the limit of {MOST_NESTING} levels. "
+            "List them side by side."
+        )
+
+
+def require_shallow(value: Any) -> None:
+    """Goes level by level, because what it protects from is recursion."""
+    level, depth = [value], 0
+    while level := [node for node in level if isinstance(node, Mapping | list | tuple)]:
+        require_depth(depth := depth + 1)
+        level = [
+            x for node in level for x in (node.values() if isinstance(node, Mapping) else node)
+        ]
+
+
+def require_layer_count(count: int, parts: str = "layers") -> None:
+    if count > MOST_LAYERS:
+        raise NnjaxError(f"it has more than the limit of {MOST_LAYERS:,} {parts}. Use fewer.")
+
+
+def require_modest(what: str, shape: Sequence[int]) -> None:
+    if len(shape) > MOST_AXES:
+        raise NnjaxError(
+            f"{what} has {len(shape)} axes, and the limit is {MOST_AXES}. Join some of them."
+        )
+    if math.prod(max(int(size), 1) for size in shape) > MOST_VALUES:
+        raise NnjaxError(
+            f"{what} has shape {':'.join(map(str, shape))}, which is more than {MOST_VALUES:,} "
+            "values. Check the sizes."
+        )
+
+
+def require_plausible_unpacking(path: Path, unpacked: int) -> None:
+    """Call it with the bytes that a compressed file's header promises, before unpacking any."""
+    stored = path.stat().st_size
+    if unpacked > max(_FREE_UNPACKED_BYTES, _MOST_COMPRESSION * stored):
+        raise NnjaxError(
+            f"its {stored:,} bytes would unpack to {unpacked:,}. Beyond 1 GiB, the limit is "
+            f"{_MOST_COMPRESSION} times a file's size. If that is real data, save it uncompressed, "
+            "as .npy or .csv."
+        )
