@@ -15,6 +15,10 @@ class NonFiniteError(NnjaxError):
     """Training met infinities or NaN that a smaller loss scale does not cure."""
 
 
+class NewerVersionError(NnjaxError):
+    """A file that is whole, but that only a later nnjax can read."""
+
+
 @contextlib.contextmanager
 def located(place: object) -> Iterator[None]:
     """Put `place` in front of the message of an `NnjaxError` raised inside."""
@@ -72,6 +76,16 @@ def require_number(name: str, found: object, below: float = math.inf) -> None:
 def require_share(name: str, found: object) -> None:
     if isinstance(found, bool) or not isinstance(found, numbers.Real) or not 0 <= float(found) <= 1:
         raise NnjaxError(f"{name} must be a number from 0 to 1; got {found!r}.")
+
+
+def require_version(found: object, newest: int) -> None:
+    """Check a file's format version before anything else in it."""
+    require_integer("its format version", found)
+    if isinstance(found, int) and found > newest:
+        raise NewerVersionError(
+            f"it comes from a newer nnjax: it has format version {found}, and this one reads up "
+            f"to {newest}. Upgrade nnjax."
+        )
 
 
 def require_flag(name: str, found: object) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 from nnjax.errors import NnjaxError
 
 MOST_CONFIG_BYTES = 2**20
-MOST_NESTING = 64
+MOST_NESTING = 100
 MOST_LAYERS = 10_000
 MOST_VALUES = 2**31 - 1
 MOST_AXES = 16
@@ -24,19 +24,19 @@ def require_config_size(size: int, counted: str = "") -> None:
         )
 
 
-def require_depth(depth: int, parts: str = "lists and tables") -> None:
-    if depth > MOST_NESTING:
-        raise NnjaxError(
-            f"its {parts} are nested deeper than the limit of {MOST_NESTING} levels. "
-            "List them side by side."
-        )
+def too_deep(parts: str = "lists and tables") -> NnjaxError:
+    return NnjaxError(
+        f"its {parts} are nested deeper than the limit of {MOST_NESTING} levels. "
+        "List them side by side."
+    )
 
 
 def require_shallow(value: Any) -> None:
     """Goes level by level, because what it protects from is recursion."""
     level, depth = [value], 0
     while level := [node for node in level if isinstance(node, Mapping | list | tuple)]:
-        require_depth(depth := depth + 1)
+        if (depth := depth + 1) > MOST_NESTING:
+            raise too_deep()
         level = [
             x for node in level for x in (node.values() if isinstance(node, Mapping) else node)
         ]

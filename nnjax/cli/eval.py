@@ -42,15 +42,15 @@ def command(
 ) -> None:
     """Print a model's loss and accuracy on labelled data."""
     from nnjax.config.job import named_loss
-    from nnjax.config.run_folder import open_run
+    from nnjax.config.opening import open_model, remembered_loss
     from nnjax.config.sources import source_for
     from nnjax.interop.nntrainer.model import fixed_batch
     from nnjax.train.evaluate import evaluate
 
     with stdout_kept_for_json(as_json):
-        model, remembered_loss = open_run(model_path, weights)
+        model = open_model(model_path, weights)
         warn_if_untrained(model_path, weights)
-        chosen = named_loss(loss.split(",") if loss else remembered_loss)
+        chosen = named_loss(loss.split(",") if loss else remembered_loss(model_path, model))
         source = source_for(model, data, selection(inputs, label, lengths, data), model.task)
         dataset, _ = source.labelled(model, chosen if isinstance(chosen, str) else None)
         batch_size = fixed_batch(model) or 256

@@ -72,14 +72,14 @@ def command(
     """Quantise a model if asked, and write it for a device."""
     from nnjax.compress.calibration import METHODS
     from nnjax.compress.report import report
-    from nnjax.config.run_folder import open_run
+    from nnjax.config.opening import open_model
     from nnjax.config.samples import at_most, file_samples
     from nnjax.interop.tflite.exporter.files import USUAL_TARGETS, target_for
 
     require_choice("method", method, METHODS)
     _require_fitting(out, model_path, calibration, is_used=bool(formats) or verify)
     with stdout_kept_for_json(as_json):
-        original, _ = open_run(model_path, weights)
+        original = open_model(model_path, weights)
         warn_if_untrained(model_path, weights)
         if out.suffix.lower() in USUAL_TARGETS:
             with located(out):

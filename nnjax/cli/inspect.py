@@ -35,14 +35,15 @@ def command(
 
 def _model(path: Path, overrides: Sequence[str], weights: Path | None) -> "Model":
     from nnjax.config.ini import changed_sections, is_ini, is_own_key
+    from nnjax.config.opening import open_model
     from nnjax.config.reading import SUFFIXES, read_config
-    from nnjax.config.run_folder import job_of, open_run
+    from nnjax.config.run_folder import job_of
     from nnjax.interop.nntrainer.model import Ini
 
     if path.suffix.lower() not in SUFFIXES or path.is_dir():
         if overrides:
             raise NnjaxError(f"{path}: --set changes a config, but this is a model. Leave it out.")
-        return open_run(path, weights)[0]
+        return open_model(path, weights)
     if is_ini(path) and path.is_file() and not any(map(is_own_key, overrides)):
         with located(path):  # an .ini gives its own shapes, so it needs no data
             ini = Ini.of(changed_sections(path, overrides))

@@ -38,13 +38,13 @@ def command(
     as_json: AsJson = False,
 ) -> None:
     """Write a model's outputs for new data."""
-    from nnjax.config.run_folder import open_run
+    from nnjax.config.opening import open_model
     from nnjax.config.sources import source_for
     from nnjax.data.predictions import write_predictions
     from nnjax.interop.nntrainer.model import fixed_batch
 
     with stdout_kept_for_json(as_json):
-        model, _ = open_run(model_path, weights)
+        model = open_model(model_path, weights)
         warn_if_untrained(model_path, weights)
         source = source_for(model, data, selection(inputs, None, lengths, data), model.task)
         rows = write_predictions(model, source, out, fixed_batch(model), target)

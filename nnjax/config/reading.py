@@ -2,18 +2,17 @@
 
 import copy
 import re
-import tomllib
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 from nnjax.config.ini import ini_settings, is_ini, is_own_key, with_ini_defaults
 from nnjax.config.paths import with_absolute_paths
 from nnjax.config.schema import Config, validated
+from nnjax.config.syntax import InvalidSyntaxError, parse_toml, parse_yaml
 from nnjax.data.text import read_text
 from nnjax.errors import NnjaxError, located, require_choice
+from nnjax.limits import require_config_size, require_shallow
 
 CONFIG_FILE = "config.toml"  # in a run folder
 SUFFIXES = (".toml", ".yaml", ".yml", ".ini")
@@ -29,10 +28,11 @@ def read_config(path: Path, overrides: Sequence[str] = (), weights: Path | None 
             settings = ini_settings(path, [one for one in overrides if not is_own_key(one)])
             overrides = list(filter(is_own_key, overrides))
         else:
-            settings = _parse(read_text(path), path.suffix.lower())
+            settings = _parse(path)
         for override in overrides:
             with located(f"--set {override}"):
                 _apply(override, settings)
+                require_shallow(settings)
         if weights and isinstance(settings.get("model"), dict):
             settings["model"]["weights"] = str(weights.absolute())
         if is_ini(path) and "train" not in settings["data"]:
@@ -44,37 +44,17 @@ def read_config(path: Path, overrides: Sequence[str] = (), weights: Path | None 
         return with_absolute_paths(validated(with_ini_defaults(settings, folder)), folder)
 
 
-def _parse(text: str, suffix: str) -> dict[str, Any]:
+def _parse(path: Path) -> dict[str, Any]:
+    require_config_size(path.stat().st_size)
+    text, suffix = read_text(path), path.suffix.lower()
     try:
-        settings = tomllib.loads(text) if suffix == ".toml" else yaml.load(text, _Loader)
-    except (tomllib.TOMLDecodeError, yaml.YAMLError, RecursionError, ValueError) as error:
-        raise NnjaxError(
-            f"not valid {suffix[1:].upper()}: {' '.join(str(error).split())}. Mend that place."
-        ) from None
+        settings = parse_toml(text) if suffix == ".toml" else parse_yaml(text)
+    except InvalidSyntaxError as error:
+        raise NnjaxError(f"not valid {suffix[1:].upper()}: {error}. Mend that place.") from None
     if not isinstance(settings, dict):
         raise NnjaxError("it holds no keys. A config needs at least [data] and [model].")
     return settings
 
-
-class _Loader(yaml.SafeLoader):
-    """Reads 1e-3 as a number and every key as text, and refuses a repeated key."""
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        seen = set()
-        for key, _ in node.value:
-            if str(key.value) in seen:
-                raise yaml.MarkedYAMLError(
-                    problem=f"the key {key.value!r} is repeated", problem_mark=key.start_mark
-                )
-            seen.add(str(key.value))
-        return {str(key): value for key, value in super().construct_mapping(node, deep).items()}
-
-
-_Loader.add_implicit_resolver(
-    "tag:yaml.org,2002:float",
-    re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"),
-    list("-+.0123456789"),
-)
 
 # What a plain value becomes when `--set` gives it a further key.
 _SHORT_FOR = {"precision": "compute", "schedule": "type", "train": "path", "validation": "path"}
@@ -115,8 +95,8 @@ def _position(node: Any, key: str) -> Any:
 def _value(text: str) -> Any:
     """A TOML value. Anything else is text, so that names need no quotes."""
     try:
-        return tomllib.loads(f"value = {text}")["value"]
-    except tomllib.TOMLDecodeError as error:
+        return parse_toml(f"value = {text}")["value"]
+    except InvalidSyntaxError as error:
         if text.startswith(("[", "{")):
             raise NnjaxError(
                 f'not a TOML value ({error}). Text in a list or table needs quotes: ["a", "b"].'

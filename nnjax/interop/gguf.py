@@ -21,7 +21,7 @@ from nnjax.formats.encoded import FLOAT_TYPES, Weight, format_of, is_encoded, is
 from nnjax.formats.ggml import Ggml
 from nnjax.formats.registry import from_arrays
 from nnjax.nn.model import Model, require_model
-from nnjax.nn.model_file import describe, filled, template_of
+from nnjax.nn.model_file import describe, filled, reporting_damage, template_of
 from nnjax.nn.walk import named_weights
 from nnjax.patterns import map_named, named_leaves
 
@@ -151,7 +151,7 @@ class _Reader(gguf.GGUFReader):
 
 
 def _described(file: gguf.GGUFReader) -> Model:
-    try:
+    with reporting_damage("its description of the network is damaged"):
         description = json.loads(file.fields[_KEY].contents())
         template, stored = template_of(description), _by_name(file)
         axes, encoded, arrays = _unit_axes(template), description["encoded"], {}
@@ -165,10 +165,6 @@ def _described(file: gguf.GGUFReader) -> Model:
                 arrays[f"{name}/blocks"] = np.array(stored.pop(_tensor_name(name)).data)
         tensors = {k if k.startswith("state/") else f"params/{k}": v for k, v in arrays.items()}
         return filled(template, tensors | stored, encoded)
-    except NnjaxError:
-        raise
-    except (AttributeError, IndexError, KeyError, TypeError, ValueError) as error:
-        raise NnjaxError(f"its description of the network is damaged ({error}). {_AGAIN}") from None
 
 
 def _foreign(tensor: gguf.ReaderTensor, old: Weight, axis: int | None) -> Weight:

@@ -8,11 +8,10 @@ import jax.numpy as jnp
 
 from nnjax.errors import NnjaxError, any_batch, require_choice, require_integer
 from nnjax.formats.encoded import is_float
+from nnjax.limits import MOST_AXES
 from nnjax.nn.layer import Context, Layer
 from nnjax.ops.activations import ACTIVATIONS
 from nnjax.ops.windows import PADDINGS, per_axis
-
-_MOST_AXES = 16
 
 
 def settle(layer: Layer, **values: Any) -> None:
@@ -64,7 +63,7 @@ def checked_axes(name: str, axes: Any) -> Any:
     """One axis or several. They count from the batch axis, which is not for a layer to touch."""
     listed = per_axis(axes, 1)
     for axis in listed:
-        require_integer(name, axis, least=-_MOST_AXES, most=_MOST_AXES)
+        require_integer(name, axis, least=-MOST_AXES, most=MOST_AXES)
     if not listed or 0 in listed:
         raise NnjaxError(f"{name} is {axes!r}. Axis 0 is the batch: count from 1, or from -1 back.")
     return axes

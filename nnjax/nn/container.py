@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 
 from nnjax.errors import NnjaxError, listing, located
+from nnjax.limits import require_modest
 from nnjax.nn.layer import (
     Call,
     Context,
@@ -43,6 +44,8 @@ class Container(Layer, abstract=True):
             made[name] = layer.init(key_for(key, name), *inputs)
             apply = functools.partial(layer.apply, ctx=Context())
             shapes, _ = jax.eval_shape(apply, *made[name], *inputs)
+            for y in jax.tree.leaves(shapes):
+                require_modest("the output for one example", y.shape[1:])
             return jax.tree.map(lambda y: jnp.zeros(y.shape, y.dtype), shapes), None
 
         self._flow(inputs, None, call)

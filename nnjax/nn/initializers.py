@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax.nn import initializers
 
 from nnjax.errors import NnjaxError, located, require_choice
+from nnjax.limits import require_modest
 
 Initializer = str | Callable[..., jax.Array]
 
@@ -34,6 +35,7 @@ def require_initializer(setting: str, initializer: Initializer) -> None:
 
 
 def initialize(initializer: Initializer, key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+    require_modest("a weight", shape)
     if callable(initializer):
         return jnp.asarray(initializer(key, shape, jnp.float32), jnp.float32)
     if len(shape) > 1:

@@ -1,7 +1,9 @@
 """The model file: safetensors, with the network as JSON in its metadata."""
 
+import contextlib
 import dataclasses
 import json
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -11,11 +13,20 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
-from nnjax.errors import NnjaxError, listing, located, require_choice
+from nnjax.errors import (
+    NnjaxError,
+    listing,
+    located,
+    require_choice,
+    require_integer,
+    require_version,
+)
 from nnjax.formats.encoded import FLOAT_TYPES, is_encoded, is_float
-from nnjax.formats.registry import from_arrays, in_file_form
-from nnjax.nn.model import Example, Model, Task
-from nnjax.nn.settings import from_settings, to_settings
+from nnjax.formats.registry import FORMATS, from_arrays, in_file_form
+from nnjax.limits import require_modest, require_shallow
+from nnjax.nn.model import Example, Model
+from nnjax.nn.settings import UnknownLayerError, from_settings, require_modest_network, to_settings
+from nnjax.nn.stored_task import task_from
 from nnjax.patterns import map_named, named_leaves
 
 VERSION = 1
@@ -35,9 +46,11 @@ def describe(model: Model) -> dict[str, Any]:
         for name, weight in named_leaves(model.params, is_encoded).items()
         if is_encoded(weight)
     }
+    network = to_settings(model.network)
+    require_modest_network(network)  # what is written can be read
     return {
         "version": VERSION,
-        "network": to_settings(model.network),
+        "network": network,
         "inputs": _describe_inputs(model.example.structure.unflatten(model.example.arrays)),
         "precision": model.precision,
         "encoded": encoded,
@@ -46,7 +59,7 @@ def describe(model: Model) -> dict[str, Any]:
 
 
 def read_safetensors(path: Path) -> Model:
-    try:
+    with reporting_damage("damaged, or not a model file"):
         with safetensors.safe_open(path, framework="flax") as file:
             metadata = file.metadata() or {}
             if "nnjax" not in metadata:
@@ -55,34 +68,41 @@ def read_safetensors(path: Path) -> Model:
             template = template_of(description)
             tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
         return filled(template, tensors, description["encoded"])
-    except NnjaxError:
+
+
+@contextlib.contextmanager
+def reporting_damage(finding: str) -> Iterator[None]:
+    """A description steers the tracing of its network, so damage can surface as any error."""
+    try:
+        yield
+    except (MemoryError, NnjaxError, OSError):
         raise
-    except (safetensors.SafetensorError, AttributeError, KeyError, TypeError, ValueError) as error:
-        raise NnjaxError(
-            f"damaged, or not a model file ({error}). Copy or export it again."
-        ) from None
+    except Exception as error:
+        cause = str(error).partition("\n")[0][:200]
+        raise NnjaxError(f"{finding} ({cause}). Copy or export it again.") from None
 
 
 def template_of(description: dict[str, Any]) -> Model:
     """The model that a description stands for, with shapes in place of arrays."""
-    if description["version"] > VERSION:
-        raise NnjaxError(
-            f"it has format version {description['version']}, and this nnjax reads up to "
-            f"{VERSION}. Upgrade nnjax."
-        )
+    require_version(description["version"], VERSION)
     try:
         network = from_settings(description["network"], saved=True)
+        require_choice("precision", description["precision"], FLOAT_TYPES)
+        for options in description["encoded"].values():
+            require_choice("format", options["format"], FORMATS)
+        task = task_from(description["task"])
+    except UnknownLayerError as error:
+        raise UnknownLayerError(
+            f"{error} A layer of your own must be imported before loading."
+        ) from None
     except NnjaxError as error:
-        raise NnjaxError(f"{error} A layer of your own must be imported before loading.") from None
-    require_choice("precision", description["precision"], FLOAT_TYPES)
+        raise NnjaxError(f"{error} The file is damaged, or comes from a newer nnjax.") from None
+    require_shallow(description["inputs"])
     arrays, structure = jax.tree.flatten(_read_inputs(description["inputs"]))
-    task: dict[str, Any] = {
-        key: tuple(v) if isinstance(v, list) else v for key, v in description["task"].items()
-    }
 
     def create() -> Model:
         model = Model.create(network, *Example(structure, tuple(arrays)).zeros())
-        return dataclasses.replace(model, precision=description["precision"], task=Task(**task))
+        return dataclasses.replace(model, precision=description["precision"], task=task)
 
     return jax.eval_shape(create)
 
@@ -129,4 +149,7 @@ def _read_inputs(node: Any) -> Any:
         return tuple(map(_read_inputs, node))
     if "named" in node:
         return {name: _read_inputs(item) for name, item in node["named"].items()}
+    for size in node["shape"]:
+        require_integer("each size of an input", size, least=0)
+    require_modest("an input", node["shape"])
     return jax.ShapeDtypeStruct((1, *node["shape"]), jnp.dtype(node["dtype"]))

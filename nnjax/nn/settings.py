@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from nnjax.errors import NnjaxError, listing, located, unknown
+from nnjax.limits import require_layer_count, require_shallow
 from nnjax.nn.graph import Graph, Node
 from nnjax.nn.layer import BUILT_IN, Layer
 from nnjax.nn.sequential import Sequential
@@ -16,10 +17,27 @@ Types = Mapping[str, type[Layer]]
 _WIRING = ("inputs", "shares")
 
 
+class UnknownLayerError(NnjaxError):
+    """A layer type that importing a user's code might register."""
+
+
 def from_settings(settings: Any, *, saved: bool = False) -> Layer:
     """A config may leave `nnjax.` off a built-in type. What was `saved` in a file never does."""
+    require_modest_network(settings)
     bare = {} if saved else {name.removeprefix(BUILT_IN): k for name, k in Layer.types.items()}
     return _layer(settings, bare | Layer.types)
+
+
+def require_modest_network(settings: Any) -> None:
+    require_shallow(settings)
+    require_layer_count(_count_layers(settings))
+
+
+def _count_layers(value: Any) -> int:
+    """Containers and wrappers count only by what they hold."""
+    if isinstance(value, Mapping):
+        return max(_count_layers(list(value.values())), 1)
+    return sum(map(_count_layers, value)) if isinstance(value, list) else 0
 
 
 def is_wired(settings: Any) -> bool:
@@ -33,7 +51,9 @@ def _layer(settings: Any, types: Types) -> Layer:
         raise NnjaxError(f'a layer needs a `type`, as in {{ type = "flatten" }}; found {found}.')
     if not isinstance(settings["type"], str) or settings["type"] not in types:
         shown = (name for name in types if name.removeprefix(BUILT_IN) not in types.keys() - {name})
-        raise unknown("layer type", settings["type"], sorted(shown))
+        is_users = not str(settings["type"]).startswith(BUILT_IN)
+        error = unknown("layer type", settings["type"], sorted(shown))
+        raise UnknownLayerError(*error.args) if is_users else error
     kind = types[settings["type"]]
     fields = _fields(kind)
     values = {key: value for key, value in settings.items() if key != "type"}

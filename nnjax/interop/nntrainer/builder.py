@@ -6,7 +6,6 @@ rearranged only for a layer that needs another. So convolutions are channels-las
 
 import contextlib
 import dataclasses
-import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -20,7 +19,6 @@ Layout = tuple[int, ...]
 
 C, H, W = 1, 2, 3
 STORED, IMAGE, SEQUENCE, VECTOR = (C, H, W), (H, W, C), (H, W), (W,)
-MOST_VALUES = 2**31 - 1
 
 
 class Value(NamedTuple):
@@ -150,14 +148,6 @@ class Builder:
         if x.layout == layout:
             return x
         return self.add(nn.Reshape(tuple(map(x.size, layout))), x, layout=layout, part="reshape")
-
-
-def require_modest(what: str, shape: tuple[int, ...]) -> None:
-    if math.prod(shape) > MOST_VALUES:
-        raise NnjaxError(
-            f"{what} has shape {shown(shape)}, which is more than {MOST_VALUES:,} values. "
-            "Check the sizes."
-        )
 
 
 def _with_activation(layer: nn.Layer, activation: str) -> nn.Layer | None:

@@ -13,7 +13,6 @@ from nnjax.compress.merging import merge_lora
 from nnjax.errors import NnjaxError, listing, located
 from nnjax.formats.encoded import decoded, format_of, is_encoded
 from nnjax.interop.nntrainer.blueprint import Blueprint
-from nnjax.interop.nntrainer.builder import require_modest
 from nnjax.interop.nntrainer.data_sections import data_paths
 from nnjax.interop.nntrainer.layers import NntrainerIni
 from nnjax.interop.nntrainer.recipe import Recipe
@@ -22,6 +21,7 @@ from nnjax.interop.nntrainer.slots import Slot
 from nnjax.interop.nntrainer.syntax import Sections, read_sections
 from nnjax.interop.nntrainer.translation import translated
 from nnjax.interop.nntrainer.weights_file import WeightsFile
+from nnjax.limits import require_modest
 from nnjax.nn.model import Model, Task, require_model
 from nnjax.nn.structure import single_layers
 from nnjax.patterns import map_named, named_leaves

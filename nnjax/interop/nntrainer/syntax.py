@@ -7,6 +7,7 @@ from pathlib import Path
 
 from nnjax.data.text import read_text
 from nnjax.errors import NnjaxError, listing, located, unknown
+from nnjax.limits import MOST_NESTING, require_config_size, too_deep
 
 Sections = Mapping[str, Mapping[str, str]]
 
@@ -19,15 +20,29 @@ _QUOTED = re.compile(r"""(["'])(.*?)\1\s*([#;].*)?""")
 
 def read_sections(path: Path, changes: Sequence[tuple[str, str, str]] = ()) -> Sections:
     """Names and keys are in lower case. Each change is a section, a key and its new value."""
-    own = parse(read_text(path))
+    files = _Files(path.parent)
+    own = files.read(path)
     early = [change for change in changes if change[0] in own or change[0] in RESERVED]
     own = _changed(own, early)
     sections = {name: keys for name, keys in own.items() if name in RESERVED}
-    sections |= _layers(own, path.parent, (path.resolve(),))
+    sections |= _layers(own, files, (path.resolve(),))
     for name, _, _ in changes:
         if name not in own and name not in sections:
             raise unknown("section", name, [*sections, *RESERVED])
     return _changed(sections, [change for change in changes if change not in early])
+
+
+class _Files:
+    """An .ini and its backbones, which count together towards the limit on size."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder, self._bytes = folder, 0
+
+    def read(self, path: Path) -> Sections:
+        counted = ", with its backbones" if self._bytes else ""
+        self._bytes += path.stat().st_size
+        require_config_size(self._bytes, counted)
+        return parse(read_text(path))
 
 
 def parse(text: str) -> Sections:
@@ -79,13 +94,13 @@ def _changed(sections: Sections, changes: Sequence[tuple[str, str, str]]) -> Sec
     return changed
 
 
-def _layers(sections: Sections, folder: Path, within: tuple[Path, ...]) -> Sections:
+def _layers(sections: Sections, files: _Files, within: tuple[Path, ...]) -> Sections:
     layers: dict[str, Mapping[str, str]] = {}
     for name, keys in sections.items():
         if name in RESERVED:
             continue
         with located(f"[{name}]"):
-            found = _backbone(name, keys, folder, within) if "backbone" in keys else {name: keys}
+            found = _backbone(name, keys, files, within) if "backbone" in keys else {name: keys}
             if repeated := [layer for layer in found if layer in layers]:
                 raise NnjaxError(
                     f"two layers are named {repeated[0]!r}. A backbone's layers keep their names, "
@@ -96,9 +111,9 @@ def _layers(sections: Sections, folder: Path, within: tuple[Path, ...]) -> Secti
 
 
 def _backbone(
-    name: str, keys: Mapping[str, str], folder: Path, within: tuple[Path, ...]
+    name: str, keys: Mapping[str, str], files: _Files, within: tuple[Path, ...]
 ) -> Sections:
-    path = folder / keys["backbone"]
+    path = files.folder / keys["backbone"]
     with located(f"backbone {keys['backbone']}"):
         if not path.is_file():
             raise NnjaxError("no such file. Its path starts from the folder of the top .ini.")
@@ -108,7 +123,9 @@ def _backbone(
             )
         if path.resolve() in within:
             raise NnjaxError("the file includes itself. Remove the backbone that leads back to it.")
-        layers = _layers(parse(read_text(path)), folder, (*within, path.resolve()))
+        if len(within) > MOST_NESTING:
+            raise too_deep("backbones")
+        layers = _layers(files.read(path), files, (*within, path.resolve()))
         if not layers:
             raise NnjaxError("it has no layers. Add some, or remove this section.")
     if unread := [key for key in keys if key not in ("backbone", "trainable")]:

@@ -20,6 +20,7 @@ from nnjax.interop.tflite.program import (
     Sparsity,
     Tensor,
 )
+from nnjax.limits import MOST_VALUES
 
 T = TypeVar("T")
 
@@ -30,7 +31,6 @@ _INDEX_VECTORS = {
 }
 _MOST_AXES = 8
 _LONGEST_NAME = 2**16
-_MOST_VALUES = 2**31 - 1
 
 
 def read_program(content: bytes) -> Program:
@@ -94,7 +94,7 @@ def _tensor(table: Any, buffers: Sequence[np.ndarray]) -> Tensor:
     name = _text(table.Name())
     with located(f"tensor {name[:80]!r}"):
         shape = _integers(table, "Shape", _MOST_AXES)
-        if min(shape, default=0) < 0 or math.prod(shape) > _MOST_VALUES:
+        if min(shape, default=0) < 0 or math.prod(shape) > MOST_VALUES:
             raise damaged(f"it has shape {list(shape)}")
         type = _word(schema.TYPES, table.Type()) or f"type {table.Type()}"
         sparsity = table.Sparsity() and _sparsity(table.Sparsity())

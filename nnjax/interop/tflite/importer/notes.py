@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from nnjax import nn
+from nnjax.errors import NewerVersionError, require_version
 from nnjax.interop.tflite.importer.network import Network, Step
 from nnjax.interop.tflite.importer.values import Value
 from nnjax.interop.tflite.metadata import KEY
@@ -15,6 +16,8 @@ from nnjax.interop.tflite.program import Program
 from nnjax.interop.tflite.reading import damaged
 from nnjax.nn.layer import State
 from nnjax.nn.model import Task
+from nnjax.nn.model_file import VERSION
+from nnjax.nn.stored_task import FIELDS, task_from
 
 
 class Notes(NamedTuple):
@@ -25,9 +28,19 @@ class Notes(NamedTuple):
     def of(cls, program: Program) -> Self:
         try:
             content = json.loads(program.metadata.get(KEY, b"{}"))
+            require_version(content.get("version", 1), VERSION)
             listed = enumerate(content.get("standardize", ()))
             return cls(_task(content.get("task", {})), {i: _state(own) for i, own in listed if own})
-        except (AttributeError, KeyError, RecursionError, TypeError, ValueError) as error:
+        except NewerVersionError:
+            raise
+        except (
+            AttributeError,
+            KeyError,
+            OverflowError,
+            RecursionError,
+            TypeError,
+            ValueError,
+        ) as error:
             raise damaged(f"its metadata {KEY!r} cannot be read ({error})") from None
 
     def standardized(self, number: int, x: Value, network: Network) -> Value:
@@ -46,14 +59,8 @@ class Notes(NamedTuple):
 
 
 def _task(fields: dict[str, Any]) -> Task:
-    """Fields that a later version adds are left out."""
-    known = {field.name: field.default for field in dataclasses.fields(Task)}
-    own: Any = {k: tuple(v) if isinstance(v, list) else v for k, v in fields.items() if k in known}
-    for name, value in own.items():
-        if isinstance(known[name], tuple) and not isinstance(value, tuple):
-            raise TypeError(f"{name} is not a list")
-    hash(task := Task(**own))  # compiled code is looked up by it
-    return task
+    """A later release may add fields that are safe to leave out. Others raise the version."""
+    return task_from({name: value for name, value in fields.items() if name in FIELDS})
 
 
 def _state(constants: dict[str, Any]) -> State:

@@ -1,0 +1,44 @@
+"""A model's `Task` from the JSON of a file, which anyone may have written."""
+
+import dataclasses
+import functools
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from nnjax.errors import NnjaxError, located, require_choice, require_integer
+from nnjax.nn.model import Task
+
+FIELDS = tuple(field.name for field in dataclasses.fields(Task))
+
+
+def task_from(fields: Mapping[str, Any]) -> Task:
+    import pydantic
+
+    with located("task"):
+        for name in fields:
+            require_choice("key", name, FIELDS)
+        try:
+            task = _adapter().validate_json(json.dumps(fields), strict=True)
+        except pydantic.ValidationError as failure:
+            error = failure.errors()[0]
+            raise NnjaxError(f"{'.'.join(map(str, error['loc']))}: {error['msg']}.") from None
+        if task.window is not None:
+            require_integer("window", task.window)
+        return dataclasses.replace(task, loss=_loss(task.loss))
+
+
+@functools.cache
+def _adapter() -> Any:
+    import pydantic
+
+    return pydantic.TypeAdapter(Task)
+
+
+def _loss(stored: Any) -> Any:
+    """The command would import a loss that reads `file.py:function`."""
+    names = stored if isinstance(stored, list) else [stored]
+    for name in names:
+        if not (name is None or (isinstance(name, str) and name.isidentifier())):
+            raise NnjaxError(f"the loss is {name!r}, but a model file names only built-in ones.")
+    return tuple(names) if isinstance(stored, list) else stored
