@@ -75,7 +75,13 @@ class Ggml(Prepared):
 
 
 def round_input(x: jax.Array, half_scales: bool) -> jax.Array:
-    """The values that `x` has as Q8_0 blocks, which is how GGML multiplies it.
+    """The values that `x` has as Q8_0 blocks, which is how GGML multiplies it."""
+    codes, scales = quantize_input(x, half_scales)
+    return (codes * scales).reshape(x.shape)
+
+
+def quantize_input(x: jax.Array, half_scales: bool) -> tuple[jax.Array, jax.Array]:
+    """The codes of `x`, (..., blocks, 32), and their scales, (..., blocks, 1), both as floats.
 
     Scales have float16's digits. Only with `half_scales` do they have its narrow range too.
     """
@@ -91,7 +97,7 @@ def round_input(x: jax.Array, half_scales: bool) -> jax.Array:
         scale = lax.optimization_barrier(scale.astype(jnp.float16)).astype(jnp.float32)
     else:
         scale = lax.reduce_precision(scale, exponent_bits=8, mantissa_bits=10)
-    return (round_even(multiply(blocks, factor)) * scale).reshape(x.shape)
+    return round_even(multiply(blocks, factor)), scale
 
 
 def _in_blocks(array: jax.Array) -> jax.Array:

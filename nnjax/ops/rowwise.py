@@ -15,6 +15,8 @@ from jax import lax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
+from nnjax.kernels.cpu import library
+
 Operation = Callable[..., jax.Array]
 
 
@@ -24,6 +26,7 @@ def rowwise(
     differentiable: Operation | None = None,
     *,
     on_cpu: Operation,
+    on_gpu: Operation | None = None,
     row_axes: Callable[..., int] | None = lambda **settings: 1,
 ) -> Operation:
     """Make a primitive of `f(x, *weights, **settings)`, which treats all rows of `x` alike.
@@ -34,6 +37,7 @@ def rowwise(
             `settings` are hashable.
         differentiable: The same function with its `custom_vjp`, if it has one.
         on_cpu: The same function for one CPU device, where it may call native code.
+        on_gpu: Likewise for one NVIDIA GPU. With `NNJAX_KERNELS=pallas` the CPU interprets it.
         row_axes: From the settings, how many axes make one row. None if `f` sums over its rows.
     """
     primitive = Primitive(name)
@@ -58,6 +62,10 @@ def rowwise(
         rule = mlir.lower_fun(_on_leaves(function, **params), multiple_results=False)
         return rule(ctx, *operands)
 
+    def lower_for_cpu(ctx: Any, *operands: Any, **params: Any) -> Any:
+        function = on_gpu if on_gpu and library.asks_for_pallas() else on_cpu
+        return lower(function, ctx, *operands, **params)
+
     def batch(leaves: Sequence[Any], axes: Sequence[Any], maps: Any, **params: Any) -> Any:
         if maps or row_axes is None or any(axis is not None for axis in axes[1:]):
             # Each step has weights of its own, so there is no product to share.
@@ -80,7 +88,9 @@ def rowwise(
     primitive.def_impl(run)
     primitive.def_abstract_eval(abstract_eval)
     mlir.register_lowering(primitive, functools.partial(lower, definition))
-    mlir.register_lowering(primitive, functools.partial(lower, on_cpu), platform="cpu")
+    mlir.register_lowering(primitive, lower_for_cpu, platform="cpu")
+    if on_gpu:
+        mlir.register_lowering(primitive, functools.partial(lower, on_gpu), platform="cuda")
     batching.primitive_batchers[primitive] = batch
     ad.primitive_jvps[primitive] = jvp
     return call

@@ -38,13 +38,17 @@ def asked_for() -> str | None:
     return os.environ.get("NNJAX_KERNELS", "").strip().lower() or None
 
 
+def asks_for_pallas() -> bool:
+    return asked_for() == "pallas"
+
+
 def chosen() -> str:
     """An instruction set, or `xla`."""
     choices = [*instruction_sets(), "xla"]
     name = asked_for() or choices[0]
     with located("NNJAX_KERNELS"):
-        require_choice("CPU kernels here:", name, choices)
-    return name
+        require_choice("kernels here:", name, [*choices, "pallas"])
+    return choices[0] if asks_for_pallas() else name
 
 
 def thread_limit() -> int:

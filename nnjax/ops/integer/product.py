@@ -17,6 +17,7 @@ from nnjax.formats.requantize import Rule
 from nnjax.formats.targets import Target
 from nnjax.kernels import quantized
 from nnjax.kernels.cpu import products as cpu
+from nnjax.kernels.gpu import products as gpu
 from nnjax.ops.activations import Clamp, Smooth
 from nnjax.ops.integer.grids import checked_pair
 from nnjax.ops.rowwise import rowwise
@@ -112,12 +113,16 @@ def _checked_bias(bias: Any, wide: bool) -> jax.Array:
     return jnp.asarray(bias, jnp.int32)
 
 
-def _on_cpu(
-    x: jax.Array, weight: Affine, bias: jax.Array | None, quant: jax.Array, rule: Rule
+def _with_kernels(
+    kernels: Any, x: jax.Array, weight: Affine, bias: jax.Array | None, quant: jax.Array, rule: Rule
 ) -> jax.Array:
-    if cpu.takes(x, weight):
-        return cpu.integer(x, weight, bias, quant, rule)
-    return quantized.integer(x, weight, bias, quant, rule)
+    integer = kernels.integer if kernels.takes(x, weight) else quantized.integer
+    return integer(x, weight, bias, quant, rule)
 
 
-product = rowwise("integer_fully_connected", quantized.integer, on_cpu=_on_cpu)
+product = rowwise(
+    "integer_fully_connected",
+    quantized.integer,
+    on_cpu=functools.partial(_with_kernels, cpu),
+    on_gpu=functools.partial(_with_kernels, gpu),
+)

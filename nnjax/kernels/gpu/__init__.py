@@ -1,0 +1,1 @@
+"""Pallas kernels for NVIDIA Hopper cards, and the choice of when they run."""
