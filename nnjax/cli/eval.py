@@ -1,5 +1,6 @@
 """`nnjax eval`."""
 
+import dataclasses
 from pathlib import Path
 from typing import Annotated
 
@@ -51,9 +52,12 @@ def command(
         model = open_model(model_path, weights)
         warn_if_untrained(model_path, weights)
         chosen = named_loss(loss.split(",") if loss else remembered_loss(model_path, model))
-        source = source_for(model, data, selection(inputs, label, lengths, data), model.task)
+        scored = dataclasses.replace(selection(inputs, label, lengths, data), is_scored=True)
+        source = source_for(model, data, scored, model.task)
+        if model.precision == "float16" and not target:
+            source.require_within_float16(model)
         dataset, _ = source.labelled(model, chosen if isinstance(chosen, str) else None)
         batch_size = fixed_batch(model) or 256
         result = evaluate(model, dataset, loss=chosen, batch_size=batch_size, target=target)
     arrays = {"inputs": ",".join(source.task.inputs)} if source.task.inputs else {}
-    print_result({**result, **arrays}, as_json)
+    print_result({**result, **source.counts, **arrays}, as_json)

@@ -26,7 +26,8 @@ def command(
     from nnjax.nn.summary import summarize
 
     with stdout_kept_for_json(as_json):
-        summary = summarize(_model(path, overrides or [], weights))
+        model = _model(path, overrides or [], weights)
+        summary = summarize(model) | _columns(model)
     if as_json:
         print_result(summary, as_json)
     else:
@@ -51,6 +52,17 @@ def _model(path: Path, overrides: Sequence[str], weights: Path | None) -> "Model
     config = read_config(path, overrides, weights)
     with located(path):
         return job_of(config).stored_model()
+
+
+def _columns(model: "Model") -> dict[str, Any]:
+    """What a table must hold, for a model that was trained on one."""
+    task, columns = model.task, list[dict[str, Any]]()
+    for i, name in enumerate(task.columns):
+        if task.categories and task.categories[i]:
+            columns.append({"name": name, "categories": list(task.categories[i])})
+        else:
+            columns.append({"name": name} | ({"fill": task.fills[i]} if task.fills else {}))
+    return {"columns": columns} if columns else {}
 
 
 def _print_table(summary: Mapping[str, Any]) -> None:
@@ -86,6 +98,10 @@ def _print_table(summary: Mapping[str, Any]) -> None:
         f"{summary['parameters']:,} parameters, {summary['bytes']:,} bytes, computing in "
         f"{summary['precision']}"
     )
+    if columns := summary.get("columns"):
+        print(f"columns: {listing(column['name'] for column in columns)}")
+        for column in filter(lambda column: "categories" in column, columns):
+            print(f"categories of {column['name']}: {listing(column['categories'])}")
     if summary["classes"]:
         print(f"classes: {listing(summary['classes'])}")
 

@@ -48,4 +48,4 @@ def command(
         warn_if_untrained(model_path, weights)
         source = source_for(model, data, selection(inputs, None, lengths, data), model.task)
         rows = write_predictions(model, source, out, fixed_batch(model), target)
-    print_result({"rows": rows, "out": str(out)}, as_json)
+    print_result({"rows": rows, **source.counts, "out": str(out)}, as_json)

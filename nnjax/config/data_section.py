@@ -22,6 +22,7 @@ class Data(Section):
     lengths: str | None = None
     columns: Names | None = None
     drop: Names | None = None
+    categories: Names | None = None
     window: Count | None = None
     shape: list[Count] | None = None
     standardize: bool = False

@@ -1,10 +1,14 @@
 """A config's model, data and loss."""
 
 import dataclasses
+import functools
 import math
+import warnings
 from collections.abc import Callable, Iterator, Sized
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 import nnjax
 from nnjax.config.data_section import Data, File
@@ -14,7 +18,7 @@ from nnjax.config.schema import Config, Network
 from nnjax.config.sources import source_for
 from nnjax.data.dataset import Dataset, as_batch, held_out_rows
 from nnjax.data.readers import is_table
-from nnjax.data.source import Selection
+from nnjax.data.source import Selection, Source
 from nnjax.errors import NnjaxError, located, require_choice
 from nnjax.files import load
 from nnjax.interop.nntrainer.model import loss_of, remembering
@@ -26,6 +30,7 @@ from nnjax.nn.structure import single_layers
 from nnjax.ops.losses import LOSSES, Loss
 from nnjax.train.fit import Run, fit
 from nnjax.train.plan import Plan, plan
+from nnjax.train.precision import Precision
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,12 +68,15 @@ def job_from(start: Layer | Model, config: Config) -> Job:
         data = from_function(train.path)
         model = _model(start, _first_inputs(data, train.path), config)
     else:
-        source = source_for(
-            start, Path(train.path), training_selection(config.data), remembered, config.data.shape
+        selection = dataclasses.replace(
+            training_selection(config.data), training_part=functools.partial(_training_part, config)
         )
+        source = source_for(start, Path(train.path), selection, remembered, config.data.shape)
         model = _model(start, source.inputs, config)
         data, task = source.labelled(model, loss_name)
         model = dataclasses.replace(model, task=task)
+        if is_table(source.path):
+            _check_table(source, data, model, config)
 
     steps = total_steps(config, data)
     options = config.train.model_dump(exclude={"training_config"}) | {
@@ -80,6 +88,30 @@ def job_from(start: Layer | Model, config: Config) -> Job:
         "seed": config.seed,
     }
     return Job(model, data, options)
+
+
+def _training_part(config: Config, size: int) -> np.ndarray:
+    """The examples that `fit` will not hold out."""
+    examples, share = np.arange(size), config.data.validation
+    if not isinstance(share, float) or not 0 < held_out_rows(size, share) < size:
+        return examples
+    numbered = Dataset.of((examples, examples), config.data.train.path)
+    training, _ = numbered.split(share, seed=config.seed, shuffle=config.data.shuffle)
+    return np.asarray(training.examples.labels)
+
+
+def _check_table(source: Source, data: Dataset, model: Model, config: Config) -> None:
+    labels, classes = data.examples.labels, model.task.classes
+    if Precision.of(config.train.precision, model).compute == "float16":
+        source.require_within_float16(model, None if classes else labels)
+    if config.data.shuffle or not classes or labels.ndim > 1 or model.task.window:
+        return
+    if np.count_nonzero(np.diff(labels)) < len(classes) < len(labels) / 2:
+        warnings.warn(
+            f"{source.path}: the rows are sorted by class and shuffle is false, so training meets "
+            "one class at a time, and a held-out share has only the last. Remove shuffle = false.",
+            stacklevel=2,
+        )
 
 
 def _trainable(config: Config) -> Any:
@@ -100,7 +132,9 @@ def _validation(data: Data, model: Model, loss: str | None) -> Any:
         return file
     if names_function(file.path):
         return from_function(file.path)
-    selection = Selection(tuple(file.inputs or ()), tuple(file.label or ()), file.lengths)
+    selection = Selection(
+        tuple(file.inputs or ()), tuple(file.label or ()), file.lengths, is_scored=True
+    )
     source = source_for(model, Path(file.path), selection, model.task)
     if file.path == data.train.path and source.task.inputs and not file.inputs:
         raise NnjaxError(
@@ -186,13 +220,12 @@ def training_selection(data: Data) -> Selection:
     if not label and is_table(Path(train.path)):
         raise NnjaxError("data.label is missing. Set it to the name of the column to predict.")
     inputs = tuple(train.inputs or data.inputs or data.columns or ())
-    return Selection(
-        inputs, label, train.lengths or data.lengths, tuple(data.drop or ()), data.window
-    )
+    drop, categories = tuple(data.drop or ()), tuple(data.categories or ())
+    return Selection(inputs, label, train.lengths or data.lengths, drop, data.window, categories)
 
 
 def _require_no_selection(data: Data) -> None:
-    keys = {"inputs", "label", "lengths", "columns", "drop", "window", "shape"}
+    keys = {"inputs", "label", "lengths", "columns", "drop", "categories", "window", "shape"}
     for key in data.model_dump(include=keys, exclude_none=True):
         raise NnjaxError(
             f"data.{key} selects from a file, but data.train is a function. Remove the key."

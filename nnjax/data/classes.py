@@ -1,11 +1,13 @@
 """Labels that are class names."""
 
+import re
 import unicodedata
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
+from nnjax.data.header import loosely
 from nnjax.errors import NnjaxError, listing
 
 
@@ -24,10 +26,10 @@ def class_indices(
         labels.ravel(), return_index=True, return_inverse=True, return_counts=True
     )
     names = [unicodedata.normalize("NFC", str(spelling)) for spelling in spellings]
-    classes = tuple(known) or tuple(sorted(set(names), key=_by_value))
-    index = {name: i for i, name in enumerate(classes)}
-    for name, row in zip(names, first, strict=True):
-        if name not in index:
+    classes = tuple(known) or in_order(names)
+    indices = positions(names, classes)
+    for name, row, index in zip(names, first, indices, strict=True):
+        if index is None:
             raise NnjaxError(
                 f"{place(int(row))} is {name!r}, which is not a class of this model. "
                 f"Its classes are: {listing(map(repr, classes))}. "
@@ -49,9 +51,26 @@ def class_indices(
             f"the model has {outputs} outputs, but the labels name only {len(classes)} classes.",
             stacklevel=2,
         )
-    return np.array([index[name] for name in names], np.int32)[inverse].reshape(
-        labels.shape
-    ), classes
+    return np.array(indices, np.int32)[inverse].reshape(labels.shape), classes
+
+
+def in_order(names: Iterable[str]) -> tuple[str, ...]:
+    return tuple(sorted(set(names), key=_by_value))
+
+
+def positions(names: Iterable[str], known: Sequence[str]) -> list[int | None]:
+    """Where each name stands in `known`, or else the only one there that means the same."""
+    exact = {name: i for i, name in enumerate(known)}
+    alike: dict[object, int | None] = {}
+    for i, meaning in enumerate(map(_meaning, known)):
+        alike[meaning] = None if meaning in alike else i
+    return [exact[name] if name in exact else alike.get(_meaning(name)) for name in names]
+
+
+def _meaning(name: str) -> object:
+    """What outlasts a spreadsheet or a data frame, which make 7 of 007, and 1.0 of 1."""
+    whole = re.fullmatch(r"([+-]?[0-9]{1,30})([.,]0)?", name)
+    return int(whole[1]) if whole else loosely(name)
 
 
 def _by_value(name: str) -> tuple[float, str]:

@@ -1,113 +1,154 @@
 """A table's cells as numbers, with a decimal point or a decimal comma."""
 
-from collections.abc import Sequence
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from nnjax.data.table import Table
+from nnjax.data.table import MISSING, Table, config_line, flags, is_missing, matches
 from nnjax.errors import NnjaxError
 
-MISSING = ("", "na", "n/a", "#n/a", "nan", "null")
+# Among words, "none" is an answer.
+NO_NUMBER = (*MISSING, "none")
 
-_NUMBER = r"(?i)^[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?$"
-
-
-def read_numbers(table: Table, names: Sequence[str]) -> np.ndarray:
-    """(rows, columns) in float32. Any cell that is not a finite number is refused by its place."""
-    values = np.empty((len(names), len(table.columns[names[0]])), np.float32)
-    decimal_comma = table.delimiter == ";" and _has_decimal_commas(table, names)
-    for row, name in zip(values, names, strict=True):
-        parsed = _parse(table.columns[name], decimal_comma)
-        if (
-            parsed is None
-            and not decimal_comma
-            and (decimal_comma := _has_decimal_commas(table, names))
-        ):
-            parsed = _parse(table.columns[name], decimal_comma)
-        if parsed is None:
-            raise _not_numbers(table, name, decimal_comma)
-        with np.errstate(over="ignore"):
-            row[:] = parsed
-        for bad in np.flatnonzero(~np.isfinite(row))[:1]:
-            raise _bad_cell(table, name, int(bad))
-    return np.ascontiguousarray(values.T)
+_OTHER_MARK = {".": ",", ",": "."}
+_SPACES = " '\u2019\u00a0\u2009\u202f"
+_EXPONENT = r"([eE][+-]?\d+)?"
+# Also 12%, $5 and (1,200): as categories, such amounts would lose their order without a word.
+_AMOUNT = rf"[-+\x{{2212}}(\p{{Sc}}{_SPACES}]*[.,]?\d[\d.,{_SPACES}]*{_EXPONENT}[-%)\p{{Sc}} ]*"
 
 
-def _parse(column: pa.Array, decimal_comma: bool) -> np.ndarray | None:
-    try:
-        return pc.cast(_with_points(column, decimal_comma), pa.float64()).to_numpy()
-    except pa.ArrowInvalid:
-        lower = pc.utf8_lower(column)
-        is_flags = pc.all(pc.is_in(lower, pa.array(["true", "false"]))).as_py()
-        return pc.equal(lower, "true").to_numpy(zero_copy_only=False) if is_flags else None
+def holds_numbers(table: Table, name: str) -> bool:
+    """Whether at least half of its values are meant as numbers. The rest are then mistakes."""
+    if _is_typed(table.columns[name]):
+        return True
+    counted = pc.value_counts(table.text(name))
+    cells, counts = _cleaned(counted.field("values")), counted.field("counts").to_numpy()
+    numbers, given = counts[matches(cells, _AMOUNT)].sum(), counts[flags(cells.is_valid())].sum()
+    return 2 * numbers >= given and (numbers or is_missing(table.text(name)).all())
 
 
-def _with_points(column: pa.Array, decimal_comma: bool) -> pa.Array:
-    return pc.replace_substring(column, ",", ".") if decimal_comma else column
+def read_numbers(table: Table, names: Sequence[str]) -> list[np.ndarray]:
+    """Each column in float64, with NaN where a value is missing and the rest finite in float32."""
+    values = {name: _as_they_are(table, name) for name in names}
+    if table.delimiter == ";" or any(own is None for own in values.values()):
+        cells = {n: _cleaned(table.text(n)) for n in names if not _is_typed(table.columns[n])}
+        mark = _decimal_mark(table, cells)
+        values |= {name: _parsed(table, name, own, mark) for name, own in cells.items()}
+    return [_finite(table, name, values[name]) for name in names]
 
 
-def _has_decimal_commas(table: Table, names: Sequence[str]) -> bool:
-    """The whole file decides, because 1,234 and 1.234 could each be either."""
-    comma, sure_of_comma = _first_with(table, names, ","), _is_decimal_mark(table, ",")
-    point = _first_with(table, names, r"\.")
-    if comma and point:
-        raise NnjaxError(
-            f"{_cell(table, *comma)}, but {_cell(table, *point)}. "
-            "Save all numbers with one decimal mark and no thousands separator."
-        )
-    unsure_of_point = point and table.delimiter == ";" and not _is_decimal_mark(table, r"\.")
-    if doubtful := (comma if not sure_of_comma else None) or (point if unsure_of_point else None):
-        raise NnjaxError(
-            f"{_cell(table, *doubtful)}, where the mark may separate decimals or thousands. Save "
-            "the file with commas between cells, decimal points and no thousands separator."
-        )
-    return comma is not None
+def _is_typed(column: pa.Array) -> bool:
+    kinds = pa.types.is_integer, pa.types.is_floating, pa.types.is_boolean, pa.types.is_decimal
+    return any(is_kind(column.type) for is_kind in kinds)
 
 
-def _first_with(table: Table, names: Sequence[str], mark: str) -> tuple[str, int] | None:
-    for name in names:
-        marked = pc.match_substring_regex(
-            table.columns[name], rf"^[+-]?[\d.,]*{mark}[\d.,]*\d([eE][+-]?\d+)?$"
-        )
-        if (row := pc.index(marked, True).as_py()) >= 0:
-            return name, row
-    return None
-
-
-def _is_decimal_mark(table: Table, mark: str) -> bool:
-    for column in table.columns.values():
-        marked = pc.match_substring_regex(column, rf"^[+-]?\d*{mark}\d+([eE][+-]?\d+)?$")
-        grouped = pc.match_substring_regex(column, rf"^[+-]?[1-9]\d{{0,2}}{mark}\d{{3}}$")
-        if pc.any(pc.and_not(marked, grouped)).as_py():
-            return True
-    return False
-
-
-def _not_numbers(table: Table, name: str, decimal_comma: bool) -> NnjaxError:
+def _as_they_are(table: Table, name: str) -> np.ndarray | None:
     column = table.columns[name]
-    is_number = pc.match_substring_regex(_with_points(column, decimal_comma), _NUMBER)
-    is_missing = pc.is_in(pc.utf8_lower(column), pa.array(MISSING))
-    if pc.any(is_number).as_py() or pc.all(is_missing).as_py():
-        return _bad_cell(table, name, max(pc.index(is_number, False).as_py(), 0))
-    return NnjaxError(
-        f"{_cell(table, name, pc.index(is_missing, False).as_py())}: the column holds text, not "
-        "plain numbers. "
-        f'Convert it or, if it is an input, leave it out with drop = ["{name}"] under [data].'
+    try:
+        return _floats(column if _is_typed(column) else table.text(name))
+    except pa.ArrowInvalid:
+        return None
+
+
+def _floats(column: pa.Array) -> np.ndarray:
+    return pc.cast(column, pa.float64(), safe=False).to_numpy(zero_copy_only=False)
+
+
+def _cleaned(cells: pa.Array) -> pa.Array:
+    """With null for a missing value, digits for true and false, and the keyboard's minus."""
+    lower = pc.replace_substring(pc.ascii_lower(cells), "\u2212", "-")
+    for word, meant in [("true", "1"), ("false", "0")]:
+        lower = pc.if_else(pc.equal(lower, word), meant, lower)
+    return pc.if_else(is_missing(lower, NO_NUMBER), None, lower)
+
+
+def _number(mark: str) -> str:
+    """The pattern of a number with this decimal mark, whose thousands may be set apart."""
+    whole = rf"\d+|[1-9]\d{{0,2}}([{_OTHER_MARK[mark]}{_SPACES}]\d{{3}})+"
+    return rf"[+-]?(({whole})([{mark}]\d*)?|[{mark}]\d+){_EXPONENT}"
+
+
+def _decimal_mark(table: Table, cells: Mapping[str, pa.Array]) -> str:
+    """The whole file decides, because 1,234 and 1.234 could each be either."""
+    sure: dict[str, tuple[int, str]] = {}
+    unsure: dict[str, tuple[int, str]] = {}
+    for name, own in cells.items():
+        for mark in _OTHER_MARK:
+            holds = flags(pc.match_substring(own, mark))
+            if holds.any():
+                fits = {either: holds & matches(own, _number(either)) for either in _OTHER_MARK}
+                both = fits["."] & fits[","]
+                for found, key, rows in [(unsure, mark, both)] + [
+                    (sure, either, fits[either] & ~both) for either in fits
+                ]:
+                    if rows.any():
+                        found.setdefault(key, (int(rows.argmax()), name))
+    if len(sure) > 1:
+        raise _two_marks(table, sure[","], sure["."])
+    if sure or not unsure:
+        return next(iter(sure), ".")
+    if len(shown := _marks_in(table, table.columns.keys() - cells.keys())) == 1:
+        return shown.pop()
+    if "," not in unsure and table.delimiter != ";":
+        return "."
+    raise NnjaxError(
+        f"{table.cell(*unsure.get(',') or unsure['.'])}, where the mark may separate decimals or "
+        "thousands. Save the file with commas between cells, decimal points and no thousands "
+        "separator."
     )
 
 
-def _bad_cell(table: Table, name: str, row: int) -> NnjaxError:
-    if table.columns[name][row].as_py().lower() in MISSING:
-        return NnjaxError(
-            f"{_cell(table, name, row)}, a missing value. Fill it in, or remove the row."
+def _marks_in(table: Table, names: Iterable[str]) -> set[str]:
+    """The marks that can only be decimal ones, in columns that are not being read."""
+    texts = (table.text(n) for n in names if table.delimiter)
+    return {
+        mark
+        for cells in texts
+        for mark, other in _OTHER_MARK.items()
+        if (matches(cells, rf"[+-]?\d*[{mark}]\d+") & ~matches(cells, _number(other))).any()
+    }
+
+
+def _parsed(table: Table, name: str, cells: pa.Array, mark: str) -> np.ndarray:
+    wrong = flags(cells.is_valid()) & ~matches(cells, _number(mark))
+    if wrong.any():
+        raise _not_a_number(table, name, int(wrong.argmax()))
+    other = _OTHER_MARK[mark]
+    grouped, decimal = (flags(pc.match_substring(cells, either)) for either in (other, mark))
+    if grouped.any() and matches(cells, _number(other))[grouped].all():
+        # Nothing in this column shows that 3.125 is not a fraction, typed with the wrong mark.
+        row = int(grouped.argmax())
+        if decimal.any():
+            raise _two_marks(table, (row, name), (int(decimal.argmax()), name))
+        warnings.warn(
+            f"{table.cell(row, name)}. Its {other!r} is taken to separate thousands, since the "
+            f"file's decimal mark is {mark!r}.",
+            stacklevel=2,
         )
+    digits = pc.replace_substring_regex(cells, f"[{other}{_SPACES}]", "")
+    return _floats(pc.replace_substring(digits, mark, "."))
+
+
+def _finite(table: Table, name: str, values: np.ndarray | None) -> np.ndarray:
+    assert values is not None
+    for row in np.flatnonzero(np.abs(values) > np.finfo(np.float32).max)[:1]:
+        raise _not_a_number(table, name, int(row))
+    return values
+
+
+def _two_marks(table: Table, one: tuple[int, str], other: tuple[int, str]) -> NnjaxError:
     return NnjaxError(
-        f"{_cell(table, name, row)}, which is not a plain, finite number. "
-        "Mend it, or remove the row."
+        f"{table.cell(*one)}, but {table.cell(*other)}. "
+        "Save all numbers with one decimal mark and no thousands separator."
     )
 
 
-def _cell(table: Table, name: str, row: int) -> str:
-    return f"{table.place(row, name)} is {table.columns[name][row].as_py()[:60]!r}"
+def _not_a_number(table: Table, name: str, row: int) -> NnjaxError:
+    return NnjaxError(
+        f"{table.cell(row, name)}, which is not a plain, finite number. Mend it, or empty it if it "
+        "is not known. For a new model, an input column of names and not amounts goes in "
+        f"{config_line('categories', [name])}."
+    )

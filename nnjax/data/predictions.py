@@ -12,6 +12,7 @@ import jax
 import numpy as np
 
 from nnjax.atomic import write_atomically
+from nnjax.data.categories import MONTH
 from nnjax.data.source import Source
 from nnjax.data.table_source import TableSource
 from nnjax.errors import NnjaxError, located, require_choice
@@ -21,6 +22,14 @@ from nnjax.nn.structure import rewritten
 from nnjax.ops.masks import common_mask, covers
 
 _BATCH_SIZE = 256
+
+# What a spreadsheet would run as a formula, or turn into a number, a date or a time.
+_REINTERPRETED = re.compile(
+    rf"\s*[-=+@'\t\r\uff0b\uff0d\uff1d\uff20].*|(?=.*\d)([-\d\s.,:/%$()]+(e[+-]?\d+|[ap]m)?"
+    rf"|[-\d ]*{MONTH}[-\d ]*)",
+    re.IGNORECASE | re.DOTALL,
+)
+_SHOWN_AS_WRITTEN = re.compile(r"-?(0|[1-9]\d{0,10})(\.0|\.\d{0,3}[1-9])?")
 
 
 def write_predictions(
@@ -36,6 +45,8 @@ def write_predictions(
         if path.exists() and path.samefile(source.path):
             raise NnjaxError("this is the input file. Give the predictions a name of their own.")
     find_target(target)
+    if model.precision == "float16" and not target:
+        source.require_within_float16(model)
     if path.suffix.lower() == ".csv":  # probabilities come from values, and never from codes
         network = rewritten(model.network, lambda _, layer: layer._for_loss())
         model = dataclasses.replace(model, network=network)
@@ -49,7 +60,7 @@ def write_predictions(
     elif path.suffix.lower() == ".npy":
         np.save(content, outputs[0])
     else:
-        mask = output_masks(model.network, source.inputs, source.mask)
+        mask = output_masks(model.network, source.inputs, jax.tree.map(np.asarray, source.mask))
         content.write(_as_csv(model, outputs[0], common_mask(mask)).encode())
     write_atomically(path, content.getvalue())
     return len(outputs[0])
@@ -121,8 +132,6 @@ def _columns(model: Model, outputs: np.ndarray) -> tuple[Sequence[str], Sequence
 
 
 def _as_text(name: str) -> str:
-    """A leading apostrophe keeps a spreadsheet from running a name as a formula."""
-    is_number = re.fullmatch(r"[+-]?\d+\.?\d*", name)
-    return (
-        f"'{name}" if name.startswith(("=", "+", "-", "@", "\t", "\r")) and not is_number else name
-    )
+    """A leading apostrophe keeps a name text in a spreadsheet."""
+    is_at_risk = _REINTERPRETED.fullmatch(name) and not _SHOWN_AS_WRITTEN.fullmatch(name)
+    return f"'{name}" if is_at_risk else name

@@ -11,7 +11,7 @@ from nnjax.data.table_source import TableSource
 from nnjax.errors import NnjaxError, listing, located
 from nnjax.nn.model import Task
 
-_TABLE_SUFFIXES = (".csv", ".tsv", ".txt")
+_TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".parquet")
 
 
 def is_table(path: Path) -> bool:
@@ -38,6 +38,8 @@ def open_source(
             raise NnjaxError(
                 "no such file. Check the path; one in a config starts from the config's folder."
             )
+        if selection.categories and not is_table(path):
+            raise NnjaxError("categories names columns, but this file is no table. Remove it.")
         source: Source
         if record and holds_records(path):
             source = RecordSource(path, selection, remembered, record)

@@ -6,6 +6,7 @@ each step or for each sequence.
 
 import abc
 import dataclasses
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 import jax
@@ -26,6 +27,10 @@ class Selection:
         lengths: An array, or a path, as for the label. Empty text means that there are none.
         drop: Columns to leave out.
         window: How many rows of a table make one sequence.
+        categories: Columns to take as categories, whatever they hold.
+        training_part: If the file is to be trained on, gives those of so many examples that are.
+            A table's categories and fill values come from them.
+        is_scored: Whether labels will be read, even though none are named here.
     """
 
     inputs: tuple[str, ...] = ()
@@ -33,15 +38,28 @@ class Selection:
     lengths: str | None = None
     drop: tuple[str, ...] = ()
     window: int | None = None
+    categories: tuple[str, ...] = ()
+    training_part: Callable[[int], np.ndarray] | None = None
+    is_scored: bool = False
 
 
 class Source(abc.ABC):
-    """An opened file. `task` holds the names that were used."""
+    """An opened file.
+
+    Attributes:
+        task: The names that were used, and what was fitted to a table.
+        counts: How many values were `missing` or `unseen`, and how many rows were left out as
+            `unlabelled`, where any were.
+    """
 
     path: Path
     inputs: tuple[np.ndarray, ...]
     mask: np.ndarray | None = None
     task: Task
+    counts: Mapping[str, int] = {}
+
+    def require_within_float16(self, model: Model, labels: np.ndarray | None = None) -> None:  # noqa: B027
+        """Name a value that would overflow, if the file can. An activation might hide it later."""
 
     def labelled(self, model: Model, loss: str | None) -> tuple[Dataset, Task]:
         """The examples for `model`, and the task with its classes. `loss` is None for a user's."""

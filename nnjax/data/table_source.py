@@ -1,17 +1,24 @@
 """A table as inputs and labels."""
 
+import dataclasses
+import warnings
 from pathlib import Path
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.compute as pc
 
 from nnjax.data.classes import class_indices
-from nnjax.data.numbers import MISSING, read_numbers
+from nnjax.data.delimited import read_delimited
+from nnjax.data.features import Columns, text_columns
+from nnjax.data.header import loosely
+from nnjax.data.numbers import read_numbers
+from nnjax.data.parquet import read_parquet
+from nnjax.data.ranges import require_float16_inputs, require_float16_labels, require_told_apart
 from nnjax.data.source import Selection, Source
-from nnjax.data.table import Table
-from nnjax.errors import NnjaxError, listing
-from nnjax.nn.model import Task
+from nnjax.data.table import MISSING, is_missing
+from nnjax.errors import NnjaxError, listing, located
+from nnjax.limits import require_plausible_unpacking
+from nnjax.nn.model import Model, Task
+from nnjax.ops.losses import UNLABELLED
 
 
 class TableSource(Source):
@@ -25,20 +32,31 @@ class TableSource(Source):
             )
         # A model that was trained without class names knows its classes by their numbers.
         self._numbered = remembered is not None and not remembered.classes
-        remembered = remembered or Task()
-        columns = selection.inputs or remembered.columns
-        label = selection.label or (remembered.label if remembered.columns else ())
-        self.path, self._table = path, Table.read(path, [*columns, *label, *selection.drop])
-        columns = self._input_columns(columns, selection)
-        rows = read_numbers(self._table, columns)
-        self.rows, window = len(rows), selection.window or remembered.window
-        self.task = Task(columns=columns, label=label, classes=remembered.classes, window=window)
-        self.inputs = (self._windows(rows),)
+        known = remembered or Task()
+        label = selection.label or (known.label if known.columns else ())
+        names = [*(selection.inputs or known.columns), *label, *selection.drop]
+        is_parquet = path.suffix.lower() == ".parquet"
+        self.path, self.counts = path, {}
+        self._table = read_parquet(path) if is_parquet else read_delimited(path, names)
+        self.task = Task(
+            columns=self._input_columns(selection, known),
+            label=label,
+            classes=known.classes,
+            window=selection.window or known.window,
+        )
+        if selection.label or selection.is_scored:
+            self._leave_out_unlabelled()
+        self.rows, window = len(self._table), self.task.window
+        self._rows = self._features(selection, known)
+        self.inputs = (self._windows(self._rows),)
         if window and self.rows % window:
             self.mask = np.arange(len(self.inputs[0]) * window).reshape(-1, window) < self.rows
 
-    def _input_columns(self, named: tuple[str, ...], selection: Selection) -> tuple[str, ...]:
+    def _input_columns(self, selection: Selection, known: Task) -> tuple[str, ...]:
         excluded = set(map(self._table.find, (*selection.drop, *selection.label)))
+        named = selection.inputs or known.columns
+        if sorted(map(loosely, named)) == sorted(map(loosely, known.columns)):
+            named = known.columns  # the model's own columns, listed in another order
         columns = tuple(map(self._table.find, named)) or tuple(
             name for name in self._table.columns if name not in excluded
         )
@@ -51,14 +69,88 @@ class TableSource(Source):
             raise NnjaxError(
                 f"no column is left as an input. The file has: {listing(self._table.columns)}."
             )
+        if known.columns and len(columns) != len(known.columns):
+            raise NnjaxError(
+                f"{len(columns)} input columns are named, but the model takes "
+                f"{len(known.columns)}: {listing(known.columns)}. Name one for each, in that order."
+            )
         return columns
+
+    def _features(self, selection: Selection, known: Task) -> np.ndarray:
+        """A model that has met a table keeps what it learnt from that one."""
+        table, names = self._table, self.task.columns
+        declared = list(map(table.find, selection.categories))
+        texts = {name for name, own in zip(names, known.categories, strict=False) if own}
+        if selection.training_part and not known.columns:
+            texts = text_columns(table, names, declared, selection.drop)
+        if others := [name for name in declared if name not in texts]:
+            raise NnjaxError(
+                f"categories names {listing(map(repr, others))}, which this model does not take "
+                "as a column of text. Remove it from that list."
+            )
+        columns = Columns.read(table, names, texts)
+        self.task = dataclasses.replace(self.task, categories=known.categories, fills=known.fills)
+        if selection.training_part:
+            for name, values in zip(names, columns.values, strict=True):
+                if isinstance(values, np.ndarray):
+                    require_told_apart(name, values)
+            if not known.fills:
+                window = self.task.window or 1
+                examples = selection.training_part(-(-self.rows // window))
+                rows = np.flatnonzero(np.isin(np.arange(self.rows) // window, examples))
+                self.task = columns.fitted(self.task, rows)
+        features = columns.features(self.task, self.path)
+        self.counts = {kind: n for kind, n in (features.counts | dict(self.counts)).items() if n}
+        for remark in features.remarks():
+            warnings.warn(f"{self.path}: {remark}", stacklevel=2)
+        return features.rows
+
+    def _leave_out_unlabelled(self) -> None:
+        """A row of a window stays, as a step of its sequence."""
+        unlabelled = self._unlabelled()
+        if not unlabelled.any():
+            return
+        row = int(unlabelled.argmax())
+        name = next(name for name in self._label_columns() if self._lacks(name)[row])
+        if unlabelled.all():
+            raise NnjaxError(f"no row has a label: {self._table.cell(row, name)}. Fill them in.")
+        warnings.warn(
+            f"{self.path}: {unlabelled.sum():,} of {len(unlabelled):,} rows have no label, and are "
+            f"neither trained on nor scored. The first: {self._table.cell(row, name)}. If that is "
+            "a class, rename it.",
+            stacklevel=2,
+        )
+        if not self.task.window:
+            self.counts = {"unlabelled": int(unlabelled.sum())}
+            self._table = self._table.take(np.flatnonzero(~unlabelled))
+
+    def _label_columns(self) -> list[str]:
+        return [self._table.find(name) for name in self.task.label]
+
+    def _lacks(self, name: str) -> np.ndarray:
+        classes = set(map(str.lower, self.task.classes))
+        return is_missing(self._table.text(name), [word for word in MISSING if word not in classes])
+
+    def _unlabelled(self) -> np.ndarray:
+        return np.any([self._lacks(name) for name in self._label_columns()], axis=0)
 
     def _windows(self, rows: np.ndarray) -> np.ndarray:
         window = self.task.window
         if not window:
             return rows
+        require_plausible_unpacking(self.path, window * rows[0].nbytes)
         padding = [(0, -len(rows) % window)] + [(0, 0)] * (rows.ndim - 1)
         return np.pad(rows, padding, mode="edge").reshape(-1, window, *rows.shape[1:])
+
+    def require_within_float16(self, model: Model, labels: np.ndarray | None = None) -> None:
+        with located(self.path):
+            if labels is not None:
+                require_float16_labels(self.task.label, labels)
+            require_float16_inputs(model, self._rows, self._cell)
+
+    def _cell(self, row: int, feature: int) -> str:
+        column, _ = self.task.features()[feature]
+        return self._table.cell(row, self.task.columns[column])
 
     def _labels(
         self, outputs: tuple[int, ...], loss: str | None
@@ -68,30 +160,38 @@ class TableSource(Source):
                 "no column is named as the label. Set label under [data], or pass --label; "
                 f"the file has: {listing(self._table.columns)}."
             )
-        names = [self._table.find(name) for name in self.task.label]
-        width = outputs[-1] if len(outputs) > 1 else 1
+        names, width = self._label_columns(), outputs[-1] if len(outputs) > 1 else 1
         is_classes = (
             len(names) == 1 and loss not in ("mse", "mae") and (loss is not None or width > 1)
         )
+        scored = self._windows(np.arange(self.rows))
+        # A model with one output for a whole window is scored against the window's last row.
+        scored = scored[:, -1] if self.task.window and len(outputs) < 3 else scored
         if is_classes and not self._numbered:
             labels, classes = self._classes(names[0], width)
-        else:
-            labels, classes = read_numbers(self._table, names), ()
-            if is_classes and (labels == labels.round()).all() and np.abs(labels).max() < 2**31:
-                labels = labels[:, 0].astype(np.int32)
-        labels = self._windows(labels)
-        # A model with one output for a whole window is scored against the window's last row.
-        return labels[:, -1] if self.task.window and len(outputs) < 3 else labels, classes
+            return labels[scored], classes
+        labels = self._numbers(names, scored, is_classes or loss == "binary_cross_entropy")
+        if is_classes and (labels == labels.round()).all() and np.abs(labels).max() < 2**31:
+            return labels[..., 0].astype(np.int32), ()
+        return labels, ()
 
     def _classes(self, name: str, width: int) -> tuple[np.ndarray, tuple[str, ...]]:
-        column = self._table.columns[name]
-        missing = pc.index(pc.is_in(pc.utf8_lower(column), pa.array(MISSING)), True).as_py()
-        if missing >= 0:
-            raise NnjaxError(
-                f"{self._table.place(missing, name)} is {column[missing].as_py()!r}, a missing "
-                "label. Fill it in or remove the row; if it is a class, rename it."
-            )
-        labels = column.to_numpy(zero_copy_only=False)
-        return class_indices(
-            labels, self.task.classes, width, lambda row: self._table.place(row, name)
+        rows, labels = np.flatnonzero(~self._lacks(name)), np.full(self.rows, UNLABELLED, np.int32)
+        labels[rows], classes = class_indices(
+            self._table.text(name).take(rows).to_numpy(zero_copy_only=False),
+            self.task.classes,
+            width,
+            lambda i: self._table.place(int(rows[i]), name),
         )
+        return labels, classes
+
+    def _numbers(self, names: list[str], scored: np.ndarray, may_lack: bool) -> np.ndarray:
+        columns = [values[scored] for values in read_numbers(self._table, names)]
+        for name, values in zip(names, columns, strict=True):
+            require_told_apart(name, values)
+            for row in () if may_lack else scored[np.isnan(values)][:1]:
+                raise NnjaxError(
+                    f"{self._table.cell(int(row), name)}, a missing label, which this loss cannot "
+                    "pass over. Fill it in, or remove the row."
+                )
+        return np.nan_to_num(np.stack(columns, -1), nan=UNLABELLED).astype(np.float32)

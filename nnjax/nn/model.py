@@ -30,6 +30,9 @@ class Task:
         lengths: The name of the array of sequence lengths.
         classes: The class name of each output.
         window: How many rows of a table make one sequence.
+        categories: For each column, the values of text that are features of their own; none for
+            a column of numbers. Empty if all are numbers.
+        fills: For each column, the number that stands in for a missing one.
     """
 
     loss: Any = None
@@ -40,6 +43,19 @@ class Task:
     classes: tuple[str, ...] = ()
     window: int | None = None
     loss_weights: tuple[float, ...] = ()
+    categories: tuple[tuple[str, ...], ...] = ()
+    fills: tuple[float, ...] = ()
+
+    def __post_init__(self) -> None:
+        if {len(self.categories), len(self.fills)} - {0, len(self.columns)}:
+            raise NnjaxError("a task's categories and fills must have one entry for each column.")
+        if not all(abs(fill) < 2.0**128 - 2.0**103 for fill in self.fills):
+            raise NnjaxError("a task's fills must be finite in float32.")
+
+    def features(self) -> list[tuple[int, str | None]]:
+        """For each feature of a table's row, its column and the category that sets it to 1."""
+        categories = self.categories or [()] * len(self.columns)
+        return [(i, value) for i, own in enumerate(categories) for value in own or [None]]
 
 
 @jax.tree_util.register_dataclass

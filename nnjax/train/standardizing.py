@@ -56,9 +56,14 @@ def standardized(model: Model, path: Path, index: int, datasets: Iterable[Datase
     if origin is None:
         raise NnjaxError("every step of the training data is padding. Check the lengths.")
     deviation = np.sqrt(np.maximum(squares / count - (sums / count) ** 2, 0)).astype(np.float32)
+    mean, varies = origin + sums / count, deviation >= np.finfo(np.float32).tiny
+    # Categories stay 0 or 1: scaled up, a rare one would take most of an integer input's range.
+    is_category = np.array([category is not None for _, category in model.task.features()])
+    if is_category.shape == mean.shape:
+        mean, varies = np.where(is_category, 0, mean), varies & ~is_category
     fitted = {
-        "mean": jnp.asarray(origin + sums / count, jnp.float32),
-        "scale": jnp.asarray(np.where(deviation >= np.finfo(np.float32).tiny, deviation, 1)),
+        "mean": jnp.asarray(mean, jnp.float32),
+        "scale": jnp.asarray(np.where(varies, deviation, 1)),
         "fitted": jnp.array(True),
     }
     return dataclasses.replace(model, state=placed(model.state, path, fitted))

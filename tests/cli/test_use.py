@@ -54,6 +54,7 @@ def test_mistakes(cli, table):
     Path("few.csv").write_text("a,b,c,kind\n1,2,3,zèbre\n", encoding="utf-8")
     Path("odd.csv").write_text("a,b,c,d,kind\n1,2,3,4,emu\n")
     Path("far.csv").write_text("a,b,c,d\n1,2,3,4\n1e9,2,3,4\n")
+    np.save("far.npy", [[1, 2, 3, 4], [1e9, 2, 3, 4]])
     np.savez("d.npz", x=blobs()[0], y=blobs()[1] + 1)
     for arguments, message in [
         (("eval", "run", "few.csv"), "unknown column 'd'"),
@@ -66,8 +67,9 @@ def test_mistakes(cli, table):
         (("predict", "run", table, "--out", "few.csv/p.csv"), "cannot write"),
         (
             ("predict", "run", "far.csv", "--out", "p.csv"),
-            "example 1 gives outputs that are not finite",
+            "line 3, column 'a' is '1e9', which is beyond float16's range",
         ),
+        (("predict", "run", "far.npy", "--out", "p.csv"), "example 1 gives outputs that are not"),
         (("predict", "run", table), "--out"),
     ]:
         assert message in cli(*arguments, status=2).err

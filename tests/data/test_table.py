@@ -16,7 +16,8 @@ def read(tmp_path):
     def read(text, loss="cross_entropy", layers=TWO_CLASSES, **selection):
         path = tmp_path / "mes données.CSV"
         path.write_bytes(text if isinstance(text, bytes) else text.encode())
-        source = open_source(path, Selection(**{"label": ("kind",)} | selection))
+        defaults = {"label": ("kind",), "training_part": np.arange}
+        source = open_source(path, Selection(**defaults | selection))
         dataset, task = source.labelled(
             nnjax.Model.create(nn.Sequential(*layers), *source.inputs), loss
         )
@@ -50,6 +51,12 @@ AS_SAVED = {
     "bare row numbers": numbered(CLEAN, "").replace('"', ""),
     "trailing commas": CLEAN.replace("\n", ",\n"),
     "trailing commas on rows": CLEAN.replace("cat", "cat,").replace("dog", "dog,"),
+    "thousands": CLEAN.replace("3000", '"3,000.0"'),
+    "thousands with decimal commas": CLEAN.replace(",", ";")
+    .replace(".", ",")
+    .replace("3000", "3.000,0"),
+    "thousands by a space": CLEAN.replace("3000", "3\u00a0000"),
+    "typographic minus": CLEAN.replace("-", "\u2212"),
     "exponents": CLEAN.replace("3000", "3E+03").replace("20", "+20.0"),
 }
 
@@ -75,23 +82,23 @@ def test_a_table_as_people_save_it(read, text):
         (CLEAN.replace("height", "width"), "two columns are named 'width'"),
         (CLEAN.replace("height,", ""), "2 names, but the rows have 3"),
         (CLEAN.replace("height", ""), "column 2 holds values but has no name"),
-        (
-            "title\n\n" + CLEAN.replace("\n2,", "\n\n,"),
-            "line 7, column 'width' is '', a missing value",
-        ),
-        (CLEAN.replace("3000", "NaN"), "line 3, column 'height' is 'NaN', a missing"),
+        ("title\n\n" + CLEAN.replace("\n2,", "\n\n2O,"), "line 7, column 'width' is '2O'"),
+        (CLEAN.replace("3000", "-inf"), "line 3, column 'height' is '-inf'"),
+        ("a,kind\n5%,cat\n7%,dog\n", "line 2, column 'a' is '5%'"),
+        ("a,kind\n$5,cat\n$7,dog\n", r"line 2, column 'a' is '\$5'"),
+        ("a,b,kind\n1,,cat\n2,NA,dog\n", r'no value in the rows that train.*drop = \["b"\]'),
         (CLEAN.replace("3000", "1e39"), "'1e39', which is not a plain, finite"),
         (CLEAN.replace("3000", "3 kg"), "line 3, column 'height' is '3 kg'"),
         (CLEAN.replace("3000", '"3,000"'), "one decimal mark"),
         ('a,kind\n"3,000",cat\n12,dog\n', "decimals or thousands"),
         ("a;kind\n3.000;cat\n12;dog\n", "decimals or thousands"),
         (CLEAN.replace(",dog", ""), "line 3 has 2 cells where 3"),
-        (CLEAN.replace("dog", ""), "line 3, column 'kind' is '', a missing label"),
+        ("a,kind\n1,\n2,NA\n", "no row has a label: line 2, column 'kind' is ''"),
         (CLEAN + "1,1,Cat\n1,1,dog\n", "3 classes.*rarest is 'Cat', at line 5"),
         ("a,kind\n18,2,cat\n17,1,dog\n", "2 names, but the rows have 3"),
         (CLEAN.replace("dog", '"dog'), "line 3: a quote opens"),
         (CLEAN.replace("dog", "cat"), "every label is 'cat'"),
-        ("day,kind\nMonday,cat\n", r'drop = \["day"\]'),
+        ("day,kind\n2024-03-01,cat\n", r'drop = \["day"\]'),
         (CLEAN.replace("dog", "chèvre").encode("cp1252"), "line 3 is not UTF-8"),
         (CLEAN.encode("utf-16"), "not UTF-8"),
     ],

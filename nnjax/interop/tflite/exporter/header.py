@@ -64,6 +64,7 @@ def to_header(
         _resources(c, program, arena),
         *ports,
         _names(c, "column", task.columns),
+        _features(c, task),
         _names(c, "class", task.classes),
         [
             c.macro("model_size", len(content)),
@@ -140,6 +141,22 @@ def _names(c: _Names, kind: str, names: Sequence[str]) -> Iterator[str]:
     if names:
         yield c.macro(f"{kind}_count", len(names))
         yield c.array("text", f"{kind}_names", (f"{_string(name)}," for name in names))
+
+
+def _features(c: _Names, task: Task) -> Iterator[str]:
+    """How a row of a table becomes the input."""
+    if task.fills:
+        yield "/* For each column of numbers, the value to give in place of a missing one. */"
+        yield c.array("float", "column_fills", _wrapped(map(_float, task.fills)))
+    if task.categories:
+        columns, categories = zip(*task.features(), strict=True)
+        yield "/* Feature i comes from column feature_columns[i]. If feature_categories[i] is null,"
+        yield "   it is that column's number. If not, it is 1 where the column holds this text, and"
+        yield "   0 for any other or none. */"
+        yield c.macro("feature_count", len(columns))
+        yield c.array("int32_t", "feature_columns", _wrapped(map(str, columns)))
+        texts = ("0," if text is None else f"{_string(text)}," for text in categories)
+        yield c.array("text", "feature_categories", texts)
 
 
 def _identifier(stem: str) -> str:

@@ -1,0 +1,160 @@
+"""Delimited text with a header row, read as cells of text."""
+
+import collections
+import csv
+import dataclasses
+import io
+import itertools
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv
+
+from nnjax.data.header import find_header
+from nnjax.data.table import Table, by_name
+from nnjax.data.text import read_text
+from nnjax.errors import NnjaxError
+
+_HEADER_WITHIN_LINES = 50
+_INDEX_NAMES = ("", "Unnamed: 0")
+
+
+def read_delimited(path: Path, known_names: Sequence[str]) -> Table:
+    """Without empty rows or an unnamed index. The header is the line that holds `known_names`."""
+    lines = read_text(path).split("\n", _HEADER_WITHIN_LINES)
+    header = find_header(lines[:_HEADER_WITHIN_LINES], known_names)
+    body = _Body("\n".join(lines[header.line :]), header.delimiter, header.line)
+    cells, quotes_first_cell = body.cells(len(header.names)), body.text.lstrip().startswith('"')
+    return Table(_named(header.names, cells, quotes_first_cell), body.where, header.delimiter)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Body:
+    """The lines below the header."""
+
+    text: str
+    delimiter: str
+    header_line: int
+
+    def where(self, row: int) -> str:
+        for line, _ in itertools.islice(self._records(), row, None):
+            return f"line {line}"
+        return f"row {row + 1}"
+
+    def _records(self, *, strict: bool = False) -> Iterator[tuple[int, list[str]]]:
+        """Rows with their line numbers, which Arrow does not keep. Slow, so only when needed."""
+        reader = csv.reader(io.StringIO(self.text), delimiter=self.delimiter, strict=strict)
+        line = self.header_line + 1
+        try:
+            for cells in reader:
+                if any(cell.strip() for cell in cells):
+                    yield line, cells
+                line = self.header_line + reader.line_num + 1
+        except csv.Error:
+            raise NnjaxError(
+                f"line {line}: a quote opens a cell but does not close it. Close or remove it."
+            ) from None
+
+    def cells(self, names: int) -> list[pa.Array]:
+        widths = collections.Counter(
+            len(cells) for _, cells in itertools.islice(self._records(), 100)
+        )
+        if not widths:
+            raise _no_rows()
+        usual = widths.most_common(1)[0][0]
+        width = usual if abs(usual - names) == 1 and len(widths) == 1 else names
+        keys = [str(i) for i in range(width)]
+        body = self.text.encode()
+
+        def skip_if_empty(row: Any) -> str:
+            return "error" if row.text.strip(f'{self.delimiter} \t"') else "skip"
+
+        try:
+            table = pyarrow.csv.read_csv(
+                pa.py_buffer(body),
+                pyarrow.csv.ReadOptions(column_names=keys, use_threads=False, block_size=2**26),
+                pyarrow.csv.ParseOptions(
+                    delimiter=self.delimiter,
+                    newlines_in_values=True,
+                    invalid_row_handler=skip_if_empty,
+                ),
+                pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(keys, pa.string())),
+            )
+        except pa.ArrowInvalid as error:
+            for line, cells in self._records():
+                if len(cells) != width:
+                    raise NnjaxError(
+                        f"line {line} has {len(cells)} cells where {width} are expected. Mend or "
+                        f"remove that line; a cell that holds {self.delimiter!r} needs quotes, "
+                        "with no space before them."
+                    ) from None
+            raise NnjaxError(f"cannot read it as a table ({error}). Save it as CSV.") from None
+        if any(pc.any(pc.match_substring(column, "\n")).as_py() for column in table.columns):
+            # Arrow lets a stray quote swallow the rows after it.
+            collections.deque(self._records(strict=True), maxlen=0)
+        columns = [_trimmed(column.combine_chunks()) for column in table.columns]
+        filled = np.any([_filled(column) for column in columns], axis=0)
+        if not filled.any():
+            raise _no_rows()
+        return columns if filled.all() else [column.filter(filled) for column in columns]
+
+
+def _no_rows() -> NnjaxError:
+    return NnjaxError("there is a header but no rows. Add at least one.")
+
+
+def _named(
+    names: list[str], columns: list[pa.Array], quotes_first_cell: bool
+) -> dict[str, pa.Array]:
+    while len(names) > len(columns) and not names[-1]:
+        names = names[:-1]
+    if len(columns) > len(names) and not _filled(columns[-1]).any():
+        columns = columns[:-1]
+    # R writes row names, quoted or counting up, with no header above them.
+    if len(columns) > len(names) and (
+        (quotes_first_cell and _is_index(columns[0])) or _counts_rows(columns[0])
+    ):
+        names = ["", *names]
+    if len(columns) != len(names):
+        raise NnjaxError(
+            f"the header has {len(names)} names, but the rows have {len(columns)} cells. "
+            "Name every column."
+        )
+    kept = []
+    for position, (name, column) in enumerate(zip(names, columns, strict=True)):
+        if name in _INDEX_NAMES and (
+            not _filled(column).any() or (position == 0 and _is_index(column))
+        ):
+            continue
+        if not name:
+            raise NnjaxError(
+                f"column {position + 1} holds values but has no name. Name it, or remove it."
+            )
+        kept.append(position)
+    return by_name([names[i] for i in kept], [columns[i] for i in kept])
+
+
+def _trimmed(column: pa.Array) -> pa.Array:
+    # Arrow sees a quote only at the very start of a cell, and people type a space before it.
+    if pc.any(pc.starts_with(column, " ")).as_py():
+        column = pc.replace_substring_regex(column, r'^ +"(.*)" *$', r"\1")
+    return pc.utf8_trim_whitespace(column)
+
+
+def _filled(column: pa.Array) -> np.ndarray:
+    return pc.binary_length(column).to_numpy() > 0
+
+
+def _is_index(column: pa.Array) -> bool:
+    measured = pc.any(pc.match_substring_regex(column, r"^[+-]?\d*[.,]\d+$")).as_py()
+    return not measured and pc.count_distinct(column).as_py() == len(column)
+
+
+def _counts_rows(column: pa.Array) -> bool:
+    cells = column.to_pylist()
+    start = int(cells[0]) if cells[0].isdecimal() else 0
+    return len(cells) > 1 and cells == [str(start + row) for row in range(len(cells))]

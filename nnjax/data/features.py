@@ -1,0 +1,128 @@
+"""From a table's columns to a model's features, in the way that training settled."""
+
+import dataclasses
+from collections.abc import Collection, Sequence
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+
+from nnjax.data.categories import ABSENT, MOST_DECLARED, UNSEEN, Words
+from nnjax.data.numbers import holds_numbers, read_numbers
+from nnjax.data.table import Table, config_line, leave_out
+from nnjax.errors import NnjaxError, listing
+from nnjax.limits import require_plausible_unpacking
+from nnjax.nn.model import Task
+
+
+@dataclasses.dataclass(frozen=True)
+class Columns:
+    """A table's input columns, each as numbers with NaN for a gap, or as words."""
+
+    table: Table
+    names: tuple[str, ...]
+    values: tuple[np.ndarray | Words, ...]
+
+    @classmethod
+    def read(cls, table: Table, names: tuple[str, ...], texts: Collection[str]) -> Self:
+        numeric = [name for name in names if name not in texts]
+        numbers = dict(zip(numeric, read_numbers(table, numeric), strict=True))
+        values = tuple(numbers[n] if n in numbers else Words.of(table, n) for n in names)
+        return cls(table, names, values)
+
+    def fitted(self, task: Task, rows: np.ndarray) -> Task:
+        """`task` with the categories and the medians of these rows."""
+        categories, fills = [], []
+        for name, own in zip(self.names, self.values, strict=True):
+            found = own.categories(rows, name) if isinstance(own, Words) else ()
+            known = () if isinstance(own, Words) else own[rows][~np.isnan(own[rows])]
+            if not found and not len(known):
+                raise NnjaxError(
+                    f"column {name!r} has no value in the rows that train. "
+                    f"Fill it in, or {leave_out([name])}."
+                )
+            categories.append(found)
+            # The shortest digits that give the float32, for the files that hold it as text.
+            fills.append(0.0 if found else float(str(np.float32(np.median(known)))))
+        return dataclasses.replace(
+            task, categories=tuple(categories) if any(categories) else (), fills=tuple(fills)
+        )
+
+    def features(self, task: Task, path: Path) -> "Features":
+        width = len(task.features())
+        require_plausible_unpacking(path, 4 * width * len(self.table))
+        result, start = Features(np.zeros((len(self.table), width), np.float32), {}, {}), 0
+        for i, (name, own) in enumerate(zip(self.names, self.values, strict=True)):
+            if isinstance(own, Words):
+                codes = own.among(task.categories[i])
+                gaps, unseen, seen = codes == ABSENT, codes == UNSEEN, np.flatnonzero(codes >= 0)
+                result.rows[seen, start + codes[seen]] = 1
+                if unseen.any():
+                    result.unseen[name] = int(unseen.sum()), own.values[own.codes[unseen.argmax()]]
+            else:
+                gaps = np.isnan(own)
+                if gaps.any() and not task.fills:
+                    raise NnjaxError(
+                        f"{self.table.cell(int(gaps.argmax()), name)}, a missing value, and this "
+                        "model remembers none to put in its place. Fill it in, or remove the row."
+                    )
+                result.rows[:, start] = np.where(gaps, task.fills[i], own) if gaps.any() else own
+            if gaps.any():
+                result.missing[name] = int(gaps.sum())
+            start += len(task.categories[i]) if isinstance(own, Words) else 1
+        return result
+
+
+@dataclasses.dataclass(frozen=True)
+class Features:
+    """(rows, features) in float32, and by column what could not be taken as it stood.
+
+    Attributes:
+        missing: How many cells had no value.
+        unseen: How many held a category that training did not meet, and the first of them.
+    """
+
+    rows: np.ndarray
+    missing: dict[str, int]
+    unseen: dict[str, tuple[int, str]]
+
+    @property
+    def counts(self) -> dict[str, int]:
+        unseen = sum(count for count, _ in self.unseen.values())
+        return {"missing": sum(self.missing.values()), "unseen": unseen}
+
+    def remarks(self) -> list[str]:
+        missing = listing(f"{count:,} in {name!r}" for name, count in self.missing.items())
+        unseen = listing(
+            f"{count:,} in {name!r}, such as {first[:40]!r}"
+            for name, (count, first) in self.unseen.items()
+        )
+        remarks = {
+            "missing": f"missing values: {missing}. A number is replaced by its column's median "
+            "in training, and text counts as none of its column's categories.",
+            "unseen": f"values that training did not see: {unseen}. Each counts as none of its "
+            "column's categories.",
+        }
+        return [f"{count:,} {remarks[kind]}" for kind, count in self.counts.items() if count]
+
+
+def text_columns(
+    table: Table, names: Sequence[str], declared: Collection[str], dropped: Sequence[str]
+) -> set[str]:
+    """Those to learn categories from. All that cannot serve are refused together."""
+    texts = [name for name in names if name in declared or not holds_numbers(table, name)]
+    objections = {name: Words.of(table, name).objection(name in declared) for name in texts}
+    if refused := [name for name in texts if objections[name]]:
+        it = "it" if len(refused) == 1 else "them"
+        reasons = "; ".join(f"column {name!r} {objections[name]}" for name in refused[:24])
+        insisting = config_line("categories", [*declared, *refused])
+        raise NnjaxError(
+            f"{reasons}. Text becomes categories, and an id or a date makes none that new rows "
+            f"would share. Leave {it} out with {config_line('drop', [*dropped, *refused])}. "
+            + (
+                f"The limit is {MOST_DECLARED:,} categories."
+                if set(refused) & set(declared)
+                else f"Or, to take {it} as categories all the same, set {insisting}."
+            )
+        )
+    return set(texts)

@@ -1,0 +1,72 @@
+"""Whether a table's numbers survive the float types that they pass through."""
+
+import warnings
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from nnjax.data.table import leave_out
+from nnjax.errors import NnjaxError, listing
+from nnjax.nn.layer import Layer, State
+from nnjax.nn.model import Model
+from nnjax.nn.normalization import BatchNorm, LayerNorm
+from nnjax.nn.standardize import Standardize
+from nnjax.nn.structure import single_layers, subtree, undistributed
+
+_FLOAT16_MOST = float(np.finfo(np.float16).max)
+
+# Rounding errors, as shares of a column's standard deviation.
+_NOTICEABLE, _RUINOUS = 0.01, 0.1
+
+
+def require_told_apart(name: str, values: np.ndarray) -> None:
+    """Standardising cannot bring back what float32 has lost of a timestamp or a long id."""
+    values = values[~np.isnan(values)]
+    if not len(values) or values.min() == values.max():
+        return
+    error, deviation = np.abs(values - values.astype(np.float32)).max(), values.std()
+    if error <= _NOTICEABLE * deviation:
+        return
+    message = (
+        f"column {name!r} runs from {values.min():.17g} to {values.max():.17g}, and float32 would "
+        f"move such values by up to {error:.3g}, which blurs their differences. Subtract a "
+        f"constant from it or, if it is an id or a time, {leave_out([name])}."
+    )
+    if error > _RUINOUS * deviation:
+        raise NnjaxError(message)
+    warnings.warn(message, stacklevel=2)
+
+
+def require_float16_labels(names: Sequence[str], labels: np.ndarray) -> None:
+    if (largest := np.abs(labels).max()) > _FLOAT16_MOST:
+        raise NnjaxError(
+            f"the label {listing(map(repr, names))} reaches {largest:g}, which is beyond float16's "
+            f"range ({_FLOAT16_MOST:g}). Give it in larger units, or set "
+            'precision = "bfloat16" or "float32" under [train].'
+        )
+
+
+def require_float16_inputs(model: Model, rows: np.ndarray, cell: Callable[[int, int], str]) -> None:
+    """`cell` says where the value at a row and a feature came from."""
+    layer, state = _first_to_compute(model)
+    if isinstance(layer, BatchNorm | LayerNorm):  # they take their input in float32
+        return
+    mean, reach = np.zeros(()), np.array(_FLOAT16_MOST)
+    advice = 'or train with standardize = true under [data], or with precision = "bfloat16"'
+    if isinstance(layer, Standardize):
+        if not state["fitted"] or state["mean"].shape != rows.shape[1:]:
+            return
+        mean, reach = np.asarray(state["mean"], float), reach * np.asarray(state["scale"])
+        advice = "since it lies that far out even when standardised"
+    for row, feature in np.argwhere((rows < mean - reach) | (rows > mean + reach))[:1]:
+        raise NnjaxError(
+            f"{cell(int(row), int(feature))}, which is beyond float16's range "
+            f"({_FLOAT16_MOST:g}). Mend it, {advice}."
+        )
+
+
+def _first_to_compute(model: Model) -> tuple[Layer | None, State]:
+    for path, layer in single_layers(model.network):
+        if (state := subtree(model.state, path)) or subtree(model.params, path):
+            return undistributed(layer), state
+    return None, {}
