@@ -27,7 +27,7 @@ def holds_numbers(table: Table, name: str) -> bool:
     counted = pc.value_counts(table.text(name))
     cells, counts = _cleaned(counted.field("values")), counted.field("counts").to_numpy()
     numbers, given = counts[matches(cells, _AMOUNT)].sum(), counts[flags(cells.is_valid())].sum()
-    return 2 * numbers >= given and (numbers or is_missing(table.text(name)).all())
+    return bool(2 * numbers >= given if numbers else is_missing(table.text(name)).all())
 
 
 def read_numbers(table: Table, names: Sequence[str]) -> list[np.ndarray]:

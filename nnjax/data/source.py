@@ -7,6 +7,7 @@ each step or for each sequence.
 import abc
 import dataclasses
 from collections.abc import Callable, Mapping
+from dataclasses import field
 from pathlib import Path
 
 import jax
@@ -39,8 +40,9 @@ class Selection:
     drop: tuple[str, ...] = ()
     window: int | None = None
     categories: tuple[str, ...] = ()
-    training_part: Callable[[int], np.ndarray] | None = None
-    is_scored: bool = False
+    # These say what the file is for, and select nothing.
+    training_part: Callable[[int], np.ndarray] | None = field(default=None, compare=False)
+    is_scored: bool = field(default=False, compare=False)
 
 
 class Source(abc.ABC):
