@@ -1,6 +1,8 @@
 """Small models, data and comparisons that the tests share."""
 
+import contextlib
 import os
+import resource
 from pathlib import Path
 
 import jax
@@ -19,6 +21,17 @@ def unavailable(reason):
     if os.environ.get("CI"):
         pytest.fail(reason)
     pytest.skip(reason)
+
+
+@contextlib.contextmanager
+def files_of_at_most(size):
+    """As a full disk does, this lets a write get part of the way."""
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, before[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, before)
 
 
 def quick_jit(function):

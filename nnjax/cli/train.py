@@ -40,4 +40,7 @@ def command(
         settings = read_config(config, with_budget(overrides, budget), weights)
         run = train_into(out, config, settings, resume=resume, overwrite=overwrite)
     planned = {"peak_bytes": run.plan.peak_bytes} if run.plan else {}
-    print_result({**run.history[-1], **planned, "model": str(out / MODEL_FILE)}, as_json)
+    figures = run.history[-1]
+    if run.best_epoch:  # the figures are those of the model that was written
+        figures = run.history[run.best_epoch - 1] | {"last_epoch": len(run.history)}
+    print_result({**figures, **planned, "model": str(out / MODEL_FILE)}, as_json)

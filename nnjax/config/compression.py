@@ -49,7 +49,9 @@ class Compressing:
         options = {key: job.options[key] for key in ("loss", "loss_weights")}
         scores = evaluate(model, validation, **options)
         stored = {f"stored_val_{key}": scores[key] for key in ("loss", "accuracy") if key in scores}
-        return Run(model, (*run.history[:-1], run.history[-1] | stored), run.plan)
+        kept = run.best_epoch or len(run.history)
+        history = tuple(row | stored if row["epoch"] == kept else row for row in run.history)
+        return dataclasses.replace(run, model=model, history=history)
 
     def _prepared(self) -> Job:
         job, pruning, quantizing = self.job, self.config.prune, self.config.quantize
@@ -59,8 +61,7 @@ class Compressing:
         elif pruning and quantizing and quantizing.when == "before":
             raise NnjaxError('a quantised model cannot be pruned. Set prune.when = "before" too.')
         elif pruning and pruning.when == "during":
-            optimizer = self._gradually(pruning)
-            job = dataclasses.replace(job, options=job.options | {"optimizer": optimizer})
+            job = dataclasses.replace(job, options=job.options | self._gradually(pruning))
         if quantizing and quantizing.when == "before":
             unchanged: dict[str, Any] = {"epochs": 0, "checkpoint_every": None, "precision": None}
             unchanged |= {"trainable": "all", "budget": None}
@@ -76,14 +77,15 @@ class Compressing:
             model = self._quantized(model, quantizing, examples)
         return model
 
-    def _gradually(self, settings: Prune) -> Any:
+    def _gradually(self, settings: Prune) -> dict[str, Any]:
+        """The options of `fit` that change."""
         steps = total_steps(self.config, self.job.data)
         end = settings.end or (steps and max(round(_SHARE_SPENT_PRUNING * steps), 1))
         with located("prune"), warnings.catch_warnings(action="ignore"):  # `prune` warns later
             if end is None or (steps and end > steps):
                 known = f"the run has {steps}" if steps else "the data does not say how many it has"
                 raise NnjaxError(f"`end` must be one of the run's steps, and {known}. Set it.")
-            return prune_gradually(
+            optimizer = prune_gradually(
                 self.job.options["optimizer"],
                 self.model,
                 settings.sparsity,
@@ -91,6 +93,10 @@ class Compressing:
                 begin=settings.begin,
                 end=end,
             )
+        train = self.config.train
+        # Epochs that are not yet fully pruned would win, and then lose their weights at once.
+        first = max(train.monitor_from, end if train.patience or train.keep_best else 0)
+        return {"optimizer": optimizer, "monitor_from": first}
 
     def _quantized(self, model: Model, settings: Quantize, examples: int | None = None) -> Model:
         samples: Samples | None = None

@@ -13,7 +13,7 @@ from nnjax.interop.nntrainer.data_sections import data_paths
 from nnjax.interop.nntrainer.section import Section, warning_of_notes
 from nnjax.interop.nntrainer.syntax import DATA_SECTIONS, Sections, as_name, read_sections
 
-_SAVE_KEYS = ("save_path", "save_best_path")
+SAVE_KEYS = ("save_path", "save_best_path")
 
 
 def is_ini(path: Any) -> bool:
@@ -47,7 +47,7 @@ def ini_settings(path: Path, overrides: Sequence[str]) -> dict[str, Any]:
     with warning_of_notes() as notes:
         data = {part: str(file) for part, file in data_paths(sections, notes).items()}
     ini = _embedded(sections)
-    for key in sorted(sections.get("model", {}).keys() & _SAVE_KEYS):
+    for key in sorted(sections.get("model", {}).keys() & SAVE_KEYS):
         ini["model"][key] = str(path.parent.resolve() / sections["model"][key])
     return {"data": data, "model": {"ini": ini}, "train": {"drop_last": True}}
 
@@ -79,6 +79,6 @@ def with_ini_defaults(settings: dict[str, Any], folder: Path) -> dict[str, Any]:
 def _embedded(sections: Sections) -> dict[str, Any]:
     """The sections without the files that they name, which count only if the .ini is the config."""
     kept = {name: dict(keys) for name, keys in sections.items() if name not in DATA_SECTIONS}
-    for key in _SAVE_KEYS:
+    for key in SAVE_KEYS:
         kept.get("model", {}).pop(key, None)
     return kept

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from nnjax.atomic import write_atomically
+from nnjax.config.ini import SAVE_KEYS
 from nnjax.config.job import Job, job_from
 from nnjax.config.schema import Config
 from nnjax.data.dataset import Dataset
@@ -17,6 +18,7 @@ from nnjax.interop.nntrainer.model import Ini, to_bin
 from nnjax.interop.nntrainer.snapshots import continuing, snapshot
 from nnjax.interop.nntrainer.weights_file import Counters
 from nnjax.nn.model import Model
+from nnjax.train.checkpoints import saved_steps
 from nnjax.train.evaluate import evaluate
 from nnjax.train.fit import Run
 from nnjax.train.progress import Progress
@@ -71,6 +73,7 @@ class IniJob(Job):
         last, best = self._saved_to("save_path"), self._saved_to("save_best_path")
         if (
             more["resume"]
+            and saved_steps(more["checkpoints"])
             and self.ini.recipe.continue_train
             and self.weights in {last, best} - {None}
         ):
@@ -124,6 +127,13 @@ class IniJob(Job):
             scores = evaluate(model, part, loss=options["loss"]) if part else {}
             row |= {prefix + key: scores[key] for key in ("loss", "accuracy") if key in scores}
         return Run(model, (row,))
+
+
+def rewritten_weights(config: Config) -> Path | None:
+    """The .bin that a run starts from, if the run also saves to it."""
+    section, weights = (config.model.ini or {}).get("model", {}), config.model.weights
+    saved = [Path(section[key]).resolve() for key in SAVE_KEYS if section.get(key)]
+    return Path(weights) if weights and Path(weights).resolve() in saved else None
 
 
 def _write(path: Path, content: bytes) -> None:

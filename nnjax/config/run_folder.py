@@ -1,16 +1,15 @@
 """A run's folder: its resolved config, metrics, checkpoints and model."""
 
 import json
-import shutil
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import tomli_w
 
-from nnjax.atomic import write_atomically
+from nnjax.atomic import append_atomically, write_atomically
 from nnjax.config.compression import Compressing
-from nnjax.config.ini_job import IniJob
+from nnjax.config.ini_job import IniJob, rewritten_weights
 from nnjax.config.job import Job, build_job
 from nnjax.config.paths import without_folders
 from nnjax.config.python import named_function, names_function
@@ -21,13 +20,18 @@ from nnjax.files import MODEL_FILE, export, load
 from nnjax.interop.nntrainer.model import loss_of
 from nnjax.nn.model import Model
 from nnjax.nn.model_file import describe
-from nnjax.train.checkpoints import saved_steps
+from nnjax.train.checkpoints import discard_checkpoints, saved_steps
 from nnjax.train.fit import Run
+from nnjax.train.locking import exclusive
 from nnjax.train.progress import Progress
 
 METRICS_FILE, CHECKPOINTS = "metrics.jsonl", "checkpoints"
 
-_MAY_CHANGE = ("train.epochs", "train.checkpoint_every")
+_FIRST_WEIGHTS = f"{CHECKPOINTS}/start.bin"  # of an .ini's run that saves over them
+_MAY_CHANGE = [
+    f"train.{key}"
+    for key in ("epochs", "patience", "min_delta", "checkpoint_every", "keep_checkpoints")
+]
 
 
 def job_of(config: Config) -> Job | Compressing:
@@ -38,17 +42,22 @@ def job_of(config: Config) -> Job | Compressing:
 def train_into(
     folder: Path, config_path: Path, config: Config, *, resume: bool, overwrite: bool
 ) -> Run:
-    """Train, touching `folder` only once config and data have passed every check."""
-    with located(folder):
-        _require_free(folder, config_path, config, resume=resume, overwrite=overwrite)
-    with located(config_path):
-        job = job_of(config)
-        describe(job.model)  # a network that cannot be saved is refused now, not after training
-    writer = _Writer(folder, config, overwrite)
-    run = job.train(
-        checkpoints=folder / CHECKPOINTS, resume=resume, progress=True, on_progress=writer
-    )
-    export(run.model, folder / MODEL_FILE)
+    """Train, writing to `folder` only once config and data have passed every check."""
+    if resume and overwrite:
+        raise NnjaxError("--resume keeps the run and --overwrite discards it. Pass only one.")
+    if folder.exists() and not folder.is_dir():
+        raise NnjaxError(f"{folder}: this is a file. Give --out a folder.")
+    with exclusive(folder):
+        with located(folder):
+            _require_free(folder, config_path, config, resume=resume, overwrite=overwrite)
+        with located(config_path):
+            job = job_of(_as_begun(folder, config) if resume else config)
+            describe(job.model)  # a network that cannot be saved is refused before it trains
+        writer = _Writer(folder, config, resume)
+        run = job.train(
+            checkpoints=folder / CHECKPOINTS, resume=resume, progress=True, on_progress=writer
+        )
+        export(run.model, folder / MODEL_FILE)
     return run
 
 
@@ -69,18 +78,18 @@ def open_run(path: Path, weights: Path | None = None) -> tuple[Model, Any]:
     return model, config.train.loss if has_code else loss_of(model)
 
 
+def _as_begun(folder: Path, config: Config) -> Config:
+    if not (rewritten_weights(config) and (folder / _FIRST_WEIGHTS).is_file()):
+        return config
+    model = config.model.model_copy(update={"weights": str(folder / _FIRST_WEIGHTS)})
+    return config.model_copy(update={"model": model})
+
+
 def _require_free(
     folder: Path, config_path: Path, config: Config, *, resume: bool, overwrite: bool
 ) -> None:
-    if resume and overwrite:
-        raise NnjaxError("--resume keeps the run and --overwrite discards it. Pass only one.")
-    if folder.exists() and not folder.is_dir():
-        raise NnjaxError("this is a file. Give --out a folder.")
-    taken = [
-        name
-        for name in (CONFIG_FILE, METRICS_FILE, CHECKPOINTS, MODEL_FILE)
-        if (folder / name).exists()
-    ]
+    taken = [name for name in (CONFIG_FILE, METRICS_FILE, MODEL_FILE) if (folder / name).exists()]
+    taken += [CHECKPOINTS] if saved_steps(folder / CHECKPOINTS) else []
     if taken and not (resume or overwrite):
         raise NnjaxError(
             f"it already holds {listing(taken)}. Pass --resume to go on with that run or "
@@ -97,9 +106,7 @@ def _require_free(
         raise NnjaxError(
             "the run would replace the model that it starts from. Choose another --out."
         )
-    started = CONFIG_FILE in taken and (
-        MODEL_FILE not in taken or saved_steps(folder / CHECKPOINTS)
-    )
+    started = CONFIG_FILE in taken and (MODEL_FILE not in taken or CHECKPOINTS in taken)
     if resume and taken and not started:
         raise NnjaxError(
             f"it holds {listing(taken)}, but no run to resume. "
@@ -124,6 +131,8 @@ def _require_free(
 
 def _flat(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     for key, value in settings.items():
+        if isinstance(value, list) and any(isinstance(item, Mapping) for item in value):
+            value = {str(position): item for position, item in enumerate(value)}
         if isinstance(value, Mapping):
             yield from _flat(value, f"{prefix}{key}.")
         else:
@@ -140,22 +149,28 @@ def _without_nulls(value: Any) -> Any:
 class _Writer:
     """Sets the folder up when the run starts, then adds a line of metrics for each epoch."""
 
-    def __init__(self, folder: Path, config: Config, overwrite: bool) -> None:
-        self._folder, self._overwrite = folder, overwrite
-        self._config = tomli_w.dumps(_without_nulls(config.model_dump()))
+    def __init__(self, folder: Path, config: Config, resume: bool) -> None:
+        self._folder, self._config, self._resume = folder, config, resume
         self._rows: int | None = None
 
     def __call__(self, progress: Progress) -> None:
         lines = "".join(json.dumps(row) + "\n" for row in progress.history[self._rows or 0 :])
         if self._rows is None:
-            if self._overwrite:
-                for step in saved_steps(self._folder / CHECKPOINTS):
-                    shutil.rmtree(self._folder / CHECKPOINTS / str(step))
-                (self._folder / MODEL_FILE).unlink(missing_ok=True)
-            write_atomically(self._folder / CONFIG_FILE, self._config.encode())
+            self._set_up()
             # A resumed run repeats the epochs after its checkpoint, so their lines go.
             write_atomically(self._folder / METRICS_FILE, lines.encode())
         elif lines:
-            with (self._folder / METRICS_FILE).open("a", encoding="utf-8") as file:
-                file.write(lines)
+            append_atomically(self._folder / METRICS_FILE, lines.encode())
         self._rows = len(progress.history)
+
+    def _set_up(self) -> None:
+        """In this order, a kill at any point leaves the old run or the new one able to resume."""
+        folder, first_weights = self._folder, self._folder / _FIRST_WEIGHTS
+        if not self._resume:
+            (folder / MODEL_FILE).unlink(missing_ok=True)
+            discard_checkpoints(folder / CHECKPOINTS)
+            first_weights.unlink(missing_ok=True)
+        settings = tomli_w.dumps(_without_nulls(self._config.model_dump()))
+        write_atomically(folder / CONFIG_FILE, settings.encode())
+        if (weights := rewritten_weights(self._config)) and not first_weights.exists():
+            write_atomically(first_weights, weights.read_bytes())

@@ -60,7 +60,13 @@ class Train(Section):
     weight_decay: Any = None
     bias_decay: Any = None
     clip_norm: Any = None
+    patience: Count | None = None
+    min_delta: Rate = 0.0
+    keep_best: bool = False
+    monitor: str = "val_loss"
+    monitor_from: Whole = 0
     checkpoint_every: Count | None = None
+    keep_checkpoints: Count = 2
 
     @property
     def losses(self) -> list[str]:

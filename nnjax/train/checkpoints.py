@@ -1,34 +1,50 @@
-"""Checkpoints: the whole training state, through Orbax."""
+"""A run's checkpoints: when one is due, which are kept, and which to resume from."""
 
-import contextlib
-import hashlib
+import dataclasses
 import json
-import logging
 import os
 import time
-from collections.abc import Iterator, Mapping
+import warnings
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from nnjax.atomic import remove_atomically, writing
 from nnjax.errors import NnjaxError, listing, located, require_integer
 from nnjax.formats.encoded import is_encoded
 from nnjax.formats.registry import from_arrays, in_file_form
+from nnjax.nn.model import Model
 from nnjax.patterns import map_named, named_leaves
+from nnjax.train import checkpoint_files
+from nnjax.train.checkpoint_files import DamagedError
+from nnjax.train.record import Record
 from nnjax.train.step import TrainState
 
-VERSION = 1
-
-_KEPT = 2
 _SECONDS_BETWEEN = 60.0
+_DAMAGED = ".damaged"
+
+
+class Snapshot(NamedTuple):
+    """All that a run goes on from. `best` is the model of `record.best_epoch`, if one is kept."""
+
+    state: TrainState
+    record: Record
+    best: Model | None
 
 
 def saved_steps(folder: Path) -> list[int]:
-    # Orbax gives a checkpoint its final name only once it is whole.
-    return sorted(int(path.name) for path in folder.glob("[0-9]*") if path.name.isdigit())
+    # A checkpoint has such a name only while it is whole.
+    return sorted(int(path.name) for path in folder.glob("[0-9]*") if path.name.isdecimal())
+
+
+def discard_checkpoints(folder: Path) -> None:
+    for path in folder.glob("[0-9]*"):
+        if path.name.removesuffix(_DAMAGED).isdecimal():
+            remove_atomically(path)
 
 
 class Checkpoints:
@@ -39,11 +55,15 @@ class Checkpoints:
     """
 
     def __init__(
-        self, folder: str | os.PathLike[str], every: int | None, signature: Mapping[str, Any]
+        self,
+        folder: str | os.PathLike[str],
+        every: int | None,
+        kept: int,
+        signature: Mapping[str, Any],
     ) -> None:
         if every is not None:
             require_integer("checkpoint_every", every)
-        self.folder, self._every = Path(folder), every
+        self.folder, self._every, self._kept = Path(folder), every, kept
         if os.sep == "/" and "\\" in str(self.folder.resolve()):
             raise NnjaxError(
                 f"{folder}: Orbax would take the backslash in this path for a slash. "
@@ -60,108 +80,89 @@ class Checkpoints:
             return time.monotonic() - self._saved_at > _SECONDS_BETWEEN
         return step % self._every == 0
 
-    def save(self, step: int, state: TrainState, position: Mapping[str, Any]) -> None:
-        import orbax.checkpoint as ocp
-
-        arrays = _named_arrays(state)
-        record = {
-            "version": VERSION,
-            "signature": self._signature,
-            "layout": _layout(arrays),
-            "position": position,
-        }
-        items = ocp.args.Composite(
-            arrays=ocp.args.PyTreeSave(_storable(arrays)), run=ocp.args.JsonSave(record)
-        )
-        try:
-            with _without_merge_warning(), self._manager(read_only=False) as manager:
-                manager.save(step, args=items)
-        except OSError as error:
-            raise NnjaxError(
-                f"{self.folder}: cannot write a checkpoint: {error}. Choose another folder."
-            ) from None
+    def save(self, snapshot: Snapshot) -> None:
+        """Older checkpoints go only once this one is on the disk."""
+        step = snapshot.record.step
+        if step not in [0, *saved_steps(self.folder)]:
+            arrays = _named_arrays(snapshot)
+            account = {
+                "signature": self._signature,
+                "layout": _layout(arrays),
+                "position": dataclasses.asdict(snapshot.record),
+            }
+            checkpoint_files.write(self.folder / str(step), account, arrays)
+        for old in saved_steps(self.folder)[: -self._kept]:
+            remove_atomically(self.folder / str(old))
         self._saved_at = time.monotonic()
 
-    def restore(self, like: TrainState) -> tuple[TrainState, dict[str, Any]]:
-        """The newest checkpoint's state and its place in the run."""
-        import orbax.checkpoint as ocp
-
-        step, arrays = saved_steps(self.folder)[-1], _named_arrays(like)
-        with located(self.folder / str(step)):
-            record = self._read(step, run=ocp.args.JsonRestore())["run"]
-            self._require_same_run(record, _layout(arrays))
-            stored = self._read(step, arrays=ocp.args.PyTreeRestore(_storable(arrays)))["arrays"]
-            filled = map_named(
-                lambda name, old: jnp.array(stored.get(_key(name), old)),
-                in_file_form(_saved_parts(like)),
+    def restore(self, start: Snapshot) -> Snapshot:
+        """The newest checkpoint that is whole, or `start` if nothing has been saved."""
+        damage: dict[Path, DamagedError] = {}
+        for step in reversed(saved_steps(self.folder)):
+            path = self.folder / str(step)
+            with located(path):
+                try:
+                    snapshot = self._read(path, start)
+                except DamagedError as error:
+                    damage[path] = error
+                    continue
+            for damaged, cause in damage.items():
+                warnings.warn(
+                    f"{damaged}: damaged ({cause}). It is now {_set_aside(damaged).name}, "
+                    f"and the run goes on from step {step}.",
+                    stacklevel=4,
+                )
+            return snapshot
+        for damaged, cause in damage.items():
+            raise NnjaxError(
+                f"{damaged}: damaged ({cause}), and no older checkpoint is whole. "
+                f"Restore a copy, or delete {self.folder} to start from the beginning."
             )
-            restored = jax.tree.map(_prepared, _saved_parts(like), filled, is_leaf=is_encoded)
-        return like._replace(**restored), record["position"]
+        return start
 
-    def _read(self, step: int, **items: Any) -> Any:
-        import orbax.checkpoint as ocp
-
+    def _read(self, path: Path, like: Snapshot) -> Snapshot:
+        account, arrays = checkpoint_files.read_account(path), _named_arrays(like)
         try:
-            with self._manager(read_only=True) as manager:
-                return manager.restore(step, args=ocp.args.Composite(**items))
-        except Exception as error:  # Orbax raises bare Exceptions for damaged arrays.
-            cause = str(error).splitlines()[0][:200] if str(error) else type(error).__name__
-            raise NnjaxError(
-                f"damaged ({cause}). Delete this folder to resume from the one before."
-            ) from None
-
-    def _manager(self, *, read_only: bool) -> Any:
-        import orbax.checkpoint as ocp
-
-        options = ocp.CheckpointManagerOptions(
-            max_to_keep=None if read_only else _KEPT,
-            create=not read_only,
-            cleanup_tmp_directories=not read_only,
-            enable_async_checkpointing=False,
-        )
-        # Orbax's default store loses its parts under a path that holds brackets.
-        handlers = {
-            "arrays": ocp.PyTreeCheckpointHandler(use_ocdbt=False),
-            "run": ocp.JsonCheckpointHandler(),
-        }
-        return ocp.CheckpointManager(self.folder.resolve(), options=options, item_handlers=handlers)
-
-    def _require_same_run(self, record: Mapping[str, Any], layout: Mapping[str, str]) -> None:
-        if record["version"] > VERSION:
-            raise NnjaxError(
-                f"it has format version {record['version']}, and this nnjax reads up to {VERSION}. "
-                "Upgrade nnjax."
-            )
-        then, now = record["signature"] | record["layout"], self._signature | layout
-        changed = [name for name in then | now if then.get(name) != now.get(name)]
-        if changed:
+            then = account["signature"] | account["layout"]
+            position = account["position"]
+            record = Record(**position | {"history": tuple(position["history"])})
+        except (KeyError, TypeError) as error:  # version 1 has no checksums
+            raise DamagedError(f"its account is not complete: {error}") from None
+        now = self._signature | _layout(arrays)
+        if changed := [name for name in then | now if then.get(name) != now.get(name)]:
             raise NnjaxError(
                 f"it comes from a run that differs in: {listing(changed, most=8)}. "
                 "Resume with the same data and settings, or train in another folder."
             )
+        stored, parts = checkpoint_files.read_arrays(path, arrays), _saved_parts(like)
+        filled = map_named(lambda name, _: jnp.array(stored[name]), in_file_form(parts))
+        restored = jax.tree.map(_prepared, parts, filled, is_leaf=is_encoded)
+        best = on_host(restored.pop("best"))
+        return Snapshot(like.state._replace(**restored), record, best)
 
 
-@contextlib.contextmanager
-def _without_merge_warning() -> Iterator[None]:
-    """On every save, Orbax warns that the store which is switched off here has no parts."""
-
-    def is_news(record: logging.LogRecord) -> bool:
-        return "Skipping merge of OCDBT" not in str(record.msg)
-
-    logging.getLogger("absl").addFilter(is_news)
-    try:
-        yield
-    finally:
-        logging.getLogger("absl").removeFilter(is_news)
+def on_host(model: Model | None) -> Model | None:
+    """A copy that takes none of the device's memory, and outlives the next step's donation."""
+    return jax.tree.map(np.array, model)
 
 
-def _saved_parts(state: TrainState) -> dict[str, Any]:
+def _set_aside(path: Path) -> Path:
+    """Not deleted, since the fault may have been in the reading."""
+    aside = path.with_suffix(_DAMAGED)
+    if aside.exists():
+        remove_atomically(aside)
+    with writing(aside):
+        return path.rename(aside)
+
+
+def _saved_parts(snapshot: Snapshot) -> dict[str, Any]:
     # The key follows from the seed, which the signature holds.
-    return {"model": state.model, "opt_state": state.opt_state, "step": state.step}
+    state, _, best = snapshot
+    return {"model": state.model, "opt_state": state.opt_state, "step": state.step, "best": best}
 
 
-def _named_arrays(state: TrainState) -> dict[str, np.ndarray]:
-    arrays = named_leaves(in_file_form(_saved_parts(state)))
+def _named_arrays(snapshot: Snapshot) -> dict[str, np.ndarray]:
+    arrays = named_leaves(in_file_form(_saved_parts(snapshot)))
     return {name: np.asarray(array) for name, array in arrays.items()}
 
 
@@ -174,13 +175,3 @@ def _prepared(like: Any, stored: Any) -> Any:
 def _layout(arrays: Mapping[str, np.ndarray]) -> dict[str, str]:
     """Orbax would cast on restore without a word, so shapes and types are compared here."""
     return {name: f"{array.dtype}{list(array.shape)}" for name, array in arrays.items()}
-
-
-def _storable(arrays: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
-    """Orbax takes no empty arrays."""
-    return {_key(name): array for name, array in arrays.items() if array.size}
-
-
-def _key(name: str) -> str:
-    """Orbax makes a folder of each key, and a layer's name need not suit a file system."""
-    return hashlib.sha256(name.encode()).hexdigest()[:16]

@@ -4,29 +4,32 @@ import contextlib
 import dataclasses
 import functools
 import os
-import sys
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import jax
+import jax.numpy as jnp
 import optax
 
 from nnjax.data.feeds import Feed, StreamFeed
 from nnjax.errors import NnjaxError, require_flag, require_integer
 from nnjax.nn.model import Model
-from nnjax.train.checkpoints import Checkpoints, saved_steps
+from nnjax.train import totals
+from nnjax.train.checkpoints import Checkpoints, Snapshot, on_host
 from nnjax.train.evaluate import score
+from nnjax.train.locking import exclusive
 from nnjax.train.loop import Loop
-from nnjax.train.objective import LossLike
+from nnjax.train.monitor import Monitor
+from nnjax.train.objective import LossLike, Objective
 from nnjax.train.plan import Plan
 from nnjax.train.precision import PrecisionLike
-from nnjax.train.progress import Progress, is_watched, progress_display
+from nnjax.train.progress import Progress, is_watched, progress_display, tell
 from nnjax.train.record import Record
 from nnjax.train.rules import Strength
 from nnjax.train.setting import Setting
 from nnjax.train.sizes import in_bytes
 from nnjax.train.standardizing import standardized, unfitted_layers
-from nnjax.train.step import TrainState
 from nnjax.train.trainable import Trainable
 
 
@@ -39,11 +42,13 @@ class Run:
         history: A dict for each epoch: `epoch`, `step`, `loss` and, where they apply, `accuracy`,
             `penalty`, `unlabelled`, `val_loss`, `val_accuracy`, `loss_scale` and `skipped_steps`.
         plan: Under a budget, what was chosen and what it takes.
+        best_epoch: With `keep_best`, the epoch that `model` is from, counted from 1.
     """
 
     model: Model
     history: tuple[dict[str, float], ...]
     plan: Plan | None = None
+    best_epoch: int | None = None
 
 
 def fit(
@@ -67,8 +72,14 @@ def fit(
     clip_norm: Strength = None,
     micro_batches: int = 1,
     budget: int | str | None = None,
+    patience: int | None = None,
+    min_delta: float = 0.0,
+    keep_best: bool = False,
+    monitor: str = "val_loss",
+    monitor_from: int = 0,
     checkpoints: str | os.PathLike[str] | None = None,
     checkpoint_every: int | None = None,
+    keep_checkpoints: int = 2,
     resume: bool = False,
     progress: bool | None = None,
     on_progress: Callable[[Progress], None] | None = None,
@@ -103,9 +114,16 @@ def fit(
         micro_batches: Take each batch in this many parts, to save memory.
         budget: The most that a step may hold on the device, in bytes or as in `"2MiB"`. The fastest
             choice of micro-batches and recomputation that fits is taken, and the data streams in.
-        checkpoints: A folder to save the whole state in, along the way and at the end.
+        patience: Stop early, after this many epochs in a row without an improvement.
+        min_delta: For `patience`, an improvement must be larger than this.
+        keep_best: Give the model of the best epoch, not of the last.
+        monitor: The loss or accuracy in the history that `patience` and `keep_best` go by.
+        monitor_from: They leave out the epochs that end before this step.
+        checkpoints: A folder to save the whole state in: along the way, at the end, and before
+            Ctrl-C or SIGTERM stops the run.
         checkpoint_every: Steps between checkpoints. The default is once a minute.
-        resume: Go on from the newest checkpoint, if there is one.
+        keep_checkpoints: How many of the newest to keep.
+        resume: Go on from the newest checkpoint that is whole, if any has been saved.
         progress: Show progress on stderr. The default does in a terminal or notebook.
         on_progress: Called once all checks have passed, then about once a second and after
             each epoch, with `step`, `total_steps`, `loss`, `loss_scale`, `skipped_steps` and
@@ -119,6 +137,8 @@ def fit(
     require_integer("batch_size", batch_size)
     require_flag("drop_last", drop_last)
     require_integer("seed", seed, least=0, most=2**32 - 1)
+    require_integer("keep_checkpoints", keep_checkpoints)
+    judge = Monitor(monitor, monitor_from, patience, min_delta, keep_best)
     if checkpoints is None and (resume or checkpoint_every is not None):
         raise NnjaxError("resume and checkpoint_every need a folder. Give one as checkpoints=.")
 
@@ -148,7 +168,10 @@ def fit(
         _require_passes(scored, "validation data", epochs)
         validate = functools.partial(score, objective, feed=planned.runner.for_scoring(scored))
 
-    saved, record = None, Record()
+    if judge.is_used:
+        judge.require_among(_figures(objective, state.model, feed), validates=bool(validate))
+
+    saved, start = None, Snapshot(state, Record(), on_host(state.model) if keep_best else None)
     if checkpoints is not None:
         signature = feed.signature() | {
             "seed": seed,
@@ -158,26 +181,44 @@ def fit(
         # Two ranges of one length have slots of one shape, which would restore without a word.
         ranges = planned.start.step.parts.ranges
         signature |= {f"the units of {name} that train": units for name, units in ranges}
-        saved = Checkpoints(checkpoints, checkpoint_every, signature)
-        if resume and saved_steps(saved.folder):
-            state, record = _resumed(saved, state, epochs)
+        if keep_best:
+            signature |= {"keep_best": monitor, "validation": validate and scored.signature()}
+        saved = Checkpoints(checkpoints, checkpoint_every, keep_checkpoints, signature)
 
     plan = None if budget is None else Plan.of(planned)
     for caveat in planned.caveats:
         warnings.warn(caveat, stacklevel=2)
+    is_shown = is_watched() if progress is None else progress
     with contextlib.ExitStack() as stack:
+        if saved:
+            stack.enter_context(exclusive(saved.folder))
+            start = _resumed(saved, start, epochs) if resume else start
+            state = start.state
         watchers = [on_progress] if on_progress else []
-        if is_watched() if progress is None else progress:
+        if is_shown:
             if plan:
-                print(plan.summary, file=sys.stderr)
+                tell(plan.summary)
             watchers.append(stack.enter_context(progress_display()))
         if planned.first_members and epochs:
             feed = setting.feed_of(planned.features(feed.first, state.model))
         loop = Loop(
-            planned.runner, state, record, feed, epochs, validate, saved, watchers, _after_epoch
+            planned.runner, *start, feed, epochs, validate, judge, saved, watchers, _after_epoch
         )
+        del start  # so that a better model frees the first one's memory
         loop.run()
-    return Run(loop.state.model, loop.record.history, plan)
+    record = loop.record
+    if is_shown and len(record.history) < epochs:
+        tell(f"stopped early after epoch {len(record.history)}: {monitor} no longer improves")
+    trained = jax.tree.map(jnp.asarray, loop.best) if record.best_epoch else loop.state.model
+    return Run(trained, record.history, plan, record.best_epoch)
+
+
+def _figures(objective: Objective, model: Model, feed: Feed) -> list[str]:
+    """The names of what an epoch will report."""
+    metrics = jax.eval_shape(
+        lambda m, b: objective(m.params, m.state, b)[0], model, feed.batch_like()
+    )
+    return list(totals.report(dict.fromkeys(metrics, 1.0)))
 
 
 def _require_passes(feed: Feed, name: str, passes: int) -> None:
@@ -188,13 +229,13 @@ def _require_passes(feed: Feed, name: str, passes: int) -> None:
         )
 
 
-def _resumed(checkpoints: Checkpoints, like: TrainState, epochs: int) -> tuple[TrainState, Record]:
-    state, position = checkpoints.restore(like)
-    record = dataclasses.replace(Record(**position), history=tuple(position["history"]))
+def _resumed(checkpoints: Checkpoints, start: Snapshot, epochs: int) -> Snapshot:
+    snapshot = checkpoints.restore(start)
+    record = snapshot.record
     begun = len(record.history) + (record.step_in_epoch > 0)
     if begun > epochs:
         raise NnjaxError(
             f"{checkpoints.folder}: the run has reached epoch {begun}, but epochs is {epochs}. "
             f"Ask for {begun} or more."
         )
-    return state, record
+    return snapshot

@@ -1,6 +1,7 @@
 """The training loop: many steps a dispatch, with the host one dispatch behind the device."""
 
 import collections
+import contextlib
 import dataclasses
 import functools
 import time
@@ -19,10 +20,12 @@ from nnjax.nn.model import Model
 from nnjax.optim.scaling import SMALLEST_SCALE
 from nnjax.optim.skipping import PATIENCE
 from nnjax.train import totals
-from nnjax.train.checkpoints import Checkpoints, saved_steps
+from nnjax.train.checkpoints import Checkpoints, Snapshot, on_host, saved_steps
 from nnjax.train.diagnosis import ADVICE, first_nonfinite, nonfinite_weight
+from nnjax.train.interruption import Interruption
 from nnjax.train.labels import nothing_labelled
-from nnjax.train.progress import Progress
+from nnjax.train.monitor import Monitor, Wait
+from nnjax.train.progress import Progress, tell
 from nnjax.train.record import Record
 from nnjax.train.runners import Runner
 from nnjax.train.staging import takes_features
@@ -39,9 +42,11 @@ class Loop:
     runner: Runner
     state: TrainState
     record: Record
+    best: Model | None
     feed: Feed
     epochs: int
     validate: Callable[[Model], Mapping[str, float]] | None
+    monitor: Monitor
     checkpoints: Checkpoints | None
     watchers: Sequence[Callable[[Progress], None]]
     after_epoch: Callable[[TrainState, Sequence[Mapping[str, float]]], None] | None = None
@@ -53,6 +58,8 @@ class Loop:
         self._caught_up_at: float | None = None
         self._last_bad: tuple[Block, int] | None = None
         self._forward_overflow: str | None = None
+        self._wait = functools.reduce(self.monitor.waited, self.record.history, Wait())
+        self._interruption = Interruption()
 
     def run(self) -> None:
         self._announce()
@@ -62,29 +69,43 @@ class Loop:
                 f"{self.checkpoints.folder}: it holds another run's checkpoints. "
                 "Pass resume=True to go on with that run, or choose another folder."
             )
+        with self._interruption if self.checkpoints else contextlib.nullcontext():
+            self._train()
+            self._require_finite_weights()
+            self._judge_skipped_steps()
+            self._save()
+
+    def _train(self) -> None:
         skip = self.record.step_in_epoch
         for epoch in range(len(self.record.history), self.epochs):
+            if not skip and self.monitor.gives_up(self._wait):
+                break
             for steps in self._dispatches(epoch, skip):
                 self._dispatch(steps)
+                self._stop_if_asked()
+                if self.checkpoints and self.checkpoints.is_due(self._dispatched):
+                    self._save()
             skip = 0
-            if self.validate or self.after_epoch:
+            if self.validate or self.after_epoch or self.monitor.is_used:
                 self._catch_up()
                 self._close_epoch()
             else:
                 self._backlog.append(self._close_epoch)
         self._catch_up()
-        self._require_finite_weights()
-        self._judge_skipped_steps()
-        if self.checkpoints and self.record.step not in [0, *saved_steps(self.checkpoints.folder)]:
-            self._save(self.checkpoints)
 
     def _dispatches(self, epoch: int, skip: int) -> Iterator[Steps]:
-        for block, start, last in self.feed.epoch(epoch, skip):
-            while start < last:
-                due = self.checkpoints and self.checkpoints.steps_until_due(self._dispatched)
-                stop = min(last, start + self._pace, start + (due or self._pace))
-                yield Steps(block, start, stop)
-                start = stop
+        # The signal may also reach the data's source, which then fails or ends too soon.
+        try:
+            for block, start, last in self.feed.epoch(epoch, skip):
+                while start < last:
+                    due = self.checkpoints and self.checkpoints.steps_until_due(self._dispatched)
+                    stop = min(last, start + self._pace, start + (due or self._pace))
+                    yield Steps(block, start, stop)
+                    start = stop
+        except Exception:
+            self._stop_if_asked()
+            raise
+        self._stop_if_asked()
 
     def _dispatch(self, steps: Steps) -> None:
         self.state, table = self.runner(self.state, steps)
@@ -99,10 +120,6 @@ class Loop:
             seconds = _WATCHED_SECONDS if self.watchers else _UNWATCHED_SECONDS
             self._pace = int(np.clip(rate * seconds, 1, totals.MOST_STEPS))
         self._caught_up_at = now
-        if self.checkpoints and self.checkpoints.is_due(self._dispatched):
-            self._catch_up()
-            self._require_finite_weights()
-            self._save(self.checkpoints)
 
     def _catch_up(self, leaving: int = 0) -> None:
         while len(self._backlog) > leaving:
@@ -131,6 +148,12 @@ class Loop:
         self.record = self.record.after_epoch(
             self.validate(self.state.model) if self.validate else {}
         )
+        row = self.record.history[-1]
+        self._wait = self.monitor.waited(self._wait, row)
+        if self.monitor.is_best(row, self.record.best_row):
+            self._require_finite_weights()
+            self.best = on_host(self.state.model)
+            self.record = dataclasses.replace(self.record, best_epoch=len(self.record.history))
         if self.after_epoch:
             self._require_finite_weights()
             self.after_epoch(self.state, self.record.history)
@@ -155,8 +178,17 @@ class Loop:
                 )
             )
 
-    def _save(self, checkpoints: Checkpoints) -> None:
-        checkpoints.save(self.record.step, self.state, dataclasses.asdict(self.record))
+    def _save(self) -> None:
+        if self.checkpoints:
+            self._catch_up()
+            self._require_finite_weights()
+            self.checkpoints.save(Snapshot(self.state, self.record, self.best))
+
+    def _stop_if_asked(self) -> None:
+        if self.checkpoints and self._interruption.number:
+            self._save()
+            tell(f"stopped at step {self.record.step}; resume from {self.checkpoints.folder}")
+            self._interruption.deliver()
 
     def _require_finite_weights(self) -> None:
         if weight := nonfinite_weight(self.state.model):

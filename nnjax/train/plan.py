@@ -25,7 +25,10 @@ _OF_A_STEP = (
     *("precision", "trainable", "micro_batches"),
     *("regularizer", "weight_decay", "bias_decay", "clip_norm"),
 )
-_NOT_OF_A_STEP = ("epochs", "checkpoints", "checkpoint_every", "resume", "progress", "on_progress")
+_NOT_OF_A_STEP = (
+    *("epochs", "patience", "min_delta", "keep_best", "monitor", "monitor_from"),
+    *("checkpoints", "checkpoint_every", "keep_checkpoints", "resume", "progress", "on_progress"),
+)
 
 
 @dataclasses.dataclass(frozen=True)

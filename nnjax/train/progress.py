@@ -36,6 +36,12 @@ def is_watched() -> bool:
     return stderr.is_terminal or stderr.is_jupyter
 
 
+def tell(line: str) -> None:
+    """Ctrl-C also ends the `tee` that a run writes to, and the run must still get to save."""
+    with contextlib.suppress(OSError):
+        print(line, file=sys.stderr, flush=True)
+
+
 @contextlib.contextmanager
 def progress_display() -> Iterator[Callable[[Progress], None]]:
     """A bar on stderr or, where that is a file, a line for each epoch."""
@@ -75,7 +81,7 @@ class _EpochLines:
             figures = "  ".join(
                 f"{name} {value:.6g}" for name, value in row.items() if name != "epoch"
             )
-            print(f"epoch {row['epoch']}/{now.epochs}  {figures}", file=sys.stderr, flush=True)
+            tell(f"epoch {row['epoch']}/{now.epochs}  {figures}")
         self._shown = len(now.history)
 
 

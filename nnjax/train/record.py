@@ -20,6 +20,11 @@ class Record:
     loss_scale: float | None = None
     sums: totals.Totals = dataclasses.field(default_factory=dict)
     history: tuple[dict[str, float], ...] = ()
+    best_epoch: int | None = None
+
+    @property
+    def best_row(self) -> dict[str, float] | None:
+        return self.history[self.best_epoch - 1] if self.best_epoch else None
 
     @property
     def loss(self) -> float | None:

@@ -1,9 +1,12 @@
+import shutil
+from pathlib import Path
+
 import optax
 import pytest
 
 import nnjax
 from nnjax import nn
-from tests.support import assert_identical, batches, blobs, fit, two_layers
+from tests.support import assert_identical, batches, blobs, files_of_at_most, fit, two_layers
 
 
 def run(folder, data=None, **options):
@@ -72,10 +75,87 @@ def test_one_half_does_not_resume_from_the_masters_of_the_other(tmp_path):
         fit(checkpoints=tmp_path, trainable={"head": "second half"}, resume=True, epochs=2)
 
 
-def test_a_damaged_checkpoint_is_named(tmp_path):
-    run(tmp_path, epochs=2)
-    for path in (tmp_path / "10" / "arrays").rglob("*"):
-        if path.is_file():
-            path.write_bytes(b"x")
-    with pytest.raises(nnjax.NnjaxError, match="10: damaged"):
-        run(tmp_path, resume=True)
+def truncate(path):
+    path.write_bytes(path.read_bytes()[: path.stat().st_size // 2])
+
+
+def flip_a_bit(path):
+    content = bytearray(path.read_bytes())
+    content[-len(content) // 8] ^= 1
+    path.write_bytes(content)
+
+
+def names(folder):
+    return sorted(path.name for path in folder.iterdir())
+
+
+@pytest.fixture(scope="module")
+def begun(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("begun")
+    run(folder, epochs=2)
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("pattern", "damage"),
+    [
+        ("arrays/*/0.0", flip_a_bit),
+        ("arrays/*/0.0", Path.unlink),
+        ("arrays/*/.zarray", truncate),
+        ("run/metadata", flip_a_bit),
+        ("run/metadata", truncate),
+        ("_CHECKPOINT_METADATA", truncate),
+        ("checksums.json", Path.unlink),
+        ("arrays", shutil.rmtree),
+    ],
+)
+def test_a_damaged_checkpoint_gives_way_to_the_one_before(pattern, damage, begun, tmp_path):
+    folder = shutil.copytree(begun, tmp_path / "run")
+    damage(max((folder / "10").glob(pattern), key=lambda path: path.stat().st_size))
+    with pytest.warns(UserWarning, match="10: damaged .* goes on from step 8"):
+        resumed = run(folder, epochs=2, resume=True)
+    unbroken = run(begun, epochs=2, resume=True)
+    assert_identical(resumed.model, unbroken.model)
+    assert resumed.history == unbroken.history
+    assert names(folder) == ["10", "10.damaged", "8"]
+
+
+def test_with_no_whole_checkpoint_nothing_is_touched(begun, tmp_path):
+    folder = shutil.copytree(begun, tmp_path / "run")
+    for path in folder.glob("*/run/metadata"):
+        truncate(path)
+    with pytest.raises(nnjax.NnjaxError, match=r"10: damaged .* no older checkpoint is whole"):
+        run(folder, resume=True)
+    assert names(folder) == ["10", "8"]
+
+
+def test_a_newer_version_is_not_taken_for_damage(begun, tmp_path):
+    folder = shutil.copytree(begun, tmp_path / "run")
+    (folder / "10/run/metadata").write_text('{"version": 99}')
+    with pytest.raises(nnjax.NnjaxError, match=r"version 99.*Upgrade"):
+        run(folder, resume=True)
+    assert names(folder) == ["10", "8"]
+
+
+@pytest.mark.parametrize("room", [0, 300, 4000])
+def test_a_full_disk_costs_nothing_older(room, begun, tmp_path):
+    folder = shutil.copytree(begun, tmp_path / "run")
+    with pytest.raises(nnjax.NnjaxError, match="12: cannot write"), files_of_at_most(room):
+        run(folder, resume=True, keep_checkpoints=1)
+    assert names(folder) == ["10", "8"]
+    assert_identical(run(folder, epochs=3, resume=True).model, run(None, epochs=3).model)
+
+
+@pytest.mark.parametrize(("kept", "expected"), [(1, ["10"]), (3, ["10", "4", "8"])])
+def test_only_the_newest_are_kept(kept, expected, tmp_path):
+    run(tmp_path, epochs=2, keep_checkpoints=kept)
+    assert names(tmp_path) == expected
+
+
+def test_a_second_run_on_the_folder_is_refused(tmp_path):
+    def start_another(progress):
+        with pytest.raises(nnjax.NnjaxError, match="another run is using this folder"):
+            run(tmp_path, resume=True)
+
+    first = run(tmp_path, epochs=1, on_progress=start_another)
+    assert run(tmp_path, epochs=1, resume=True).history == first.history

@@ -1,0 +1,118 @@
+"""One checkpoint on the disk: named arrays and a JSON account through Orbax, and checksums."""
+
+import contextlib
+import hashlib
+import json
+import logging
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from nnjax.atomic import atomic_folder
+from nnjax.errors import NnjaxError
+
+VERSION = 2
+
+_CHECKSUMS = "checksums.json"  # from version 2
+
+
+class DamagedError(NnjaxError):
+    """A checkpoint is not as it was written."""
+
+
+def write(folder: Path, account: Mapping[str, Any], arrays: Mapping[str, np.ndarray]) -> None:
+    import orbax.checkpoint as ocp
+
+    items = ocp.args.Composite(
+        arrays=ocp.args.PyTreeSave(_storable(arrays)),
+        run=ocp.args.JsonSave({"version": VERSION, **account}),
+    )
+    with atomic_folder(folder) as partial:
+        with _failing_as(OSError), _without_merge_warning(), _checkpointer() as checkpointer:
+            checkpointer.save(partial.resolve(), args=items)
+        (partial / _CHECKSUMS).write_text(json.dumps(_checksums(partial)))
+
+
+def read_account(folder: Path) -> dict[str, Any]:
+    """The account, once every file has proved whole. Orbax would take flipped bits as they are."""
+    with _failing_as(DamagedError):
+        account = json.loads((folder / "run" / "metadata").read_bytes())
+        is_newer = account["version"] > VERSION
+    if is_newer:
+        raise NnjaxError(
+            f"it has format version {account['version']}, and this nnjax reads up to {VERSION}. "
+            "Upgrade nnjax."
+        )
+    if account["version"] != 1 or (folder / _CHECKSUMS).exists():
+        with _failing_as(DamagedError):
+            found = _checksums(folder)
+            for name, checksum in json.loads((folder / _CHECKSUMS).read_bytes()).items():
+                if found.get(name) != checksum:
+                    raise DamagedError(f"{name} {'has changed' if name in found else 'is missing'}")
+    return account
+
+
+def read_arrays(folder: Path, like: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+    import orbax.checkpoint as ocp
+
+    items = ocp.args.Composite(arrays=ocp.args.PyTreeRestore(_storable(like)))
+    with _failing_as(DamagedError), _checkpointer() as checkpointer:
+        stored = checkpointer.restore(folder.resolve(), args=items)["arrays"]
+        return {name: stored[_key(name)] if old.size else old for name, old in like.items()}
+
+
+def _checkpointer() -> Any:
+    import orbax.checkpoint as ocp
+
+    registry = ocp.handlers.create_default_handler_registry(
+        # Orbax's default store loses its parts under a path that holds brackets.
+        arrays=ocp.PyTreeCheckpointHandler(use_ocdbt=False),
+        run=ocp.JsonCheckpointHandler(),
+    )
+    return ocp.Checkpointer(ocp.CompositeCheckpointHandler(handler_registry=registry))
+
+
+def _checksums(folder: Path) -> dict[str, str]:
+    def checksum(path: Path) -> str:
+        with path.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+
+    files = sorted(path for path in folder.rglob("*") if path.is_file())
+    return {path.relative_to(folder).as_posix(): checksum(path) for path in files}
+
+
+@contextlib.contextmanager
+def _failing_as(kind: type[Exception]) -> Iterator[None]:
+    """For a full disk or a damaged array, Orbax raises errors of every type, and many lines."""
+    try:
+        yield
+    except (kind, MemoryError):
+        raise
+    except Exception as error:
+        raise kind(str(error).partition("\n")[0][:200] or type(error).__name__) from None
+
+
+@contextlib.contextmanager
+def _without_merge_warning() -> Iterator[None]:
+    """On every save, Orbax warns that the store which is switched off here has no parts."""
+
+    def is_news(record: logging.LogRecord) -> bool:
+        return "Skipping merge of OCDBT" not in str(record.msg)
+
+    logging.getLogger("absl").addFilter(is_news)
+    try:
+        yield
+    finally:
+        logging.getLogger("absl").removeFilter(is_news)
+
+
+def _storable(arrays: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """Orbax takes no empty arrays."""
+    return {_key(name): array for name, array in arrays.items() if array.size}
+
+
+def _key(name: str) -> str:
+    """Orbax makes a folder of each key, and a layer's name need not suit a file system."""
+    return hashlib.sha256(name.encode()).hexdigest()[:16]
