@@ -12,13 +12,10 @@ from nnjax.config.compression import Compressing
 from nnjax.config.ini_job import IniJob, rewritten_weights
 from nnjax.config.job import Job, build_job
 from nnjax.config.paths import without_folders
-from nnjax.config.python import named_function, names_function
 from nnjax.config.reading import CONFIG_FILE, read_config
 from nnjax.config.schema import Config
 from nnjax.errors import NnjaxError, listing, located
-from nnjax.files import MODEL_FILE, export, load
-from nnjax.interop.nntrainer.model import loss_of
-from nnjax.nn.model import Model
+from nnjax.files import MODEL_FILE, export
 from nnjax.nn.model_file import describe
 from nnjax.train.checkpoints import discard_checkpoints, saved_steps
 from nnjax.train.fit import Run
@@ -59,23 +56,6 @@ def train_into(
         )
         export(run.model, folder / MODEL_FILE)
     return run
-
-
-def open_run(path: Path, weights: Path | None = None) -> tuple[Model, Any]:
-    """A model, and the loss that it remembers. A folder's config may name Python code for both."""
-    if weights or not (path / CONFIG_FILE).is_file():
-        model = load(path, weights=weights)
-        return model, loss_of(model)
-    config = read_config(path / CONFIG_FILE)
-    try:
-        model = load(path)
-    except NnjaxError:
-        if config.model.function is None:
-            raise
-        named_function(config.model.function)  # importing it registers the user's layers
-        model = load(path)
-    has_code = any(map(names_function, config.train.losses))
-    return model, config.train.loss if has_code else loss_of(model)
 
 
 def _as_begun(folder: Path, config: Config) -> Config:

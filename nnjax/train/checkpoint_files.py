@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from nnjax.atomic import atomic_folder
-from nnjax.errors import NnjaxError
+from nnjax.errors import NewerVersionError, NnjaxError, require_version
 
 VERSION = 2
 
@@ -39,12 +39,7 @@ def read_account(folder: Path) -> dict[str, Any]:
     """The account, once every file has proved whole. Orbax would take flipped bits as they are."""
     with _failing_as(DamagedError):
         account = json.loads((folder / "run" / "metadata").read_bytes())
-        is_newer = account["version"] > VERSION
-    if is_newer:
-        raise NnjaxError(
-            f"it has format version {account['version']}, and this nnjax reads up to {VERSION}. "
-            "Upgrade nnjax."
-        )
+        require_version(account["version"], VERSION)
     if account["version"] != 1 or (folder / _CHECKSUMS).exists():
         with _failing_as(DamagedError):
             found = _checksums(folder)
@@ -88,7 +83,7 @@ def _failing_as(kind: type[Exception]) -> Iterator[None]:
     """For a full disk or a damaged array, Orbax raises errors of every type, and many lines."""
     try:
         yield
-    except (kind, MemoryError):
+    except (kind, NewerVersionError, MemoryError):
         raise
     except Exception as error:
         raise kind(str(error).partition("\n")[0][:200] or type(error).__name__) from None
