@@ -9,7 +9,6 @@ import optax
 import pytest
 
 import nnjax
-from nnjax import nn
 from nnjax.config.job import build_job
 from nnjax.config.reading import read_config
 from nnjax.interop.tflite import runtimes
@@ -53,10 +52,10 @@ def occupancy(reference):
     return f"data.train={folder}/datatraining.txt", f"data.validation={folder}/datatest.txt"
 
 
-def parts_of(run):
+def parts_of(run, seed=0):
     """Its training and validation data, each as inputs, labels and mask."""
     job = build_job(read_config(run / "config.toml"))
-    parts = held_out(job.data, job.options["validation"], bool, seed=0, shuffle=True)
+    parts = held_out(job.data, job.options["validation"], bool, seed=seed, shuffle=True)
     return [(part.examples.inputs[0], part.examples.labels, part.examples.mask) for part in parts]
 
 
@@ -93,8 +92,14 @@ def test_digits_in_float16_over_five_seeds(accuracy):
     assert abs(half - full) <= 0.01
 
 
-def test_occupancy_with_a_label_for_each_step(accuracy, reference):
+def test_occupancy_with_a_label_for_each_step(accuracy, reference, cli, run):
     assert accuracy("occupancy.toml", *occupancy(reference)) >= 0.97
+    second = cli("eval", run, reference / "data/occupancy/datatest2.txt", "--json")
+    assert second.json["accuracy"] >= 0.97
+
+
+def test_penguins_with_their_text_and_gaps(accuracy, reference):
+    assert accuracy("penguins.toml", f"data.train={reference}/data/penguins.csv") >= 0.97
 
 
 def test_japanese_vowels_in_float16(accuracy):
@@ -109,16 +114,16 @@ def test_tables_in_int8(accuracy, reference, run, name):
 
 
 @pytest.mark.accuracy
-def test_penguins_in_int8(reference):
-    table = np.genfromtxt(reference / "data/penguins.csv", str, delimiter=",", skip_header=1)
-    table = table[(table[:, 2:6] != "NA").all(1)]
-    x, y = table[:, 2:6].astype(np.float32), np.unique(table[:, 0], return_inverse=True)[1]
-    layers = nn.Standardize(), nn.FullyConnected(16, activation="relu"), nn.FullyConnected(3)
-    model, scores = nnjax.Model.create(nn.Sequential(*layers), x), []
-    for held in (np.arange(len(x)) % 5 == fold for fold in range(5)):
-        full = fit(model, (x[~held], y[~held]), optimizer=optax.adam(1e-2), epochs=40).model
-        small, data = nnjax.quantize(full, "int8", calibration=x[~held]), (x[held], y[held], None)
-        scores.append([nnjax.evaluate(full, data)["accuracy"], on_device(small, data)])
+@pytest.mark.filterwarnings("ignore:.*missing values")
+def test_penguins_in_int8_over_five_seeds(accuracy, reference, run):
+    scores = []
+    for seed in range(5):
+        full = accuracy(
+            "penguins.toml", f"data.train={reference}/data/penguins.csv", f"seed={seed}"
+        )
+        training, validation = parts_of(run, seed)
+        small = nnjax.quantize(nnjax.load(run), "int8", calibration=training[0], target="tflm")
+        scores.append([full, on_device(small, validation)])
     full, small = np.mean(scores, 0)
     print(f"penguins: float {full:.4f}, int8 {small:.4f}")
     assert small >= full - 0.01 >= 0.97

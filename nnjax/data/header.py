@@ -25,10 +25,10 @@ class Header(NamedTuple):
 
 def find_header(lines: Sequence[str], known_names: Sequence[str]) -> Header:
     """The line that holds the most `known_names`, or else the widest line of words."""
-    known = set(map(loosely, known_names))
+    known = set(map(spelt_loosely, known_names))
 
     def likelihood(header: Header) -> tuple[int, bool, int]:
-        matches = len(known & set(map(loosely, header.names)))
+        matches = len(known & set(map(spelt_loosely, header.names)))
         return matches, len(header.names) > 1 and not header.looks_like_data, len(header.names)
 
     candidates = [
@@ -56,6 +56,11 @@ def find_header(lines: Sequence[str], known_names: Sequence[str]) -> Header:
 
 def loosely(name: str) -> str:
     return unicodedata.normalize("NFKC", name).casefold().strip()
+
+
+def spelt_loosely(name: str) -> str:
+    """One tool's `bill_length` is another's `Bill Length` or `bill.length`."""
+    return re.sub(r"(?<=\w)[\s_.-]+(?=\w)", " ", loosely(name))
 
 
 def _split(line: str, delimiter: str) -> list[str]:

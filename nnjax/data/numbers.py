@@ -22,12 +22,12 @@ _AMOUNT = rf"[-+\x{{2212}}(\p{{Sc}}{_SPACES}]*[.,]?\d[\d.,{_SPACES}]*{_EXPONENT}
 
 def holds_numbers(table: Table, name: str) -> bool:
     """Whether at least half of its values are meant as numbers. The rest are then mistakes."""
-    if _is_typed(table.columns[name]):
+    if _as_they_are(table, name) is not None:
         return True
     counted = pc.value_counts(table.text(name))
     cells, counts = _cleaned(counted.field("values")), counted.field("counts").to_numpy()
     numbers, given = counts[matches(cells, _AMOUNT)].sum(), counts[flags(cells.is_valid())].sum()
-    return bool(2 * numbers >= given if numbers else is_missing(table.text(name)).all())
+    return bool(numbers and 2 * numbers >= given)
 
 
 def read_numbers(table: Table, names: Sequence[str]) -> list[np.ndarray]:
@@ -46,9 +46,14 @@ def _is_typed(column: pa.Array) -> bool:
 
 
 def _as_they_are(table: Table, name: str) -> np.ndarray | None:
-    column = table.columns[name]
+    """The quick way, for numbers as programs write them."""
+    if _is_typed(table.columns[name]):
+        return _floats(table.columns[name])
+    cells = table.text(name)
+    cells = pc.if_else(is_missing(cells), None, cells)
     try:
-        return _floats(column if _is_typed(column) else table.text(name))
+        _floats(cells[:64])  # Arrow is slow to fail on a whole column
+        return _floats(cells)
     except pa.ArrowInvalid:
         return None
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from nnjax.data.table import leave_out
+from nnjax.data.table import Table, leave_out
 from nnjax.errors import NnjaxError, listing
 from nnjax.nn.layer import Layer, State
 from nnjax.nn.model import Model
@@ -19,13 +19,17 @@ _FLOAT16_MOST = float(np.finfo(np.float16).max)
 _NOTICEABLE, _RUINOUS = 0.01, 0.1
 
 
-def require_told_apart(name: str, values: np.ndarray) -> None:
+def require_told_apart(table: Table, name: str, values: np.ndarray) -> None:
     """Standardising cannot bring back what float32 has lost of a timestamp or a long id."""
-    values = values[~np.isnan(values)]
-    if not len(values) or values.min() == values.max():
+    known = ~np.isnan(values)
+    values = values[known]
+    error = np.abs(values - values.astype(np.float32)).max(initial=0)
+    if not error or error <= _NOTICEABLE * (deviation := values.std()):
         return
-    error, deviation = np.abs(values - values.astype(np.float32)).max(), values.std()
-    if error <= _NOTICEABLE * deviation:
+    # 0.3 beside 0.30000000000000004 is a constant, but ids may differ where float64 sees none.
+    if np.ptp(values) <= 1e-14 * abs(values[0]) and (
+        abs(values[0]) < 1e14 or len(table.columns[name].filter(known).unique()) == 1
+    ):
         return
     message = (
         f"column {name!r} runs from {values.min():.17g} to {values.max():.17g}, and float32 would "

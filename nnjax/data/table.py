@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from nnjax.data.header import loosely
+from nnjax.data.header import loosely, spelt_loosely
 from nnjax.errors import NnjaxError, listing, unknown
 
 MISSING = ("", "na", "n/a", "#n/a", "<na>", "nan", "null", "?")
@@ -35,10 +35,10 @@ class Table:
         """The column's name as this file spells it."""
         if name in self.columns:
             return name
-        alike = [column for column in self.columns if loosely(column) == loosely(name)]
-        if len(alike) != 1:
-            raise unknown("column", name, self.columns)
-        return alike[0]
+        for key in (loosely, spelt_loosely):
+            if len(alike := [column for column in self.columns if key(column) == key(name)]) == 1:
+                return alike[0]
+        raise unknown("column", name, self.columns)
 
     def text(self, name: str) -> pa.Array:
         column = self.columns[name]

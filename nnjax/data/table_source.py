@@ -9,13 +9,13 @@ import numpy as np
 from nnjax.data.classes import class_indices
 from nnjax.data.delimited import read_delimited
 from nnjax.data.features import Columns, text_columns
-from nnjax.data.header import loosely
+from nnjax.data.header import spelt_loosely
 from nnjax.data.numbers import read_numbers
 from nnjax.data.parquet import read_parquet
 from nnjax.data.ranges import require_float16_inputs, require_float16_labels, require_told_apart
 from nnjax.data.source import Selection, Source
 from nnjax.data.table import MISSING, is_missing
-from nnjax.errors import NnjaxError, listing, located
+from nnjax.errors import NnjaxError, listing, located, unknown
 from nnjax.limits import require_plausible_unpacking
 from nnjax.nn.model import Model, Task
 from nnjax.ops.losses import UNLABELLED
@@ -55,11 +55,14 @@ class TableSource(Source):
     def _input_columns(self, selection: Selection, known: Task) -> tuple[str, ...]:
         excluded = set(map(self._table.find, (*selection.drop, *selection.label)))
         named = selection.inputs or known.columns
-        if sorted(map(loosely, named)) == sorted(map(loosely, known.columns)):
+        if sorted(map(spelt_loosely, named)) == sorted(map(spelt_loosely, known.columns)):
             named = known.columns  # the model's own columns, listed in another order
         columns = tuple(map(self._table.find, named)) or tuple(
             name for name in self._table.columns if name not in excluded
         )
+        if len(set(columns)) < len(set(named)):  # `x` cannot also stand for `X`
+            absent = next(name for name in named if name not in columns)
+            raise unknown("column", absent, self._table.columns)
         if both := excluded.intersection(columns):
             raise NnjaxError(
                 f"{listing(sorted(both))} is an input, and also the label or dropped. "
@@ -93,7 +96,7 @@ class TableSource(Source):
         if selection.training_part:
             for name, values in zip(names, columns.values, strict=True):
                 if isinstance(values, np.ndarray):
-                    require_told_apart(name, values)
+                    require_told_apart(table, name, values)
             if not known.fills:
                 window = self.task.window or 1
                 examples = selection.training_part(-(-self.rows // window))
@@ -186,12 +189,12 @@ class TableSource(Source):
         return labels, classes
 
     def _numbers(self, names: list[str], scored: np.ndarray, may_lack: bool) -> np.ndarray:
-        columns = [values[scored] for values in read_numbers(self._table, names)]
+        columns = read_numbers(self._table, names)
         for name, values in zip(names, columns, strict=True):
-            require_told_apart(name, values)
-            for row in () if may_lack else scored[np.isnan(values)][:1]:
+            require_told_apart(self._table, name, values)
+            for row in () if may_lack else scored[np.isnan(values[scored])][:1]:
                 raise NnjaxError(
                     f"{self._table.cell(int(row), name)}, a missing label, which this loss cannot "
                     "pass over. Fill it in, or remove the row."
                 )
-        return np.nan_to_num(np.stack(columns, -1), nan=UNLABELLED).astype(np.float32)
+        return np.nan_to_num(np.stack(columns, -1)[scored], nan=UNLABELLED).astype(np.float32)
