@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import math
 import warnings
-from collections.abc import Callable, Iterator, Sized
+from collections.abc import Callable, Iterator, Mapping, Sized
 from pathlib import Path
 from typing import Any
 
@@ -35,11 +35,16 @@ from nnjax.train.precision import Precision
 
 @dataclasses.dataclass(frozen=True)
 class Job:
-    """The arguments of the `fit` call that a config stands for."""
+    """The arguments of the `fit` call that a config stands for.
+
+    Attributes:
+        counts: Those of the training file, as in `Source`. They join the run's history.
+    """
 
     model: Model
     data: Any
     options: dict[str, Any]
+    counts: Mapping[str, int] = dataclasses.field(default_factory=dict, kw_only=True)
 
     def stored_model(self) -> Model:
         """The model before its first step, each weight in the format that training gives it."""
@@ -51,7 +56,9 @@ class Job:
 
     def train(self, **more: Any) -> Run:
         run = fit(self.model, self.data, **self.options, **more)
-        return dataclasses.replace(run, model=remembering(run.model, self.options["loss"]))
+        model = remembering(run.model, self.options["loss"])
+        history = tuple({**row, **self.counts} for row in run.history)
+        return dataclasses.replace(run, model=model, history=history)
 
 
 def build_job(config: Config) -> Job:
@@ -65,7 +72,7 @@ def job_from(start: Layer | Model, config: Config) -> Job:
     train = config.data.train
     if names_function(train.path):
         _require_no_selection(config.data)
-        data = from_function(train.path)
+        data, counts = from_function(train.path), {}
         model = _model(start, _first_inputs(data, train.path), config)
     else:
         selection = dataclasses.replace(
@@ -74,7 +81,7 @@ def job_from(start: Layer | Model, config: Config) -> Job:
         source = source_for(start, Path(train.path), selection, remembered, config.data.shape)
         model = _model(start, source.inputs, config)
         data, task = source.labelled(model, loss_name)
-        model = dataclasses.replace(model, task=task)
+        model, counts = dataclasses.replace(model, task=task), dict(source.counts)
         if is_table(source.path):
             _check_table(source, data, model, config)
 
@@ -87,7 +94,7 @@ def job_from(start: Layer | Model, config: Config) -> Job:
         "shuffle": config.data.shuffle,
         "seed": config.seed,
     }
-    return Job(model, data, options)
+    return Job(model, data, options, counts=counts)
 
 
 def _training_part(config: Config, size: int) -> np.ndarray:

@@ -1,15 +1,13 @@
 """Columns of text as categories."""
 
 import unicodedata
-import warnings
 from typing import NamedTuple, Self
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from nnjax.data.classes import in_order, positions
-from nnjax.data.header import loosely
+from nnjax.data.classes import in_order, positions, warn_if_alike
 from nnjax.data.table import Table, is_missing, matches
 
 MOST_CATEGORIES, MOST_DECLARED = 64, 4096
@@ -56,15 +54,7 @@ class Words(NamedTuple):
     def categories(self, rows: np.ndarray, name: str) -> tuple[str, ...]:
         """The values in these rows."""
         found = in_order(self.values[i] for i in np.unique(self.codes[rows]) if i != ABSENT)
-        spellings: dict[str, str] = {}
-        for value in found:
-            if (first := spellings.setdefault(loosely(value), value)) != value:
-                warnings.warn(
-                    f"column {name!r} has both {first!r} and {value!r}, which count as two "
-                    "categories. If they are one, spell them alike.",
-                    stacklevel=2,
-                )
-                break
+        warn_if_alike(found, f"categories of {name!r}")
         return found
 
     def among(self, categories: tuple[str, ...]) -> np.ndarray:

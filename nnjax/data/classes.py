@@ -51,6 +51,8 @@ def class_indices(
             f"the model has {outputs} outputs, but the labels name only {len(classes)} classes.",
             stacklevel=2,
         )
+    if not known:
+        warn_if_alike(classes, "classes")
     return np.array(indices, np.int32)[inverse].reshape(labels.shape), classes
 
 
@@ -65,6 +67,17 @@ def positions(names: Iterable[str], known: Sequence[str]) -> list[int | None]:
     for i, meaning in enumerate(map(_meaning, known)):
         alike[meaning] = None if meaning in alike else i
     return [exact[name] if name in exact else alike.get(_meaning(name)) for name in names]
+
+
+def warn_if_alike(names: Sequence[str], kind: str) -> None:
+    spellings: dict[object, str] = {}
+    for name in names:
+        if (first := spellings.setdefault(_meaning(name), name)) != name:
+            warnings.warn(
+                f"{first!r} and {name!r} count as two {kind}. If they are one, spell them alike.",
+                stacklevel=2,
+            )
+            return
 
 
 def _meaning(name: str) -> object:

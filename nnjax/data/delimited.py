@@ -15,12 +15,11 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from nnjax.data.header import find_header
-from nnjax.data.table import Table, by_name
+from nnjax.data.table import PANDAS_INDEX, Table, by_name, matches
 from nnjax.data.text import read_text
 from nnjax.errors import NnjaxError
 
 _HEADER_WITHIN_LINES = 50
-_INDEX_NAMES = ("", "Unnamed: 0")
 
 
 def read_delimited(path: Path, known_names: Sequence[str]) -> Table:
@@ -124,12 +123,13 @@ def _named(
             f"the header has {len(names)} names, but the rows have {len(columns)} cells. "
             "Name every column."
         )
-    kept = []
+    kept: list[int] = []
     for position, (name, column) in enumerate(zip(names, columns, strict=True)):
-        if name in _INDEX_NAMES and (
-            not _filled(column).any() or (position == 0 and _is_index(column))
-        ):
-            continue
+        if not name or PANDAS_INDEX.fullmatch(name):
+            # Frames that were joined repeat their row numbers.
+            is_index = _is_index(column) or matches(column, r"\d+").all()
+            if not _filled(column).any() or (is_index and not kept):
+                continue
         if not name:
             raise NnjaxError(
                 f"column {position + 1} holds values but has no name. Name it, or remove it."

@@ -92,18 +92,23 @@ class Features:
         return {"missing": sum(self.missing.values()), "unseen": unseen}
 
     def remarks(self) -> list[str]:
-        missing = listing(f"{count:,} in {name!r}" for name, count in self.missing.items())
-        unseen = listing(
-            f"{count:,} in {name!r}, such as {first[:40]!r}"
-            for name, (count, first) in self.unseen.items()
-        )
-        remarks = {
-            "missing": f"missing values: {missing}. A number is replaced by its column's median "
-            "in training, and text counts as none of its column's categories.",
-            "unseen": f"values that training did not see: {unseen}. Each counts as none of its "
-            "column's categories.",
-        }
-        return [f"{count:,} {remarks[kind]}" for kind, count in self.counts.items() if count]
+        remarks, counts = [], self.counts
+        if self.missing:
+            each = listing(f"{count:,} in {name!r}" for name, count in self.missing.items())
+            remarks.append(
+                f"missing values: {each}; {counts['missing']:,} in all. A number is replaced by "
+                "its column's median in training, and text counts as none of its categories."
+            )
+        if self.unseen:
+            each = listing(
+                f"{count:,} in {name!r}, such as {first[:40]!r}"
+                for name, (count, first) in self.unseen.items()
+            )
+            remarks.append(
+                f"values that training did not see: {each}. Each counts as none of its column's "
+                "categories."
+            )
+        return remarks
 
 
 def text_columns(

@@ -1,6 +1,7 @@
 """Finding a table's header row and its delimiter."""
 
 import csv
+import itertools
 import re
 import unicodedata
 from collections.abc import Sequence
@@ -12,6 +13,8 @@ _DELIMITERS = ",;\t|"
 
 
 class Header(NamedTuple):
+    """`line` is the number of its last line."""
+
     line: int
     delimiter: str
     names: list[str]
@@ -32,8 +35,8 @@ def find_header(lines: Sequence[str], known_names: Sequence[str]) -> Header:
         return matches, len(header.names) > 1 and not header.looks_like_data, len(header.names)
 
     candidates = [
-        Header(number, delimiter, _split(line, delimiter))
-        for number, line in enumerate(lines, 1)
+        _starting_at(lines, start, delimiter)
+        for start, line in enumerate(lines)
         for delimiter in _DELIMITERS
         if line.strip(f'{_DELIMITERS} "')
     ]
@@ -61,6 +64,16 @@ def loosely(name: str) -> str:
 def spelt_loosely(name: str) -> str:
     """One tool's `bill_length` is another's `Bill Length` or `bill.length`."""
     return re.sub(r"(?<=\w)[\s_.-]+(?=\w)", " ", loosely(name))
+
+
+def _starting_at(lines: Sequence[str], start: int, delimiter: str) -> Header:
+    """A name that was wrapped in its cell goes on in the next line."""
+    if lines[start].count('"') % 2 and re.search(rf'(^|[{delimiter}])"[^"]*$', lines[start]):
+        rest = (f"{line} " for line in lines[start:])
+        for end, joined in enumerate(itertools.accumulate(rest), start + 1):
+            if joined.count('"') % 2 == 0:
+                return Header(end, delimiter, _split(joined, delimiter))
+    return Header(start + 1, delimiter, _split(lines[start], delimiter))
 
 
 def _split(line: str, delimiter: str) -> list[str]:

@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from nnjax.data.table import MISSING, Table, config_line, flags, is_missing, matches
+from nnjax.data.table import MISSING, Table, flags, is_missing, leave_out, matches
 from nnjax.errors import NnjaxError
 
 # Among words, "none" is an answer.
@@ -16,18 +16,20 @@ NO_NUMBER = (*MISSING, "none")
 _OTHER_MARK = {".": ",", ",": "."}
 _SPACES = " '\u2019\u00a0\u2009\u202f"
 _EXPONENT = r"([eE][+-]?\d+)?"
-# Also 12%, $5 and (1,200): as categories, such amounts would lose their order without a word.
-_AMOUNT = rf"[-+\x{{2212}}(\p{{Sc}}{_SPACES}]*[.,]?\d[\d.,{_SPACES}]*{_EXPONENT}[-%)\p{{Sc}} ]*"
+# What a spreadsheet shows where it has no number.
+_PLACEHOLDER = r"[-.\x{2013}\x{2014}]+|#[a-z/0]+[!?]|#+|[+-]?inf(inity)?"
 
 
 def holds_numbers(table: Table, name: str) -> bool:
-    """Whether at least half of its values are meant as numbers. The rest are then mistakes."""
+    """Whether most of it is meant as numbers, by cells or by values. The rest are then mistakes."""
     if _as_they_are(table, name) is not None:
         return True
     counted = pc.value_counts(table.text(name))
     cells, counts = _cleaned(counted.field("values")), counted.field("counts").to_numpy()
-    numbers, given = counts[matches(cells, _AMOUNT)].sum(), counts[flags(cells.is_valid())].sum()
-    return bool(numbers and 2 * numbers >= given)
+    amounts = matches(cells, _amount())
+    words = flags(cells.is_valid()) & ~amounts & ~matches(cells, _PLACEHOLDER)
+    outnumber = counts[amounts].sum() >= counts[words].sum() or amounts.sum() > words.sum()
+    return bool(amounts.any() and outnumber)
 
 
 def read_numbers(table: Table, names: Sequence[str]) -> list[np.ndarray]:
@@ -74,6 +76,12 @@ def _number(mark: str) -> str:
     """The pattern of a number with this decimal mark, whose thousands may be set apart."""
     whole = rf"\d+|[1-9]\d{{0,2}}([{_OTHER_MARK[mark]}{_SPACES}]\d{{3}})+"
     return rf"[+-]?(({whole})([{mark}]\d*)?|[{mark}]\d+){_EXPONENT}"
+
+
+def _amount() -> str:
+    """Also 12%, $5, (1,200) and 3.5 kg, which as categories would silently lose their order."""
+    number = rf"{_number('.')}|{_number(',')}|\d[\d,]*"
+    return rf"[-+(\p{{Sc}} ]*({number})[-%)\p{{Sc}}{_SPACES}]*|-?\d+[.,]\d+ ?[\pL°/]+"
 
 
 def _decimal_mark(table: Table, cells: Mapping[str, pa.Array]) -> str:
@@ -154,6 +162,6 @@ def _two_marks(table: Table, one: tuple[int, str], other: tuple[int, str]) -> Nn
 def _not_a_number(table: Table, name: str, row: int) -> NnjaxError:
     return NnjaxError(
         f"{table.cell(row, name)}, which is not a plain, finite number. Mend it, or empty it if it "
-        "is not known. For a new model, an input column of names and not amounts goes in "
-        f"{config_line('categories', [name])}."
+        f"is not known. If the column is an input of a new model, you may also {leave_out([name])}"
+        ", or list it in categories there."
     )

@@ -1,17 +1,14 @@
 """A Parquet file as a table."""
 
-import re
 from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from nnjax.data.table import Table, by_name
+from nnjax.data.table import PANDAS_INDEX, Table, by_name
 from nnjax.errors import NnjaxError
 from nnjax.limits import require_plausible_unpacking
-
-_PANDAS_INDEX = re.compile(r"__index_level_\d+__|Unnamed: 0|")
 
 
 def read_parquet(path: Path) -> Table:
@@ -44,7 +41,7 @@ def _columns(path: Path) -> dict[str, pa.Array]:
     return {
         name.strip(): _plain(read[name]) if name in flat else pa.nulls(len(read), type)
         for name, type in types.items()
-        if not _PANDAS_INDEX.fullmatch(name)
+        if name and not PANDAS_INDEX.fullmatch(name)
     }
 
 

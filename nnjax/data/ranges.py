@@ -5,12 +5,12 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from nnjax import nn
 from nnjax.data.table import Table, leave_out
 from nnjax.errors import NnjaxError, listing
+from nnjax.nn.dense import Product
 from nnjax.nn.layer import Layer, State
 from nnjax.nn.model import Model
-from nnjax.nn.normalization import BatchNorm, LayerNorm
-from nnjax.nn.standardize import Standardize
 from nnjax.nn.structure import single_layers, subtree, undistributed
 
 _FLOAT16_MOST = float(np.finfo(np.float16).max)
@@ -53,11 +53,12 @@ def require_float16_labels(names: Sequence[str], labels: np.ndarray) -> None:
 def require_float16_inputs(model: Model, rows: np.ndarray, cell: Callable[[int, int], str]) -> None:
     """`cell` says where the value at a row and a feature came from."""
     layer, state = _first_to_compute(model)
-    if isinstance(layer, BatchNorm | LayerNorm):  # they take their input in float32
+    # Others, such as a norm or a user's own, may bring their input down in float32.
+    if not isinstance(layer, nn.Standardize | Product | nn.RNN | nn.LSTM | nn.GRU):
         return
     mean, reach = np.zeros(()), np.array(_FLOAT16_MOST)
     advice = 'or train with standardize = true under [data], or with precision = "bfloat16"'
-    if isinstance(layer, Standardize):
+    if isinstance(layer, nn.Standardize):
         if not state["fitted"] or state["mean"].shape != rows.shape[1:]:
             return
         mean, reach = np.asarray(state["mean"], float), reach * np.asarray(state["scale"])
@@ -70,7 +71,7 @@ def require_float16_inputs(model: Model, rows: np.ndarray, cell: Callable[[int, 
 
 
 def _first_to_compute(model: Model) -> tuple[Layer | None, State]:
-    for path, layer in single_layers(model.network):
-        if (state := subtree(model.state, path)) or subtree(model.params, path):
-            return undistributed(layer), state
+    for path, outer in single_layers(model.network):
+        if not isinstance(layer := undistributed(outer), nn.Dropout | nn.Flatten | nn.Reshape):
+            return layer, subtree(model.state, path)
     return None, {}

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import re
 from collections.abc import Callable, Sequence
 from typing import Self
 
@@ -13,6 +14,7 @@ from nnjax.data.header import loosely, spelt_loosely
 from nnjax.errors import NnjaxError, listing, unknown
 
 MISSING = ("", "na", "n/a", "#n/a", "<na>", "nan", "null", "?")
+PANDAS_INDEX = re.compile(r"Unnamed: 0(\.\d+)?|__index_level_\d+__")
 
 
 @dataclasses.dataclass(frozen=True)

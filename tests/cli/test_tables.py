@@ -68,7 +68,8 @@ def train(cli, tmp_path, monkeypatch):
 
 
 def test_predict_and_eval_apply_what_the_training_part_gave(train, cli):
-    assert "missing values: 1 in 'mass'" in train().err
+    trained = train()
+    assert "missing values: 1 in 'mass'" in trained.err and trained.json["missing"] == 1
     model, median = nnjax.load("run"), np.median(MASS[1:24])
     filled = np.float64([median, *MASS[1:24]])
     assert_close(model.state["standardize"]["mean"] / filled.mean(), np.array([1, 0, 0, 0]))

@@ -101,7 +101,7 @@ def test_ids_and_dates_are_refused_with_the_line_that_drops_them_all(opened):
 
 def test_columns_may_be_declared_categories(opened):
     text = column("children", ["0", "10", "2", "3+"])
-    with pytest.raises(NnjaxError, match=r"line 5.*'3\+'.*categories = \[\"children\"\]"):
+    with pytest.raises(NnjaxError, match=r"line 5.*'3\+'.*list it in categories"):
         opened(text)
     task = opened(text, categories=("children",)).task
     assert task.categories == (("0", "2", "10", "3+"),)
@@ -110,8 +110,23 @@ def test_columns_may_be_declared_categories(opened):
         opened(column("id", range(5000)), categories=("id",))
 
 
+@pytest.mark.parametrize(
+    "cells",
+    [
+        ["-", "-", "-", "7"],
+        ["#DIV/0!", "#DIV/0!", "7.5"],
+        ["unknown"] * 5 + ["1.5", "2"],
+        ["1.5 kg", "2.5 kg"],
+        ["(5)", "(7)"],
+    ],
+)
+def test_amounts_do_not_pass_for_categories(opened, cells):
+    with pytest.raises(NnjaxError, match=r"line 2, column 'a' .* not a plain"):
+        opened(column("a", cells))
+
+
 def test_two_spellings_of_a_category_are_pointed_out(opened):
-    with pytest.warns(UserWarning, match="both 'Long' and 'long'"):
+    with pytest.warns(UserWarning, match="'Long' and 'long' count as two categories of 'coat'"):
         opened(PETS + "1,Long,cat\n")
 
 
@@ -152,7 +167,7 @@ def test_parquet_gives_what_the_same_csv_does(opened):
     2,,false,2,,2,1
     ,long,,0.25,2,,0
     4,short,true,8,3,4,1"""
-    with pytest.warns(UserWarning, match="5 missing values"):
+    with pytest.warns(UserWarning, match="; 5 in all"):
         found, wanted = opened(table), opened(text)
     assert found.task == wanted.task
     np.testing.assert_array_equal(found.inputs[0], wanted.inputs[0])
