@@ -82,7 +82,7 @@ MOMENTS = ("in a save", "among the steps", "at any time")
 # Each run is a new process, which finds its imports done.
 _PROCESSES = multiprocessing.get_context("forkserver")
 _PROCESSES.set_forkserver_preload(
-    ["tests.kills", "nnjax.config.run_folder", "nnjax.compress.quantize", "orbax.checkpoint"]
+    ["tests.support", "nnjax.cli", "nnjax.config.run_folder", "orbax.checkpoint"]
 )
 
 
