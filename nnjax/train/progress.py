@@ -5,9 +5,6 @@ import dataclasses
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
-from rich import progress
-from rich.console import Console
-
 
 @dataclasses.dataclass(frozen=True)
 class Progress:
@@ -32,6 +29,8 @@ class Progress:
 
 def is_watched() -> bool:
     """Whether stderr is a terminal or a notebook."""
+    from rich.console import Console  # a run without progress needs only JAX and Optax
+
     stderr = Console(stderr=True)
     return stderr.is_terminal or stderr.is_jupyter
 
@@ -45,6 +44,9 @@ def tell(line: str) -> None:
 @contextlib.contextmanager
 def progress_display() -> Iterator[Callable[[Progress], None]]:
     """A bar on stderr or, where that is a file, a line for each epoch."""
+    from rich import progress
+    from rich.console import Console
+
     if not is_watched():
         yield _EpochLines()
         return
