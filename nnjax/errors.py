@@ -4,7 +4,9 @@ import contextlib
 import difflib
 import math
 import numbers
+import os
 from collections.abc import Collection, Iterable, Iterator
+from pathlib import Path
 
 
 class NnjaxError(ValueError):
@@ -67,15 +69,31 @@ def require_number(name: str, found: object, below: float = math.inf) -> None:
     if (
         isinstance(found, bool)
         or not isinstance(found, numbers.Real)
-        or not 0 <= float(found) < below
+        or not 0 <= _as_float(found) < below
     ):
         limit = "" if below == math.inf else f" and below {below:g}"
         raise NnjaxError(f"{name} must be a number, 0 or more{limit}; got {found!r}.")
 
 
 def require_share(name: str, found: object) -> None:
-    if isinstance(found, bool) or not isinstance(found, numbers.Real) or not 0 <= float(found) <= 1:
+    if (
+        isinstance(found, bool)
+        or not isinstance(found, numbers.Real)
+        or not 0 <= _as_float(found) <= 1
+    ):
         raise NnjaxError(f"{name} must be a number from 0 to 1; got {found!r}.")
+
+
+def _as_float(number: numbers.Real) -> float:
+    try:
+        return float(number)
+    except OverflowError:
+        return math.nan
+
+
+def require_file(path: Path, advice: str) -> None:
+    if not os.path.isfile(path):  # noqa: PTH113 (pathlib raises for a name that is too long)
+        raise NnjaxError(f"no such file. {advice}")
 
 
 def require_version(found: object, newest: int) -> None:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from nnjax.atomic import write_atomically
-from nnjax.errors import NnjaxError, listing, located, require_choice
+from nnjax.errors import NnjaxError, listing, located, require_choice, require_file
 from nnjax.interop.nntrainer.model import read_ini, to_bin
 from nnjax.interop.tflite.exporter import USUAL_TARGETS
 from nnjax.nn.model import Model
@@ -49,8 +49,7 @@ def load(path: str | os.PathLike[str], *, weights: str | os.PathLike[str] | None
             return _on_demand("gguf", "with_gguf_weights")(model, Path(weights))
     file = Path(path) / MODEL_FILE if Path(path).is_dir() else Path(path)
     with located(file):
-        if not file.is_file():
-            raise NnjaxError("no such file. Give a model file, or the folder of a finished run.")
+        require_file(file, "Give a model file, or the folder of a finished run.")
         if file.suffix.lower() == ".bin":
             raise NnjaxError("a .bin holds only weights. Give its .ini, with this as the weights.")
         require_choice("kind of model file", file.suffix.lower(), _READERS)

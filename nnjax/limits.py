@@ -9,8 +9,9 @@ from nnjax.errors import NnjaxError
 
 MOST_CONFIG_BYTES = 2**20
 MOST_NESTING = 100
-MOST_LAYERS = 10_000
+MOST_PARTS = 10_000
 MOST_VALUES = 2**31 - 1
+MOST_POSITIONS = 2**24  # NumPy computes these as soon as a model is traced
 MOST_AXES = 16
 
 _FREE_UNPACKED_BYTES, _MOST_COMPRESSION = 2**30, 200
@@ -42,19 +43,20 @@ def require_shallow(value: Any) -> None:
         ]
 
 
-def require_layer_count(count: int, parts: str = "layers") -> None:
-    if count > MOST_LAYERS:
-        raise NnjaxError(f"it has more than the limit of {MOST_LAYERS:,} {parts}. Use fewer.")
+def require_count(count: int, parts: str) -> None:
+    """For whatever is traced one by one."""
+    if count > MOST_PARTS:
+        raise NnjaxError(f"it has more than the limit of {MOST_PARTS:,} {parts}. Use fewer.")
 
 
-def require_modest(what: str, shape: Sequence[int]) -> None:
+def require_modest(what: str, shape: Sequence[int], most: int = MOST_VALUES) -> None:
     if len(shape) > MOST_AXES:
         raise NnjaxError(
             f"{what} has {len(shape)} axes, and the limit is {MOST_AXES}. Join some of them."
         )
-    if math.prod(max(int(size), 1) for size in shape) > MOST_VALUES:
+    if math.prod(max(int(size), 1) for size in shape) > most:
         raise NnjaxError(
-            f"{what} has shape {':'.join(map(str, shape))}, which is more than {MOST_VALUES:,} "
+            f"{what} has shape {':'.join(map(str, shape))}, which is more than {most:,} "
             "values. Check the sizes."
         )
 

@@ -3,7 +3,7 @@
 import io
 import sys
 import warnings
-from typing import Annotated
+from typing import Annotated, NoReturn
 
 import typer
 
@@ -11,6 +11,8 @@ import nnjax
 from nnjax.cli import eval, export, inspect, plan, predict, train
 from nnjax.errors import NnjaxError
 from nnjax.kernels.cpu import library
+
+_SHOWN = 1500
 
 app = typer.Typer(
     add_completion=False,
@@ -59,5 +61,16 @@ def main(arguments: list[str] | None = None) -> None:
         try:
             app(arguments, prog_name="nnjax")
         except (NnjaxError, OSError) as error:
-            print(f"error: {error}", file=sys.stderr)
-            sys.exit(2)
+            _fail(str(error))
+        except (MemoryError, RuntimeError) as error:
+            if isinstance(error, RuntimeError) and "RESOURCE_EXHAUSTED" not in str(error):
+                raise
+            _fail(f"out of memory ({error}). Use a smaller model or batch; see `nnjax plan`.")
+
+
+def _fail(message: str) -> NoReturn:
+    """A message may quote a value of any length. Its ends hold the place and the advice."""
+    if len(message) > 2 * _SHOWN:
+        message = f"{message[:_SHOWN]} ... {message[-_SHOWN:]}"
+    print(f"error: {message}", file=sys.stderr)
+    sys.exit(2)

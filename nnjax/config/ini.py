@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from nnjax.errors import NnjaxError, located
+from nnjax.errors import NnjaxError, located, require_file
 from nnjax.interop.nntrainer.data_sections import data_paths
 from nnjax.interop.nntrainer.section import Section, warning_of_notes
 from nnjax.interop.nntrainer.syntax import DATA_SECTIONS, Sections, as_name, read_sections
@@ -60,8 +60,7 @@ def with_ini_defaults(settings: dict[str, Any], folder: Path) -> dict[str, Any]:
     if is_ini(model.get("load")) and "ini" not in model:
         path = folder / os.path.expanduser(model["load"])  # noqa: PTH111 (as in paths.py)
         with located(path):
-            if not path.is_file():
-                raise NnjaxError("no such file. Its path starts from the config's folder.")
+            require_file(path, "Its path starts from the config's folder.")
             model = {**model, "load": None, "ini": _embedded(read_sections(path))}
     if not (isinstance(ini := model.get("ini"), dict) and isinstance(ini.get("model", {}), dict)):
         return settings

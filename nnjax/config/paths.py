@@ -8,13 +8,18 @@ from typing import Any
 from nnjax.config.python import names_function
 from nnjax.config.schema import Config, validated
 from nnjax.data.readers import holds_one_array
+from nnjax.errors import NnjaxError
+
+_LONGEST_NAME = 255  # in bytes, on the usual file systems
 
 
 def with_absolute_paths(config: Config, folder: Path) -> Config:
     def absolute(path: str) -> str:
         # A link keeps its own name, whose suffix says what it holds.
         named = folder / os.path.expanduser(path)  # noqa: PTH111 (pathlib raises for ~unknown)
-        return str(named.parent.resolve() / named.name)
+        if "\0" in path or max(map(len, map(os.fsencode, named.parts))) > _LONGEST_NAME:
+            raise NnjaxError(f"no file can be named {path!r}. Check that path.")
+        return str(Path(os.path.realpath(named.parent), named.name))
 
     settings = _with_paths(config, absolute)
     if config.model.ini is not None:  # there, None leaves a setting to the .ini

@@ -11,7 +11,7 @@ from nnjax.config.paths import with_absolute_paths
 from nnjax.config.schema import Config, validated
 from nnjax.config.syntax import InvalidSyntaxError, parse_toml, parse_yaml
 from nnjax.data.text import read_text
-from nnjax.errors import NnjaxError, located, require_choice
+from nnjax.errors import NnjaxError, located, require_choice, require_file
 from nnjax.limits import require_config_size, require_shallow
 
 CONFIG_FILE = "config.toml"  # in a run folder
@@ -21,8 +21,7 @@ SUFFIXES = (".toml", ".yaml", ".yml", ".ini")
 def read_config(path: Path, overrides: Sequence[str] = (), weights: Path | None = None) -> Config:
     """The checked config, with every path in it made absolute."""
     with located(path):
-        if not path.is_file():
-            raise NnjaxError("no such file. Give the path of a .toml, .yaml or .ini config.")
+        require_file(path, "Give the path of a .toml, .yaml or .ini config.")
         require_choice("kind of config", path.suffix.lower(), SUFFIXES)
         if is_ini(path):
             settings = ini_settings(path, [one for one in overrides if not is_own_key(one)])

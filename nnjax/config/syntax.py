@@ -1,5 +1,6 @@
 """TOML and YAML text as plain values, within the limits."""
 
+import datetime
 import re
 import tomllib
 from typing import Any
@@ -26,8 +27,7 @@ def parse_toml(text: str) -> dict[str, Any]:
         raise too_deep() from None
     except ValueError as error:
         raise InvalidSyntaxError(str(error)) from None
-    require_shallow(settings)
-    return settings
+    return _checked(settings)
 
 
 def parse_yaml(text: str) -> Any:
@@ -37,8 +37,24 @@ def parse_yaml(text: str) -> Any:
         raise
     except (yaml.YAMLError, OverflowError, ValueError) as error:
         raise InvalidSyntaxError(" ".join(str(error).split())) from None
+    return _checked(settings)
+
+
+def _checked(settings: Any) -> Any:
     require_shallow(settings)
+    _require_plain(settings, "")
     return settings
+
+
+def _require_plain(value: Any, place: str) -> None:
+    """Both parsers give values that no key takes, and that later checks would stumble over."""
+    if isinstance(value, dict | list):
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            _require_plain(item, f"{place}.{key}" if place else str(key))
+    elif isinstance(value, int) and value.bit_length() > 64:
+        raise NnjaxError(f"{place} has more than 64 bits. Give a smaller number.")
+    elif isinstance(value, datetime.date | datetime.time):
+        raise InvalidSyntaxError(f"{place} is {value}, a date or time, where text needs quotes")
 
 
 class _Loader(yaml.SafeLoader):

@@ -16,7 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 from gguf import GGMLQuantizationType as Type
 
-from nnjax.errors import NnjaxError, listing, located
+from nnjax.errors import NnjaxError, listing, located, require_file
 from nnjax.formats.encoded import FLOAT_TYPES, Weight, format_of, is_encoded, is_finite, is_float
 from nnjax.formats.ggml import Ggml
 from nnjax.formats.registry import from_arrays
@@ -116,8 +116,7 @@ class _Reader(gguf.GGUFReader):
 
     @classmethod
     def open(cls, path: Path) -> gguf.GGUFReader:
-        if not path.is_file():
-            raise NnjaxError("no such file. Check the path.")
+        require_file(path, "Check the path.")
         try:
             with np.errstate(over="ignore"):
                 file = cls(path)

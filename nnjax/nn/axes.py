@@ -8,6 +8,7 @@ import jax.numpy as jnp
 
 from nnjax.errors import NnjaxError, any_batch, listing, require_integer
 from nnjax.formats.encoded import is_float
+from nnjax.limits import require_count
 from nnjax.nn.arguments import axes_of, checked_axes, checked_sizes, require_traceable, settle
 from nnjax.nn.layer import Context, Layer, Params, State
 from nnjax.ops.masks import Masks, zero_padding
@@ -72,6 +73,7 @@ class Split(_AlongAxis):
     def __post_init__(self) -> None:
         super().__post_init__()
         settle(self, parts=checked_sizes("parts", self.parts))
+        require_count(len(self.parts) if isinstance(self.parts, tuple) else self.parts, "parts")
 
     def apply(
         self, params: Params, state: State, x: jax.Array, *, ctx: Context
@@ -102,7 +104,7 @@ class Slice(_AlongAxis):
     def __post_init__(self) -> None:
         super().__post_init__()
         require_integer("start", self.start, least=-_MOST)
-        require_integer("stop", self.stop or 0, least=-_MOST)
+        require_integer("stop", 0 if self.stop is None else self.stop, least=-_MOST)
 
     def apply(
         self, params: Params, state: State, x: jax.Array, *, ctx: Context

@@ -9,6 +9,7 @@ import numpy as np
 
 from nnjax.errors import NnjaxError, any_batch, listing, require_integer
 from nnjax.formats.encoded import is_encoded, widened
+from nnjax.limits import MOST_POSITIONS, require_modest
 from nnjax.nn.arguments import in_compute_type
 from nnjax.nn.initializers import Initializer, initialize, require_initializer
 from nnjax.nn.layer import Context, Layer, Params, State, WeightRole, key_for
@@ -70,6 +71,7 @@ class PositionalEncoding(Layer):
                 f"the input has shape {any_batch(x.shape)}, but positions need "
                 "(batch, time, features). Put an embedding first, or reshape the input."
             )
+        require_modest("the table of positions", x.shape[-2:], MOST_POSITIONS)
         x = in_compute_type(x, ctx)
         positions = jax.lax.broadcast_to_rank(sinusoids(*x.shape[-2:]), x.ndim)
         return (widened(x) + positions).astype(x.dtype), state

@@ -29,7 +29,9 @@ from nnjax.nn.settings import UnknownLayerError, from_settings, require_modest_n
 from nnjax.nn.stored_task import task_from
 from nnjax.patterns import map_named, named_leaves
 
-VERSION = 1
+VERSION = 2
+# The task's fields that version 2 added. A file without them says 1, so older releases read it.
+_SINCE_VERSION_2 = ("categories", "fills")
 
 
 def to_safetensors(model: Model) -> bytes:
@@ -48,13 +50,15 @@ def describe(model: Model) -> dict[str, Any]:
     }
     network = to_settings(model.network)
     require_modest_network(network)  # what is written can be read
+    fields = dataclasses.asdict(model.task).items()
+    task = {name: value for name, value in fields if value or name not in _SINCE_VERSION_2}
     return {
-        "version": VERSION,
+        "version": 2 if task.keys() & _SINCE_VERSION_2 else 1,
         "network": network,
         "inputs": _describe_inputs(model.example.structure.unflatten(model.example.arrays)),
         "precision": model.precision,
         "encoded": encoded,
-        "task": dataclasses.asdict(model.task),
+        "task": task,
     }
 
 

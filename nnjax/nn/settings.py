@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from nnjax.errors import NnjaxError, listing, located, unknown
-from nnjax.limits import require_layer_count, require_shallow
+from nnjax.limits import require_count, require_shallow
 from nnjax.nn.graph import Graph, Node
 from nnjax.nn.layer import BUILT_IN, Layer
 from nnjax.nn.sequential import Sequential
@@ -30,7 +30,7 @@ def from_settings(settings: Any, *, saved: bool = False) -> Layer:
 
 def require_modest_network(settings: Any) -> None:
     require_shallow(settings)
-    require_layer_count(_count_layers(settings))
+    require_count(_count_layers(settings), "layers")
 
 
 def _count_layers(value: Any) -> int:
@@ -102,6 +102,8 @@ def _from_plain(value: Any, place: str, types: Types) -> Any:
     if isinstance(value, Mapping):
         with located(place):
             return _layer(value, types)
+    if isinstance(value, int) and value.bit_length() > 64:
+        raise NnjaxError(f"{place} has more than 64 bits. Give a smaller number.")
     return value
 
 

@@ -19,7 +19,7 @@ def attention_weights(
     """From (batch, steps, heads, units) twice to float32 (batch, heads, queries, keys)."""
     scores = _product("bqhd,bkhd->bhqk", query, key) * scale
     scores = scores if bias is None else scores + bias.astype(scores.dtype)
-    seen = np.tri(query.shape[1], key.shape[1]) > 0 if causal else np.ones((1, 1), bool)
+    seen = jnp.tri(query.shape[1], key.shape[1], dtype=bool) if causal else np.ones((1, 1), bool)
     visible = seen[None, None] if key_mask is None else seen[None, None] & key_mask[:, None, None]
     # A finite floor keeps a query that sees no key from giving NaN.
     weights = jax.nn.softmax(jnp.where(visible, scores, jnp.finfo(scores.dtype).min))

@@ -1,6 +1,7 @@
 """Windows that slide over the axes between batch and channels, for convolution and pooling."""
 
 import itertools
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -10,6 +11,7 @@ import numpy as np
 from jax import lax
 
 from nnjax.errors import NnjaxError, any_batch
+from nnjax.limits import require_count
 
 Sizes = int | Sequence[int]
 Padding = str | int | Sequence[int | Sequence[int]]
@@ -96,6 +98,7 @@ def require_rank(shape: Sequence[int], window: Window) -> None:
 
 def shifted(x: jax.Array, window: Window, fill: Any = 0) -> list[jax.Array]:
     """For each cell of the window, in row-major order, what it sees at every position."""
+    require_count(math.prod(window.size), "cells in its window")
     positions = window.positions(x.shape[1:-1])
     edges = [(0, 0, 0), *((*pad, 0) for pad in window.padding), (0, 0, 0)]
     x = lax.pad(x, jnp.asarray(fill, x.dtype), edges)

@@ -1,7 +1,7 @@
 """The `precision` setting: the types that a run computes in and stores."""
 
 import dataclasses
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, Self
 
 import jax
@@ -50,7 +50,7 @@ class Precision:
                 )
             require_choice("float type", compute, FLOAT_TYPES)
             loss_scale = setting.get("loss_scale")
-            if isinstance(loss_scale, str) and loss_scale != "dynamic":
+            if isinstance(loss_scale, Sequence | Mapping) and loss_scale != "dynamic":
                 raise NnjaxError(f'loss_scale is {loss_scale!r}. Give a number, or "dynamic".')
             overflow = setting.get("overflow", "skip")
             require_choice("overflow", overflow, ["skip", "retry"])

@@ -29,6 +29,12 @@ class NntrainerIni(Layer):
 
     _only_moves_values: ClassVar[bool] = True
 
+    def __post_init__(self) -> None:
+        if not (
+            _are_pairs(self.sections, tuple) and all(_are_pairs(k, str) for _, k in self.sections)
+        ):
+            raise NnjaxError("sections must pair names with keys, and keys with text.")
+
     def apply(self, params: Params, state: State, x: jax.Array, *, ctx: Context) -> Output:
         return x, state
 
@@ -202,6 +208,12 @@ class NntrainerCentroids(Layer):
     def apply(self, params: Params, state: State, x: jax.Array, *, ctx: Context) -> Output:
         differences = widened(x)[:, None] - widened(state["means"])[None]
         return -_norm(differences, (-1,))[..., 0], state
+
+
+def _are_pairs(items: object, kind: type) -> bool:
+    return isinstance(items, tuple) and all(
+        isinstance(pair, tuple) and tuple(map(type, pair)) == (str, kind) for pair in items
+    )
 
 
 def _within_example(x: jax.Array) -> tuple[int, ...]:

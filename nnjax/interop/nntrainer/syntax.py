@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from nnjax.data.text import read_text
-from nnjax.errors import NnjaxError, listing, located, unknown
+from nnjax.errors import NnjaxError, listing, located, require_file, unknown
 from nnjax.limits import MOST_NESTING, require_config_size, too_deep
 
 Sections = Mapping[str, Mapping[str, str]]
@@ -115,8 +115,7 @@ def _backbone(
 ) -> Sections:
     path = files.folder / keys["backbone"]
     with located(f"backbone {keys['backbone']}"):
-        if not path.is_file():
-            raise NnjaxError("no such file. Its path starts from the folder of the top .ini.")
+        require_file(path, "Its path starts from the folder of the top .ini.")
         if path.suffix.lower() != ".ini":
             raise NnjaxError(
                 "only an .ini can be a backbone. Run that model first, and train on its outputs."

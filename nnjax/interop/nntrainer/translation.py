@@ -24,7 +24,7 @@ from nnjax.interop.nntrainer.topology import Link, consumers, execution_order, r
 from nnjax.interop.nntrainer.types import translate, type_of
 from nnjax.interop.nntrainer.types.elementwise import ACTIVATIONS, FLOAT_TYPES
 from nnjax.interop.nntrainer.types.shaping import flattened
-from nnjax.limits import require_layer_count, require_modest
+from nnjax.limits import require_count, require_modest
 
 NETWORK_KEYS = ("batch_size", "loss", "input_layers", "label_layers", "model_tensor_type")
 
@@ -42,7 +42,7 @@ class _Translation:
         self.layers = {name: keys for name, keys in sections.items() if name not in RESERVED}
         if not self.layers:
             raise NnjaxError("there are no layers. Add a section with a `type` for each.")
-        require_layer_count(len(self.layers))
+        require_count(len(self.layers), "layers")
         self.kinds = {}
         for name, values in self.layers.items():
             with located(f"[{name}]"):

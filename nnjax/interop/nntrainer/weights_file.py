@@ -9,7 +9,7 @@ from typing import BinaryIO, NamedTuple, Self
 
 import numpy as np
 
-from nnjax.errors import NnjaxError
+from nnjax.errors import NnjaxError, require_file
 from nnjax.interop.nntrainer.slots import Slot
 
 _TAG = b"adam"
@@ -39,8 +39,7 @@ class WeightsFile:
 
     @classmethod
     def read(cls, path: Path, slots: Sequence[Slot]) -> Self:
-        if not path.is_file():
-            raise NnjaxError("no such file. Give the .bin that was saved with this .ini.")
+        require_file(path, "Give the .bin that was saved with this .ini.")
         size = path.stat().st_size
         with path.open("rb") as file:
             form = next((form for form in _forms(slots) if form.fits(file, size)), None)

@@ -24,7 +24,9 @@ from nnjax.kernels.cpu import products as cpu
 from nnjax.ops.integer.grids import Quant, clamp_of, grid_of, require_gain, run
 from nnjax.ops.integer.product import operands, product
 from nnjax.ops.rowwise import rowwise
-from nnjax.ops.windows import Window, require_rank, shifted
+from nnjax.ops.windows import Window, patches, require_rank, shifted
+
+_MOST_GATHERED = 2**22  # the gather's indices are a constant, made as the model is traced
 
 
 def convolution(
@@ -187,16 +189,16 @@ def _padded(x: jax.Array, window: Window, fill: Any) -> tuple[jax.Array, Window]
 def _patches(x: jax.Array, window: Window) -> jax.Array:
     """As `windows.patches`, but in one gather, which compiles far faster than a slice a cell."""
     lengths, rank = x.shape[1:-1], len(window.size)
-    if math.prod(window.size) == 1:
-        return shifted(x, window)[0]
-    positions = window.positions(lengths)
+    positions, cells = window.positions(lengths), math.prod(window.size)
+    if cells == 1 or cells * math.prod(positions) > _MOST_GATHERED:
+        return patches(x, window)
     index = np.indices((*positions, *window.size), sparse=True)
     axes = zip(index[:rank], window.stride, index[rank:], window.dilation, strict=True)
     pixels = np.ravel_multi_index([p * stride + k * gap for p, stride, k, gap in axes], lengths)
 
     def gathered(x: jax.Array) -> jax.Array:
-        cells = jnp.take(lax.collapse(x, 1, rank + 1), pixels.astype(np.int32), 1, mode="clip")
-        return lax.collapse(cells, rank + 1)
+        seen = jnp.take(lax.collapse(x, 1, rank + 1), pixels.astype(np.int32), 1, mode="clip")
+        return lax.collapse(seen, rank + 1)
 
     # Only a branch keeps XLA's CPU backend from computing `x` anew for each cell that reads it.
     return lax.cond(lax.optimization_barrier(True), gathered, lambda x: 0 * gathered(x), x)

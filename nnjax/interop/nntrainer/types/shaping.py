@@ -6,8 +6,7 @@ from nnjax import nn
 from nnjax.errors import NnjaxError, listing
 from nnjax.interop.nntrainer.builder import STORED, VECTOR, Builder, C, Value, W
 from nnjax.interop.nntrainer.section import Section, Shape, shown
-
-_MOST_PARTS = 2**16
+from nnjax.limits import MOST_PARTS
 
 
 def reshaped(graph: Builder, x: Value, shape: Shape, part: str = "") -> Value:
@@ -90,10 +89,10 @@ def concat(graph: Builder, section: Section, *inputs: Value) -> Value:
 def split(graph: Builder, section: Section, x: Value) -> list[Value]:
     axis = section.axis()
     parts = section.integer("split_number", x.size(axis))
-    if x.size(axis) % parts or parts > _MOST_PARTS:
+    if x.size(axis) % parts or parts > MOST_PARTS:
         raise NnjaxError(
             f"cannot split axis {axis} of {shown(x.shape)} into {parts} equal parts. "
-            f"Set split_number to a divisor of {x.size(axis)}, up to {_MOST_PARTS}."
+            f"Set split_number to a divisor of {x.size(axis)}, up to {MOST_PARTS}."
         )
     if parts == 1:
         return [x]

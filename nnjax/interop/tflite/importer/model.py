@@ -17,7 +17,7 @@ from nnjax.interop.tflite.importer.notes import Notes
 from nnjax.interop.tflite.importer.values import Constant, Grid, Value, example_of
 from nnjax.interop.tflite.program import ABSENT, Operator, Program, Tensor
 from nnjax.interop.tflite.reading import damaged, read_program
-from nnjax.limits import require_layer_count
+from nnjax.limits import require_count
 from nnjax.nn.model import Example, Model
 from nnjax.ops.integer.grids import CLAMPS
 
@@ -69,7 +69,7 @@ def read_tflite(path: Path) -> Model:
 
 
 def to_model(program: Program) -> Model:
-    require_layer_count(len(program.operators), "operators")
+    require_count(len(program.operators), "operators")
     _require_known(program)
     if not program.inputs or not program.outputs:
         raise damaged("it has no inputs, or no outputs")

@@ -16,8 +16,9 @@ from nnjax.interop.tflite.program import Program
 from nnjax.interop.tflite.reading import damaged
 from nnjax.nn.layer import State
 from nnjax.nn.model import Task
-from nnjax.nn.model_file import VERSION
 from nnjax.nn.stored_task import FIELDS, task_from
+
+_VERSION = 1  # which a file need not spend bytes on saying
 
 
 class Notes(NamedTuple):
@@ -28,7 +29,7 @@ class Notes(NamedTuple):
     def of(cls, program: Program) -> Self:
         try:
             content = json.loads(program.metadata.get(KEY, b"{}"))
-            require_version(content.get("version", 1), VERSION)
+            require_version(content.get("version", 1), _VERSION)
             listed = enumerate(content.get("standardize", ()))
             return cls(_task(content.get("task", {})), {i: _state(own) for i, own in listed if own})
         except NewerVersionError:
