@@ -1,0 +1,28 @@
+"""Using a model that a damaged file gave."""
+
+import math
+
+import jax
+
+from nnjax.nn.summary import summarize
+from tests.interop.nntrainer import once
+
+SMALL = 2**16
+
+
+def is_small(model):
+    """A model within the limits may still need more than the cap, and only because it asks."""
+    summary = summarize(model)
+    shapes = [*summary["inputs"], *(shape for row in summary["layers"] for shape in row["outputs"])]
+    return max(summary["parameters"], *(math.prod(shape[1:]) for shape in shapes)) < SMALL
+
+
+def use(model, rng):
+    """Inspect and trace it. Now and then run it, which takes a compilation."""
+
+    def predict(model):
+        return model(*model.example.zeros())
+
+    jax.eval_shape(predict, model)
+    if is_small(model) and rng.random() < 0.1:
+        once(predict, model)
