@@ -8,6 +8,7 @@ import argparse
 import importlib
 import json
 import math
+import os
 import sys
 import time
 
@@ -17,6 +18,8 @@ READERS = ("config", "ini", "model", "data")
 
 
 def main():
+    # Arrow's own allocator claims a gibibyte at once, which the cap would count.
+    os.environ["ARROW_DEFAULT_MEMORY_POOL"] = "system"
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("readers", nargs="+", choices=READERS)
     parser.add_argument("--seconds", type=float, default=math.inf, help="for each reader")
