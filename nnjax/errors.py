@@ -47,7 +47,7 @@ def any_batch(shape: tuple[int, ...]) -> str:
 def unknown(kind: str, found: object, known: Iterable[str]) -> NnjaxError:
     """The error for a name that is not one of `known`, with the nearest one that is."""
     by_lower_case = {name.lower(): name for name in known}
-    nearest = difflib.get_close_matches(str(found).lower(), by_lower_case, n=1)
+    nearest = difflib.get_close_matches(str(found)[:200].lower(), by_lower_case, n=1)
     hint = f" Did you mean {by_lower_case[nearest[0]]!r}?" if nearest else ""
     choices = listing(by_lower_case.values())
     return NnjaxError(f"unknown {kind} {found!r}.{hint} Choose from: {choices}.")

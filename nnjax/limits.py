@@ -10,6 +10,7 @@ from nnjax.errors import NnjaxError
 MOST_CONFIG_BYTES = 2**20
 MOST_NESTING = 100
 MOST_PARTS = 10_000
+MOST_ENTRIES = 100_000  # more than layers, since a device file unrolls loops
 MOST_VALUES = 2**31 - 1
 MOST_POSITIONS = 2**24  # NumPy computes these as soon as a model is traced
 MOST_AXES = 16
@@ -43,10 +44,10 @@ def require_shallow(value: Any) -> None:
         ]
 
 
-def require_count(count: int, parts: str) -> None:
+def require_count(count: int, parts: str, most: int = MOST_PARTS) -> None:
     """For whatever is traced one by one."""
-    if count > MOST_PARTS:
-        raise NnjaxError(f"it has more than the limit of {MOST_PARTS:,} {parts}. Use fewer.")
+    if count > most:
+        raise NnjaxError(f"it has more than the limit of {most:,} {parts}. Use fewer.")
 
 
 def require_modest(what: str, shape: Sequence[int], most: int = MOST_VALUES) -> None:
@@ -61,12 +62,13 @@ def require_modest(what: str, shape: Sequence[int], most: int = MOST_VALUES) -> 
         )
 
 
-def require_plausible_unpacking(path: Path, unpacked: int) -> None:
+def require_plausible_unpacking(
+    path: Path, unpacked: int, advice: str = "If that is real data, save it as .npy or .csv."
+) -> None:
     """Call it with the bytes that a compressed file's header promises, before unpacking any."""
     stored = path.stat().st_size
     if unpacked > max(_FREE_UNPACKED_BYTES, _MOST_COMPRESSION * stored):
         raise NnjaxError(
             f"its {stored:,} bytes would unpack to {unpacked:,}. Beyond 1 GiB, the limit is "
-            f"{_MOST_COMPRESSION} times a file's size. If that is real data, save it uncompressed, "
-            "as .npy or .csv."
+            f"{_MOST_COMPRESSION} times a file's size. {advice}"
         )

@@ -3,14 +3,16 @@
 import dataclasses
 import json
 import re
+import struct
 
 import numpy as np
 import pytest
+import tflite
 
 import nnjax
 from nnjax import NnjaxError, limits, nn
 from nnjax.config.reading import read_config
-from nnjax.interop.tflite.reading import read_program
+from nnjax.interop.tflite.program import Operator, Program, Tensor
 from nnjax.interop.tflite.writing import write_program
 from tests.fuzz.containers import with_description
 from tests.support import ROOT, assert_identical, normal
@@ -132,10 +134,20 @@ def test_json_nested_past_pythons_stack_is_damage(name, tmp_path):
 
 
 def test_a_device_file_has_a_limit_on_operators(tmp_path):
-    program = read_program((MODELS / "codes.tflite").read_bytes())
-    many = dataclasses.replace(program, operators=program.operators[-1:] * 10_001)
-    (tmp_path / "m.tflite").write_bytes(write_program(many))
-    with pytest.raises(NnjaxError, match="10,000 operators"):
+    content = bytearray((MODELS / "codes.tflite").read_bytes())
+    table = tflite.Model.GetRootAs(content).Subgraphs(0)._tab
+    struct.pack_into("<I", content, table.Vector(table.Offset(10)) - 4, 100_001)  # their count
+    (tmp_path / "m.tflite").write_bytes(content + bytes(500_000))
+    with pytest.raises(NnjaxError, match="100,000 operators"):
+        nnjax.load(tmp_path / "m.tflite")
+
+
+def test_one_weight_cannot_be_copied_without_bound(tmp_path):
+    weight = Tensor("w", (512, 512), data=np.zeros((512, 512), np.float32))
+    tensors = (weight, *(Tensor(str(i), (1, 512)) for i in range(1100)))
+    chain = tuple(Operator("FULLY_CONNECTED", (i, 0), (i + 1,)) for i in range(1, 1100))
+    (tmp_path / "m.tflite").write_bytes(write_program(Program(tensors, chain, (1,), (1100,))))
+    with pytest.raises(NnjaxError, match="would unpack to 1,152,385,024"):
         nnjax.load(tmp_path / "m.tflite")
 
 

@@ -131,6 +131,8 @@ class _Reader(gguf.GGUFReader):
             raise NnjaxError(
                 f"damaged, cut short or not a .gguf file ({str(error)[:200]}). {_AGAIN}"
             ) from None
+        if sum(int(tensor.n_bytes) for tensor in file.tensors) > len(file.data):
+            raise NnjaxError(f"damaged: its tensors overlap. {_AGAIN}")
         if file.byte_order != "I":
             raise NnjaxError("it is big-endian. Convert it with gguf-convert-endian.")
         return file

@@ -20,7 +20,7 @@ from nnjax.interop.tflite.program import (
     Sparsity,
     Tensor,
 )
-from nnjax.limits import MOST_VALUES
+from nnjax.limits import MOST_ENTRIES, MOST_VALUES, require_count
 
 T = TypeVar("T")
 
@@ -30,7 +30,7 @@ _INDEX_VECTORS = {
     for kind in ("Int32Vector", "Uint16Vector", "Uint8Vector")
 }
 _MOST_AXES = 8
-_LONGEST_NAME = 2**16
+_LONGEST_NAME, _KEPT_OF_NAME = 2**16, 2**10  # any number of tensors may point to one name
 
 
 def read_program(content: bytes) -> Program:
@@ -220,6 +220,7 @@ def _tables(table: Any, field: str) -> list[Any]:
     entry, count = getattr(table, field), getattr(table, f"{field}Length")()
     if count:
         entry(count - 1)  # a damaged count fails here, and not after a walk through the file
+    require_count(count, field.lower(), MOST_ENTRIES)
     return [entry(i) for i in range(count)]
 
 
@@ -242,7 +243,7 @@ def _as(kind: Any, union: Any) -> Any:
 
 
 def _text(raw: bytes | None) -> str:
-    return (raw or b"").decode(errors="replace")
+    return (raw or b"")[:_KEPT_OF_NAME].decode(errors="replace")
 
 
 def _word(codes: Mapping[str, int], code: int) -> str | None:

@@ -17,7 +17,7 @@ from nnjax.interop.tflite.importer.notes import Notes
 from nnjax.interop.tflite.importer.values import Constant, Grid, Value, example_of
 from nnjax.interop.tflite.program import ABSENT, Operator, Program, Tensor
 from nnjax.interop.tflite.reading import damaged, read_program
-from nnjax.limits import require_count
+from nnjax.limits import require_plausible_unpacking
 from nnjax.nn.model import Example, Model
 from nnjax.ops.integer.grids import CLAMPS
 
@@ -65,11 +65,15 @@ TRANSLATIONS: dict[str, Translation] = {
 
 
 def read_tflite(path: Path) -> Model:
-    return to_model(read_program(path.read_bytes()))
+    program = read_program(path.read_bytes())
+    # Each operator gets a copy of its weights, and a sparse one may become dense.
+    sizes = {at: t.size for at, t in enumerate(program.tensors) if t.data is not None or t.sparsity}
+    copied = sum(sizes.get(at, 0) for operator in program.operators for at in operator.inputs)
+    require_plausible_unpacking(path, 4 * copied, "Convert the model with fewer shared weights.")
+    return to_model(program)
 
 
 def to_model(program: Program) -> Model:
-    require_count(len(program.operators), "operators")
     _require_known(program)
     if not program.inputs or not program.outputs:
         raise damaged("it has no inputs, or no outputs")
