@@ -11,7 +11,9 @@ from nnjax.cli import main
 from nnjax.kernels.cpu import library
 from tests.support import ROOT, unavailable
 
-jax.config.update("jax_num_cpu_devices", 4)
+jax.config.update("jax_num_cpu_devices", 8)
+# Training stays on this one, and so keeps the native kernels, unless a test asks for `devices`.
+jax.config.update("jax_default_device", jax.devices()[0])
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=25)
 settings.load_profile("seeded")
 

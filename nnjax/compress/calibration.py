@@ -9,10 +9,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from nnjax.data.dataset import Dataset, require_finite_inputs
+from nnjax.data.dataset import Dataset, as_examples_mask, require_finite_inputs
+from nnjax.data.mapped import as_examples, check_in_pieces, take
 from nnjax.errors import NnjaxError, located
 from nnjax.formats.encoded import widened
-from nnjax.nn.arrays import as_arrays
 from nnjax.nn.layer import Context, Layer, with_masks
 from nnjax.nn.model import Model
 from nnjax.nn.quantized import Quantized
@@ -20,7 +20,6 @@ from nnjax.nn.structure import Path, Place, require_input_values, subtree, trace
 from nnjax.ops.activations import activate
 from nnjax.ops.masks import (
     Masks,
-    as_input_mask,
     common_mask,
     covers,
     input_masks,
@@ -52,7 +51,7 @@ class Samples:
         if isinstance(data, Samples):
             data, mask = data.inputs, data.mask
         with located(name):
-            inputs = as_arrays(data if type(data) is tuple else (data,))
+            inputs = as_examples(data if type(data) is tuple else (data,))
             if len(inputs) > len(model.example.symbols()):
                 raise NnjaxError(
                     f"found {len(inputs)} arrays, more than the model has inputs. Give no labels."
@@ -60,9 +59,9 @@ class Samples:
             model.example.require_like(inputs)
             if len(sizes := {len(x) for x in jax.tree.leaves(inputs)}) > 1 or 0 in sizes:
                 raise NnjaxError("give each input the same number of examples, and at least one.")
-            mask = None if mask is None else as_input_mask(mask, inputs)
+            mask = None if mask is None else as_examples_mask(mask, inputs)
             require_finite_inputs(inputs, mask)
-            require_input_values(model.network, inputs, mask)
+            check_in_pieces(functools.partial(require_input_values, model.network), inputs, mask)
         return cls(inputs, mask)
 
     def batches(self) -> Iterator[tuple[Any, Any, np.ndarray]]:
@@ -70,8 +69,7 @@ class Samples:
         count = len(jax.tree.leaves(self.inputs)[0])
         for start in range(0, count, _BATCH_SIZE):
             rows = start + np.arange(min(count, _BATCH_SIZE))
-            take = functools.partial(np.take, indices=rows, axis=0, mode="clip")
-            yield jax.tree.map(take, self.inputs), jax.tree.map(take, self.mask), rows < count
+            yield *take((self.inputs, self.mask), np.minimum(rows, count - 1)), rows < count
 
 
 def calibrate(

@@ -13,6 +13,7 @@ from nnjax.config.python import names_function
 from nnjax.config.reading import CONFIG_FILE, read_config
 from nnjax.config.sources import source_for
 from nnjax.data.dataset import Dataset, as_batch
+from nnjax.data.mapped import take
 from nnjax.data.source import Selection
 from nnjax.errors import NnjaxError
 from nnjax.nn.model import Model
@@ -55,7 +56,7 @@ def samples_of(data: Any, model: Model) -> Samples:
 def at_most(samples: Samples, count: int) -> Samples:
     """A seeded random choice, since files are often sorted."""
     rows = np.sort(np.random.default_rng(0).permutation(_count(samples))[:count])
-    return Samples(*jax.tree.map(lambda x: np.asarray(x)[rows], (samples.inputs, samples.mask)))
+    return Samples(*take((samples.inputs, samples.mask), rows))
 
 
 def _count(samples: Samples) -> int:

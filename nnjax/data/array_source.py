@@ -9,12 +9,13 @@ import numpy as np
 
 from nnjax.data.array_files import archive_names, is_idx, read_array, read_from_archive
 from nnjax.data.classes import class_indices
+from nnjax.data.dataset import as_examples_mask
+from nnjax.data.mapped import as_examples
 from nnjax.data.source import Selection, Source
 from nnjax.errors import NnjaxError, listing, located
-from nnjax.nn.arrays import as_arrays
 from nnjax.nn.model import Task
 from nnjax.ops.losses import UNLABELLED
-from nnjax.ops.masks import as_input_mask, covers, spread
+from nnjax.ops.masks import covers, spread
 
 
 class ArraySource(Source):
@@ -31,7 +32,7 @@ class ArraySource(Source):
         self._names = selection.inputs or remembered.inputs or ("x",) if self._is_archive else ()
         if self._is_archive and not selection.inputs and len(archive_names(path)) == 1:
             self._names = tuple(archive_names(path))
-        self.inputs = as_arrays(tuple(map(self._read, self._names)) or (read_array(path),))
+        self.inputs = as_examples(tuple(map(self._read, self._names)) or (read_array(path),))
         if any(x.ndim == 0 or len(x) == 0 for x in self.inputs):
             raise NnjaxError(
                 f"there are no examples (shape {listing(x.shape for x in self.inputs)}). "
@@ -39,7 +40,7 @@ class ArraySource(Source):
             )
         lengths = self._lengths_name()
         if lengths:
-            self.mask = as_input_mask(as_arrays(self._read(lengths)), self.inputs)
+            self.mask = as_examples_mask(as_examples(self._read(lengths)), self.inputs)
         self.task = Task(
             inputs=self._names, lengths=lengths and Path(lengths).name, classes=remembered.classes
         )
@@ -110,7 +111,7 @@ class ArraySource(Source):
             return labels, classes
         real = np.ones(labels.shape, bool)
         if self.mask is not None and covers(self.mask, labels):
-            real &= spread(self.mask, labels)
+            real &= spread(np.asarray(self.mask), labels)
         if not is_text and "-1" not in classes:
             real &= labels != UNLABELLED
 

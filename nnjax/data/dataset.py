@@ -6,9 +6,9 @@ from typing import Any, NamedTuple, Self
 import jax
 import numpy as np
 
+from nnjax.data.mapped import Mapped, any_mapped, as_examples, check_in_pieces, on_host
 from nnjax.errors import NnjaxError, listing, located
 from nnjax.formats.encoded import is_float
-from nnjax.nn.arrays import as_arrays
 from nnjax.ops.masks import as_input_mask, covers, is_sequence, spread
 
 
@@ -32,7 +32,7 @@ def as_batch(data: Any) -> Batch:
     if not isinstance(data, tuple | list) or len(data) not in (2, 3):
         found = f"{len(data)} items" if isinstance(data, tuple | list) else type(data).__name__
         raise NnjaxError(f"found {found}. Give (inputs, labels) or (inputs, labels, mask).")
-    inputs, labels = as_arrays((data[0] if type(data[0]) is tuple else (data[0],), data[1]))
+    inputs, labels = as_examples((data[0] if type(data[0]) is tuple else (data[0],), data[1]))
     shapes = [array.shape for array in jax.tree.leaves((inputs, labels))]
     if not jax.tree.leaves(inputs) or () in shapes or len({shape[0] for shape in shapes}) > 1:
         raise NnjaxError(
@@ -42,7 +42,29 @@ def as_batch(data: Any) -> Batch:
     if shapes[0][0] == 0:
         raise NnjaxError(f"there are no examples (shape {shapes[0]}). Give at least one.")
     mask = data[2] if len(data) == 3 else None
-    return Batch(inputs, labels, None if mask is None else as_input_mask(mask, inputs))
+    return Batch(inputs, labels, None if mask is None else as_examples_mask(mask, inputs))
+
+
+def as_examples_mask(mask: Any, inputs: Any) -> Any:
+    """`as_input_mask`. For mapped inputs, the booleans too are made some rows at a time."""
+    if not any_mapped(inputs):
+        return as_input_mask(mask, inputs)
+
+    def of_rows(rows: np.ndarray) -> np.ndarray:
+        return as_input_mask(rows, resized(inputs, len(rows)))
+
+    mask = as_examples(mask)
+    if mask.shape[:1] != jax.tree.leaves(inputs)[0].shape[:1]:
+        return as_input_mask(mask, inputs)  # which refuses it
+    mask = mask if isinstance(mask, Mapped) else Mapped.of(np.asarray(mask))
+    booleans = mask.converted(of_rows)
+    check_in_pieces(of_rows, dataclasses.replace(mask, row_bytes=booleans.row_bytes))
+    return booleans
+
+
+def resized(tree: Any, *leading: int) -> Any:
+    """The shapes of its arrays, with these axes in place of the first."""
+    return jax.tree.map(lambda x: jax.ShapeDtypeStruct((*leading, *x.shape[1:]), x.dtype), tree)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,9 +82,10 @@ class Dataset:
         return cls(examples, name)
 
     def take(self, rows: np.ndarray) -> Self:
-        return dataclasses.replace(
-            self, examples=jax.tree.map(lambda x: np.asarray(x)[rows], self.examples)
-        )
+        def of(x: Any) -> Any:
+            return x.only(rows) if isinstance(x, Mapped) else x[rows]
+
+        return dataclasses.replace(self, examples=jax.tree.map(of, on_host(self.examples)))
 
     def split(self, fraction: float, *, seed: int, shuffle: bool) -> tuple[Self, Self]:
         """Training and validation parts. The latter is a seeded random share, or the last rows."""
@@ -73,8 +96,14 @@ class Dataset:
                 f"{self.name}: validation = {fraction} of {size} examples leaves one part empty. "
                 "Give a fraction between 0 and 1 that leaves examples on both sides."
             )
-        order = np.random.default_rng(seed).permutation(size) if shuffle else np.arange(size)
+        order = row_numbers(size)
+        if shuffle:
+            np.random.default_rng(seed).shuffle(order)
         return self.take(np.sort(order[:-held_out])), self.take(np.sort(order[-held_out:]))
+
+
+def row_numbers(count: int) -> np.ndarray:
+    return np.arange(count, dtype=np.int32 if count < 2**31 else np.int64)
 
 
 def held_out_rows(size: int, fraction: float) -> int:
@@ -87,17 +116,21 @@ def require_finite_inputs(inputs: Any, mask: Any) -> None:
 
 
 def require_finite(what: str, tree: Any, mask: Any) -> None:
-    for array in map(np.asarray, jax.tree.leaves(tree)):
-        # The extremes show NaN and infinity without a temporary the size of the data.
-        with np.errstate(invalid="ignore"):
-            if (
-                not is_float(array)
-                or not array.size
-                or np.isfinite([array.min(), array.max()]).all()
-            ):
-                continue
+    def refuse(array: np.ndarray, mask: Any) -> None:
         advice = "Remove or fill in such values; all must be finite in float32."
         refuse_where(~np.isfinite(array), what, array, mask, advice)
+
+    for array in on_host(jax.tree.leaves(tree)):
+        if is_float(array) and not _is_finite(array):
+            check_in_pieces(refuse, array, mask)
+
+
+def _is_finite(array: np.ndarray | Mapped) -> bool:
+    if isinstance(array, Mapped):
+        return array.is_finite
+    # The extremes show NaN and infinity without a temporary the size of the data.
+    with np.errstate(invalid="ignore"):
+        return not array.size or bool(np.isfinite([array.min(), array.max()]).all())
 
 
 def refuse_where(wrong: np.ndarray, what: str, values: np.ndarray, mask: Any, advice: str) -> None:

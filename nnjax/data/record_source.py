@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from nnjax.data.array_files import stored_array
+from nnjax.data.mapped import as_examples
 from nnjax.data.source import Selection, Source
 from nnjax.errors import NnjaxError, listing
 from nnjax.nn.model import Task
@@ -43,10 +45,11 @@ class RecordSource(Source):
                 f"{4 * sum(sizes)} bytes (float32 inputs and labels of {parts}). "
                 "Check that it was written for this model, and is complete."
             )
-        columns = np.split(np.fromfile(path, "<f4").reshape(-1, sum(sizes)), np.cumsum(sizes), 1)
+        records = stored_array(path, np.dtype("<f4"), (size // (4 * sum(sizes)), sum(sizes)))
+        columns = np.split(records, np.cumsum(sizes), 1)
         arrays = [part.reshape(-1, *shape) for part, shape in zip(columns, shapes, strict=False)]
         self.path, self.task = path, Task(classes=(remembered or Task()).classes)
-        self.inputs = tuple(arrays[: len(record.inputs)])
+        self.inputs = as_examples(tuple(arrays[: len(record.inputs)]))
         self._by_output = dict(zip(record.labels, arrays[len(record.inputs) :], strict=True))
 
     def _labels(self, outputs: tuple[int, ...], loss: str | None) -> tuple[Any, tuple[str, ...]]:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import jax
 from jax.extend.core import Literal, jaxprs_in_params
 
-from nnjax.data.dataset import Batch
+from nnjax.data.dataset import Batch, resized
 from nnjax.formats.encoded import is_encoded, is_float
 from nnjax.nn.layer import Context, Layer, with_masks
 from nnjax.nn.structure import Place, subtree, trace
@@ -15,7 +15,7 @@ from nnjax.optim.masters import MasterState
 from nnjax.optim.scaling import carried_by, carrier_for
 from nnjax.optim.trees import find_state, map_weights
 from nnjax.patterns import named_leaves
-from nnjax.train.runners import resized, size_of
+from nnjax.train.runners import size_of
 from nnjax.train.start import Start
 
 _PRODUCTS = ("dot_general", "fully_connected", "convolution", "integer_fully", "integer_sums")

@@ -11,8 +11,10 @@ import numpy as np
 import optax
 
 from nnjax.data.blocks import Block
-from nnjax.data.dataset import Batch, Dataset
+from nnjax.data.dataset import Batch, Dataset, resized
+from nnjax.data.devices import Devices
 from nnjax.data.feeds import ArrayFeed, Feed
+from nnjax.data.mapped import any_mapped, on_host
 from nnjax.errors import NnjaxError, NonFiniteError, listing
 from nnjax.nn.layer import Context, with_masks
 from nnjax.nn.model import Model
@@ -24,13 +26,13 @@ from nnjax.train.accounts import Account, accounts, operations
 from nnjax.train.diagnosis import ADVICE, first_nonfinite
 from nnjax.train.objective import Objective
 from nnjax.train.programs import Program
-from nnjax.train.runners import Runner, Streaming, bytes_a_row, resized
+from nnjax.train.runners import Runner, Streaming, Waiting, bytes_a_row, received, sent_like
 from nnjax.train.sizes import as_size
 from nnjax.train.start import Start
 from nnjax.train.step import TrainState
 from nnjax.train.trainable import Trainable
 
-# Features are stored for a whole run if they take no more than this, or than the data itself.
+# Features are stored for a whole run if they take no more than this, or than data in memory.
 _MOST_FEATURE_BYTES = 2**28
 # What a micro-batch costs besides its rows, in operations: a dispatch, and a pass for each weight.
 _DISPATCH, _FOR_A_WEIGHT = 2e7, 100
@@ -61,6 +63,10 @@ class Planner:
     @functools.cached_property
     def batch(self) -> Batch:
         return self.feed.batch_like()
+
+    @property
+    def devices(self) -> Devices:
+        return self.start.step.placement.devices
 
     def as_it_is(self) -> "Planned":
         rows = math.ceil(self.batch.size / self.start.step.micro_batches)
@@ -114,13 +120,14 @@ class Planner:
                     yield Choice(rows, recomputes, first)
 
     def least_bytes(self, choice: Choice) -> tuple[int, int]:
-        """No more than a step holds: apart from its rows, and for them."""
+        """No more than a step holds on a device: apart from its rows, and for them."""
         own = self.accounts
         fixed = sum(a.weights + a.masters + a.optimizer for a in own)
         fixed += sum(a.gradients for a in own) * (choice.rows < self.batch.size)
         saved = 0 if choice.recomputes else sum(a.saved for a in own) // 2
         data = bytes_a_row(self.batch_for(choice))
-        return fixed, choice.rows * (data + max(saved, min(a.outputs for a in own)))
+        rows = self.devices.rows_each(choice.rows)
+        return fixed, rows * (data + max(saved, min(a.outputs for a in own)))
 
     def _cost(self, choice: Choice) -> tuple[bool, float]:
         """Choices that give the unplanned run's result come first."""
@@ -165,7 +172,9 @@ class Planner:
         (x,), _, mask, _ = shapes = self.batch_for(Choice(1, first_members=first))
         if not hasattr(x, "shape") or are_several(mask):
             return 0
-        most = max(_MOST_FEATURE_BYTES / self.feed.first.examples.size, bytes_a_row(self.batch))
+        examples = self.feed.first.examples
+        in_memory = 0 if any_mapped(examples) else bytes_a_row(self.batch)
+        most = max(_MOST_FEATURE_BYTES / examples.size, in_memory)
         return first if bytes_a_row(shapes) <= most else 0
 
     def batch_for(self, choice: Choice) -> Batch:
@@ -223,7 +232,7 @@ class Planned:
         peak = self.runner.peak_bytes(state, self.batch, self.block)
         if self.first_members and self.budget is not None:
             # The features and the validation still take the whole network.
-            rows = resized(self.planner.batch, self.choice.rows)
+            rows = sent_like(resized(self.planner.batch, self.choice.rows), self.planner.devices)
             peak = max(peak, Program(_scored).held_bytes(self.start.step.objective, state, rows))
         return peak
 
@@ -240,24 +249,24 @@ class Planned:
 
     def features(self, dataset: Dataset, model: Model) -> Dataset:
         """The data set with the output of the first members in place of its inputs."""
-        examples, rows = dataset.examples, self.choice.rows
+        examples, rows, devices = on_host(dataset.examples), self.choice.rows, self.planner.devices
         static, pieces = (self.start.step.objective, self.first_members), []
         for start in range(0, examples.size, rows):
-            indices = start + np.arange(rows)
-            batch = jax.tree.map(
-                functools.partial(np.take, indices=indices, axis=0, mode="clip"), examples
+            waiting = Waiting(
+                examples, np.minimum(start + np.arange(rows), examples.size - 1), None
             )
-            pieces.append(jax.device_get(_compiled_features(static, model, batch)))
+            found = _compiled_features(static, model, waiting.sent(np.arange(rows), devices))
+            pieces.append(jax.device_get(devices.fetched(found)))
             if not np.isfinite(pieces[-1][0]).all():
-                raise NonFiniteError(
-                    f"{dataset.name}: {first_nonfinite(model, batch)} is not finite. {ADVICE}"
-                )
+                culprit = first_nonfinite(devices.ordinary(model), waiting.taken(slice(None)))
+                raise NonFiniteError(f"{dataset.name}: {culprit} is not finite. {ADVICE}")
         x, mask = jax.tree.map(lambda *parts: np.concatenate(parts)[: examples.size], *pieces)
         return Dataset(examples._replace(inputs=(x,), mask=mask), dataset.name)
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _compiled_features(static: tuple[Objective, int], model: Model, batch: Batch) -> Any:
+def _compiled_features(static: tuple[Objective, int], model: Model, sent: Any) -> Any:
+    batch = received(sent)
     (objective, first), masks = static, input_masks(batch.inputs, batch.mask)
     ctx = with_masks(Context(precision=objective.precision), masks)
     inputs = zero_padding(batch.inputs, masks)
@@ -265,5 +274,5 @@ def _compiled_features(static: tuple[Objective, int], model: Model, batch: Batch
     return zero_padding(x, masks), masks
 
 
-def _scored(objective: Objective, state: TrainState, batch: Batch) -> Any:
-    return objective(state.model.params, state.model.state, batch)[0]
+def _scored(objective: Objective, state: TrainState, sent: Any) -> Any:
+    return objective(state.model.params, state.model.state, received(sent))[0]

@@ -15,13 +15,13 @@ import jax
 import numpy as np
 
 from nnjax.data.dataset import Batch, Dataset
+from nnjax.data.mapped import take
 from nnjax.nn.model import Model
 from nnjax.nn.walk import named_weights
 from nnjax.optim.scaling import scaled_value_and_grad
 from nnjax.patterns import matching, named_leaves
 from nnjax.train.accounts import Account
 from nnjax.train.budget import Choice, Planned, Planner
-from nnjax.train.micro_batches import rows_of
 from nnjax.train.objective import Objective
 from nnjax.train.trainable import Trainable
 
@@ -76,7 +76,7 @@ def _magnitudes(planner: Planner, data: Dataset) -> dict[str, np.ndarray]:
     examples, size = data.examples, planner.batch.size
     order = np.random.default_rng(0).permutation(examples.size)[: max(_SCORED_EXAMPLES, size)]
     order = np.pad(order, (0, -len(order) % size), mode="wrap")
-    batches = (rows_of(examples, rows)._replace(rows=None) for rows in order.reshape(-1, size))
+    batches = (take(examples, rows) for rows in order.reshape(-1, size))
     each = (named_leaves(_gradient(objective, planner.start.model, batch)) for batch in batches)
     total = functools.reduce(lambda a, b: jax.tree.map(np.add, a, b), each)
     return {name: np.nan_to_num(np.abs(gradient)) for name, gradient in total.items()}

@@ -2,14 +2,15 @@
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
-from nnjax.data.blocks import Block
+from nnjax.data.blocks import Block, Steps, batch_at
 from nnjax.data.dataset import Batch
+from nnjax.data.devices import Devices, DevicesLike
 from nnjax.data.feeds import Feed, feed_of
 from nnjax.errors import NnjaxError, NonFiniteError, require_integer
 from nnjax.formats.targets import find_target
@@ -19,6 +20,7 @@ from nnjax.train import totals
 from nnjax.train.diagnosis import ADVICE, first_nonfinite
 from nnjax.train.labels import check_dataset, nothing_labelled
 from nnjax.train.objective import LossLike, Metrics, Objective, remembered
+from nnjax.train.placement import layout_of
 
 
 def evaluate(
@@ -29,6 +31,7 @@ def evaluate(
     loss_weights: Sequence[float] | None = None,
     batch_size: int = 256,
     target: str | None = None,
+    devices: DevicesLike = None,
 ) -> dict[str, float]:
     """Score a model, without dropout or a regulariser.
 
@@ -39,6 +42,7 @@ def evaluate(
         loss_weights: Likewise.
         batch_size: How many rows of arrays to take at a time.
         target: A device runtime to compute as, as in `model(x, target=...)`.
+        devices: As in `fit`. With several hosts, all must make this call.
 
     Returns:
         `loss`; `accuracy` from 0 to 1, where there are classes; the `count` of items scored; and
@@ -54,32 +58,54 @@ def evaluate(
     find_target(target)
     objective = dataclasses.replace(Objective.of(model, loss, loss_weights), target=target)
     check = functools.partial(check_dataset, objective, model)
-    feed = feed_of(data, "data", batch_size, None, check=check, may_fill=objective.ignores_filler)
-    return score(objective, model, feed)
+    chosen, may_fill = Devices.of(devices), objective.ignores_filler
+    with chosen.hosts.watched():
+        feed = feed_of(
+            data, "data", batch_size, None, check=check, may_fill=may_fill, devices=chosen
+        )
+        if chosen.hosts.count > 1:
+            chosen.hosts.require_same(feed.signature() | {"model": layout_of(model)})
+        return score(objective, chosen.copied(model), feed)
 
 
 def score(objective: Objective, model: Model, feed: Feed) -> dict[str, float]:
+    """`model` lies on the feed's devices. The next rows are read while they work."""
     sums: totals.Totals = {}
-    for block, first, last in feed.epoch(0):
-        for start in range(first, last, totals.MOST_STEPS):
-            stop = min(start + totals.MOST_STEPS, last)
-            metrics = totals.fetch(
-                _score_steps(objective, model.params, model.state, block, start, stop), stop - start
-            )
-            for bad in np.flatnonzero(~np.isfinite(metrics["loss"]))[:1]:
-                culprit = first_nonfinite(model, block.batch(start + int(bad))) or "the loss"
-                raise NonFiniteError(f"{feed.first.name}: {culprit} is not finite. {ADVICE}")
-            sums = totals.added(sums, metrics)
+    devices, waiting = feed.devices, _dispatches(feed)
+    steps = next(waiting, None)
+    while steps:
+        block, start, stop = steps
+        table = _score_steps((objective, devices), model.params, model.state, *steps)
+        steps = next(waiting, None)
+        metrics = totals.fetch(table, stop - start)
+        for bad in np.flatnonzero(~np.isfinite(metrics["loss"]))[:1]:
+            batch = batch_at(block, start + int(bad), devices)
+            culprit = first_nonfinite(devices.ordinary(model), batch) or "the loss"
+            raise NonFiniteError(f"{feed.first.name}: {culprit} is not finite. {ADVICE}")
+        sums = totals.added(sums, metrics)
     if not sums["count"]:
         raise nothing_labelled(feed.first.name)
     return totals.report(sums)
 
 
+def _dispatches(feed: Feed) -> Iterator[Steps]:
+    for block, first, last in feed.epoch(0):
+        for start in range(first, last, totals.MOST_STEPS):
+            yield Steps(block, start, min(start + totals.MOST_STEPS, last))
+
+
 @functools.partial(jax.jit, static_argnums=0)
 def _score_steps(
-    objective: Objective, params: Params, state: State, block: Block, start: int, stop: int
+    static: tuple[Objective, Devices],
+    params: Params,
+    state: State,
+    block: Block,
+    start: int,
+    stop: int,
 ) -> jax.Array:
+    objective, devices = static
+
     def step(_: None, batch: Batch) -> tuple[None, Metrics]:
         return None, objective(params, state, batch)[0]
 
-    return totals.run_steps(step, None, block, start, stop, objective.outputs)[1]
+    return devices.whole(totals.run_steps(step, None, block, start, stop, objective.outputs)[1])

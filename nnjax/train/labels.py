@@ -7,7 +7,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from nnjax.data.dataset import Batch, Dataset, refuse_where, require_finite
+from nnjax.data.dataset import Batch, Dataset, refuse_where, require_finite, resized
+from nnjax.data.mapped import check_in_pieces
 from nnjax.errors import NnjaxError, located
 from nnjax.nn.layer import Context, Params, State
 from nnjax.nn.model import Model, forward
@@ -19,14 +20,18 @@ from nnjax.train.objective import Objective, Term, per_item_needed
 
 def check_dataset(objective: Objective, model: Model, dataset: Dataset) -> bool:
     """Refuse data that does not fit. Returns whether the loss scores item by item."""
-    examples = dataset.examples
-    with located(dataset.name):
-        model.example.require_like(examples.inputs)
+
+    def check_values(examples: Batch) -> None:
         require_input_values(model.network, examples.inputs, examples.mask)
-        outputs, losses = _shapes.eval_shape(objective, model.params, model.state, _few(examples))
         for part, loss in zip(objective.compared(outputs, examples), losses, strict=True):
             with contextlib.nullcontext() if objective.outputs is None else located(part[0].name):
                 _check_labels(*part, per_item=loss.ndim > 0)
+
+    examples = dataset.examples
+    with located(dataset.name):
+        model.example.require_like(examples.inputs)
+        outputs, losses = _shapes.eval_shape(objective, model.params, model.state, _few(examples))
+        check_in_pieces(check_values, examples)
     return all(loss.ndim > 0 for loss in losses)
 
 
@@ -48,7 +53,7 @@ def _check_labels(term: Term, outputs: Any, labels: Any, masks: Masks, per_item:
 
 def _few(tree: Any) -> Any:
     """The shapes of a small batch, so that batches of any size share one trace."""
-    return jax.tree.map(lambda x: jax.ShapeDtypeStruct((2, *x.shape[1:]), x.dtype), tree)
+    return resized(tree, 2)
 
 
 @functools.partial(jax.jit, static_argnums=0)

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.sharding import PartitionSpec
 
 from nnjax.data.dataset import Batch
 from nnjax.nn.layer import Params, State
@@ -44,11 +45,21 @@ def in_parts(gradients: Gradients, parts: int) -> Gradients:
     return of_batch
 
 
-def rows_of(batch: Batch, indices: Any) -> Batch:
-    """Those beyond its end are filler. NumPy in gives NumPy out."""
-    xp = indices.__array_namespace__()
-    real = xp.ones(batch.size, bool) if batch.rows is None else batch.rows
-    taken = jax.tree.map(lambda x: xp.take(x, indices, 0, mode="clip"), batch._replace(rows=real))
+def rows_of(batch: Batch, indices: jax.Array) -> Batch:
+    """Those beyond its end are filler."""
+
+    def of(x: Any) -> jax.Array:
+        sharding = jax.typeof(x).sharding
+        if not any(sharding.spec):
+            return jnp.take(x, indices, 0, mode="clip")
+        # Under explicit axes a part lies as its batch does, if the devices divide it.
+        rows, *others = sharding.spec
+        devices = math.prod(sharding.mesh.shape[axis] for axis in jax.tree.leaves(rows))
+        spec = PartitionSpec(None if len(indices) % devices else rows, *others)
+        return x.at[indices].get(mode="clip", out_sharding=sharding.update(spec=spec))
+
+    real = jnp.ones(batch.size, bool) if batch.rows is None else batch.rows
+    taken = jax.tree.map(of, batch._replace(rows=real))
     return taken._replace(rows=taken.rows & (indices < batch.size))
 
 

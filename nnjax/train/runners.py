@@ -2,14 +2,16 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from nnjax.data.blocks import Block, Stacked, Steps, Unfilled
-from nnjax.data.dataset import Batch, Dataset
+from nnjax.data.blocks import Block, Spread, Stacked, Steps, Unfilled, batch_at
+from nnjax.data.dataset import Batch, Dataset, resized
+from nnjax.data.devices import Devices
 from nnjax.data.feeds import Feed
 from nnjax.errors import NnjaxError, listing
 from nnjax.formats.encoded import bytes_of
@@ -25,6 +27,10 @@ class Runner:
 
     step: Step
 
+    @property
+    def devices(self) -> Devices:
+        return self.step.placement.devices
+
     def __call__(self, state: TrainState, steps: Steps) -> tuple[TrainState, Any]:
         """The next state, and a table of metrics."""
         return Program(_many_steps, (1,))(self.step, state, *steps)
@@ -32,7 +38,11 @@ class Runner:
     def peak_bytes(self, state: TrainState, batch: Batch, block: Block) -> int:
         """For shapes. The batches that wait in `block` do not count."""
         held = Program(_many_steps, (1,)).held_bytes(self.step, state, block, 0, 1)
-        return max(held - size_of(block), size_of((state, batch)))
+        own = resized(batch, self.devices.rows_each(batch.size))
+        return max(held - size_of(block), size_of((state, own)))
+
+    def batch_at(self, block: Block, step: int) -> Batch:
+        return batch_at(block, step, self.devices)
 
     def for_scoring(self, feed: Feed) -> Any:
         return feed
@@ -62,7 +72,7 @@ class Streaming(Runner):
         return Program(_one_part, (1, 2), self.recomputes)
 
     def __call__(self, state: TrainState, steps: Steps) -> tuple[TrainState, Any]:
-        batch = _Waiting.of(steps.block)
+        batch = Waiting.of(steps.block)
         like = resized(batch.examples, batch.size)
         if bytes_a_row(like) > self.row_bytes or (batch.size > self.rows and not self.splits):
             shapes = listing(x.shape for x in jax.tree.leaves(like.inputs))
@@ -71,11 +81,13 @@ class Streaming(Runner):
                 "budget was planned. Put the largest batch first."
             )
         if not self.splits:
-            state, row = self._whole(self.step, state, batch.taken(slice(None)))
+            state, row = self._whole(
+                self.step, state, batch.sent(np.arange(batch.size), self.devices)
+            )
             return state, np.asarray(row)[None]
         sums = Program(_no_sums)((self.step, hashable(self._part_like(like))), state)
         for number, start in enumerate(range(0, batch.size, self.rows)):
-            part = batch.filled(start + np.arange(self.rows))
+            part = batch.sent(start + np.arange(self.rows), self.devices, fills=True)
             state, sums = self._part(self.step, state, sums, part, number)
             sums.metrics["count"].block_until_ready()
         state, row = Program(_last_part, (1,))(self.step, state, sums)
@@ -83,13 +95,18 @@ class Streaming(Runner):
 
     def peak_bytes(self, state: TrainState, batch: Batch, block: Block) -> int:
         if not self.splits:
-            return self._whole.held_bytes(self.step, state, batch)
+            return self._whole.held_bytes(self.step, state, sent_like(batch, self.devices))
         part = self._part_like(batch)
         sums = jax.eval_shape(functools.partial(_no_sums, (self.step, hashable(part))), state)
+        if self.devices.mesh is not None:
+            sums = jax.tree.map(lambda x: x.update(sharding=self.devices.sharding()), sums)
         return max(
-            self._part.held_bytes(self.step, state, sums, part, 0),
+            self._part.held_bytes(self.step, state, sums, sent_like(part, self.devices), 0),
             Program(_last_part, (1,)).held_bytes(self.step, state, sums),
         )
+
+    def batch_at(self, block: Block, step: int) -> Batch:
+        return Waiting.of(block).taken(slice(None))
 
     def for_scoring(self, feed: Feed) -> Any:
         return _FewRows(feed, self.rows)
@@ -98,7 +115,7 @@ class Streaming(Runner):
         return resized(batch._replace(rows=np.zeros(1, bool)), self.rows)
 
 
-class _Waiting(NamedTuple):
+class Waiting(NamedTuple):
     """A batch on the host, as its places in `examples`. Rows are copied only as they are needed."""
 
     examples: Batch
@@ -106,7 +123,7 @@ class _Waiting(NamedTuple):
     real: np.ndarray | None
 
     @classmethod
-    def of(cls, block: Any) -> "_Waiting":
+    def of(cls, block: Any) -> "Waiting":
         if isinstance(block, Unfilled):
             examples, indices, _ = cls.of(block.block)
             return cls(
@@ -130,6 +147,22 @@ class _Waiting(NamedTuple):
         batch, inside = self.taken(np.minimum(places, self.size - 1)), places < self.size
         return batch._replace(rows=inside if batch.rows is None else inside & batch.rows)
 
+    def sent(self, places: np.ndarray, devices: Devices, *, fills: bool = False) -> Batch | Spread:
+        """As a program takes them, for `received`. A host reads only its own devices' rows."""
+        take = self.filled if fills else self.taken
+        if devices.mesh is None:
+            return take(places)
+        own = take(places[devices.own_places(len(places))])
+        return Spread.of(jax.tree.map(lambda x: x[None], own), devices, len(places))
+
+
+def sent_like(batch: Batch, devices: Devices) -> Batch | Spread:
+    return batch if devices.mesh is None else Spread.like(batch, 1, devices)
+
+
+def received(sent: Batch | Spread) -> Batch:
+    return sent.batch(0) if isinstance(sent, Spread) else sent
+
 
 @dataclasses.dataclass(frozen=True)
 class _FewRows:
@@ -142,16 +175,18 @@ class _FewRows:
     def first(self) -> Dataset:
         return self.feed.first
 
+    @property
+    def devices(self) -> Devices:
+        return self.feed.devices
+
     def epoch(self, number: int) -> Iterator[Steps]:
         for block, *_ in self.feed.epoch(number):
-            batch = _Waiting.of(block)
+            batch = Waiting.of(block)
             for start in range(0, batch.size, self.rows):
-                part = jax.tree.map(lambda x: x[None], batch.taken(slice(start, start + self.rows)))
-                yield Steps(Stacked(part), 0, 1)
-
-
-def resized(batch: Batch, rows: int) -> Batch:
-    return jax.tree.map(lambda x: jax.ShapeDtypeStruct((rows, *x.shape[1:]), x.dtype), batch)
+                part = batch.sent(np.arange(batch.size)[start : start + self.rows], self.devices)
+                if not isinstance(part, Spread):
+                    part = Stacked(jax.tree.map(lambda x: x[None], part))
+                yield Steps(part, 0, 1)
 
 
 def bytes_a_row(batch: Batch) -> int:
@@ -159,33 +194,45 @@ def bytes_a_row(batch: Batch) -> int:
 
 
 def size_of(tree: Any) -> int:
-    return sum(map(bytes_of, jax.tree.leaves(tree)))
+    """On one device, for shapes that say how they are sharded."""
+
+    def of(x: Any) -> int:
+        if isinstance(x, jax.ShapeDtypeStruct) and x.sharding is not None:
+            return math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize
+        return bytes_of(x)
+
+    return sum(map(of, jax.tree.leaves(tree)))
 
 
 def _many_steps(step: Step, state: TrainState, block: Block, start: int, stop: int) -> Any:
-    return totals.run_steps(step, state, block, start, stop, step.objective.outputs)
+    state, table = totals.run_steps(step, state, block, start, stop, step.objective.outputs)
+    return step.placement.kept(state), step.placement.devices.whole(table)
 
 
-def _one_step(step: Step, state: TrainState, batch: Batch) -> Any:
-    state, metrics = step(state, batch)
-    return state, totals.as_row(metrics, step.objective.outputs)
+def _one_step(step: Step, state: TrainState, batch: Batch | Spread) -> Any:
+    return _with_row(step, *step(state, received(batch)))
 
 
 def _no_sums(static: tuple[Step, Any], state: TrainState) -> Result:
     step, (structure, shapes) = static
     layer_state, part = state.model.state, structure.unflatten(shapes)
     like = jax.eval_shape(step.gradients_of_part, state, layer_state, part, state.key)
-    return micro_batches.nothing(like, jax.tree.map(jax.numpy.copy, layer_state))
+    sums = micro_batches.nothing(like, jax.tree.map(jax.numpy.copy, layer_state))
+    return step.placement.devices.whole(sums)
 
 
-def _one_part(step: Step, state: TrainState, sums: Result, part: Batch, number: Any) -> Any:
-    key = jax.random.fold_in(step.key(state), number)
+def _one_part(step: Step, state: TrainState, sums: Result, sent: Any, number: Any) -> Any:
+    part, key = received(sent), jax.random.fold_in(step.key(state), number)
     state, result = step.until_finite(
         state, lambda state: step.gradients_of_part(state, sums.state, part, key)
     )
-    return state, micro_batches.added(sums, result, part)
+    sums = micro_batches.added(sums, result, part)
+    return step.placement.kept(state), step.placement.devices.whole(sums)
 
 
 def _last_part(step: Step, state: TrainState, sums: Result) -> Any:
-    state, metrics = step.applied(state, micro_batches.mean(sums))
-    return state, totals.as_row(metrics, step.objective.outputs)
+    return _with_row(step, *step.applied(state, micro_batches.mean(sums)))
+
+
+def _with_row(step: Step, state: TrainState, metrics: Any) -> Any:
+    return state, step.placement.devices.whole(totals.as_row(metrics, step.objective.outputs))

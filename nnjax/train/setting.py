@@ -14,6 +14,7 @@ from nnjax.train.budget import Planned, Planner
 from nnjax.train.choosing import most_useful
 from nnjax.train.labels import check_dataset
 from nnjax.train.objective import LossLike, Objective, per_item_needed
+from nnjax.train.placement import Placement
 from nnjax.train.start import Start
 
 
@@ -48,6 +49,7 @@ class Setting:
         shuffle: bool,
         seed: int,
         budget: int | None,
+        placement: Placement = Placement(),  # noqa: B008
     ) -> Self:
         objective = Objective.of(model, loss, loss_weights)
         check, may_fill = (
@@ -55,9 +57,14 @@ class Setting:
             objective.ignores_filler,
         )
         feed_for = functools.partial(
-            feed_of, check=check, may_fill=may_fill, streams=budget is not None
+            feed_of,
+            check=check,
+            may_fill=may_fill,
+            streams=budget is not None,
+            devices=placement.devices,
         )
-        data, validation = held_out(data, validation, check, seed=seed, shuffle=shuffle)
+        with placement.devices.hosts.together():
+            data, validation = held_out(data, validation, check, seed=seed, shuffle=shuffle)
 
         def in_order(data: Any, check: Callable[[Dataset], bool] = bool) -> Feed:
             order = seed if shuffle else None
@@ -66,7 +73,9 @@ class Setting:
             )
 
         feed = in_order(data, check)
-        start_of = functools.partial(Start.of, loss=loss, loss_weights=loss_weights, seed=seed)
+        start_of = functools.partial(
+            Start.of, loss=loss, loss_weights=loss_weights, seed=seed, placement=placement
+        )
         return cls(feed, validation, feed_for, in_order, start_of, check, budget)
 
     def planned(self, model: Model, **options: Any) -> Planned:

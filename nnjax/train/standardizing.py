@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from nnjax.data.dataset import Dataset
+from nnjax.data.mapped import on_host
 from nnjax.errors import NnjaxError
 from nnjax.nn.layer import Layer
 from nnjax.nn.model import Model
@@ -71,17 +72,15 @@ def standardized(model: Model, path: Path, index: int, datasets: Iterable[Datase
 
 def _real_rows(dataset: Dataset, index: int) -> Iterable[np.ndarray]:
     inputs = dataset.examples.inputs
-    x = np.asarray(jax.tree.leaves(inputs)[index])
-    mask = dataset.examples.mask if is_sequence(x, inputs) else None
-    examples = max(_VALUES_AT_A_TIME // max(x[0].size, 1), 1)
+    x = on_host(jax.tree.leaves(inputs)[index])
+    mask = on_host(dataset.examples.mask) if is_sequence(x, inputs) else None
+    examples = max(_VALUES_AT_A_TIME // max(x[:1].size, 1), 1)
     for start in range(0, len(x), examples):
         part = slice(start, start + examples)
         if mask is not None and mask.ndim == x.ndim:
             raise NnjaxError(
                 f"{dataset.name}: Standardize needs an axis of features after the masked ones."
             )
-        rows = (x[part] if mask is None else x[part][np.asarray(mask)[part]]).reshape(
-            -1, x.shape[-1]
-        )
+        rows = (x[part] if mask is None else x[part][mask[part]]).reshape(-1, x.shape[-1])
         if len(rows):
             yield rows

@@ -17,6 +17,7 @@ from nnjax.nn.walk import named_weights
 from nnjax.optim.masters import starting_from
 from nnjax.train.identity import Optimizer
 from nnjax.train.objective import LossLike, Objective, remembered
+from nnjax.train.placement import Placement
 from nnjax.train.precision import Precision, PrecisionLike
 from nnjax.train.rules import Rules, Strength
 from nnjax.train.standardizing import require_fitted
@@ -99,6 +100,7 @@ class Start:
         trainable: Trainable = "all",
         micro_batches: int = 1,
         seed: int = 0,
+        placement: Placement = Placement(),  # noqa: B008
         **strengths: Any,
     ) -> Self:
         require_integer("micro_batches", micro_batches)
@@ -125,15 +127,18 @@ class Start:
             scale,
             micro_batches,
             types.overflow == "retry",
+            placement,
         )
         return cls(step, model, unrounded, seed)
 
     def state(self) -> TrainState:
-        return _first_state(self.step, self.model, self.unrounded, np.uint32(self.seed))
+        model, unrounded = self.step.placement.devices.copied((self.model, self.unrounded))
+        return _first_state(self.step, model, unrounded, np.uint32(self.seed))
 
     @functools.cached_property
     def shapes(self) -> TrainState:
-        return _first_state.eval_shape(self.step, self.model, self.unrounded, np.uint32(self.seed))
+        state = _first_state.eval_shape(self.step, self.model, self.unrounded, np.uint32(self.seed))
+        return self.step.placement.shapes(state)
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -142,4 +147,5 @@ def _first_state(step: Step, model: Model, unrounded: Params, seed: jax.Array) -
     opt_state = starting_from(unrounded, opt_state)
     key = key_for(jax.random.key(seed), "/training")
     # With buffers of its own, the state can be donated and the model passed in stays usable.
-    return jax.tree.map(jnp.copy, TrainState(model, opt_state, jnp.zeros((), jnp.int32), key))
+    state = jax.tree.map(jnp.copy, TrainState(model, opt_state, jnp.zeros((), jnp.int32), key))
+    return step.placement.kept(state)

@@ -21,6 +21,7 @@ from nnjax.train.identity import Optimizer
 from nnjax.train.micro_batches import Result, in_parts
 from nnjax.train.objective import Metrics, Objective
 from nnjax.train.parts import Parts
+from nnjax.train.placement import Placement
 from nnjax.train.rules import Rules
 
 
@@ -44,6 +45,7 @@ class Step:
     loss_scale: float | str | None
     micro_batches: int
     retries: bool = False
+    placement: Placement = Placement()  # noqa: RUF009
 
     def __call__(self, state: TrainState, batch: Any) -> tuple[TrainState, Metrics]:
         batch = as_batch(batch)
@@ -68,7 +70,7 @@ class Step:
     def gradients_of_part(
         self, state: TrainState, layer_state: State, batch: Batch, key: jax.Array
     ) -> Result:
-        params = state.model.params
+        params, batch = state.model.params, self.placement.devices.by_rows(batch)
         differentiate = optim.scaled_value_and_grad(
             functools.partial(self._loss, params), state.opt_state, has_aux=True
         )
@@ -118,7 +120,7 @@ class Step:
             )
         params = self.parts.stored(model.params, optax.apply_updates(trained, updates))
         model = dataclasses.replace(model, params=params, state=layer_state)
-        return TrainState(model, opt_state, state.step + 1, state.key), metrics
+        return self.placement.kept(TrainState(model, opt_state, state.step + 1, state.key)), metrics
 
     def transformation(self) -> optax.GradientTransformationExtraArgs:
         inner = self.rules.before(self.optimizer.transformation)

@@ -24,7 +24,7 @@ def centroid_layers(model: Model) -> dict[int, str]:
 
 def with_centroids(model: Model, dataset: Dataset) -> Model:
     """The model with every example added to the running mean of its class."""
-    inputs, labels = dataset.examples.inputs, dataset.examples.labels
+    inputs, labels = dataset.examples.inputs, jax.tree.map(np.asarray, dataset.examples.labels)
     for place, name in centroid_layers(model).items():
         counts = np.array(model.state[name]["counts"], np.float64)
         sums = counts[:, None] * np.asarray(model.state[name]["means"])

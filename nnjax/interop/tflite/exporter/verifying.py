@@ -107,7 +107,8 @@ def random_inputs(model: Model, count: int = _RANDOM_EXAMPLES) -> list[np.ndarra
 
 def _given_inputs(model: Model, data: Any) -> list[np.ndarray]:
     samples = Samples.of(data, None, model, "verify")
-    arrays = zero_padding(samples.inputs, input_masks(samples.inputs, samples.mask))
+    inputs, mask = jax.tree.map(np.asarray, (samples.inputs, samples.mask))
+    arrays = zero_padding(inputs, input_masks(inputs, mask))
     pairs = list(zip(map(np.asarray, jax.tree.leaves(arrays)), inputs_of(model), strict=True))
     for x, own in pairs:
         if x.shape[1:] != own.shape[1:]:

@@ -1,0 +1,201 @@
+"""Arrays that stay in their files, and are read some rows at a time."""
+
+import contextlib
+import dataclasses
+import functools
+import math
+import mmap
+import os
+import re
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any, Self
+
+import jax
+import numpy as np
+
+from nnjax.errors import NnjaxError
+from nnjax.nn.arrays import as_arrays
+
+# A mapped array up to this size is treated like any other.
+LOADED_BYTES = 32 * 2**20
+PIECE_BYTES = 4 * 2**20
+_LONGEST_READ = 2**30  # Linux gives less than 2 GiB at a time
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Mapped:
+    """Indexing by a slice or by an array of row numbers gives a NumPy array.
+
+    Attributes:
+        read: Gives the rows of a slice, or of a vector of row numbers.
+        row_bytes: How much is read for each row.
+    """
+
+    read: Callable[[Any], np.ndarray]
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    row_bytes: int
+
+    @classmethod
+    def of(cls, array: np.ndarray) -> Self:
+        read = _FileRows.of(array) or array.__getitem__
+        return cls(read, array.shape, array.dtype, max(array.strides[0], array[:1].nbytes))
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __getitem__(self, rows: slice | np.ndarray) -> np.ndarray:
+        if isinstance(rows, slice):
+            return self.read(rows)
+        return self.read(rows.ravel()).reshape(*rows.shape, *self.shape[1:])
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
+        return np.asarray(self[:], dtype)
+
+    def converted(self, convert: Callable[[np.ndarray], np.ndarray]) -> Self:
+        """`convert` treats each row alone."""
+        first = convert(self[:1])
+        shape, row_bytes = (len(self), *first.shape[1:]), max(self.row_bytes, first.nbytes)
+        return type(self)(lambda rows: convert(self.read(rows)), shape, first.dtype, row_bytes)
+
+    def reshape(self, _: int, *row: int) -> Self:
+        return self.converted(lambda x: x.reshape(len(x), *row))
+
+    def only(self, kept: np.ndarray) -> Self:
+        return dataclasses.replace(
+            self, read=lambda rows: self.read(kept[rows]), shape=(len(kept), *self.shape[1:])
+        )
+
+    @functools.cached_property
+    def is_finite(self) -> bool:
+        """Kept, because several checks ask, and each answer takes a pass over the file."""
+        return all(np.isfinite(piece).all() for _, piece in pieces(self))
+
+
+def as_examples(tree: Any) -> Any:
+    """`as_arrays`, except that large memory maps stay where they are."""
+
+    def convert(leaf: Any) -> Any:
+        if not isinstance(leaf, Mapped) and not _is_large_map(leaf):
+            return as_arrays(leaf)
+        rows = leaf if isinstance(leaf, Mapped) else Mapped.of(np.asarray(leaf))
+        dtype = as_arrays(rows[:1]).dtype
+        if dtype == rows.dtype:
+            return rows
+        # One integer beyond int32 makes floats of them all.
+        if dtype == np.int32 and any(as_arrays(x).dtype != dtype for _, x in pieces(rows)):
+            dtype = np.dtype(np.float32)
+        return rows.converted(np.errstate(over="ignore")(lambda x: x.astype(dtype)))
+
+    return jax.tree.map(convert, tree, is_leaf=lambda node: isinstance(node, list))
+
+
+def any_mapped(tree: Any) -> bool:
+    return any(isinstance(leaf, Mapped) for leaf in jax.tree.leaves(tree))
+
+
+def on_host(tree: Any) -> Any:
+    return jax.tree.map(lambda x: x if isinstance(x, Mapped) else np.asarray(x), tree)
+
+
+def take(tree: Any, rows: slice | np.ndarray) -> Any:
+    """These rows of each array, in memory."""
+
+    def of(x: Any) -> np.ndarray:
+        is_quicker = isinstance(x, np.ndarray) and x.flags.c_contiguous and type(rows) is not slice
+        return x.take(rows, axis=0) if is_quicker else x[rows]
+
+    return jax.tree.map(of, on_host(tree))
+
+
+def pieces(tree: Any) -> Iterator[tuple[int, Any]]:
+    """Runs of rows that fit in memory, each with the number of its first."""
+    mapped = [leaf for leaf in jax.tree.leaves(tree) if isinstance(leaf, Mapped)]
+    if not mapped:
+        yield 0, tree
+        return
+    rows = math.ceil(PIECE_BYTES / sum(leaf.row_bytes for leaf in mapped))
+    for start in range(0, len(mapped[0]), rows):
+        yield start, take(tree, slice(start, start + rows))
+
+
+def check_in_pieces(check: Callable[..., object], *trees: Any) -> None:
+    for start, piece in pieces(trees):
+        with _counting_from(start):
+            check(*piece)
+
+
+@contextlib.contextmanager
+def _counting_from(first_row: int) -> Iterator[None]:
+    """A message about `labels[3]` of a piece gets that row's number in the whole array."""
+    try:
+        yield
+    except NnjaxError as error:
+        row = re.compile(r"(?<=\w\[)\d+")
+        error.args = (row.sub(lambda own: str(first_row + int(own[0])), str(error), count=1),)
+        raise
+
+
+def _is_large_map(array: Any) -> bool:
+    if not isinstance(array, np.ndarray) or not array.ndim or _whole_map(array) is None:
+        return False
+    return max(array.nbytes, len(array) * array.strides[0]) > LOADED_BYTES
+
+
+def _whole_map(array: Any) -> np.ndarray | None:
+    """The mapped array that this is, or is a view of."""
+    while isinstance(array, np.ndarray) and not isinstance(array.base, mmap.mmap):
+        array = array.base
+    return array if isinstance(array, np.ndarray) else None
+
+
+class _FileRows:
+    """Reads a map's rows from its file. Every page touched through the map would stay resident."""
+
+    def __init__(self, array: np.ndarray, whole: np.memmap) -> None:
+        self._array, self._path = array, os.fspath(whole.filename or "")
+        self._start = whole.offset + array.ctypes.data - whole.ctypes.data
+        self._file = os.open(self._path, os.O_RDONLY)
+        weakref.finalize(self, os.close, self._file)
+
+    @classmethod
+    def of(cls, array: np.ndarray) -> Self | None:
+        """None where rows do not lie one after another, or the file is not what the map shows."""
+        whole = _whole_map(array)
+        lies_in_order = min(array.strides) >= 0 and _span(array[:1]) <= array.strides[0]
+        is_shared = isinstance(whole, np.memmap) and whole.mode != "c"
+        if not (is_shared and lies_in_order and hasattr(os, "pread")):
+            return None
+        with contextlib.suppress(OSError, NnjaxError):
+            rows, some = cls(array, whole), np.linspace(0, len(array) - 1, 8, dtype=np.int64)  # type: ignore[arg-type]
+            if rows(some).tobytes() == array[some].tobytes():
+                return rows
+        return None
+
+    def __call__(self, rows: slice | np.ndarray) -> np.ndarray:
+        array, (apart, *inner) = self._array, self._array.strides
+        if isinstance(rows, slice) and rows.step is None and _span(array[rows]) < _LONGEST_READ:
+            count, size = len(array[rows]), _span(array[rows])
+            starts = [self._start + apart * rows.indices(len(array))[0]]
+        else:
+            numbers = np.arange(*rows.indices(len(array))) if isinstance(rows, slice) else rows
+            starts = (self._start + apart * numbers.astype(np.int64)).tolist()
+            count, size = len(numbers), _span(array[:1])
+            apart = size
+        content = b"".join(map(functools.partial(os.pread, self._file, size), starts))
+        if len(content) != size * len(starts):
+            raise NnjaxError(
+                f"{self._path}: it has become shorter while in use. Leave it alone during a run."
+            )
+        found = np.ndarray((count, *array.shape[1:]), array.dtype, content, 0, (apart, *inner))
+        return np.ascontiguousarray(found)
+
+
+def _span(array: np.ndarray) -> int:
+    low, high = np.lib.array_utils.byte_bounds(array)
+    return high - low if array.size else 0

@@ -1,0 +1,206 @@
+"""Feeding the batches of any iterable."""
+
+import contextlib
+import inspect
+import itertools
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Sized
+from typing import Any
+
+import jax
+import numpy as np
+
+from nnjax.data.blocks import BLOCK_BYTES, Block, Spread, Stacked, Steps, batch_bytes
+from nnjax.data.dataset import Batch, Dataset, resized
+from nnjax.data.devices import Devices
+from nnjax.data.mapped import take
+from nnjax.errors import NnjaxError, listing
+
+_STREAMED_STEPS = 64
+
+
+class StreamFeed:
+    """Any iterable of batches. Runs of batches with one shape are copied into blocks.
+
+    Each host has an iterable of its own, and a step takes one batch from each.
+    """
+
+    def __init__(
+        self,
+        batches: Iterable[Any],
+        name: str,
+        check: Callable[[Dataset], object],
+        may_fill: bool,
+        streams: bool,
+        devices: Devices,
+    ) -> None:
+        self._streams, self.devices = streams, devices
+        self._name, self._check, self._may_fill = name, check, may_fill
+        if streams and devices.hosts.count > 1:
+            raise NnjaxError(
+                f"{name}: on several hosts, a budget needs arrays. Give those, memory-mapped if "
+                "they are large; or use micro_batches in place of the budget."
+            )
+        with devices.hosts.together():
+            self._begin(batches)
+            check(self.first)
+        like = self.first.examples
+        length = len(batches) if isinstance(batches, Sized) and _has_length(batches) else None
+        own = length, like.size, _streamed_steps(like, like.size)
+        lengths, sizes, steps = zip(*devices.hosts.gathered(own), strict=True)
+        self.steps_per_epoch: int | None = None if None in lengths else max(lengths)
+        self._rows, self._steps_at_once = max(sizes), min(steps)
+
+    def _begin(self, batches: Iterable[Any]) -> None:
+        iterator = iter(batches)
+        # A loader written in Python may reset itself and be its own iterator; a generator cannot.
+        self.repeats = iterator is not batches or inspect.isfunction(type(batches).__iter__)
+        rest = _continuing(iterator)
+        head = list(itertools.islice(rest, 1))
+        if not head:
+            raise NnjaxError(f"{self._name}: there are no batches. Give at least one.")
+        self.first = Dataset.of(head[0], f"{self._name}, batch 0")
+        self._batches = batches
+        self._begun: Iterable[Any] | None = itertools.chain(head, rest)
+
+    def datasets(self, skip: int = 0) -> Iterator[Dataset]:
+        batches, self._begun = self._begun or self._batches, None
+        number = -1
+        for number, batch in enumerate(batches):
+            if number >= skip:
+                yield Dataset.of(batch, f"{self._name}, batch {number}")
+        if number < 0:
+            raise NnjaxError(
+                f"{self._name}: a second pass gave no batches. "
+                "Give a list, or an iterable that starts again."
+            )
+
+    def epoch(self, number: int, skip: int = 0) -> Iterator[Steps]:
+        filling, batches = None, self._checked(skip)
+        for batch in batches if self.devices.hosts.count == 1 else self._in_step(batches):
+            if self._streams:
+                yield Steps(Stacked(jax.tree.map(lambda x: np.array(x)[None], batch)), 0, 1)
+                continue
+            if filling is None or not filling.takes(batch):
+                if filling is not None:
+                    yield filling.steps(self.devices)
+                rows = max(batch.size, self._rows * self._may_fill)
+                filling = _Filling(batch, rows, self._may_fill)
+            filling.add(batch)
+        if filling is not None:
+            yield filling.steps(self.devices)
+
+    def _checked(self, skip: int) -> Iterator[Batch]:
+        for dataset in self.datasets(skip):
+            self._check(dataset)
+            yield dataset.examples
+
+    def _in_step(self, batches: Iterator[Batch]) -> Iterator[Batch]:
+        """As many as any host has, each as large as any host's. Filler makes up what is missing."""
+        hosts, last = self.devices.hosts, self.first.examples
+        while True:
+            with hosts.together():
+                taken = itertools.islice(batches, self._steps_at_once)
+                own = [jax.tree.map(np.array, batch) for batch in taken]
+            last = own[-1] if own else last
+            standing = [*own, *[last] * (self._steps_at_once - len(own))]
+            forms = [(b.size * (i < len(own)), _form(b)) for i, b in enumerate(standing)]
+            for batch, step in zip(standing, zip(*hosts.gathered(forms), strict=True), strict=True):
+                sizes, kinds = zip(*step, strict=True)
+                if not any(sizes):
+                    return
+                self._require_alike(sizes, kinds)
+                places = np.arange(max(sizes))
+                real = places < sizes[hosts.index]
+                yield take(batch, places * real)._replace(rows=real)
+
+    def _require_alike(self, sizes: tuple[int, ...], forms: tuple[int, ...]) -> None:
+        if len(set(forms)) > 1:
+            raise NnjaxError(
+                f"{self._name}: the hosts' batches of one step differ in shape or type. "
+                "Pad sequences to the same length on all hosts."
+            )
+        if len(set(sizes)) > 1 and not self._may_fill:
+            raise NnjaxError(
+                f"{self._name}: the hosts' batches of one step have {listing(sizes)} rows. With a "
+                "layer or loss of your own, give all hosts equally many batches, of equal sizes."
+            )
+
+    def batch_like(self) -> Batch:
+        rows = np.zeros(1, bool) if self._may_fill and not self._streams else None
+        size = self._rows * self.devices.hosts.count
+        return resized(self.first.examples._replace(rows=rows), size)
+
+    def block_like(self, batch: Batch) -> Block:
+        steps = _streamed_steps(batch, self._rows)
+        if self.devices.mesh is None:
+            return Stacked(resized(batch, steps, batch.size))
+        return Spread.like(batch, steps, self.devices)
+
+    def signature(self) -> dict[str, Any]:
+        return {}
+
+
+def _continuing(iterator: Iterator[Any]) -> Iterator[Any]:
+    """A `for` loop would call `__iter__` again, and so reset a loader that is its own iterator."""
+    with contextlib.suppress(StopIteration):
+        while True:
+            yield next(iterator)
+
+
+def _has_length(batches: Sized) -> bool:
+    """A loader over a stream defines `__len__` only to raise."""
+    try:
+        len(batches)
+    except TypeError:
+        return False
+    return True
+
+
+def _streamed_steps(like: Batch, batch_size: int) -> int:
+    return min(
+        max(BLOCK_BYTES // batch_bytes(like._replace(rows=None), batch_size), 1), _STREAMED_STEPS
+    )
+
+
+class _Filling:
+    """A block on the host. Batches are copied in at once, as an iterable may reuse its buffers."""
+
+    def __init__(self, like: Batch, batch_size: int, may_fill: bool) -> None:
+        capacity = _streamed_steps(like, batch_size)
+        self._row_types = _row_types(like)
+        self._batches = jax.tree.map(
+            lambda x: np.zeros((capacity, batch_size, *x.shape[1:]), x.dtype),
+            like._replace(rows=None),
+        )
+        self._rows = np.zeros((capacity, batch_size), bool)
+        self._may_fill, self._count = may_fill, 0
+
+    def takes(self, batch: Batch) -> bool:
+        capacity, batch_size = self._rows.shape
+        fits = batch.size <= batch_size if self._may_fill else batch.size == batch_size
+        return self._count < capacity and fits and _row_types(batch) == self._row_types
+
+    def add(self, batch: Batch) -> None:
+        for stack, array in zip(
+            jax.tree.leaves(self._batches), jax.tree.leaves(batch._replace(rows=None)), strict=True
+        ):
+            stack[self._count, : batch.size] = array
+            stack[self._count, batch.size :] = stack[self._count, 0]
+        self._rows[self._count, : batch.size] = True if batch.rows is None else batch.rows
+        self._count += 1
+
+    def steps(self, devices: Devices) -> Steps:
+        batches = self._batches._replace(rows=self._rows if self._may_fill else None)
+        if devices.mesh is None:
+            return Steps(jax.device_put(Stacked(batches)), 0, self._count)
+        return Steps(Spread.of_shares(batches, devices), 0, self._count)
+
+
+def _form(batch: Batch) -> int:
+    return zlib.crc32(str(_row_types(batch)).encode())
+
+
+def _row_types(batch: Batch) -> tuple[Any, list[Any]]:
+    arrays, structure = jax.tree.flatten(batch)
+    return structure, [(x.shape[1:], x.dtype) for x in arrays]
