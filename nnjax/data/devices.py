@@ -135,7 +135,7 @@ def _chosen(devices: Any) -> list[Any]:
     are_devices = all(isinstance(device, jax.Device) for device in listed)
     if not (listed and are_devices and len(set(listed)) == len(listed)):
         raise NnjaxError(
-            f"devices is {devices!r}. Give a number, or a list of different ones from jax.devices()."
+            f"devices is {devices!r}. Give a number, or a list from jax.devices(), none twice."
         )
     return listed
 

@@ -56,7 +56,7 @@ class Hosts:
 
     @contextlib.contextmanager
     def together(self) -> Iterator[None]:
-        """An error that one host meets inside is raised on all. Nothing inside may be collective."""
+        """An error that one host meets inside is raised on all. The body must send nothing."""
         if self.count == 1:
             yield
             return

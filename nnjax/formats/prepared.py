@@ -112,6 +112,18 @@ class Prepared(Encoded):
     def to_arrays(self) -> dict[str, jax.Array]:
         return self._each(_to_arrays)
 
+    def gathered(self) -> Self:
+        """Under explicit mesh axes, with each vector whole, since panels and bytes cross shards."""
+
+        def whole(leaf: jax.Array) -> jax.Array:
+            sharding = jax.typeof(leaf).sharding
+            if not any(sharding.spec[-1:]):
+                return leaf
+            spec = PartitionSpec(*sharding.spec[:-1], None)
+            return jax.sharding.reshard(leaf, sharding.update(spec=spec))
+
+        return jax.tree.map(whole, self)
+
     def __repr__(self) -> str:
         return f"<{self.format} weight of shape {self.form.dims}>"
 
@@ -125,17 +137,20 @@ class Prepared(Encoded):
 
 @jax.jit
 def _decode(weight: Prepared) -> jax.Array:
-    return weight.form.from_matrix(weight.matrix())
+    return weight.form.from_matrix(weight.gathered().matrix())
 
 
 @jax.jit
 def _refilled(weight: Prepared, values: jax.Array) -> Prepared:
-    return weight._with_matrix(weight.form.to_matrix(values))
+    refilled = weight.gathered()._with_matrix(weight.form.to_matrix(values))
+    shardings = jax.tree.map(lambda leaf: jax.typeof(leaf).sharding, weight)
+    is_sharded = any(any(sharding.spec) for sharding in jax.tree.leaves(shardings))
+    return jax.sharding.reshard(refilled, shardings) if is_sharded else refilled
 
 
 @jax.jit
 def _to_arrays(weight: Prepared) -> dict[str, jax.Array]:
-    return weight._arrays()
+    return weight.gathered()._arrays()
 
 
 @jax.custom_jvp

@@ -34,9 +34,9 @@ class Quant(NamedTuple):
 def forward(x: jax.Array, weight: Weight, precision: xla.Precision, target: Target) -> jax.Array:
     """`x @ weight` for a float input, which some formats quantise first."""
     plain = xla.forward(x, weight, precision)
-    if not isinstance(uncarried(weight), Hybrid | Ggml):
+    if not isinstance(own := uncarried(weight), Hybrid | Ggml):
         return plain
-    x, fixed = lax.stop_gradient((x.astype(jnp.float32), uncarried(weight)))
+    x, fixed = lax.stop_gradient((x.astype(jnp.float32), own.gathered()))
     if isinstance(fixed, Hybrid):
         rounded = hybrid(x, fixed, target.row_quantizer(fixed))
     else:
@@ -71,7 +71,7 @@ def integer(
     sums: Sums = sums,
 ) -> jax.Array:
     """Integer rows to integer outputs. For int16, the bias is two rows: high and low words."""
-    numbers = Quant(*quant)
+    numbers, weight = Quant(*quant), weight.gathered()
     is_narrow = rule is FLOAT32 and x.dtype != jnp.int16
     with contextlib.nullcontext() if is_narrow else jax.enable_x64():
         if x.dtype == jnp.int16:

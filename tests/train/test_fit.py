@@ -6,7 +6,7 @@ import pytest
 
 import nnjax
 from nnjax import nn
-from nnjax.data import feeds
+from nnjax.data import array_feed
 from tests.support import assert_close, assert_identical, batches, blobs, fit, normal, two_layers
 
 per_example = optax.softmax_cross_entropy_with_integer_labels
@@ -43,13 +43,13 @@ def test_it_equals_a_plain_jax_loop_short_last_batch_included(form, loss):
     assert [(row["epoch"], row["step"]) for row in run.history] == [(1, 5), (2, 10)]
 
 
-@pytest.mark.parametrize(("name", "value"), [("_SMALL_BATCH_BYTES", 0), ("_BLOCK_BYTES", 400)])
+@pytest.mark.parametrize(("name", "value"), [("_SMALL_BATCH_BYTES", 0), ("BLOCK_BYTES", 400)])
 def test_how_batches_reach_the_device_changes_nothing(name, value, monkeypatch):
     def run():
         return fit(two_layers(nn.Dropout(0.3)), blobs(35), epochs=2, validation=0.2)
 
     expected = run()
-    monkeypatch.setattr(feeds, name, value)
+    monkeypatch.setattr(array_feed, name, value)
     found = run()
     assert_close(
         (found.model.params, found.history), (expected.model.params, expected.history), 1e-6
