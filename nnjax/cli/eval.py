@@ -6,6 +6,7 @@ from typing import Annotated
 
 import typer
 
+from nnjax.cli.cluster import Coordinator, HostCount, HostIndex, joined
 from nnjax.cli.options import (
     AsJson,
     Inputs,
@@ -39,25 +40,31 @@ def command(
     ] = None,
     target: Target = None,
     weights: Weights = None,
+    coordinator: Coordinator = None,
+    hosts: HostCount = None,
+    host: HostIndex = None,
     as_json: AsJson = False,
 ) -> None:
     """Print a model's loss and accuracy on labelled data."""
     from nnjax.config.job import named_loss
     from nnjax.config.opening import open_model, remembered_loss
     from nnjax.config.sources import source_for
+    from nnjax.data.hosts import Hosts
     from nnjax.interop.nntrainer.model import fixed_batch
     from nnjax.train.evaluate import evaluate
 
-    with stdout_kept_for_json(as_json):
-        model = open_model(model_path, weights)
-        warn_if_untrained(model_path, weights)
-        chosen = named_loss(loss.split(",") if loss else remembered_loss(model_path, model))
-        scored = dataclasses.replace(selection(inputs, label, lengths, data), is_scored=True)
-        source = source_for(model, data, scored, model.task)
-        if model.precision == "float16" and not target:
-            source.require_within_float16(model)
-        dataset, _ = source.labelled(model, chosen if isinstance(chosen, str) else None)
+    with joined(coordinator, hosts, host), stdout_kept_for_json(as_json):
+        with Hosts.all().together():
+            model = open_model(model_path, weights)
+            warn_if_untrained(model_path, weights)
+            chosen = named_loss(loss.split(",") if loss else remembered_loss(model_path, model))
+            scored = dataclasses.replace(selection(inputs, label, lengths, data), is_scored=True)
+            source = source_for(model, data, scored, model.task)
+            if model.precision == "float16" and not target:
+                source.require_within_float16(model)
+            dataset, _ = source.labelled(model, chosen if isinstance(chosen, str) else None)
         batch_size = fixed_batch(model) or 256
         result = evaluate(model, dataset, loss=chosen, batch_size=batch_size, target=target)
     arrays = {"inputs": ",".join(source.task.inputs)} if source.task.inputs else {}
-    print_result({**result, **source.counts, **arrays}, as_json)
+    if not host:
+        print_result({**result, **source.counts, **arrays}, as_json)

@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+from nnjax.cli.cluster import Coordinator, HostCount, HostIndex, joined
 from nnjax.cli.options import (
     AsJson,
     Budget,
@@ -29,18 +30,24 @@ def command(
     overwrite: Annotated[
         bool, typer.Option("--overwrite", help="Discard the run that the folder holds.")
     ] = False,
+    coordinator: Coordinator = None,
+    hosts: HostCount = None,
+    host: HostIndex = None,
     as_json: AsJson = False,
 ) -> None:
     """Train the model of a config, and write it to a run folder."""
     from nnjax.config.reading import read_config
     from nnjax.config.run_folder import train_into
+    from nnjax.data.hosts import Hosts
     from nnjax.files import MODEL_FILE
 
-    with stdout_kept_for_json(as_json):
-        settings = read_config(config, with_budget(overrides, budget), weights)
+    with joined(coordinator, hosts, host), stdout_kept_for_json(as_json):
+        with Hosts.all().together():
+            settings = read_config(config, with_budget(overrides, budget), weights)
         run = train_into(out, config, settings, resume=resume, overwrite=overwrite)
     planned = {"peak_bytes": run.plan.peak_bytes} if run.plan else {}
     figures = run.history[-1]
     if run.best_epoch:  # the figures are those of the model that was written
         figures = run.history[run.best_epoch - 1] | {"last_epoch": len(run.history)}
-    print_result({**figures, **planned, "model": str(out / MODEL_FILE)}, as_json)
+    if not host:
+        print_result({**figures, **planned, "model": str(out / MODEL_FILE)}, as_json)

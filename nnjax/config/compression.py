@@ -46,7 +46,7 @@ class Compressing:
         model, validation = self._after(run.model), self._parts()[1]
         if model is run.model or validation is None:
             return dataclasses.replace(run, model=model)
-        options = {key: job.options[key] for key in ("loss", "loss_weights")}
+        options = {key: job.options[key] for key in ("loss", "loss_weights", "devices")}
         scores = evaluate(model, validation, **options)
         stored = {f"stored_val_{key}": scores[key] for key in ("loss", "accuracy") if key in scores}
         kept = run.best_epoch or len(run.history)

@@ -12,6 +12,7 @@ from nnjax.config.ini import SAVE_KEYS
 from nnjax.config.job import Job, job_from
 from nnjax.config.schema import Config
 from nnjax.data.dataset import Dataset
+from nnjax.data.hosts import Hosts
 from nnjax.errors import NnjaxError
 from nnjax.interop.nntrainer.centroids import centroid_layers, with_centroids
 from nnjax.interop.nntrainer.model import Ini, to_bin
@@ -86,9 +87,10 @@ class IniJob(Job):
             best = None
         if centroid_layers(self.model):
             run = self._class_means()
-            more["on_progress"](Progress(0, 0, 1, None, None, 0, run.history))
-            for path in filter(None, (last, best)):
-                _write(path, to_bin(run.model))
+            if Hosts.all().is_first:
+                more["on_progress"](Progress(0, 0, 1, None, None, 0, run.history))
+                for path in filter(None, (last, best)):
+                    _write(path, to_bin(run.model))
             return run
         save = functools.partial(self._save, last, best) if last or best else None
         return super().train(**more, _after_epoch=save)
@@ -124,7 +126,11 @@ class IniJob(Job):
             )
         model, row = with_centroids(self.model, data), dict[str, float](epoch=1, step=0)
         for prefix, part in [("", data), ("val_", validation)]:
-            scores = evaluate(model, part, loss=options["loss"]) if part else {}
+            scores = (
+                evaluate(model, part, loss=options["loss"], devices=options["devices"])
+                if part
+                else {}
+            )
             row |= {prefix + key: scores[key] for key in ("loss", "accuracy") if key in scores}
         return Run(model, (row,))
 

@@ -1,5 +1,6 @@
 """A run's folder: its resolved config, metrics, checkpoints and model."""
 
+import contextlib
 import json
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -14,6 +15,7 @@ from nnjax.config.job import Job, build_job
 from nnjax.config.paths import without_folders
 from nnjax.config.reading import CONFIG_FILE, read_config
 from nnjax.config.schema import Config
+from nnjax.data.hosts import Hosts
 from nnjax.errors import NnjaxError, listing, located
 from nnjax.files import MODEL_FILE, export
 from nnjax.nn.model_file import describe
@@ -26,8 +28,8 @@ METRICS_FILE, CHECKPOINTS = "metrics.jsonl", "checkpoints"
 
 _FIRST_WEIGHTS = f"{CHECKPOINTS}/start.bin"  # of an .ini's run that saves over them
 _MAY_CHANGE = [
-    f"train.{key}"
-    for key in ("epochs", "patience", "min_delta", "checkpoint_every", "keep_checkpoints")
+    *("train.epochs", "train.patience", "train.min_delta"),
+    *("train.checkpoint_every", "train.keep_checkpoints", "train.devices", "train.shard_optimizer"),
 ]
 
 
@@ -39,22 +41,32 @@ def job_of(config: Config) -> Job | Compressing:
 def train_into(
     folder: Path, config_path: Path, config: Config, *, resume: bool, overwrite: bool
 ) -> Run:
-    """Train, writing to `folder` only once config and data have passed every check."""
+    """Train, writing to `folder` only once config and data have passed every check.
+
+    Of several hosts, the first writes.
+    """
     if resume and overwrite:
         raise NnjaxError("--resume keeps the run and --overwrite discards it. Pass only one.")
-    if folder.exists() and not folder.is_dir():
-        raise NnjaxError(f"{folder}: this is a file. Give --out a folder.")
-    with exclusive(folder):
-        with located(folder):
-            _require_free(folder, config_path, config, resume=resume, overwrite=overwrite)
-        with located(config_path):
+    hosts = Hosts.all()
+    hosts.require_same(_settings(config) | {"--resume": resume})
+    with contextlib.ExitStack() as stack:
+
+        def take_folder() -> None:
+            if folder.exists() and not folder.is_dir():
+                raise NnjaxError(f"{folder}: this is a file. Give --out a folder.")
+            stack.enter_context(exclusive(folder))
+            with located(folder):
+                _require_free(folder, config_path, config, resume=resume, overwrite=overwrite)
+
+        hosts.on_first(take_folder)
+        with hosts.together(), located(config_path):
             job = job_of(_as_begun(folder, config) if resume else config)
             describe(job.model)  # a network that cannot be saved is refused before it trains
         writer = _Writer(folder, config, resume)
         run = job.train(
             checkpoints=folder / CHECKPOINTS, resume=resume, progress=True, on_progress=writer
         )
-        export(run.model, folder / MODEL_FILE)
+        hosts.on_first(export, run.model, folder / MODEL_FILE)
     return run
 
 
@@ -93,10 +105,7 @@ def _require_free(
             "Pass --overwrite to train afresh, or choose another --out."
         )
     if resume and CONFIG_FILE in taken:
-        then, now = (
-            dict(_flat(_without_nulls(without_folders(c))))
-            for c in (read_config(folder / CONFIG_FILE), config)
-        )
+        then, now = _settings(read_config(folder / CONFIG_FILE)), _settings(config)
         changes = [
             f"{key} was {then.get(key)!r} and is now {now.get(key)!r}"
             for key in then | now
@@ -107,6 +116,10 @@ def _require_free(
                 f"cannot resume with a changed config: {listing(changes)}. "
                 "Undo that, or choose another --out."
             )
+
+
+def _settings(config: Config) -> dict[str, Any]:
+    return dict(_flat(_without_nulls(without_folders(config))))
 
 
 def _flat(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

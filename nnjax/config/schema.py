@@ -54,6 +54,8 @@ class Train(Section):
     drop_last: bool = False
     micro_batches: Count = 1
     budget: Any = None
+    devices: Count | None = None
+    shard_optimizer: bool = False
     trainable: Any = "all"
     training_config: str | None = None
     regularizer: Any = None

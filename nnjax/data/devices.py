@@ -51,7 +51,7 @@ class Devices:
     @property
     def hosts(self) -> Hosts:
         is_alone = self.mesh is None or not self.mesh.is_multi_process
-        return Hosts() if is_alone else Hosts(jax.process_count(), jax.process_index())
+        return Hosts() if is_alone else Hosts.all()
 
     def sharding(self, axis: int | None = None) -> NamedSharding:
         """Divided along an axis, or whole on each device."""

@@ -3,8 +3,8 @@
 import contextlib
 import dataclasses
 import json
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, Self
 
 import jax
 import numpy as np
@@ -23,6 +23,10 @@ class Hosts:
     count: int = 1
     index: int = 0
 
+    @classmethod
+    def all(cls) -> Self:
+        return cls(jax.process_count(), jax.process_index())
+
     @property
     def is_first(self) -> bool:
         return self.index == 0
@@ -31,7 +35,7 @@ class Hosts:
         """Each host's value, which JSON must be able to hold."""
         if self.count == 1:
             return [value]
-        text, size = json.dumps(value).encode(), _SHORTEST_MESSAGE
+        text, size = json.dumps(value, default=str).encode(), _SHORTEST_MESSAGE
         message = np.frombuffer(len(text).to_bytes(8) + text, np.uint8)
         while True:
             sent = np.resize(message, size)
@@ -70,6 +74,11 @@ class Hosts:
             if failure:
                 raise (NonFiniteError if failure[0] else NnjaxError)(f"host {host}: {failure[1]}")
 
+    def on_first(self, action: Callable[..., Any], *arguments: Any) -> Any:
+        """Only the first host touches a run's files. The others wait for it, and get None."""
+        with self.together():
+            return action(*arguments) if self.is_first else None
+
     def require_same(self, settings: Mapping[str, Any]) -> None:
         first, *others = self.gathered(settings)
         for host, own in enumerate(others, 1):
@@ -79,17 +88,18 @@ class Hosts:
                     "same settings and the whole of any arrays; it takes its own share of them."
                 )
 
-    @contextlib.contextmanager
-    def watched(self) -> Iterator[None]:
-        """Says what it means when an exchange with the other hosts breaks off."""
-        try:
-            yield
-        except (jax.errors.JaxRuntimeError, ValueError) as error:
-            is_lost = any(name in str(error).lower() for name in _COLLECTIVES)
-            if self.count == 1 or isinstance(error, NnjaxError) or not is_lost:
-                raise
-            raise NnjaxError(
-                f"host {self.index} lost contact with another host, which has stopped or cannot "
-                "be reached. Start all hosts again; with resume, a run goes on from its newest "
-                f"checkpoint. ({str(error).splitlines()[0][:200]})"
-            ) from None
+
+@contextlib.contextmanager
+def watching_hosts() -> Iterator[None]:
+    """Says what it means when an exchange with the other hosts breaks off."""
+    try:
+        yield
+    except (jax.errors.JaxRuntimeError, ValueError) as error:
+        is_lost = any(name in str(error).lower() for name in _COLLECTIVES)
+        if isinstance(error, NnjaxError) or not is_lost or jax.process_count() == 1:
+            raise
+        raise NnjaxError(
+            f"host {jax.process_index()} lost contact with another host, which has stopped or "
+            "cannot be reached. Start all hosts again; with resume, a run goes on from its newest "
+            f"checkpoint. ({str(error).splitlines()[0][:200]})"
+        ) from None

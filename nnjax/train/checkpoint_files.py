@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import jax
 import numpy as np
 
 from nnjax.atomic import atomic_folder
@@ -61,12 +62,19 @@ def read_arrays(folder: Path, like: Mapping[str, np.ndarray]) -> dict[str, np.nd
 def _checkpointer() -> Any:
     import orbax.checkpoint as ocp
 
+    # Otherwise Orbax would wait for the other hosts, which take no part.
+    host = jax.process_index()
+    alone = {
+        "multiprocessing_options": ocp.options.MultiprocessingOptions(host, active_processes={host})
+    }
     registry = ocp.handlers.create_default_handler_registry(
         # Orbax's default store loses its parts under a path that holds brackets.
-        arrays=ocp.PyTreeCheckpointHandler(use_ocdbt=False),
-        run=ocp.JsonCheckpointHandler(),
+        arrays=ocp.PyTreeCheckpointHandler(use_ocdbt=False, **alone),
+        run=ocp.JsonCheckpointHandler(**alone),
     )
-    return ocp.Checkpointer(ocp.CompositeCheckpointHandler(handler_registry=registry))
+    options = ocp.CompositeOptions(**alone)
+    handler = ocp.CompositeCheckpointHandler(composite_options=options, handler_registry=registry)
+    return ocp.Checkpointer(handler, **alone)
 
 
 def _checksums(folder: Path) -> dict[str, str]:

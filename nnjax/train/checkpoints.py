@@ -21,6 +21,7 @@ from nnjax.nn.model import Model
 from nnjax.patterns import map_named, named_leaves
 from nnjax.train import checkpoint_files
 from nnjax.train.checkpoint_files import DamagedError
+from nnjax.train.placement import Placement
 from nnjax.train.record import Record
 from nnjax.train.step import TrainState
 
@@ -51,7 +52,8 @@ class Checkpoints:
     """A folder with one checkpoint for each of the newest saved steps.
 
     Arrays are stored by name. Beside them, as JSON, stand their shapes and types, the place in
-    the run, and a signature of the settings that a resumed run must share.
+    the run, and a signature of the settings that a resumed run must share. Arrays are whole,
+    so a run may go on with other devices. Of several hosts, only the first touches the folder.
     """
 
     def __init__(
@@ -60,6 +62,7 @@ class Checkpoints:
         every: int | None,
         kept: int,
         signature: Mapping[str, Any],
+        placement: Placement,
     ) -> None:
         if every is not None:
             require_integer("checkpoint_every", every)
@@ -70,17 +73,33 @@ class Checkpoints:
                 "Choose a folder without one."
             )
         self._signature = json.loads(json.dumps(signature))
-        self._saved_at = time.monotonic()
+        self._saved_at, self._placement = time.monotonic(), placement
 
     def steps_until_due(self, step: int) -> int | None:
         return None if self._every is None else self._every - step % self._every
 
     def is_due(self, step: int) -> bool:
-        if self._every is None:
-            return time.monotonic() - self._saved_at > _SECONDS_BETWEEN
-        return step % self._every == 0
+        return self._every is not None and step % self._every == 0
+
+    def is_due_by_the_clock(self) -> bool:
+        return self._every is None and time.monotonic() - self._saved_at > _SECONDS_BETWEEN
 
     def save(self, snapshot: Snapshot) -> None:
+        devices = self._placement.devices
+        devices.hosts.on_first(self._save, snapshot._replace(state=devices.fetched(snapshot.state)))
+        self._saved_at = time.monotonic()
+
+    def restore(self, start: Snapshot) -> Snapshot:
+        """The newest checkpoint that is whole, or `start` if nothing has been saved."""
+        devices, hosts = self._placement.devices, self._placement.devices.hosts
+        like = start._replace(state=devices.fetched(start.state))
+        state, record, best = hosts.on_first(self._newest, like) or like
+        record = Record.of(hosts.gathered(dataclasses.asdict(record))[0])
+        if not record.step:
+            return start
+        return Snapshot(self._placement.put(state), record, hosts.from_first(best))
+
+    def _save(self, snapshot: Snapshot) -> None:
         """Older checkpoints go only once this one is on the disk."""
         step = snapshot.record.step
         if step not in [0, *saved_steps(self.folder)]:
@@ -93,10 +112,8 @@ class Checkpoints:
             checkpoint_files.write(self.folder / str(step), account, arrays)
         for old in saved_steps(self.folder)[: -self._kept]:
             remove_atomically(self.folder / str(old))
-        self._saved_at = time.monotonic()
 
-    def restore(self, start: Snapshot) -> Snapshot:
-        """The newest checkpoint that is whole, or `start` if nothing has been saved."""
+    def _newest(self, start: Snapshot) -> Snapshot:
         damage: dict[Path, DamagedError] = {}
         for step in reversed(saved_steps(self.folder)):
             path = self.folder / str(step)
@@ -110,7 +127,7 @@ class Checkpoints:
                 warnings.warn(
                     f"{damaged}: damaged ({cause}). It is now {_set_aside(damaged).name}, "
                     f"and the run goes on from step {step}.",
-                    stacklevel=4,
+                    stacklevel=6,
                 )
             return snapshot
         for damaged, cause in damage.items():
@@ -124,8 +141,7 @@ class Checkpoints:
         account, arrays = checkpoint_files.read_account(path), _named_arrays(like)
         try:
             then = account["signature"] | account["layout"]
-            position = account["position"]
-            record = Record(**position | {"history": tuple(position["history"])})
+            record = Record.of(account["position"])
         except (KeyError, TypeError) as error:  # version 1 has no checksums
             raise DamagedError(f"its account is not complete: {error}") from None
         now = self._signature | _layout(arrays)
@@ -135,7 +151,9 @@ class Checkpoints:
                 "Resume with the same data and settings, or train in another folder."
             )
         stored, parts = checkpoint_files.read_arrays(path, arrays), _saved_parts(like)
-        filled = map_named(lambda name, _: jnp.array(stored[name]), in_file_form(parts))
+        # A sharded state may be too large for any one device.
+        load: Any = jnp.array if self._placement.devices.mesh is None else np.asarray
+        filled = map_named(lambda name, _: load(stored[name]), in_file_form(parts))
         restored = jax.tree.map(_prepared, parts, filled, is_leaf=is_encoded)
         best = on_host(restored.pop("best"))
         return Snapshot(like.state._replace(**restored), record, best)

@@ -12,7 +12,9 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from nnjax.data.devices import DevicesLike
 from nnjax.data.feeds import Feed, StreamFeed
+from nnjax.data.hosts import watching_hosts
 from nnjax.errors import NnjaxError, require_flag, require_integer
 from nnjax.nn.model import Model
 from nnjax.train import totals
@@ -22,6 +24,7 @@ from nnjax.train.locking import exclusive
 from nnjax.train.loop import Loop
 from nnjax.train.monitor import Monitor
 from nnjax.train.objective import LossLike, Objective
+from nnjax.train.placement import Placement, layout_of
 from nnjax.train.plan import Plan
 from nnjax.train.precision import PrecisionLike
 from nnjax.train.progress import Progress, is_watched, progress_display, tell
@@ -72,6 +75,8 @@ def fit(
     clip_norm: Strength = None,
     micro_batches: int = 1,
     budget: int | str | None = None,
+    devices: DevicesLike = None,
+    shard_optimizer: bool = False,
     patience: int | None = None,
     min_delta: float = 0.0,
     keep_best: bool = False,
@@ -112,8 +117,11 @@ def fit(
         bias_decay: Likewise for biases.
         clip_norm: A limit on the global norm of the gradients.
         micro_batches: Take each batch in this many parts, to save memory.
-        budget: The most that a step may hold on the device, in bytes or as in `"2MiB"`. The fastest
+        budget: The most that a step may hold on a device, in bytes or as in `"2MiB"`. The fastest
             choice of micro-batches and recomputation that fits is taken, and the data streams in.
+        devices: Those that share each batch: how many on each host, or a list. The default is all,
+            or the one that `jax.default_device` names. With several hosts, all make this call.
+        shard_optimizer: Divide masters and optimiser state among the devices, to save memory.
         patience: Stop early, after this many epochs in a row without an improvement.
         min_delta: For `patience`, an improvement must be larger than this.
         keep_best: Give the model of the best epoch, not of the last.
@@ -127,7 +135,7 @@ def fit(
         progress: Show progress on stderr. The default does in a terminal or notebook.
         on_progress: Called once all checks have passed, then about once a second and after
             each epoch, with `step`, `total_steps`, `loss`, `loss_scale`, `skipped_steps` and
-            `history` as attributes.
+            `history` as attributes. Of several hosts, only the first calls it.
 
     Raises:
         NnjaxError: For a bad setting or bad data.
@@ -143,55 +151,77 @@ def fit(
         raise NnjaxError("resume and checkpoint_every need a folder. Give one as checkpoints=.")
 
     budget = None if budget is None else in_bytes(budget)
-    setting = Setting.of(
-        model, data, validation, loss, loss_weights, batch_size, drop_last, shuffle, seed, budget
-    )
-    feed, unfitted = setting.feed, unfitted_layers(model)
-    _require_passes(feed, "training data", epochs + len(unfitted))
-    for path, index in unfitted.items():
-        model = standardized(model, path, index, feed.datasets())
-    planned = setting.planned(
-        model,
-        optimizer=optimizer,
-        precision=precision,
-        trainable=trainable,
-        regularizer=regularizer,
-        weight_decay=weight_decay,
-        bias_decay=bias_decay,
-        clip_norm=clip_norm,
-        micro_batches=micro_batches,
-    )
-    state, objective = planned.start.state(), planned.start.step.objective
-    validate = None
-    if setting.validation is not None:
-        scored = setting.feed_for(setting.validation, "validation data", batch_size, None)
-        _require_passes(scored, "validation data", epochs)
-        validate = functools.partial(score, objective, feed=planned.runner.for_scoring(scored))
+    placement = Placement.of(devices, shard_optimizer)
+    hosts = placement.devices.hosts
+    with watching_hosts(), contextlib.ExitStack() as stack:
+        setting = Setting.of(
+            model,
+            data,
+            validation,
+            loss,
+            loss_weights,
+            batch_size,
+            drop_last,
+            shuffle,
+            seed,
+            budget,
+            placement,
+        )
+        feed, unfitted = setting.feed, unfitted_layers(model)
+        _require_passes(feed, "training data", epochs + len(unfitted))
+        for path, index in unfitted.items():
+            model = standardized(model, path, index, feed)
+        planned = setting.planned(
+            model,
+            optimizer=optimizer,
+            precision=precision,
+            trainable=trainable,
+            regularizer=regularizer,
+            weight_decay=weight_decay,
+            bias_decay=bias_decay,
+            clip_norm=clip_norm,
+            micro_batches=micro_batches,
+        )
+        objective, validate, scored = planned.start.step.objective, None, None
+        if setting.validation is not None:
+            scored = setting.feed_for(setting.validation, "validation data", batch_size, None)
+            _require_passes(scored, "validation data", epochs)
+            validate = functools.partial(score, objective, feed=planned.runner.for_scoring(scored))
 
-    if judge.is_used:
-        judge.require_among(_figures(objective, state.model, feed), validates=bool(validate))
+        if hosts.count > 1:
+            schedule = epochs, judge, checkpoints is None, checkpoint_every, resume
+            hosts.require_same(
+                feed.signature()
+                | {"seed": seed, "validation": scored and scored.signature()}
+                | {"model or optimizer": layout_of(planned.start.shapes), "plan": planned.choice}
+                | {"epochs, stopping or checkpoints": schedule}
+            )
+        state = planned.start.state()
+        if judge.is_used:
+            judge.require_among(_figures(objective, state.model, feed), validates=bool(validate))
 
-    saved, start = None, Snapshot(state, Record(), on_host(state.model) if keep_best else None)
-    if checkpoints is not None:
-        signature = feed.signature() | {
-            "seed": seed,
-            "precision": state.model.precision,
-            "loss": ", ".join(name) if type(name := state.model.task.loss) is tuple else name,
-        }
-        # Two ranges of one length have slots of one shape, which would restore without a word.
-        ranges = planned.start.step.parts.ranges
-        signature |= {f"the units of {name} that train": units for name, units in ranges}
-        if keep_best:
-            signature |= {"keep_best": monitor, "validation": validate and scored.signature()}
-        saved = Checkpoints(checkpoints, checkpoint_every, keep_checkpoints, signature)
+        saved, start = None, Snapshot(state, Record(), on_host(state.model) if keep_best else None)
+        if checkpoints is not None:
+            signature = feed.signature() | {
+                "seed": seed,
+                "precision": state.model.precision,
+                "loss": ", ".join(name) if type(name := state.model.task.loss) is tuple else name,
+            }
+            # Two ranges of one length have slots of one shape, which would restore without a word.
+            ranges = planned.start.step.parts.ranges
+            signature |= {f"the units of {name} that train": units for name, units in ranges}
+            if keep_best:
+                signature |= {"keep_best": monitor, "validation": scored and scored.signature()}
+            saved = Checkpoints(
+                checkpoints, checkpoint_every, keep_checkpoints, signature, placement
+            )
 
-    plan = None if budget is None else Plan.of(planned)
-    for caveat in planned.caveats:
-        warnings.warn(caveat, stacklevel=2)
-    is_shown = is_watched() if progress is None else progress
-    with contextlib.ExitStack() as stack:
+        plan = None if budget is None else Plan.of(planned)
+        for caveat in planned.caveats:
+            warnings.warn(caveat, stacklevel=2)
+        is_shown = hosts.is_first and (is_watched() if progress is None else progress)
         if saved:
-            stack.enter_context(exclusive(saved.folder))
+            hosts.on_first(stack.enter_context, exclusive(saved.folder))
             start = _resumed(saved, start, epochs) if resume else start
             state = start.state
         watchers = [on_progress] if on_progress else []
@@ -209,7 +239,8 @@ def fit(
     record = loop.record
     if is_shown and len(record.history) < epochs:
         tell(f"stopped early after epoch {len(record.history)}: {monitor} no longer improves")
-    trained = jax.tree.map(jnp.asarray, loop.best) if record.best_epoch else loop.state.model
+    last = placement.devices.ordinary(loop.state.model)
+    trained = jax.tree.map(jnp.asarray, loop.best) if record.best_epoch else last
     return Run(trained, record.history, plan, record.best_epoch)
 
 

@@ -13,7 +13,6 @@ import jax
 import numpy as np
 
 from nnjax.data.blocks import Block, Steps
-from nnjax.data.dataset import Batch
 from nnjax.data.feeds import Feed
 from nnjax.errors import NnjaxError, NonFiniteError
 from nnjax.nn.model import Model
@@ -37,7 +36,11 @@ _WATCHED_SECONDS, _UNWATCHED_SECONDS = 1.0, 3.0
 
 @dataclasses.dataclass
 class Loop:
-    """One call of `fit`. Results do not depend on how the steps fall into dispatches."""
+    """One call of `fit`. Results do not depend on how the steps fall into dispatches.
+
+    Several hosts see the same metrics, and so decide alike. What a clock or a signal decides, they
+    settle in `_confer`.
+    """
 
     runner: Runner
     state: TrainState
@@ -60,20 +63,26 @@ class Loop:
         self._forward_overflow: str | None = None
         self._wait = functools.reduce(self.monitor.waited, self.record.history, Wait())
         self._interruption = Interruption()
+        self._devices, self._hosts = self.runner.devices, self.runner.devices.hosts
+        self._signal, self._is_time_to_save = 0, False
 
     def run(self) -> None:
-        self._announce()
+        self._hosts.on_first(self._begin)
+        with self._interruption if self.checkpoints else contextlib.nullcontext():
+            self._train()
+            self._confer()
+            self._require_finite_weights()
+            self._judge_skipped_steps()
+            self._save()
+
+    def _begin(self) -> None:
+        self._tell_watchers()
         # Only now, so that a caller can clear the folder once it knows that the run will start.
         if self.checkpoints and self.record.step == 0 and saved_steps(self.checkpoints.folder):
             raise NnjaxError(
                 f"{self.checkpoints.folder}: it holds another run's checkpoints. "
                 "Pass resume=True to go on with that run, or choose another folder."
             )
-        with self._interruption if self.checkpoints else contextlib.nullcontext():
-            self._train()
-            self._require_finite_weights()
-            self._judge_skipped_steps()
-            self._save()
 
     def _train(self) -> None:
         skip = self.record.step_in_epoch
@@ -83,7 +92,9 @@ class Loop:
             for steps in self._dispatches(epoch, skip):
                 self._dispatch(steps)
                 self._stop_if_asked()
-                if self.checkpoints and self.checkpoints.is_due(self._dispatched):
+                if self._is_time_to_save or (
+                    self.checkpoints and self.checkpoints.is_due(self._dispatched)
+                ):
                     self._save()
             skip = 0
             if self.validate or self.after_epoch or self.monitor.is_used:
@@ -98,14 +109,26 @@ class Loop:
         try:
             for block, start, last in self.feed.epoch(epoch, skip):
                 while start < last:
+                    # Here, as it waits for the devices, which should work while a block is read.
+                    self._confer()
                     due = self.checkpoints and self.checkpoints.steps_until_due(self._dispatched)
                     stop = min(last, start + self._pace, start + (due or self._pace))
                     yield Steps(block, start, stop)
                     start = stop
         except Exception:
-            self._stop_if_asked()
+            if self._hosts.count == 1:  # the others may be gone
+                self._stop_if_asked()
             raise
+        self._confer()
         self._stop_if_asked()
+
+    def _confer(self) -> None:
+        if self._hosts.count > 1:
+            self._hosts.on_first(self._tell_watchers)
+        is_time = bool(self.checkpoints and self.checkpoints.is_due_by_the_clock())
+        own = self._pace, self._interruption.number, is_time
+        paces, signals, times = zip(*self._hosts.gathered(own), strict=True)
+        self._pace, self._signal, self._is_time_to_save = min(paces), max(signals), times[0]
 
     def _dispatch(self, steps: Steps) -> None:
         self.state, table = self.runner(self.state, steps)
@@ -156,10 +179,16 @@ class Loop:
             self.record = dataclasses.replace(self.record, best_epoch=len(self.record.history))
         if self.after_epoch:
             self._require_finite_weights()
-            self.after_epoch(self.state, self.record.history)
+            state = self._devices.fetched(self.state)
+            self._hosts.on_first(self.after_epoch, state, self.record.history)
         self._announce()
 
     def _announce(self) -> None:
+        """Several hosts leave it to `_confer`, where all learn of it if a watcher fails."""
+        if self._hosts.count == 1:
+            self._tell_watchers()
+
+    def _tell_watchers(self) -> None:
         record = self.record
         per_epoch = self.feed.steps_per_epoch or (
             int(record.history[0]["step"]) if record.history else None
@@ -185,9 +214,13 @@ class Loop:
             self.checkpoints.save(Snapshot(self.state, self.record, self.best))
 
     def _stop_if_asked(self) -> None:
-        if self.checkpoints and self._interruption.number:
+        if self._hosts.count == 1:
+            self._confer()
+        if self.checkpoints and self._signal:
             self._save()
-            tell(f"stopped at step {self.record.step}; resume from {self.checkpoints.folder}")
+            if self._hosts.is_first:
+                tell(f"stopped at step {self.record.step}; resume from {self.checkpoints.folder}")
+            self._interruption.number = self._signal
             self._interruption.deliver()
 
     def _require_finite_weights(self) -> None:
@@ -228,10 +261,11 @@ class Loop:
     def _culprit(self) -> str:
         if self._last_bad is None:
             return "a gradient"
-        batch: Batch = self._last_bad[0].batch(self._last_bad[1])
-        step = self.runner.step
-        grads, metrics, _ = step.gradients(self.state, batch)
+        batch, step = self.runner.batch_at(*self._last_bad), self.runner.step
+        grads, metrics = self.runner.gradients(self.state, batch)
         finite = grads if np.isfinite(metrics["loss"]) else None
         # Stored features are not the model's inputs, so its layers cannot be run on them.
         given = None if takes_features(step.objective.network) else batch
-        return first_nonfinite(self.state.model, given, finite) or "the loss"
+        return (
+            first_nonfinite(self._devices.ordinary(self.state.model), given, finite) or "the loss"
+        )

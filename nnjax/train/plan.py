@@ -6,6 +6,7 @@ from typing import Any, Self
 
 import optax
 
+from nnjax.data.devices import DevicesLike
 from nnjax.errors import require_choice, require_flag, require_integer
 from nnjax.nn.model import Model
 from nnjax.nn.structure import single_layers, undistributed
@@ -13,6 +14,7 @@ from nnjax.tables import as_table
 from nnjax.train.accounts import operations
 from nnjax.train.budget import Planned
 from nnjax.train.objective import LossLike
+from nnjax.train.placement import Placement
 from nnjax.train.runners import bytes_a_row, size_of
 from nnjax.train.setting import Setting
 from nnjax.train.sizes import as_size, in_bytes
@@ -33,7 +35,7 @@ _NOT_OF_A_STEP = (
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
-    """It prints as a table.
+    """It prints as a table. On several devices, bytes are those of each one.
 
     Attributes:
         peak_bytes: All that one step holds on the device, its rows of data included, as XLA
@@ -48,6 +50,7 @@ class Plan:
         computed_once: The frozen layers that run once for the whole run.
         trainable: As given, or as `auto` chose it.
         notes: Where the result differs from that of an unplanned run.
+        devices: How many share a batch.
     """
 
     peak_bytes: int
@@ -61,10 +64,12 @@ class Plan:
     computed_once: tuple[str, ...]
     trainable: Trainable
     notes: tuple[str, ...]
+    devices: int = 1
 
     @classmethod
     def of(cls, planned: Planned) -> Self:
-        planner, rows, step = planned.planner, planned.choice.rows, planned.runner.step
+        planner, step = planned.planner, planned.runner.step
+        rows, whole = map(planner.devices.rows_each, (planned.choice.rows, planned.batch.size))
         network = planned.start.step.objective.network
         layers = (
             {"layer": a.layer or network._default_name()}
@@ -80,7 +85,7 @@ class Plan:
             planned.peak_bytes,
             planned.budget,
             tuple(layers),
-            row_bytes * (rows if planned.budget else planned.batch.size),
+            row_bytes * (rows if planned.budget else whole),
             0 if planned.budget else size_of(planned.block),
             operations(step.gradients, planned.start.shapes, planned.batch),
             planned.micro_batches,
@@ -88,6 +93,7 @@ class Plan:
             tuple(network._chain())[: planned.first_members],
             planner.trainable,
             tuple(notes),
+            planner.devices.count,
         )
 
     @property
@@ -97,6 +103,7 @@ class Plan:
     @property
     def summary(self) -> str:
         how = [
+            f"on each of {self.devices} devices" * (self.devices > 1),
             f"in {self.micro_batches} micro-batches" * (self.micro_batches > 1),
             "with recomputation" * self.recomputes,
             f"with the layers up to {self.computed_once[-1]} run once"
@@ -129,6 +136,8 @@ def plan(
     shuffle: bool = True,
     seed: int = 0,
     budget: int | str | None = None,
+    devices: DevicesLike = None,
+    shard_optimizer: bool = False,
     **options: Any,
 ) -> Plan:
     """What `fit` would hold and do in a step, given the same arguments. No step is run.
@@ -147,10 +156,20 @@ def plan(
     require_integer("seed", seed, least=0, most=2**32 - 1)
     budget = None if budget is None else in_bytes(budget)
     setting = Setting.of(
-        model, data, validation, loss, loss_weights, batch_size, drop_last, shuffle, seed, budget
+        model,
+        data,
+        validation,
+        loss,
+        loss_weights,
+        batch_size,
+        drop_last,
+        shuffle,
+        seed,
+        budget,
+        Placement.of(devices, shard_optimizer),
     )
     if options.get("trainable") == "auto":  # the only choice that depends on values
         for path, index in unfitted_layers(model).items():
-            model = standardized(model, path, index, setting.feed.datasets())
+            model = standardized(model, path, index, setting.feed)
     options = {key: value for key, value in options.items() if key not in _NOT_OF_A_STEP}
     return Plan.of(setting.planned(model, optimizer=optimizer, **options))

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
@@ -25,6 +25,11 @@ class Record:
     @property
     def best_row(self) -> dict[str, float] | None:
         return self.history[self.best_epoch - 1] if self.best_epoch else None
+
+    @classmethod
+    def of(cls, fields: Mapping[str, Any]) -> Self:
+        """From JSON, which has lists for tuples."""
+        return cls(**{**fields, "history": tuple(fields["history"])})
 
     @property
     def loss(self) -> float | None:

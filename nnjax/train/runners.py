@@ -44,6 +44,13 @@ class Runner:
     def batch_at(self, block: Block, step: int) -> Batch:
         return batch_at(block, step, self.devices)
 
+    def gradients(self, state: TrainState, batch: Batch) -> tuple[Any, Any]:
+        """Those of one batch, and its metrics, as ordinary arrays."""
+        if self.devices.mesh is None:
+            return self.step.gradients(state, batch)[:2]
+        found = Program(_gradients)(self.step, state, self.devices.copied(batch))
+        return self.devices.ordinary(found)
+
     def for_scoring(self, feed: Feed) -> Any:
         return feed
 
@@ -207,6 +214,10 @@ def size_of(tree: Any) -> int:
 def _many_steps(step: Step, state: TrainState, block: Block, start: int, stop: int) -> Any:
     state, table = totals.run_steps(step, state, block, start, stop, step.objective.outputs)
     return step.placement.kept(state), step.placement.devices.whole(table)
+
+
+def _gradients(step: Step, state: TrainState, batch: Batch) -> Any:
+    return step.gradients(state, batch)[:2]
 
 
 def _one_step(step: Step, state: TrainState, batch: Batch | Spread) -> Any:

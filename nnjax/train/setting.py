@@ -49,7 +49,7 @@ class Setting:
         shuffle: bool,
         seed: int,
         budget: int | None,
-        placement: Placement = Placement(),  # noqa: B008
+        placement: Placement,
     ) -> Self:
         objective = Objective.of(model, loss, loss_weights)
         check, may_fill = (

@@ -1,6 +1,7 @@
 """Fitting a model's Standardize layer to its training data."""
 
 import dataclasses
+import functools
 from collections.abc import Iterable
 from typing import Any
 
@@ -9,6 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from nnjax.data.dataset import Dataset
+from nnjax.data.feeds import Feed, StreamFeed
+from nnjax.data.hosts import Hosts
 from nnjax.data.mapped import on_host
 from nnjax.errors import NnjaxError
 from nnjax.nn.layer import Layer
@@ -46,16 +49,15 @@ def require_fitted(model: Model) -> None:
         )
 
 
-def standardized(model: Model, path: Path, index: int, datasets: Iterable[Dataset]) -> Model:
-    count, origin, sums, squares = 0, None, np.zeros(()), np.zeros(())
-    for rows in (rows for dataset in datasets for rows in _real_rows(dataset, index)):
-        # Measuring from a real row keeps large offsets exact, and a constant's variance zero.
-        origin = rows[0].astype(np.float64) if origin is None else origin
-        offsets = rows - origin
-        count += len(rows)
-        sums, squares = sums + offsets.sum(0), squares + np.einsum("ij,ij->j", offsets, offsets)
-    if origin is None:
+def standardized(model: Model, path: Path, index: int, feed: Feed) -> Model:
+    # Arrays are whole on every host, but of an iterable each has a share.
+    hosts = feed.devices.hosts if isinstance(feed, StreamFeed) else Hosts()
+    with hosts.together():
+        own = _sums(rows for dataset in feed.datasets() for rows in _real_rows(dataset, index))
+    shares = [[np.asarray(x) for x in share] for share in hosts.gathered(own) if share]
+    if not shares:
         raise NnjaxError("every step of the training data is padding. Check the lengths.")
+    count, origin, sums, squares = functools.reduce(_joined, shares)
     deviation = np.sqrt(np.maximum(squares / count - (sums / count) ** 2, 0)).astype(np.float32)
     mean, varies = origin + sums / count, deviation >= np.finfo(np.float32).tiny
     # Categories stay 0 or 1: scaled up, a rare one would take most of an integer input's range.
@@ -68,6 +70,25 @@ def standardized(model: Model, path: Path, index: int, datasets: Iterable[Datase
         "fitted": jnp.array(True),
     }
     return dataclasses.replace(model, state=placed(model.state, path, fitted))
+
+
+def _sums(pieces: Iterable[np.ndarray]) -> list[Any] | None:
+    """The rows' count, an origin, and the sums of their offsets from it and of the squares."""
+    count, origin, sums, squares = 0, None, np.zeros(()), np.zeros(())
+    for rows in pieces:
+        # Measuring from a real row keeps large offsets exact, and a constant's variance zero.
+        origin = rows[0].astype(np.float64) if origin is None else origin
+        offsets = rows - origin
+        count += len(rows)
+        sums, squares = sums + offsets.sum(0), squares + np.einsum("ij,ij->j", offsets, offsets)
+    return None if origin is None else [count, origin.tolist(), sums.tolist(), squares.tolist()]
+
+
+def _joined(first: list[np.ndarray], other: list[np.ndarray]) -> list[np.ndarray]:
+    count, origin, sums, squares = other
+    shift = origin - first[1]
+    moved = count, 0, sums + count * shift, squares + shift * (2 * sums + count * shift)
+    return [a + b for a, b in zip(first, moved, strict=True)]
 
 
 def _real_rows(dataset: Dataset, index: int) -> Iterable[np.ndarray]:
