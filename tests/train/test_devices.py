@@ -10,7 +10,7 @@ from nnjax.errors import NnjaxError, NonFiniteError
 from nnjax.train.placement import Placement
 from nnjax.train.start import Start
 from tests.support import assert_close, assert_identical, blobs, fit, normal, two_layers
-from tests.train import device_cases
+from tests.train import device_cases, two_hosts
 
 
 @pytest.mark.parametrize(
@@ -38,10 +38,10 @@ _HALF = {"precision": "float16", "optimizer": optax.adam(0.01), "shuffle": False
 
 def test_an_overflow_on_one_device_skips_the_step_on_all():
     x, y = blobs(24)
-    x[23] = 1e6  # the last device's row of the last step
+    x[23] = 3000  # on the last device, in the last step: only its gradient overflows
+    y[23] = np.argmin(two_layers()(x[23:]))
     options = _HALF | {"devices": 8, "shard_optimizer": True}
-    with pytest.warns(UserWarning, match="the input of hidden, in float16, is not finite"):
-        found = fit(data=(x, y), **options)
+    found = fit(data=(x, y), **options)
     before = fit(data=(x[:16], y[:16]), **options)
     assert_identical(found.model, before.model)
     assert found.history[0]["skipped_steps"] == before.history[0]["skipped_steps"] + 1
@@ -72,7 +72,7 @@ def test_a_budget_is_for_each_device():
     plan = nnjax.plan(model, **options, devices=8, shard_optimizer=True, budget="900KiB")
     weights = 4 * 257 * 256
     assert plan.totals["optimizer"] == 2 * weights // 8
-    assert 2 * weights < plan.peak_bytes < 3 * weights  # whole, weights and moments alone take 3
+    assert plan.peak_bytes + weights < nnjax.plan(model, **options, devices=8).peak_bytes
     assert plan.data_bytes == 4 * 2 * 256 * 32 // 8
 
 
@@ -104,3 +104,7 @@ def test_micro_batches_take_an_explicitly_sharded_batch():
 def test_bad_devices(devices, message):
     with pytest.raises(NnjaxError, match=message):
         fit(devices=devices)
+
+
+def test_a_killed_host_stops_the_other_and_the_run_resumes(tmp_path):
+    two_hosts.a_killed_host(tmp_path)

@@ -108,7 +108,7 @@ def _require_resumes(folder):
     from nnjax.config.run_folder import job_of
 
     with _training(folder) as hosts:
-        expected = job_of(read_config(folder / "job.toml")).train()
+        expected = job_of(read_config(folder / "job.toml")).train(checkpoints=folder / "alone")
         (result, _), (silence, log) = (ended(host, 0) for host in hosts)
     assert (json.loads(result)["epoch"], silence, "epoch" in log) == (30, "", False)
     assert not (folder / "run1").exists()
