@@ -64,7 +64,9 @@ CASES = {
     "an iterable": lambda: {"model": _noisy(), "data": batches(blobs(33), 10)},
     "micro-batches": lambda: {"model": _noisy(), "batch_size": 20, "micro_batches": 3},
     "fewer rows than devices": lambda: {"batch_size": 1, "data": blobs(5)},
-    "masks": lambda: _sequences(nn.TimeDistributed(nn.BatchNorm()), nn.LSTM(5, return_sequences=True, dropout=0.2)),
+    "masks": lambda: _sequences(
+        nn.TimeDistributed(nn.BatchNorm()), nn.LSTM(5, return_sequences=True, dropout=0.2)
+    ),
     "convolution": _images,
     "int8 weights": lambda: (
         {"precision": {"weights": "int8"}, "optimizer": _MOMENTUM, "shard_optimizer": True}
