@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Mapping, Sized
 from pathlib import Path
 from typing import Any
 
+import jax
 import numpy as np
 
 import nnjax
@@ -79,7 +80,7 @@ def job_from(start: Layer | Model, config: Config) -> Job:
             training_selection(config.data), training_part=functools.partial(_training_part, config)
         )
         source = source_for(start, Path(train.path), selection, remembered, config.data.shape)
-        model = _model(start, source.inputs, config)
+        model = _model(start, tuple(x[:1] for x in source.inputs), config)
         data, task = source.labelled(model, loss_name)
         model, counts = dataclasses.replace(model, task=task), dict(source.counts)
         if is_table(source.path):
@@ -262,7 +263,7 @@ def from_function(reference: str) -> Any:
 
 def _first_inputs(data: Any, reference: str) -> tuple[Any, ...]:
     if isinstance(data, Dataset):
-        return data.examples.inputs
+        return jax.tree.map(lambda x: x[:1], data.examples.inputs)
     first = next(iter(data), None) if hasattr(data, "__iter__") else data
     with located(reference):
         return as_batch(first).inputs

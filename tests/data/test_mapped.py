@@ -99,6 +99,20 @@ def test_calibration_reads_a_map_in_batches(stored):
     assert_identical(found, expected)
 
 
+def test_the_command_trains_on_a_map(stored, tmp_path, cli):
+    x, y = (stored(array).filename for array in blobs())
+    (tmp_path / "job.toml").write_text(f"""
+        data = {{ train = "{x}", label = "{y}" }}
+        model.layers = [{{ type = "fully_connected", units = 3 }}]
+        train.loss = "cross_entropy"
+    """)
+    assert (
+        cli("train", tmp_path / "job.toml", "--out", tmp_path / "run", "--json").json["step"] == 2
+    )
+    cli("predict", tmp_path / "run", x, "--out", tmp_path / "y.npy")
+    assert_close(np.load(tmp_path / "y.npy"), nnjax.load(tmp_path / "run")(blobs()[0]))
+
+
 def test_the_command_streams_npy_idx_and_dat(stored, tmp_path, cli):
     x, y = blobs()
     np.save(tmp_path / "x.npy", x)

@@ -12,7 +12,7 @@ from jax.sharding import PartitionSpec as P
 import nnjax
 from nnjax import optim
 from nnjax.formats.registry import FORMATS
-from tests.support import assert_close, assert_identical, normal, primitives, weight_for
+from tests.support import assert_close, assert_identical, normal, primitives, quick_jit, weight_for
 
 ROUNDS_ITS_INPUT = ("hybrid_int8", "q4_0", "q8_0")
 every_format = pytest.mark.parametrize("format", FORMATS)
@@ -95,6 +95,39 @@ def test_sharded_inputs(format, kind, spec):
     expected = function(x)
     with jax.set_mesh(jax.make_mesh((2, 2), ("a", "b"), (kind, kind))):
         assert_close(jax.jit(function)(jax.device_put(x, spec)), expected)
+
+
+@pytest.mark.parametrize(
+    ("format", "kind"),
+    [(name, AxisType.Explicit) for name in ("hybrid_int8", "q4_0", "sparse")]
+    + [("int4", AxisType.Auto)],
+)
+def test_sharded_weights(format, kind):
+    weight, x = encoded(format), normal(4, 64)
+
+    @quick_jit
+    def function(x, weight):
+        square = lambda both: jnp.square(nnjax.fully_connected(*both)).sum()  # noqa: E731
+        return optim.scaled_value_and_grad(square, ())((x, weight))
+
+    expected = function(x, weight)
+    with jax.set_mesh(jax.make_mesh((2, 2), ("a", "b"), (kind, kind))):
+        weight = jax.tree.map(lambda v: jax.device_put(v, P() if len(v) % 2 else P("b")), weight)
+        assert any(any(v.sharding.spec) for v in jax.tree.leaves(weight))
+        assert_close(function(jax.device_put(x, P("a")), weight), expected)
+
+
+def test_shard_map_with_a_share_of_the_units_on_each_device():
+    x, halves = normal(4, 64), [nnjax.encode(normal(64, 16, seed=i), "int8") for i in range(2)]
+
+    def own(x, stacked):
+        return nnjax.fully_connected(x, jax.tree.map(lambda v: v[0], stacked))
+
+    stacked = jax.tree.map(lambda *both: jnp.stack(both), *halves)
+    with jax.set_mesh(jax.make_mesh((2, 2), ("a", "b"))):
+        sharded = jax.shard_map(own, in_specs=(P("a"), P("b")), out_specs=P("a", "b"))
+        found = quick_jit(sharded)(jax.device_put(x, P("a")), jax.device_put(stacked, P("b")))
+    assert_close(found, x @ np.hstack([half.decode() for half in halves]))
 
 
 def test_shard_map():
