@@ -2,6 +2,7 @@
 
 import copy
 import re
+import unicodedata
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -49,10 +50,21 @@ def _parse(path: Path) -> dict[str, Any]:
     try:
         settings = parse_toml(text) if suffix == ".toml" else parse_yaml(text)
     except InvalidSyntaxError as error:
-        raise NnjaxError(f"not valid {suffix[1:].upper()}: {error}. Mend that place.") from None
+        raise NnjaxError(f"not valid {suffix[1:].upper()}: {error}. {_advice(text)}") from None
     if not isinstance(settings, dict):
         raise NnjaxError("it holds no keys. A config needs at least [data] and [model].")
     return settings
+
+
+def _advice(text: str) -> str:
+    """Text from a web page or a word processor holds marks that only look like the plain ones."""
+    found = re.search(r"(?m)^[^#\n]*?(```|[\xa0\u2018\u2019\u201c\u201d])", text)
+    if not found:
+        return "Mend that place."
+    line, mark = text.count("\n", 0, found.end()) + 1, found[1]
+    if mark == "```":
+        return f"Remove the ``` of line {line}."
+    return f"Line {line} has a {unicodedata.name(mark).lower()}. Type the plain one in its place."
 
 
 # What a plain value becomes when `--set` gives it a further key.

@@ -36,7 +36,9 @@ def parse_yaml(text: str) -> Any:
     except NnjaxError:
         raise
     except (yaml.YAMLError, OverflowError, ValueError) as error:
-        raise InvalidSyntaxError(" ".join(str(error).split())) from None
+        raise InvalidSyntaxError(
+            " ".join(str(error).replace('in "<unicode string>",', "at").split())
+        ) from None
     return _checked(settings)
 
 

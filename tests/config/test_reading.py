@@ -102,6 +102,9 @@ def test_a_wrong_key_or_value_is_named(read, override, message):
     ("text", "suffix", "message"),
     [
         ("a = \n", ".toml", "line 1"),
+        ("# \u201cfine\u201d\na =\xa01", ".toml", "Line 2 has a no-break space"),
+        ("a = \u201cb\u201d", ".toml", "Line 1 has a left double quotation mark"),
+        ("```yaml\na: 1\n```", ".yaml", "Remove the ``` of line 1"),
         ("a: [", ".yaml", "not valid YAML"),
         ("", ".yaml", "no keys"),
         (YAML + "train: {}", ".yaml", "'train' is repeated.*line 11"),
