@@ -16,15 +16,15 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.mosaic import gpu as mosaic
 from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.extend.mlir import ir
 
 from nnjax.formats.panels import PANEL
 
-CHUNK = 16  # the depth of one tensor-core instruction
-HEIGHT = 64  # and the rows of its left side: a panel for each of four warps
+CHUNK = 32  # the inputs that go to the tensor cores at once: one block of GGML's
+HEIGHT = 64  # the rows of their left side: a panel for each of four warps
 CELL = 4  # bytes
 
 Ref = Any
-Terms = Sequence[tuple[jax.Array, int]]
 _MATRIX = plgpu.Layout.WGMMA
 _SWIZZLED = (plgpu.TilingTransform((8, CHUNK)), plgpu.SwizzleTransform(2 * CHUNK))
 
@@ -97,11 +97,13 @@ class Interpreter:
             interpret=True,
         )(*whole)
 
-    def bytes(self, cells: Ref, chunk: int) -> jax.Array:
-        """From (panels, cells, bytes), one chunk of each unit's bytes, as (units, CHUNK)."""
-        count = CHUNK // CELL
-        part = cells[:, pl.ds(chunk * count, count)].reshape(-1, count, PANEL, CELL)
-        return part.swapaxes(1, 2).reshape(-1, CHUNK)
+    def pairs(self, cells: Ref, first: int, count: int) -> jax.Array:
+        """From (panels, cells, bytes), some of each unit's cells as uint16: (units, 2 * count)."""
+        part = cells[:, pl.ds(first, count)].reshape(-1, count, PANEL, 2, 2)
+        return lax.bitcast_convert_type(part, jnp.uint16).swapaxes(1, 2).reshape(-1, 2 * count)
+
+    def side_by_side(self, parts: Sequence[jax.Array]) -> jax.Array:
+        return jnp.hstack(parts)
 
     def per_unit(self, scales: Ref, block: int, columns: int) -> jax.Array:
         """From (panels, blocks, units), one block's scales in float32, as (units, columns)."""
@@ -111,12 +113,10 @@ class Interpreter:
         """From (blocks, rows), one block's scales, as (units, rows)."""
         return scales[block][None].repeat(units, 0)
 
-    def products(self, groups: Sequence[Terms], rows: Ref) -> list[jax.Array]:
-        """For each group, the sum of its matrices, each times its own chunk of the rows."""
-        return [
-            functools.reduce(jnp.add, [_dot(a, rows[:, _chunk(i)].T) for a, i in terms])
-            for terms in groups
-        ]
+    def products(self, chunks: Sequence[jax.Array], rows: Ref, apart: bool) -> list[jax.Array]:
+        """Each chunk times its own part of the rows, summed unless they are wanted `apart`."""
+        terms = [_dot(chunk, rows[:, _chunk(i)].T) for i, chunk in enumerate(chunks)]
+        return terms if apart else [functools.reduce(jnp.add, terms)]
 
     def turned_product(self, layers: Sequence[Sequence[jax.Array]], rows: Ref) -> jax.Array:
         """The sum of `layer.T @ rows.T`, where a layer is a list of chunks side by side."""
@@ -163,26 +163,42 @@ class Hopper:
             compiler_params=plgpu.CompilerParams(lowering_semantics=plgpu.LoweringSemantics.Lane),
         )(*arrays)
 
-    def bytes(self, cells: Ref, chunk: int) -> jax.Array:
-        panels, count = cells.shape[0], CHUNK // CELL
+    def pairs(self, cells: Ref, first: int, count: int) -> jax.Array:
+        panels, depth, _ = cells.shape
 
-        @_to_registers((panels * PANEL, CHUNK), cells.dtype)
+        @_to_registers((panels * PANEL, 2 * count), jnp.uint16, plgpu.RefType())
         def read(cells: Any) -> Any:
-            # Panels are a matrix in tiles of 16 units by one cell, so no value changes lanes.
-            tiles = mosaic.memref_unfold(cells, 2, (PANEL, CELL))
-            tiles = mosaic.memref_slice(tiles, (slice(None), mosaic.ds(chunk * count, count)))
+            # Panels are a matrix in tiles of 16 units by one cell, so each lane reads whole cells.
+            pair, space = ir.IntegerType.get_signless(16), cells.type.memory_space
+            kind = ir.MemRefType.get((panels, depth, PANEL, 2), pair, memory_space=space)
+            tiles = mosaic.utils.ptr_as_memref(mosaic.utils.memref_ptr(cells), kind)
+            tiles = mosaic.memref_slice(tiles, (slice(None), mosaic.ds(first, count)))
             return _untiled(tiles, mosaic.WGMMA_LAYOUT, is_signed=False)
 
         return read(cells)
 
+    def side_by_side(self, parts: Sequence[jax.Array]) -> jax.Array:
+        (units, width), dtype = parts[0].shape, parts[0].dtype
+        shape = (units, width * len(parts))
+
+        @_to_registers(shape, dtype, *[_MATRIX] * len(parts))
+        def join(*parts: Any) -> Any:
+            zero = mosaic.c(0, parts[0].mlir_dtype)
+            whole = mosaic.FragmentedArray.splat(zero, shape, mosaic.WGMMA_LAYOUT)
+            for i, part in enumerate(parts):
+                whole[:, i * width : (i + 1) * width] = part
+            return whole
+
+        return join(*parts)
+
     def per_unit(self, scales: Ref, block: int, columns: int) -> jax.Array:
         shape = (scales.shape[0] * PANEL, columns)
 
-        @_to_registers(shape, jnp.float32)
+        @_to_registers(shape, jnp.float32, plgpu.RefType())
         def read(scales: Any) -> Any:
             tiles = mosaic.memref_slice(scales, (slice(None), block))
             column = _untiled(tiles, mosaic.WGMMA_LAYOUT.reduce((1,)))
-            wide = column.astype(mosaic.utils.dtype_to_ir_type(jnp.float32))
+            wide = column.astype(ir.F32Type.get())
             return wide.broadcast_in_dim(shape, (0,), mosaic.WGMMA_LAYOUT)
 
         return read(scales)
@@ -190,7 +206,7 @@ class Hopper:
     def per_row(self, scales: Ref, block: int, units: int) -> jax.Array:
         shape = (units, scales.shape[1])
 
-        @_to_registers(shape, scales.dtype)
+        @_to_registers(shape, scales.dtype, plgpu.RefType())
         def read(scales: Any) -> Any:
             tiles = mosaic.memref_slice(scales, mosaic.ds(block, 1))
             row = _untiled(tiles, mosaic.WGMMA_LAYOUT.reduce((0,)))
@@ -198,15 +214,14 @@ class Hopper:
 
         return read(scales)
 
-    def products(self, groups: Sequence[Terms], rows: Ref) -> list[jax.Array]:
+    def products(self, chunks: Sequence[jax.Array], rows: Ref, apart: bool) -> list[jax.Array]:
         def multiply(*sums: Ref) -> list[jax.Array]:
-            for total, terms in zip(sums, groups, strict=True):
-                for matrix, i in terms:
-                    plgpu.wgmma(total, matrix, rows.at[:, _chunk(i)].transpose((1, 0)))
+            for i, chunk in enumerate(chunks):
+                plgpu.wgmma(sums[i if apart else 0], chunk, rows.at[:, _chunk(i)].transpose((1, 0)))
             return [total[...] for total in sums]  # waits only once all have been started
 
-        sums = plgpu.ACC((len(groups[0][0][0]), rows.shape[0]), jnp.float32)
-        return pl.run_scoped(multiply, *[sums] * len(groups))
+        sums = plgpu.ACC((len(chunks[0]), rows.shape[0]), jnp.float32)
+        return pl.run_scoped(multiply, *[sums] * (len(chunks) if apart else 1))
 
     def turned_product(self, layers: Sequence[Sequence[jax.Array]], rows: Ref) -> jax.Array:
         # Tensor cores turn a matrix only as they read it from shared memory.
@@ -228,11 +243,11 @@ class Hopper:
 Machine = Hopper | Interpreter
 
 
-def _to_registers(shape: tuple[int, int], dtype: Any) -> Callable[[Callable[..., Any]], Any]:
-    """Runs `read(ref)` one level below Pallas, which has no load for the order of panels."""
+def _to_registers(shape: tuple[int, int], dtype: Any, *arguments: Any) -> Callable[..., Any]:
+    """Runs a function one level below Pallas, which has no load for the order of panels."""
     result = plgpu.ShapeDtypeStruct(shape, dtype, _MATRIX)
-    inline = plgpu.inline_mgpu(arg_types=(plgpu.RefType(),), return_type=result)
-    return lambda read: inline(lambda _, ref: read(ref))
+    inline = plgpu.inline_mgpu(arg_types=arguments, return_type=result)
+    return lambda function: inline(lambda _, *values: function(*values))
 
 
 def _untiled(tiles: Any, layout: Any, is_signed: bool | None = None) -> Any:

@@ -128,7 +128,7 @@ def _rows(x: jax.Array) -> int:
 
 
 def _tile(x: jax.Array, weight: Weight, transposed: bool = False) -> Tile:
-    return _measured(x, weight, transposed) or (Tile(depth=64) if transposed else Tile())
+    return _measured(x, weight, transposed) or Tile()
 
 
 def _measured(x: jax.Array, weight: Weight, transposed: bool) -> Tile | None:

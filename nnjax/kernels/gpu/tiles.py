@@ -14,7 +14,7 @@ class Tile(NamedTuple):
 
     Attributes:
         units: Of the weight, in one step of a block of threads. A multiple of 64.
-        depth: Bytes of each of those units in one step. A multiple of 64.
+        depth: Inputs of each of those units in one step. A multiple of 128.
         splits: The most blocks that share one sum, so that every multiprocessor has work.
         stages: Steps that are being copied in at once.
     """

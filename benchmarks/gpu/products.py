@@ -1,0 +1,209 @@
+"""Tunes the kernels' tiles against XLA, and times Q4_0 beside PyTorch's int4.
+
+Eight weights take turns, so that none stays in the cache, and each product waits for the last
+one's result, as in a network. A time is that of a whole product, its input's quantisation included.
+"""
+
+import concurrent.futures
+import functools
+import itertools
+import json
+import statistics
+import tempfile
+import time
+from pathlib import Path
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import torch
+from jax import lax
+
+import nnjax
+from benchmarks.gpu import checks, timing
+from benchmarks.gpu.timing import report, report_header, report_row
+from nnjax.formats.ggml import BLOCK, round_input
+from nnjax.formats.targets import find_target
+from nnjax.kernels import xla
+from nnjax.kernels.gpu import products, tiles
+from nnjax.kernels.gpu.tiles import Tile
+
+FORMATS = ["q4_0", "q8_0", "int4", "int8", "hybrid_int8"]
+ROTATION, ROUNDS = 8, 7
+MARGIN = 0.95  # a kernel must take less than this share of XLA's time, in every round
+
+# Likeliest first, since the later ones are left out when time is short.
+FORWARD = [
+    Tile(64, 256, 4, 3),
+    Tile(128, 128, 8, 4),
+    Tile(64, 128, 8, 4),
+    Tile(128, 256, 4, 3),
+    Tile(64, 256, 8, 2),
+    Tile(256, 128, 8, 3),
+    Tile(64, 512, 2, 3),
+    Tile(64, 256, 4, 5),
+]
+TRANSPOSED = [Tile(64, 128, 8, 3), Tile(64, 128, 4, 4), Tile(128, 128, 4, 2), Tile(64, 256, 8, 2)]
+
+
+class Product(NamedTuple):
+    format: str
+    shape: tuple[int, int]
+    rows: int
+    dtype: str
+    transposed: bool
+
+    def on_xla(self, x, weight):
+        if self.transposed:
+            return xla.input_gradient(x, weight, jax.typeof(x).sharding, None)
+        return nnjax.plain_fully_connected(x, weight)
+
+    def with_tile(self, tile, x, weight):
+        if self.transposed:
+            return products.input_gradient(x, weight, tile)
+        return products.forward(x, weight, None, find_target(None), tile=tile)
+
+    def input(self):
+        return jnp.asarray(checks.normal(self.rows, self.shape[self.transposed]), self.dtype)
+
+    def exact(self, x, weight):
+        """In float64, from the rounded input where the format rounds it."""
+        x, matrix = x.astype(jnp.float32), weight.decode()
+        if self.format in ("q4_0", "q8_0") and not self.transposed:
+            x = round_input(x, half_scales=False)
+        elif self.format == "hybrid_int8" and not self.transposed:
+            codes, scale, _ = find_target(None).row_quantizer(weight)(x)
+            x = codes * scale
+        with jax.enable_x64():
+            y = x.astype(float) @ (matrix.T if self.transposed else matrix).astype(float)
+            return np.asarray(y, np.float32)
+
+
+@functools.lru_cache(len(FORMATS))
+def weights_of(format, shape):
+    keys = jax.random.split(jax.random.key(0), ROTATION)
+    return [nnjax.encode(jax.random.normal(k, shape) * shape[0] ** -0.5, format) for k in keys]
+
+
+def rotation(product, x, weights):
+    """A lowered program that gives each weight's result."""
+    product = jax.jit(product)
+
+    def each(x, weights):
+        results = []
+        for weight in weights:
+            results.append(lax.optimization_barrier(product(x, weight)))
+            x = jnp.resize(results[-1], x.shape).astype(x.dtype)
+        return results
+
+    return jax.jit(each).lower(x, weights)
+
+
+def tune(product, candidates, calls):
+    """The times of XLA and of the best right tile, that tile, and whether all were right."""
+    x, weights = product.input(), weights_of(product.format, product.shape)
+    expected, runs, compiling = product.exact(x, weights[0]), {}, {}
+
+    def start(tile):
+        function = functools.partial(product.with_tile, tile) if tile else product.on_xla
+        compiling[tile] = pool.submit(rotation(function, x, weights).compile)
+
+    def admit(tile):
+        run = functools.partial(compiling[tile].result(), x, weights)
+        first = run()[0].astype(jnp.float32)
+        # By default XLA multiplies float32 in 11 bits here.
+        checks.require_close(first, expected, checks.TOLERANCE if tile else 1e-2)
+        runs[tile] = timing.repeated(run, calls)
+
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        for step in (start, admit):
+            for tile in [None, *candidates] if step is start else list(compiling):
+                checks.passes(f"{tiles.case(*product)}, {tile}", functools.partial(step, tile))
+    all_right, plain = len(runs) == 1 + len(candidates), runs.pop(None)
+    times = timing.in_turn(runs, 3)
+    best = min(times, key=lambda tile: min(times[tile]), default=None)
+    return {"XLA": plain} | ({"kernel": runs[best]} if best else {}), best, all_right
+
+
+def torch_int4(product, calls):
+    """The same codes and scales, in PyTorch's own layout, under bfloat16 rows."""
+    on_device = functools.partial(torch.tensor, device=timing.TORCH_DEVICE)
+    on_cpu, (inputs, units) = timing.TORCH_DEVICE == "cpu", product.shape
+    multiply = torch._weight_int4pack_mm_for_cpu if on_cpu else torch._weight_int4pack_mm
+
+    def converted(weight):
+        blocks = on_device(np.asarray(weight.to_arrays()["blocks"])).reshape(units, -1, 18)
+        scales = blocks[..., :2].contiguous().view(torch.float16).transpose(0, 1)
+        scales = torch.cat([scales, torch.zeros_like(scales)], 2).bfloat16().contiguous()
+        codes = torch.cat([blocks[..., 2:] & 15, blocks[..., 2:] >> 4], 2).reshape(units, inputs)
+        if on_cpu:
+            return torch._convert_weight_to_int4pack_for_cpu(codes.int(), 8), scales
+        return torch._convert_weight_to_int4pack(codes[:, ::2] << 4 | codes[:, 1::2], 8), scales
+
+    weights = weights_of(product.format, product.shape)
+    x = on_device(np.asarray(product.input(), np.float32)).bfloat16()
+    packed = [converted(weight) for weight in weights]
+    each = timing.graphed(lambda: [multiply(x, codes, BLOCK, scales) for codes, scales in packed])
+    expected = product.exact(product.input(), weights[0])
+    checks.require_close(each()[0].float().cpu().numpy(), expected, 3e-2)
+    return lambda: [each() for _ in range(calls)][-1][-1][0, 0].item()
+
+
+def store(table, card, case, tile):
+    entries = json.loads(table.read_text())
+    own = entries.setdefault(card, {})
+    own.pop(case, None)
+    own.update({case: tile._asdict()} if tile else {})
+    table.write_text(json.dumps(entries, indent=1, sort_keys=True) + "\n")
+
+
+def measure(product, candidates, calls, bandwidth):
+    """Reports one product. Gives the tile that beats XLA, if any, and whether all was right."""
+    runs, tile, all_right = tune(product, candidates, calls)
+    if product.format == "q4_0" and not product.transposed:
+        all_right &= checks.passes(
+            "PyTorch int4", lambda: runs.update(PyTorch=torch_int4(product, calls))
+        )
+    times = timing.in_turn(runs, ROUNDS)
+    wins = tile and all(a < MARGIN * b for a, b in zip(times["kernel"], times["XLA"], strict=True))
+    least = weights_of(product.format, product.shape)[0].nbytes / bandwidth
+    for who, own in times.items():
+        each = statistics.median(own) / calls / ROTATION
+        report_row(
+            tiles.case(*product),
+            f"kernel {tuple(tile)}{', stored' * wins}" if who == "kernel" else who,
+            f"{each * 1e6:.1f}",
+            timing.speed_over(own, times["kernel"]) if tile and who != "kernel" else "",
+            f"{least / each:.0%}",
+        )
+    return tile if wins else None, all_right
+
+
+def run(arguments, deadline):
+    rehearses, card = arguments.rehearse, jax.devices()[0].device_kind
+    shapes, rows = ([(256, 128)], [2]) if rehearses else (arguments.shapes, arguments.rows)
+    cases = [
+        Product(format, shape, count, arguments.dtype, transposed)
+        for shape, format in itertools.product(shapes, FORMATS)
+        for transposed, count in itertools.product([False, True], rows)
+    ]
+    bandwidth = timing.bandwidth(2**20 if rehearses else 2**32)
+    report(f"Bandwidth {bandwidth / 1e9:.0f} GB/s. A tile is {Tile._fields}.\n")
+    report_header("Product", "Code", "µs", "The kernel's speed over it", "Share of bandwidth")
+    with tempfile.TemporaryDirectory() as folder:
+        table = Path(folder, "tiles.json") if rehearses else tiles.TABLE
+        table.write_text(tiles.TABLE.read_text())
+        all_right, count = True, 1 if rehearses else len(FORWARD)
+        for i, product in enumerate(cases):
+            start = time.time()
+            candidates = (TRANSPOSED if product.transposed else FORWARD)[: count * checks.can_run()]
+            tile, right = measure(product, candidates, 1 if rehearses else 20, bandwidth)
+            store(table, card, tiles.case(*product), tile)
+            all_right &= right
+            if not rehearses and i >= len(rows) - 1:  # Q4_0's forward products get every tile
+                each_tile = (time.time() - start) / (len(candidates) + 1)
+                count = max(int((deadline - time.time()) / (len(cases) - i) / each_tile) - 1, 1)
+        stored = len(json.loads(table.read_text())[card])
+    report(f"\n{table} now has {stored} tiles for this card.")
+    return all_right
