@@ -4,20 +4,23 @@ It needs only JAX, Optax and PyTorch, and prints its report as Markdown.
 """
 
 import argparse
-import importlib
 import multiprocessing
 import os
 import sys
 import time
 
+from benchmarks.gpu import run_part
 from benchmarks.workloads import WORKLOADS
+from nnjax.kernels.gpu.tiles import MOST_ROWS
 
 # The most seconds that each may take. What one leaves over goes to the next.
-PARTS = {"checks": 90, "training": 260, "products": 220}
+PARTS = {"checks": 90, "training": 300, "products": 195}
 
 
 def shape(text):
     inputs, units = map(int, text.split("x"))
+    if min(inputs, units) < 1 or inputs % 32:
+        raise argparse.ArgumentTypeError(f"{text}: Q4_0 needs a positive multiple of 32 inputs")
     return inputs, units
 
 
@@ -31,26 +34,10 @@ def parse_arguments():
     parser.add_argument(
         "--rehearse", action="store_true", help="tiny sizes, on the CPU too; stores no tiles"
     )
-    return parser.parse_args()
-
-
-def run_part(name, arguments, deadline):
-    import jax
-    import torch
-
-    from benchmarks.gpu.timing import report
-
-    if not arguments.rehearse and not (
-        jax.default_backend() == "gpu" and torch.cuda.is_available()
-    ):
-        sys.exit("JAX and PyTorch must both see a GPU. Install their CUDA builds, or --rehearse.")
-    card, versions = (
-        jax.devices()[0].device_kind,
-        f"jax {jax.__version__}, torch {torch.__version__}",
-    )
-    note = "; a rehearsal, whose figures mean nothing" * arguments.rehearse
-    report(f"\n## {name.capitalize()}\n\n{card}, {versions}{note}\n")
-    sys.exit(not importlib.import_module(f"benchmarks.gpu.{name}").run(arguments, deadline))
+    arguments = parser.parse_args()
+    if not all(0 < rows <= MOST_ROWS for rows in arguments.rows):
+        parser.error(f"--rows takes 1 to {MOST_ROWS}; more rows always go to XLA")
+    return arguments
 
 
 def main():
@@ -62,8 +49,7 @@ def main():
         deadline = start + sum(PARTS.values()) - sum(PARTS[later] for later in parts[i + 1 :])
         # A faulty kernel can hang or spoil its whole process, so each part has its own.
         part = multiprocessing.get_context("spawn").Process(
-            target=importlib.import_module("benchmarks.gpu.__main__").run_part,
-            args=(name, arguments, deadline),
+            target=run_part, args=(name, arguments, deadline)
         )
         part.start()
         part.join(deadline - time.time())

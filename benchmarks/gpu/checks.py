@@ -150,10 +150,10 @@ def can_run():
     return jax.default_backend() == "cpu" or products.is_hopper(jax.devices()[0])
 
 
-def passes(name, check):
-    """Whether `check()` returns. If not, the cause is printed, and the run goes on."""
+def passes(name, check, *arguments):
+    """Whether the check returns. If not, the cause is printed, and the run goes on."""
     try:
-        check()
+        check(*arguments)
     except Exception:
         print(f"FAILED: {name}\n\n```\n{traceback.format_exc(-3)}```\n", flush=True)
         return False

@@ -100,10 +100,10 @@ def rotation(product, x, weights):
     return jax.jit(each).lower(x, weights)
 
 
-def tune(product, candidates, calls):
-    """The times of XLA and of the best right tile, that tile, and whether all were right."""
+def right_runs(product, candidates, calls):
+    """For XLA, under None, and each tile that compiles and is right: a function to time."""
     x, weights = product.input(), weights_of(product.format, product.shape)
-    expected, runs, compiling = product.exact(x, weights[0]), {}, {}
+    expected, compiling, runs = product.exact(x, weights[0]), {}, {}
 
     def start(tile):
         function = functools.partial(product.with_tile, tile) if tile else product.on_xla
@@ -112,18 +112,25 @@ def tune(product, candidates, calls):
     def admit(tile):
         run = functools.partial(compiling[tile].result(), x, weights)
         first = run()[0].astype(jnp.float32)
-        # By default XLA multiplies float32 in 11 bits here.
+        # By default XLA multiplies float32 in 11 bits on a GPU.
         checks.require_close(first, expected, checks.TOLERANCE if tile else 1e-2)
         runs[tile] = timing.repeated(run, calls)
 
     with concurrent.futures.ThreadPoolExecutor() as pool:
-        for step in (start, admit):
-            for tile in [None, *candidates] if step is start else list(compiling):
-                checks.passes(f"{tiles.case(*product)}, {tile}", functools.partial(step, tile))
-    all_right, plain = len(runs) == 1 + len(candidates), runs.pop(None)
+        for tile in [None, *candidates]:
+            checks.passes(f"{tiles.case(*product)}, {tile}", start, tile)
+        for tile in compiling:
+            checks.passes(f"{tiles.case(*product)}, {tile}", admit, tile)
+    return runs
+
+
+def fastest(runs):
     times = timing.in_turn(runs, 3)
-    best = min(times, key=lambda tile: min(times[tile]), default=None)
-    return {"XLA": plain} | ({"kernel": runs[best]} if best else {}), best, all_right
+    return min(times, key=lambda tile: min(times[tile]), default=None)
+
+
+def beats(kernel_times, xla_times):
+    return all(a < MARGIN * b for a, b in zip(kernel_times, xla_times, strict=True))
 
 
 def torch_int4(product, calls):
@@ -160,13 +167,15 @@ def store(table, card, case, tile):
 
 def measure(product, candidates, calls, bandwidth):
     """Reports one product. Gives the tile that beats XLA, if any, and whether all was right."""
-    runs, tile, all_right = tune(product, candidates, calls)
+    by_tile = right_runs(product, candidates, calls)
+    runs, tile = {"XLA": by_tile.pop(None)}, fastest(by_tile)
+    runs |= {"kernel": by_tile[tile]} if tile else {}
+    # One wrong tile casts doubt on the others.
+    is_trusted = all_right = len(by_tile) == len(candidates)
     if product.format == "q4_0" and not product.transposed:
-        all_right &= checks.passes(
-            "PyTorch int4", lambda: runs.update(PyTorch=torch_int4(product, calls))
-        )
+        all_right &= checks.passes("int4", lambda: runs.update(PyTorch=torch_int4(product, calls)))
     times = timing.in_turn(runs, ROUNDS)
-    wins = tile and all(a < MARGIN * b for a, b in zip(times["kernel"], times["XLA"], strict=True))
+    wins = tile is not None and is_trusted and beats(times["kernel"], times["XLA"])
     least = weights_of(product.format, product.shape)[0].nbytes / bandwidth
     for who, own in times.items():
         each = statistics.median(own) / calls / ROTATION
@@ -189,7 +198,7 @@ def run(arguments, deadline):
         for transposed, count in itertools.product([False, True], rows)
     ]
     bandwidth = timing.bandwidth(2**20 if rehearses else 2**32)
-    report(f"Bandwidth {bandwidth / 1e9:.0f} GB/s. A tile is {Tile._fields}.\n")
+    report(f"Bandwidth {bandwidth / 1e9:.0f} GB/s. A tile is ({', '.join(Tile._fields)}).\n")
     report_header("Product", "Code", "µs", "The kernel's speed over it", "Share of bandwidth")
     with tempfile.TemporaryDirectory() as folder:
         table = Path(folder, "tiles.json") if rehearses else tiles.TABLE
@@ -203,7 +212,8 @@ def run(arguments, deadline):
             all_right &= right
             if not rehearses and i >= len(rows) - 1:  # Q4_0's forward products get every tile
                 each_tile = (time.time() - start) / (len(candidates) + 1)
-                count = max(int((deadline - time.time()) / (len(cases) - i) / each_tile) - 1, 1)
+                each_case = (deadline - time.time()) / (len(cases) - i)
+                count = max(int(each_case / each_tile) - 1, 1)
         stored = len(json.loads(table.read_text())[card])
     report(f"\n{table} now has {stored} tiles for this card.")
     return all_right

@@ -52,7 +52,7 @@ def graphed(function):
     with torch.cuda.stream(stream):
         function()  # compiles and allocates, which cannot be captured
     torch.cuda.synchronize()
-    with torch.cuda.graph(graph, capture_error_mode="thread_local"):
+    with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
         result = function()
 
     def replay():

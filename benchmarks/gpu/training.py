@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-import statistics
+import time
 
 import jax
 import jax.numpy as jnp
@@ -18,7 +18,7 @@ from benchmarks.gpu.timing import report, report_header, report_row
 from benchmarks.workloads import LEARNING_RATE, WORKLOADS, Workload
 
 SCALE = 1024.0
-SECONDS, ROUNDS = 0.5, 5  # of one timed run, at least
+SECONDS, ROUNDS = 0.3, 5  # of one timed run, at least
 
 
 class Cached(Workload):
@@ -130,26 +130,29 @@ TRAINERS = {
 
 def compare(name, workload, rate, seconds):
     """Reports a row for each trainer whose first epoch has float64's loss. Gives whether all do."""
-    expected, trains, ready = trainers.torch_eager(workload, "float64")(1), {}, {}
+    expected = trainers.torch_eager(workload, "float64")(1)
+    runs, steps, setting_up = {}, {}, {}
 
     def admit(who):
-        train = TRAINERS[who](workload)
+        start, train = time.time(), TRAINERS[who](workload)
         np.testing.assert_allclose(train(1, check=True), expected, rtol=5e-3)
         train(1)
-        trains[who] = train
+        setting_up[who] = time.time() - start
+        # A workload's own run would last only milliseconds here, so it gets more epochs.
+        epochs = workload.epochs
+        while timing.elapsed(functools.partial(train, epochs)) < seconds:
+            epochs *= 2
+        runs[who], steps[who] = functools.partial(train, epochs), epochs * workload.steps_per_epoch
 
     for who in TRAINERS:
-        ready[who] = timing.elapsed(lambda w=who: checks.passes(f"{name}, {w}", lambda: admit(w)))
-    # The workloads' own runs would last only milliseconds here, so all take more epochs.
-    fastest = min(timing.elapsed(functools.partial(train, 1)) for train in trains.values())
-    epochs = max(workload.epochs, int(seconds / fastest))
-    times = timing.in_turn({w: functools.partial(t, epochs) for w, t in trains.items()}, ROUNDS)
+        checks.passes(f"{name}, {who}", admit, who)
+    times = {who: np.divide(own, steps[who]) for who, own in timing.in_turn(runs, ROUNDS).items()}
     for who, own in times.items():
-        step = statistics.median(own) / epochs / workload.steps_per_epoch
-        ratio = timing.speed_over(own, times["nnjax"]) if who != "nnjax" in times else ""
+        step, has_ratio = np.median(own), who != "nnjax" and "nnjax" in times
+        ratio = timing.speed_over(own, times["nnjax"]) if has_ratio else ""
         share = f"{workload.flops / step / rate:.0%}"
-        report_row(name, who, f"{step * 1e3:.3g}", ratio, share, f"{ready[who]:.0f}")
-    return len(trains) == len(TRAINERS)
+        report_row(name, who, f"{step * 1e3:.3g}", ratio, share, f"{setting_up[who]:.0f}")
+    return len(runs) == len(TRAINERS)
 
 
 def run(arguments, deadline):
@@ -161,6 +164,6 @@ def run(arguments, deadline):
     columns = "ms a step", "nnjax's speed over it", "Share of matrix rate", "Setting up, s"
     report_header("Workload", "Trainer", *columns)
     seconds = 0 if arguments.rehearse else SECONDS
-    return all(
-        [compare(n, Cached(*dataclasses.astuple(w)), rate, seconds) for n, w in workloads.items()]
-    )
+    cached = {name: Cached(*dataclasses.astuple(own)) for name, own in workloads.items()}
+    passed = [compare(name, workload, rate, seconds) for name, workload in cached.items()]
+    return all(passed)
