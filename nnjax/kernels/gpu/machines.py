@@ -47,7 +47,7 @@ def launch(
     scratch: tuple[int, int] | None = None,
 ) -> jax.Array:
     """The totals of a grid of (splits, tiles, steps), as (splits, tiles, *total.shape)."""
-    plan = _Plan(step, [o._replace(array=None) for o in operands], total, grid, stages, scratch)
+    plan = _Plan(step, operands, total, grid, stages, scratch)
     with jax.enable_x64(False):
         return lax.platform_dependent(
             *[_at_least(o.array, o.block) for o in operands],
@@ -257,7 +257,7 @@ def _untiled(tiles: Any, layout: Any, is_signed: bool | None = None) -> Any:
     )
 
 
-def _chunk(index: int) -> pl.Slice:
+def _chunk(index: int) -> Any:
     return pl.ds(index * CHUNK, CHUNK)
 
 
