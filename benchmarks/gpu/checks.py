@@ -14,7 +14,7 @@ import numpy as np
 import nnjax
 from nnjax.formats.requantize import FLOAT32
 from nnjax.kernels import quantized
-from nnjax.kernels.gpu import products
+from nnjax.kernels.gpu import packed, products
 from nnjax.ops.integer.product import product as integer_product
 
 TOLERANCE = 2e-5  # of a row's largest value, as for the CPU's kernels
@@ -35,8 +35,10 @@ class Case(NamedTuple):
 
     def check(self):
         arguments = self.arguments()
-        with mock.patch.dict(os.environ, NNJAX_KERNELS="pallas"):
-            found = jax.jit(functools.partial(self.function, self.dense))(*arguments)
+        asking = mock.patch.dict(os.environ, NNJAX_KERNELS="pallas")
+        with asking, mock.patch.object(packed, "launch", wraps=packed.launch) as launch:
+            found = self.traced().lower().compile()(*arguments)
+        assert launch.call_count == self.kernels, f"{launch.call_count} kernels were taken"
         with jax.default_matmul_precision("highest"):
             expected = jax.jit(functools.partial(self.function, self.definition))(*arguments)
         for pair in zip(*map(jax.tree.leaves, (found, expected)), strict=True):

@@ -40,11 +40,11 @@ FORWARD = [
     Tile(64, 128, 8, 4),
     Tile(128, 256, 4, 3),
     Tile(64, 256, 8, 2),
-    Tile(256, 128, 8, 3),
-    Tile(64, 512, 2, 3),
-    Tile(64, 256, 4, 5),
+    Tile(128, 128, 16, 2),
+    Tile(64, 128, 4, 6),
+    Tile(64, 256, 2, 3),
 ]
-TRANSPOSED = [Tile(64, 128, 8, 3), Tile(64, 128, 4, 4), Tile(128, 128, 4, 2), Tile(64, 256, 8, 2)]
+TRANSPOSED = [Tile(64, 128, 8, 3), Tile(64, 128, 4, 4), Tile(128, 128, 4, 2), Tile(64, 128, 16, 2)]
 
 
 class Product(NamedTuple):

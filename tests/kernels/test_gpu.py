@@ -79,7 +79,7 @@ def test_training_and_products_need_only_jax_and_optax_and_no_pallas():
     program = f"""
 import sys
 sys.modules.update(dict.fromkeys({absent.split()} + ["jax.experimental.pallas"]))
-import numpy as np, optax, nnjax, benchmarks.gpu.checks, benchmarks.trainers
+import numpy as np, optax, nnjax, benchmarks.trainers
 x = np.ones((2, 4), np.float32)
 model = nnjax.Model.create(nnjax.nn.Sequential(nnjax.nn.FullyConnected(4)), x)
 nnjax.fit(model, (x, x), loss="mse", optimizer=optax.sgd(0.1), precision="float16", progress=False)
