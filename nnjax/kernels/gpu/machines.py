@@ -135,6 +135,12 @@ class Hopper:
         def kernel(*refs: Ref) -> None:
             sources, (totals, *scratch) = refs[: len(arrays)], refs[len(arrays) :]
             split, tile = lax.axis_index("split"), lax.axis_index("tile")
+
+            def step(_: Any, *blocks_and_total: Any) -> jax.Array:
+                total = plan.step(cls(scratch), *blocks_and_total)
+                plgpu.commit_smem()  # or the next copy into these blocks could overtake the reads
+                return total
+
             specs = [
                 plgpu.BlockSpec(
                     o.block,
@@ -144,7 +150,7 @@ class Hopper:
                 for o in plan.operands
             ]
             totals[split, tile] = plgpu.emit_pipeline(
-                lambda _, *blocks_and_total: plan.step(cls(scratch), *blocks_and_total),
+                step,
                 grid=plan.grid[2:],
                 in_specs=specs,
                 max_concurrent_steps=plan.stages,
