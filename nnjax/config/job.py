@@ -84,14 +84,15 @@ def job_from(start: Layer | Model, config: Config) -> Job:
         data, task = source.labelled(model, loss_name)
         model, counts = dataclasses.replace(model, task=task), dict(source.counts)
         if is_table(source.path):
-            _check_table(source, data, model, config)
+            _require_range(source, model, config, data if loss_name in ("mse", "mae") else None)
+            _warn_if_sorted(data, model.task, config)
 
     steps = total_steps(config, data)
     options = config.train.model_dump(exclude={"training_config"}) | {
         "trainable": _trainable(config),
         "loss": loss,
         "optimizer": config.optimizer and build_optimizer(config.optimizer, steps),
-        "validation": _validation(config.data, model, loss_name),
+        "validation": _validation(config, model, loss_name),
         "shuffle": config.data.shuffle,
         "seed": config.seed,
     }
@@ -108,15 +109,19 @@ def _training_part(config: Config, size: int) -> np.ndarray:
     return np.asarray(training.examples.labels)
 
 
-def _check_table(source: Source, data: Dataset, model: Model, config: Config) -> None:
-    labels, classes = data.examples.labels, model.task.classes
+def _require_range(source: Source, model: Model, config: Config, goals: Dataset | None) -> None:
+    """`goals` has labels that the outputs themselves must reach."""
     if Precision.of(config.train.precision, model).compute == "float16":
-        source.require_within_float16(model, None if classes else labels)
-    if config.data.shuffle or not classes or labels.ndim > 1 or model.task.window:
+        source.require_within_float16(model, goals.examples.labels if goals else None)
+
+
+def _warn_if_sorted(data: Dataset, task: Task, config: Config) -> None:
+    labels, classes = data.examples.labels, task.classes
+    if config.data.shuffle or not classes or labels.ndim > 1 or task.window:
         return
     if np.count_nonzero(np.diff(labels)) < len(classes) < len(labels) / 2:
         warnings.warn(
-            f"{source.path}: the rows are sorted by class and shuffle is false, so training meets "
+            f"{data.name}: the rows are sorted by class and shuffle is false, so training meets "
             "one class at a time, and a held-out share has only the last. Remove shuffle = false.",
             stacklevel=2,
         )
@@ -134,8 +139,8 @@ def _trainable(config: Config) -> Any:
     return nnjax.read_training_config(path, model_file)
 
 
-def _validation(data: Data, model: Model, loss: str | None) -> Any:
-    file = data.validation
+def _validation(config: Config, model: Model, loss: str | None) -> Any:
+    file = config.data.validation
     if not isinstance(file, File):
         return file
     if names_function(file.path):
@@ -144,11 +149,12 @@ def _validation(data: Data, model: Model, loss: str | None) -> Any:
         tuple(file.inputs or ()), tuple(file.label or ()), file.lengths, is_scored=True
     )
     source = source_for(model, Path(file.path), selection, model.task)
-    if file.path == data.train.path and source.task.inputs and not file.inputs:
+    if file.path == config.data.train.path and source.task.inputs and not file.inputs:
         raise NnjaxError(
             "data.validation is the training file, so it would score the training arrays. "
             'Name the others: { path = "...", inputs = "x_test", label = "y_test" }.'
         )
+    _require_range(source, model, config, None)
     return source.labelled(model, loss)[0]
 
 

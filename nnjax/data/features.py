@@ -1,6 +1,7 @@
 """From a table's columns to a model's features, in the way that training settled."""
 
 import dataclasses
+import warnings
 from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Self
@@ -9,10 +10,13 @@ import numpy as np
 
 from nnjax.data.categories import ABSENT, MOST_DECLARED, UNSEEN, Words
 from nnjax.data.numbers import holds_numbers, read_numbers
+from nnjax.data.ranges import require_told_apart
 from nnjax.data.table import Table, config_line, leave_out
 from nnjax.errors import NnjaxError, listing
 from nnjax.limits import require_plausible_unpacking
 from nnjax.nn.model import Task
+
+_COUNTING_ROWS = 20
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,6 +33,19 @@ class Columns:
         numbers = dict(zip(numeric, read_numbers(table, numeric), strict=True))
         values = tuple(numbers[n] if n in numbers else Words.of(table, n) for n in names)
         return cls(table, names, values)
+
+    def check_numbers(self, are_chosen: bool) -> None:
+        """For training. Columns that someone has chosen by name are inputs on purpose."""
+        for name, own in zip(self.names, self.values, strict=True):
+            if isinstance(own, Words):
+                continue
+            require_told_apart(self.table, name, own)
+            if not are_chosen and len(own) >= _COUNTING_ROWS and (np.diff(own) == 1).all():
+                warnings.warn(
+                    f"column {name!r} counts the rows, so a model may learn the file's order from "
+                    f"it. If it is an id, {leave_out([name])}.",
+                    stacklevel=2,
+                )
 
     def fitted(self, task: Task, rows: np.ndarray) -> Task:
         """`task` with the categories and the medians of these rows."""

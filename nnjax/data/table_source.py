@@ -94,9 +94,7 @@ class TableSource(Source):
         columns = Columns.read(table, names, texts)
         self.task = dataclasses.replace(self.task, categories=known.categories, fills=known.fills)
         if selection.training_part:
-            for name, values in zip(names, columns.values, strict=True):
-                if isinstance(values, np.ndarray):
-                    require_told_apart(table, name, values)
+            columns.check_numbers(are_chosen=bool(selection.inputs or known.columns))
             if not known.fills:
                 window = self.task.window or 1
                 examples = selection.training_part(-(-self.rows // window))

@@ -89,7 +89,7 @@ def test_names_may_be_spelt_as_another_tool_does(opened):
 
 
 def test_ids_and_dates_are_refused_with_the_line_that_drops_them_all(opened):
-    rows = (f"p{i},Mar {i % 2 + 1} 2024,{i},x,{i % 2}" for i in range(20))
+    rows = (f"p{i},Mar {i % 2 + 1} 2024,{i % 7},x,{i % 2}" for i in range(20))
     text = "\n".join(['"the ""id""",day,size,note,kind', *rows])
     with pytest.raises(NnjaxError, match="20 different values in 20 rows") as raised:
         opened(text, drop=("note",))
@@ -97,6 +97,12 @@ def test_ids_and_dates_are_refused_with_the_line_that_drops_them_all(opened):
     assert opened(text, drop=("note", 'the "id"', "day")).task.columns == ("size",)
     with pytest.raises(NnjaxError, match="65 different values"):
         opened(column("town", [f"t{i % 65}" for i in range(650)]))
+
+
+def test_a_column_that_counts_the_rows_is_pointed_out_unless_it_was_chosen(opened):
+    with pytest.warns(UserWarning, match=r'counts the rows.*drop = \["id"\]'):
+        opened(column("id", range(1, 31)))
+    assert opened(column("id", range(1, 31)), inputs=("id",)).task.columns == ("id",)
 
 
 def test_columns_may_be_declared_categories(opened):
