@@ -46,8 +46,8 @@ def _own_folders(tmp_path, monkeypatch):
 
 
 def test_only_nnjaxs_own_errors_come_out():
-    readers = ["config", "ini", "model"]
-    rows = list(map(json.loads, python("-m", "tests.fuzz", *readers, "--cases", "40")))
+    readers = ["config", "ini", "model", "data"]
+    rows = list(map(json.loads, python("-m", "tests.fuzz", *readers, "--cases", "25")))
     assert [row["reader"] for row in rows] == readers
     assert all(row["read"] and row["refused"] and not row["faults"] for row in rows)
 

@@ -1,9 +1,12 @@
 """A small file cannot ask for unbounded time or memory, and one at a limit still works."""
 
 import dataclasses
+import gzip
+import io
 import json
 import re
 import struct
+import zipfile
 
 import numpy as np
 import pytest
@@ -12,6 +15,8 @@ import tflite
 import nnjax
 from nnjax import NnjaxError, limits, nn
 from nnjax.config.reading import read_config
+from nnjax.data.readers import open_source
+from nnjax.data.source import Selection
 from nnjax.interop.tflite.program import Operator, Program, Tensor
 from nnjax.interop.tflite.writing import write_program
 from tests.fuzz.containers import with_description
@@ -149,6 +154,38 @@ def test_one_weight_cannot_be_copied_without_bound(tmp_path):
     (tmp_path / "m.tflite").write_bytes(write_program(Program(tensors, chain, (1,), (1100,))))
     with pytest.raises(NnjaxError, match="would unpack to 1,152,385,024"):
         nnjax.load(tmp_path / "m.tflite")
+
+
+def npy(shape, type, content=b""):
+    header = {"descr": type, "fortran_order": False, "shape": shape}
+    np.lib.format.write_array_header_1_0(file := io.BytesIO(), header)
+    return file.getvalue() + content
+
+
+def npz_promising(size):
+    with zipfile.ZipFile(file := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as archive:
+        archive.writestr("x.npy", npy((size,), "u1"))
+        archive.getinfo("x.npy").file_size += size
+    return file.getvalue()
+
+
+HUGE_IDX = struct.pack(">HBB2I", 0, 8, 2, 2**20, 2**20)
+DATA = {
+    "huge.npy": (npy((2**20, 2**20), "<f4"), "needs 4398046511104 bytes, and it has 0"),
+    "hollow.npy": (npy((4, 2**31, 0), "<f4"), "each example is empty"),
+    "text.npy": (npy((1,), "<U1", b"\xff" * 4), "not Unicode"),
+    "huge.npz": (npz_promising(2**30), "would unpack to 1,073,741,952"),
+    "huge.idx": (HUGE_IDX, "needs 1099511627776 bytes, and it has 0"),
+    "huge.idx.gz": (gzip.compress(HUGE_IDX), "would unpack to 1,099,511,627,776"),
+}
+
+
+@pytest.mark.parametrize("name", DATA)
+def test_a_data_files_header_is_not_taken_at_its_word(name, tmp_path):
+    content, message = DATA[name]
+    (tmp_path / name).write_bytes(content)
+    with pytest.raises(NnjaxError, match=message):
+        open_source(tmp_path / name, Selection())
 
 
 def test_the_command_refuses_a_huge_layer_and_keeps_its_message_short(cli, tmp_path):

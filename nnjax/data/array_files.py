@@ -3,6 +3,7 @@
 import contextlib
 import gzip
 import math
+import sys
 import tokenize
 import zipfile
 import zlib
@@ -39,7 +40,7 @@ def read_array(path: Path) -> np.ndarray:
     with _reading("IDX" if is_idx(path) else ".npy"), path.open("rb") as file:
         header = _idx_header(file) if is_idx(path) else _npy_header(file)
         header.require_bytes(path.stat().st_size - file.tell())
-        return stored_array(path, *header, offset=file.tell())
+        return _valid(stored_array(path, *header, offset=file.tell()))
 
 
 def stored_array(
@@ -64,7 +65,7 @@ def read_from_archive(path: Path, name: str) -> np.ndarray:
         require_plausible_unpacking(path, member.file_size)
         with archive.zip.open(member) as file:
             _npy_header(file).require_bytes(member.file_size - file.tell())
-        return archive[name]
+        return _valid(archive[name])
 
 
 @contextlib.contextmanager
@@ -85,8 +86,19 @@ class _Header(NamedTuple):
         return math.prod(self.shape) * self.dtype.itemsize
 
     def require_bytes(self, found: int) -> None:
+        if 0 in self.shape[1:]:  # its other sizes would then be bounded by nothing
+            raise ValueError(f"with shape {self.shape}, each example is empty")
         if found != self.bytes:
             raise ValueError(f"shape {self.shape} needs {self.bytes} bytes, and it has {found}")
+
+
+def _valid(array: np.ndarray) -> np.ndarray:
+    """NumPy takes any 32 bits for a character, and Python then fails on them."""
+    if array.dtype.kind == "U":
+        characters = array.ravel("K").view(f"{array.dtype.byteorder}u4")
+        if characters.max(initial=0) > sys.maxunicode:
+            raise ValueError("its text is not Unicode")
+    return array
 
 
 def _npy_header(file: Any) -> _Header:
