@@ -91,6 +91,12 @@ def nested(depth):
     return nn.Sequential(nested(depth - 1)) if depth else nn.FullyConnected(2)
 
 
+def doubled(depth):
+    """Graphs within graphs, each of which uses the one inside twice."""
+    inner = doubled(depth - 1) if depth else {"type": "flatten"}
+    return {"type": "nnjax.graph", "layers": [inner | {"name": "a"}, {"shares": "a"}]}
+
+
 def test_the_deepest_network_that_is_written_is_also_read(tmp_path):
     model, path = nnjax.Model.create(nested(49), normal(1, 3)), tmp_path / "m.safetensors"
     nnjax.export(model, path)
@@ -103,6 +109,7 @@ def test_the_deepest_network_that_is_written_is_also_read(tmp_path):
     ("layers", "shape", "message"),
     [
         ([{"type": "flatten"}] * 10_001, [4], "10,000 layers"),
+        ([doubled(30)], [4], "10,000 layers"),
         ([{"type": "flatten"}], [2**16, 2**16], "an input has shape"),
         ([{"type": "flatten"}], [1] * 17, "17 axes"),
         ([{"type": "fully_connected", "units": 2**30}], [4], "a weight has shape"),

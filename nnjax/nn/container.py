@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 
 from nnjax.errors import NnjaxError, listing, located
-from nnjax.limits import require_modest
+from nnjax.limits import require_count, require_modest
 from nnjax.nn.layer import (
     Call,
     Context,
@@ -44,6 +44,7 @@ class Container(Layer, abstract=True):
             made[name] = layer.init(key_for(key, name), *inputs)
             apply = functools.partial(layer.apply, ctx=Context())
             shapes, _ = jax.eval_shape(apply, *made[name], *inputs)
+            require_count(len(jax.tree.leaves(shapes)), "outputs")
             for y in jax.tree.leaves(shapes):
                 require_modest("the output for one example", y.shape[1:])
             return jax.tree.map(lambda y: jnp.zeros(y.shape, y.dtype), shapes), None

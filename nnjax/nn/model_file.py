@@ -25,7 +25,7 @@ from nnjax.formats.encoded import FLOAT_TYPES, is_encoded, is_float
 from nnjax.formats.registry import FORMATS, from_arrays, in_file_form
 from nnjax.limits import require_modest, require_shallow
 from nnjax.nn.model import Example, Model
-from nnjax.nn.settings import UnknownLayerError, from_settings, require_modest_network, to_settings
+from nnjax.nn.settings import UnknownLayerError, from_settings, require_few_layers, to_settings
 from nnjax.nn.stored_task import task_from
 from nnjax.patterns import map_named, named_leaves
 
@@ -49,7 +49,8 @@ def describe(model: Model) -> dict[str, Any]:
         if is_encoded(weight)
     }
     network = to_settings(model.network)
-    require_modest_network(network)  # what is written can be read
+    require_shallow(network)  # so that what is written can be read
+    require_few_layers(model.network)
     fields = dataclasses.asdict(model.task).items()
     task = {name: value for name, value in fields if value or name not in _SINCE_VERSION_2}
     return {

@@ -23,21 +23,30 @@ class UnknownLayerError(NnjaxError):
 
 def from_settings(settings: Any, *, saved: bool = False) -> Layer:
     """A config may leave `nnjax.` off a built-in type. What was `saved` in a file never does."""
-    require_modest_network(settings)
-    bare = {} if saved else {name.removeprefix(BUILT_IN): k for name, k in Layer.types.items()}
-    return _layer(settings, bare | Layer.types)
-
-
-def require_modest_network(settings: Any) -> None:
     require_shallow(settings)
-    require_count(_count_layers(settings), "layers")
+    require_count(_listed(settings), "layers")  # before the time is spent on making them
+    bare = {} if saved else {name.removeprefix(BUILT_IN): k for name, k in Layer.types.items()}
+    network = _layer(settings, bare | Layer.types)
+    require_few_layers(network)
+    return network
 
 
-def _count_layers(value: Any) -> int:
+def require_few_layers(network: Layer) -> None:
+    """A shared part counts at each use, since parts within parts can double at every level."""
+    waiting, count = [network], 0
+    while waiting:
+        layer = waiting.pop()
+        wrapped = (value for value in vars(layer).values() if isinstance(value, Layer))
+        inner = list(layer._chain().values() or wrapped)
+        waiting += inner
+        require_count(count := count + (not inner), "layers")
+
+
+def _listed(value: Any) -> int:
     """Containers and wrappers count only by what they hold."""
     if isinstance(value, Mapping):
-        return max(_count_layers(list(value.values())), 1)
-    return sum(map(_count_layers, value)) if isinstance(value, list) else 0
+        return max(_listed(list(value.values())), 1)
+    return sum(map(_listed, value)) if isinstance(value, list) else 0
 
 
 def is_wired(settings: Any) -> bool:
