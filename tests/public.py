@@ -33,7 +33,14 @@ HEADING = "# What every release must keep. `python -m tests.public` adds what is
 
 # Public functions give these, though no module exports them.
 _RESULTS = (Encoded, Plan, Progress, Report, Run, Task)
-_INTERNAL = {"Encoded.limit", "Encoded.options", "Encoded.refilled", "Layer.types", "Plan.of"}
+_INTERNAL = {
+    "Encoded.limit",
+    "Encoded.options",
+    "Encoded.refilled",
+    "Layer.types",
+    "Plan.of",
+    "Task.features",
+}
 _NAMES = {
     "activation": ACTIVATIONS,
     "format": FORMATS,
@@ -79,6 +86,13 @@ def broken(promised, found):
         return line in found or (listed and owner in needs and needs[owner] <= _items(listed))
 
     return sorted(line for line in promised if not is_kept(line))
+
+
+def unrecorded(promised, found):
+    owners = {owner for owner, listed in map(_needs, promised) if listed}
+    return {
+        line for line in found - promised if not (_needs(line)[1] and _needs(line)[0] in owners)
+    }
 
 
 def python_facts(name, value):
@@ -166,7 +180,6 @@ def _items(listed):
 
 if __name__ == "__main__":
     old = released()
-    owners = {owner for owner, listed in map(_needs, old) if listed}
-    new = {line for line in current() - old if not (_needs(line)[1] and _needs(line)[0] in owners)}
+    new = unrecorded(old, current())
     SNAPSHOT.write_text("\n".join([HEADING, *sorted(old | new), ""]))
     print(f"added {len(new)} lines to {SNAPSHOT}")

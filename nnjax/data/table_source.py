@@ -139,7 +139,9 @@ class TableSource(Source):
         window = self.task.window
         if not window:
             return rows
-        require_plausible_unpacking(self.path, window * rows[0].nbytes)
+        require_plausible_unpacking(
+            self.path, window * rows[0].nbytes, f"Use a window shorter than {window}."
+        )
         padding = [(0, -len(rows) % window)] + [(0, 0)] * (rows.ndim - 1)
         return np.pad(rows, padding, mode="edge").reshape(-1, window, *rows.shape[1:])
 

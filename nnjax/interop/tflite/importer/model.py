@@ -74,11 +74,12 @@ def read_tflite(path: Path) -> Model:
 
 
 def to_model(program: Program) -> Model:
+    notes = Notes.of(program)  # first, since a newer version explains unknown operators
     _require_known(program)
     if not program.inputs or not program.outputs:
         raise damaged("it has no inputs, or no outputs")
     names = [f"input_{i}" if i else "input" for i in range(len(program.inputs))]
-    network, notes = Network(_batch(program), names), Notes.of(program)
+    network = Network(_batch(program), names)
     inputs = [_input(program.tensors[at], i, network) for i, at in enumerate(program.inputs)]
     operators, uses = _needed(program)
     known: dict[int, Value | Constant] = {}
