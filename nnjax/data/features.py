@@ -67,7 +67,9 @@ class Columns:
 
     def features(self, task: Task, path: Path) -> "Features":
         width = len(task.features())
-        require_plausible_unpacking(path, 4 * width * len(self.table))
+        require_plausible_unpacking(
+            path, 4 * width * len(self.table), "Drop the columns that have the most categories."
+        )
         result, start = Features(np.zeros((len(self.table), width), np.float32), {}, {}), 0
         for i, (name, own) in enumerate(zip(self.names, self.values, strict=True)):
             if isinstance(own, Words):
