@@ -117,20 +117,8 @@ class _Reader(gguf.GGUFReader):
     @classmethod
     def open(cls, path: Path) -> gguf.GGUFReader:
         require_file(path, "Check the path.")
-        try:
-            with np.errstate(over="ignore"):
-                file = cls(path)
-        except (
-            IndexError,
-            KeyError,
-            OverflowError,
-            RecursionError,
-            TypeError,
-            ValueError,
-        ) as error:
-            raise NnjaxError(
-                f"damaged, cut short or not a .gguf file ({str(error)[:200]}). {_AGAIN}"
-            ) from None
+        with reporting_damage("damaged, cut short or not a .gguf file"), np.errstate(over="ignore"):
+            file = cls(path)
         if sum(int(tensor.n_bytes) for tensor in file.tensors) > len(file.data):
             raise NnjaxError(f"damaged: its tensors overlap. {_AGAIN}")
         if file.byte_order != "I":

@@ -5,7 +5,7 @@ import math
 import jax
 
 from nnjax.nn.summary import summarize
-from tests.interop.nntrainer import once
+from tests.support import quick_jit
 
 SMALL = 2**16
 
@@ -25,4 +25,4 @@ def use(model, rng):
 
     jax.eval_shape(predict, model)
     if is_small(model) and rng.random() < 0.1:
-        once(predict, model)
+        jax.block_until_ready(quick_jit(predict)(model))
