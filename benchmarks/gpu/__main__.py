@@ -14,7 +14,7 @@ from benchmarks.workloads import WORKLOADS
 from nnjax.kernels.gpu.tiles import MOST_ROWS
 
 # The most seconds that each may take. What one leaves over goes to the next.
-PARTS = {"checks": 90, "training": 300, "products": 195}
+PARTS = {"checks": 110, "training": 290, "products": 185}
 
 
 def shape(text):
@@ -32,7 +32,7 @@ def parse_arguments():
     parser.add_argument("--rows", nargs="+", type=int, default=[1, 16])
     parser.add_argument("--dtype", choices=["float32", "float16", "bfloat16"], default="float32")
     parser.add_argument(
-        "--rehearse", action="store_true", help="tiny sizes, on the CPU too; stores no tiles"
+        "--rehearse", action="store_true", help="tiny sizes, on the CPU too; no time limit or tiles"
     )
     arguments = parser.parse_args()
     if not all(0 < rows <= MOST_ROWS for rows in arguments.rows):
@@ -52,9 +52,9 @@ def main():
             target=run_part, args=(name, arguments, deadline)
         )
         part.start()
-        part.join(deadline - time.time())
+        part.join(None if arguments.rehearse else deadline - time.time())
         if part.is_alive():
-            print(f"\nOut of time. With `--parts {name}` it has all of the time.")
+            print(f"\nOut of time. With `--parts {name}` it has all of the time.", flush=True)
             part.kill()
         failed += [name] * (part.exitcode != 0)
     print(f"\n{time.time() - start:.0f} s. Failed: {', '.join(failed) or 'nothing'}.")

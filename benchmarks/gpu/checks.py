@@ -166,6 +166,9 @@ def run(arguments, deadline):
     if not can_run():
         print("The kernels need a Hopper card, so there is nothing to check on this one.")
         return True
-    passed = [passes(name, case.check) for name, case in CASES.items()]
-    print(f"{sum(passed)} of {len(passed)} cases give the XLA definition's numbers.", flush=True)
+    passed = []
+    for name, case in CASES.items():
+        passed.append(passes(name, case.check))
+        print(f"- {name}: {'right' if passed[-1] else 'wrong'}", flush=True)
+    print(f"\n{sum(passed)} of {len(passed)} cases give the XLA definition's numbers.", flush=True)
     return all(passed)
