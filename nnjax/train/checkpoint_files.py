@@ -4,6 +4,8 @@ import contextlib
 import hashlib
 import json
 import logging
+import os
+import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -31,7 +33,7 @@ def write(folder: Path, account: Mapping[str, Any], arrays: Mapping[str, np.ndar
         run=ocp.args.JsonSave({"version": VERSION, **account}),
     )
     with atomic_folder(folder) as partial:
-        with _failing_as(OSError), _without_merge_warning(), _checkpointer() as checkpointer:
+        with _failing_as(OSError), _quietly(), _checkpointer() as checkpointer:
             checkpointer.save(partial.resolve(), args=items)
         (partial / _CHECKSUMS).write_text(json.dumps(_checksums(partial)))
 
@@ -69,12 +71,31 @@ def _checkpointer() -> Any:
     }
     registry = ocp.handlers.create_default_handler_registry(
         # Orbax's default store loses its parts under a path that holds brackets.
-        arrays=ocp.PyTreeCheckpointHandler(use_ocdbt=False, **alone),
+        arrays=ocp.PyTreeCheckpointHandler(
+            use_ocdbt=False, type_handler_registry=_one_by_one(), **alone
+        ),
         run=ocp.JsonCheckpointHandler(**alone),
     )
     options = ocp.CompositeOptions(**alone)
     handler = ocp.CompositeCheckpointHandler(composite_options=options, handler_registry=registry)
     return ocp.Checkpointer(handler, **alone)
+
+
+def _one_by_one() -> Any:
+    """When one write fails, each other that Orbax has under way prints a traceback."""
+    from orbax.checkpoint import type_handlers
+
+    class Handler(type_handlers.NumpyHandler):
+        async def serialize(self, values: Any, infos: Any, args: Any) -> list[Any]:
+            for value, info, arg in zip(values, infos, args, strict=True):
+                for written in await super().serialize([value], [info], [arg]):
+                    written.result()
+            return []
+
+    # Orbax warns unless it could also save JAX's arrays.
+    return type_handlers.create_type_handler_registry(
+        (np.ndarray, Handler()), (jax.Array, type_handlers.ArrayHandler())
+    )
 
 
 def _checksums(folder: Path) -> dict[str, str]:
@@ -94,15 +115,17 @@ def _failing_as(kind: type[Exception]) -> Iterator[None]:
     except (kind, NewerVersionError, MemoryError):
         raise
     except Exception as error:
-        raise kind(str(error).partition("\n")[0][:200] or type(error).__name__) from None
+        code = re.search(r"os_error_code='(\d+)'", str(error))
+        cause = os.strerror(int(code[1])) if code else str(error).partition("\n")[0][:200]
+        raise kind(cause or type(error).__name__) from None
 
 
 @contextlib.contextmanager
-def _without_merge_warning() -> Iterator[None]:
-    """On every save, Orbax warns that the store which is switched off here has no parts."""
+def _quietly() -> Iterator[None]:
+    """Orbax logs the traceback of each error that it raises, and warns of a store that is off."""
 
     def is_news(record: logging.LogRecord) -> bool:
-        return "Skipping merge of OCDBT" not in str(record.msg)
+        return not record.exc_info and "Skipping merge of OCDBT" not in str(record.msg)
 
     logging.getLogger("absl").addFilter(is_news)
     try:

@@ -138,10 +138,12 @@ def test_a_newer_version_is_not_taken_for_damage(begun, tmp_path):
 
 
 @pytest.mark.parametrize("room", [0, 300, 4000])
-def test_a_full_disk_costs_nothing_older(room, begun, tmp_path):
+def test_a_full_disk_costs_nothing_older(room, begun, tmp_path, caplog):
     folder = shutil.copytree(begun, tmp_path / "run")
-    with pytest.raises(nnjax.NnjaxError, match="12: cannot write"), files_of_at_most(room):
+    message = "12: cannot write: File too large"
+    with pytest.raises(nnjax.NnjaxError, match=message), files_of_at_most(room):
         run(folder, resume=True, keep_checkpoints=1)
+    assert "Traceback" not in caplog.text
     assert names(folder) == ["10", "8"]
     assert_identical(run(folder, epochs=3, resume=True).model, run(None, epochs=3).model)
 
