@@ -99,7 +99,7 @@ def test_sharded_inputs(format, kind, spec):
 
 @pytest.mark.parametrize(
     ("format", "kind"),
-    [(name, AxisType.Explicit) for name in ("hybrid_int8", "q4_0", "sparse")]
+    [(name, AxisType.Explicit) for name in ("hybrid_int8", "q4_0", "sparse_16x1")]
     + [("int4", AxisType.Auto)],
 )
 def test_sharded_weights(format, kind):
