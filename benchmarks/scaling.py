@@ -90,10 +90,10 @@ def measure(name, size):
 
 
 def overlap():
-    """An iterable that waits as long for each batch as a step takes."""
+    """An iterable that waits half as long for each batch as a step takes."""
     count, rows, widths = 320, 512, [256, 256]
     alone = seconds_of_fit(widths, data=Batches(count, rows))
-    return alone, seconds_of_fit(widths, data=Batches(count, rows, alone / count))
+    return alone, seconds_of_fit(widths, data=Batches(count, rows, alone / count / 2))
 
 
 def apart(*arguments):
@@ -116,7 +116,9 @@ def main(names):
         )
     if "overlap" in names:
         alone, both = apart("overlap")
-        print(f"overlap: {alone:.2f} s of steps and as much waiting take {both / alone:.2f} times")
+        print(
+            f"overlap: {alone:.2f} s of steps; with half as much waiting, {both / alone:.2f} times"
+        )
     return holds
 
 

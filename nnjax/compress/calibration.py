@@ -69,7 +69,8 @@ class Samples:
         count = len(jax.tree.leaves(self.inputs)[0])
         for start in range(0, count, _BATCH_SIZE):
             rows = start + np.arange(min(count, _BATCH_SIZE))
-            yield *take((self.inputs, self.mask), np.minimum(rows, count - 1)), rows < count
+            inputs, mask = take((self.inputs, self.mask), np.minimum(rows, count - 1))
+            yield inputs, mask, rows < count
 
 
 def calibrate(

@@ -5,11 +5,12 @@ the check for overflow are the same on any number of devices.
 """
 
 import collections
+import contextlib
 import dataclasses
 import functools
 import math
 import numbers
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, Self
 
 import jax
@@ -17,7 +18,7 @@ import numpy as np
 from jax import lax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from nnjax.data.hosts import Hosts
+from nnjax.data.hosts import Hosts, watching_hosts
 from nnjax.errors import NnjaxError, listing, require_integer
 
 AXIS = "rows"
@@ -52,6 +53,15 @@ class Devices:
     def hosts(self) -> Hosts:
         is_alone = self.mesh is None or not self.mesh.is_multi_process
         return Hosts() if is_alone else Hosts.all()
+
+    @contextlib.contextmanager
+    def in_use(self) -> Iterator[None]:
+        """Around a run. A mesh that the caller has set would contradict this one."""
+        with (
+            watching_hosts(),
+            contextlib.nullcontext() if self.mesh is None else jax.set_mesh(None),
+        ):
+            yield
 
     def sharding(self, axis: int | None = None) -> NamedSharding:
         """Divided along an axis, or whole on each device."""
@@ -103,7 +113,12 @@ class Devices:
 
     def ordinary(self, tree: Any) -> Any:
         """With arrays that are tied to no device."""
-        return tree if self.mesh is None else jax.device_put(self.fetched(tree))
+
+        def untied(array: Any) -> Any:
+            is_tied = getattr(array, "committed", False)
+            return jax.device_put(self.fetched(array)) if is_tied else array
+
+        return tree if self.mesh is None else jax.tree.map(untied, tree)
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -118,19 +133,19 @@ def _is_key(array: Any) -> bool:
 def _chosen(devices: Any) -> list[Any]:
     if devices is None:
         return _defaults()
-    if isinstance(devices, numbers.Number):
+    if isinstance(devices, numbers.Real):
         require_integer("devices", devices)
-        everywhere = jax.devices(_defaults()[0].platform)
+        count, everywhere = math.floor(devices), jax.devices(_defaults()[0].platform)
         by_host = [
             [device for device in everywhere if device.process_index == host]
             for host in range(jax.process_count())
         ]
-        if (fewest := min(map(len, by_host))) < devices:  # type: ignore[operator]
+        if (fewest := min(map(len, by_host))) < count:
             raise NnjaxError(
                 f"devices is {devices}, but JAX sees {fewest} on a host. Ask for fewer. To try "
                 "several on a CPU, set the environment variable JAX_NUM_CPU_DEVICES."
             )
-        return [device for own in by_host for device in own[:devices]]  # type: ignore[misc]
+        return [device for own in by_host for device in own[:count]]
     listed = list(devices) if isinstance(devices, list | tuple | np.ndarray) else []
     are_devices = all(isinstance(device, jax.Device) for device in listed)
     if not (listed and are_devices and len(set(listed)) == len(listed)):

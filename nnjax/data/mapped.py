@@ -67,9 +67,14 @@ class Mapped:
         return self.converted(lambda x: x.reshape(len(x), *row))
 
     def only(self, kept: np.ndarray) -> Self:
-        return dataclasses.replace(
-            self, read=lambda rows: self.read(kept[rows]), shape=(len(kept), *self.shape[1:])
-        )
+        def read(rows: slice | np.ndarray) -> np.ndarray:
+            own = kept[rows]
+            is_dense = isinstance(rows, slice) and len(own) and np.ptp(own) < 4 * len(own)
+            if not is_dense:
+                return self.read(own)
+            return self.read(slice(int(own.min()), int(own.max()) + 1))[own - own.min()]
+
+        return dataclasses.replace(self, read=read, shape=(len(kept), *self.shape[1:]))
 
     @functools.cached_property
     def is_finite(self) -> bool:

@@ -41,8 +41,10 @@ def weight_gradient(
     x: jax.Array, g: jax.Array, sharding: NamedSharding, precision: Precision
 ) -> jax.Array:
     """`x.T @ g` over all leading axes at once: (..., in) and (..., out) give (in, out)."""
-    if not any(jax.typeof(x).sharding.spec[1:-1]):
-        # XLA's CPU backend contracts one axis up to 1.4 times faster than several.
+    meshes = jax.typeof(x).sharding.mesh, jax.typeof(g).sharding.mesh, sharding.mesh
+    if not any(jax.typeof(x).sharding.spec[1:-1]) and not any(mesh.auto_axes for mesh in meshes):
+        # XLA's CPU backend contracts one axis up to 1.4 times faster than several. But to join
+        # axes it would gather any that is sharded, but the first.
         rows = math.prod(x.shape[:-1])
         x, g = x.reshape(rows, x.shape[-1]), g.reshape(rows, g.shape[-1])
     if x.dtype == jnp.bfloat16 and jax.default_backend() == "cpu":

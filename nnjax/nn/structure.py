@@ -106,7 +106,7 @@ def rewritten(network: Layer, change: Callable[[Place, Layer], Layer]) -> Layer:
 
 def require_input_values(network: Layer, inputs: tuple[Any, ...], mask: Any) -> None:
     """Let layers refuse values, such as indices, that reach them as the caller gave them."""
-    if not _checks_values(network) or not is_concrete(inputs, mask):
+    if not checks_values(network) or not is_concrete(inputs, mask):
         return
 
     def visit(_: Place, layer: Layer, inputs: tuple[Any, ...], masks: Masks) -> Any:
@@ -121,6 +121,6 @@ def require_input_values(network: Layer, inputs: tuple[Any, ...], mask: Any) -> 
 
 
 @functools.lru_cache(maxsize=64)
-def _checks_values(network: Layer) -> bool:
+def checks_values(network: Layer) -> bool:
     kinds = (type(undistributed(layer)) for _, layer in single_layers(network))
     return any(kind._require_values is not Layer._require_values for kind in kinds)

@@ -12,7 +12,6 @@ from nnjax.data.blocks import Block, Steps, batch_at
 from nnjax.data.dataset import Batch
 from nnjax.data.devices import Devices, DevicesLike
 from nnjax.data.feeds import Feed, feed_of
-from nnjax.data.hosts import watching_hosts
 from nnjax.errors import NnjaxError, NonFiniteError, require_integer
 from nnjax.formats.targets import find_target
 from nnjax.nn.layer import Params, State
@@ -60,7 +59,7 @@ def evaluate(
     objective = dataclasses.replace(Objective.of(model, loss, loss_weights), target=target)
     check = functools.partial(check_dataset, objective, model)
     chosen, may_fill = Devices.of(devices), objective.ignores_filler
-    with watching_hosts():
+    with chosen.in_use():
         feed = feed_of(
             data, "data", batch_size, None, check=check, may_fill=may_fill, devices=chosen
         )

@@ -14,7 +14,6 @@ import optax
 
 from nnjax.data.devices import DevicesLike
 from nnjax.data.feeds import Feed, StreamFeed
-from nnjax.data.hosts import watching_hosts
 from nnjax.errors import NnjaxError, require_flag, require_integer
 from nnjax.nn.model import Model
 from nnjax.train import totals
@@ -153,7 +152,7 @@ def fit(
     budget = None if budget is None else in_bytes(budget)
     placement = Placement.of(devices, shard_optimizer)
     hosts = placement.devices.hosts
-    with watching_hosts(), contextlib.ExitStack() as stack:
+    with placement.devices.in_use(), contextlib.ExitStack() as stack:
         setting = Setting.of(
             model,
             data,

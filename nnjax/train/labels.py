@@ -12,7 +12,7 @@ from nnjax.data.mapped import check_in_pieces
 from nnjax.errors import NnjaxError, located
 from nnjax.nn.layer import Context, Params, State
 from nnjax.nn.model import Model, forward
-from nnjax.nn.structure import require_input_values
+from nnjax.nn.structure import checks_values, require_input_values
 from nnjax.ops.losses import UNLABELLED, are_class_indices
 from nnjax.ops.masks import Masks, common_mask
 from nnjax.train.objective import Objective, Term, per_item_needed
@@ -21,17 +21,21 @@ from nnjax.train.objective import Objective, Term, per_item_needed
 def check_dataset(objective: Objective, model: Model, dataset: Dataset) -> bool:
     """Refuse data that does not fit. Returns whether the loss scores item by item."""
 
-    def check_values(examples: Batch) -> None:
-        require_input_values(model.network, examples.inputs, examples.mask)
-        for part, loss in zip(objective.compared(outputs, examples), losses, strict=True):
+    def check_labels(labels: Any, mask: Any) -> None:
+        rows = len(jax.tree.leaves((labels, mask, examples.inputs))[0])
+        piece = Batch(resized(examples.inputs, rows), labels, mask)
+        for part, loss in zip(objective.compared(outputs, piece), losses, strict=True):
             with contextlib.nullcontext() if objective.outputs is None else located(part[0].name):
                 _check_labels(*part, per_item=loss.ndim > 0)
 
     examples = dataset.examples
     with located(dataset.name):
         model.example.require_like(examples.inputs)
+        if checks_values(model.network):
+            check = functools.partial(require_input_values, model.network)
+            check_in_pieces(check, examples.inputs, examples.mask)
         outputs, losses = _shapes.eval_shape(objective, model.params, model.state, _few(examples))
-        check_in_pieces(check_values, examples)
+        check_in_pieces(check_labels, examples.labels, examples.mask)
     return all(loss.ndim > 0 for loss in losses)
 
 

@@ -155,21 +155,23 @@ def plan(
     require_flag("drop_last", drop_last)
     require_integer("seed", seed, least=0, most=2**32 - 1)
     budget = None if budget is None else in_bytes(budget)
-    setting = Setting.of(
-        model,
-        data,
-        validation,
-        loss,
-        loss_weights,
-        batch_size,
-        drop_last,
-        shuffle,
-        seed,
-        budget,
-        Placement.of(devices, shard_optimizer),
-    )
-    if options.get("trainable") == "auto":  # the only choice that depends on values
-        for path, index in unfitted_layers(model).items():
-            model = standardized(model, path, index, setting.feed)
-    options = {key: value for key, value in options.items() if key not in _NOT_OF_A_STEP}
-    return Plan.of(setting.planned(model, optimizer=optimizer, **options))
+    placement = Placement.of(devices, shard_optimizer)
+    with placement.devices.in_use():
+        setting = Setting.of(
+            model,
+            data,
+            validation,
+            loss,
+            loss_weights,
+            batch_size,
+            drop_last,
+            shuffle,
+            seed,
+            budget,
+            placement,
+        )
+        if options.get("trainable") == "auto":  # the only choice that depends on values
+            for path, index in unfitted_layers(model).items():
+                model = standardized(model, path, index, setting.feed)
+        options = {key: value for key, value in options.items() if key not in _NOT_OF_A_STEP}
+        return Plan.of(setting.planned(model, optimizer=optimizer, **options))

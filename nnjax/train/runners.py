@@ -191,9 +191,10 @@ class _FewRows:
             batch = Waiting.of(block)
             for start in range(0, batch.size, self.rows):
                 part = batch.sent(np.arange(batch.size)[start : start + self.rows], self.devices)
-                if not isinstance(part, Spread):
-                    part = Stacked(jax.tree.map(lambda x: x[None], part))
-                yield Steps(part, 0, 1)
+                if isinstance(part, Spread):
+                    yield Steps(part, 0, 1)
+                else:
+                    yield Steps(Stacked(jax.tree.map(lambda x: x[None], part)), 0, 1)
 
 
 def bytes_a_row(batch: Batch) -> int:

@@ -106,7 +106,8 @@ class Start:
         require_integer("micro_batches", micro_batches)
         require_integer("seed", seed, least=0, most=2**32 - 1)
         types = Precision.of(precision, model)
-        model, parts = select(trainable, model, seed)
+        # Its weights may come sharded over a mesh of the caller's.
+        model, parts = select(trainable, placement.devices.ordinary(model), seed)
         rules = Rules.of(named_weights(model), parts.names, **strengths)
         unrounded, model = parts.of(model.params), types.applied_to(model, parts.names)
         objective = Objective.of(with_frozen_layers(model, parts.names), loss, loss_weights)
