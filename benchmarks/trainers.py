@@ -5,6 +5,7 @@ weights, waits for the result and returns the last epoch's mean loss. With `chec
 in order, so that the loss can be compared. Only nnjax shuffles while it is timed.
 """
 
+import contextlib
 import dataclasses
 import functools
 import os
@@ -30,11 +31,11 @@ def nnjax_model(workload):
     return dataclasses.replace(model, params=jax.device_put(params))
 
 
-def nnjax_fit(workload):
-    return fitting(nnjax_model(workload), workload)
+def nnjax_fit(workload, precision=None):
+    return fitting(nnjax_model(workload), workload, precision)
 
 
-def fitting(model, workload):
+def fitting(model, workload, precision=None):
     data = workload.data()
 
     def train(epochs, check=False):
@@ -43,6 +44,7 @@ def fitting(model, workload):
             data,
             loss="cross_entropy",
             optimizer=optax.adam(LEARNING_RATE),
+            precision=precision,
             epochs=epochs,
             batch_size=workload.batch[0],
             shuffle=not check,
@@ -91,19 +93,20 @@ def jax_scan(workload, compiler_options=None):
     return train
 
 
-def flax_nnx(workload):
+def flax_nnx(workload, precision="float32"):
     from flax import nnx
 
     weights = workload.weights()
     batches = jax.device_put(list(zip(*_batches(workload), strict=True)))
-    linears = [nnx.Linear(*weight.shape, rngs=nnx.Rngs(0)) for weight, _ in weights]
+    linears = [nnx.Linear(*w.shape, dtype=precision, rngs=nnx.Rngs(0)) for w, _ in weights]
     model = nnx.Sequential(*[part for linear in linears for part in (linear, nnx.relu)][:-1])
     adam = optax.adam(LEARNING_RATE)
 
     @nnx.jit(donate_argnums=(0, 1))
     def step(model, optimizer, x, y):
         def loss_of(model):
-            return optax.softmax_cross_entropy_with_integer_labels(model(x), y).mean()
+            logits = model(x).astype(jnp.float32)
+            return optax.softmax_cross_entropy_with_integer_labels(logits, y).mean()
 
         loss, grads = nnx.value_and_grad(loss_of)(model)
         optimizer.update(model, grads)
@@ -127,13 +130,15 @@ def import_keras():
     return keras
 
 
-def keras_fit(workload, steps_per_execution, only_biases=False):
+def keras_fit(workload, steps_per_execution, only_biases=False, precision="float32"):
     keras = import_keras()
     x, y = _batches(workload)
     batch_size, x, y = x.shape[1], x.reshape(-1, x.shape[-1]), y.ravel()
     *hidden, classes = workload.widths[1:]
-    layers = [keras.layers.Dense(units, activation="relu") for units in hidden]
-    model = keras.Sequential([keras.Input(x.shape[1:]), *layers, keras.layers.Dense(classes)])
+    policy = precision if precision == "float32" else f"mixed_{precision}"
+    dense = functools.partial(keras.layers.Dense, dtype=policy)
+    layers = [dense(units, activation="relu") for units in hidden]
+    model = keras.Sequential([keras.Input(x.shape[1:]), *layers, dense(classes)])
     for layer in model.layers:
         layer.kernel.trainable = not only_biases
     weights = [array for pair in workload.weights() for array in pair]
@@ -159,7 +164,7 @@ def keras_fitting(model, weights, x, y, batch_size, steps_per_execution):
     return train
 
 
-def torch_eager(workload, dtype="float32", only_biases=False):
+def torch_eager(workload, dtype="float32", only_biases=False, precision="float32"):
     import torch
 
     device = "cuda" if jax.default_backend() == "gpu" else "cpu"
@@ -167,6 +172,9 @@ def torch_eager(workload, dtype="float32", only_biases=False):
     x, y = _batches(workload)
     batches = list(zip(as_tensor(x), torch.tensor(y, device=device).long(), strict=True))
     weights = [as_tensor(array.T.copy()) for pair in workload.weights() for array in pair]
+    autocast = contextlib.nullcontext
+    if precision != "float32":
+        autocast = functools.partial(torch.autocast, device, getattr(torch, precision))
 
     def train(epochs, check=False):
         params = [w.clone().requires_grad_(w.ndim == 1 or not only_biases) for w in weights]
@@ -174,10 +182,11 @@ def torch_eager(workload, dtype="float32", only_biases=False):
         for _ in range(epochs):
             losses = []
             for h, labels in batches:
-                for i in range(0, len(params) - 2, 2):
-                    h = torch.nn.functional.linear(h, params[i], params[i + 1]).relu_()
-                logits = torch.nn.functional.linear(h, *params[-2:])
-                loss = torch.nn.functional.cross_entropy(logits, labels)
+                with autocast():
+                    for i in range(0, len(params) - 2, 2):
+                        h = torch.nn.functional.linear(h, params[i], params[i + 1]).relu_()
+                    logits = torch.nn.functional.linear(h, *params[-2:])
+                    loss = torch.nn.functional.cross_entropy(logits, labels)
                 optimizer.zero_grad()
                 loss.backward()
                 optimizer.step()

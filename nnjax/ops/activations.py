@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from nnjax.formats.encoded import is_float, widened
-from nnjax.ops.bits import pack_bits, unpack_bits
+from nnjax.ops.bits import cleared, pack_bits
 
 LEAKY_SLOPE = 0.01
 
@@ -29,13 +29,14 @@ class Clamp:
         return pack_bits(y <= self.low if self.high is None else (y <= self.low) | (y >= self.high))
 
     def backward(self, residual: jax.Array, g: jax.Array) -> jax.Array:
-        return jnp.where(unpack_bits(residual, g), 0, g)
+        return cleared(g, residual)
 
 
 @dataclasses.dataclass(frozen=True)
 class Smooth:
     """An activation whose slope follows from its output."""
 
+    name: str
     function: Callable[[jax.Array], jax.Array]
     slope: Callable[[jax.Array], jax.Array]
 
@@ -53,8 +54,8 @@ FUSED: dict[str, Clamp | Smooth] = {
     "relu": Clamp(0.0),
     "relu6": Clamp(0.0, 6.0),
     "relu_n1_to_1": Clamp(-1.0, 1.0),
-    "tanh": Smooth(jnp.tanh, lambda y: (1 - y) * (1 + y)),
-    "sigmoid": Smooth(jax.nn.sigmoid, lambda y: y * (1 - y)),
+    "tanh": Smooth("tanh", jnp.tanh, lambda y: (1 - y) * (1 + y)),
+    "sigmoid": Smooth("sigmoid", jax.nn.sigmoid, lambda y: y * (1 - y)),
 }
 
 ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {

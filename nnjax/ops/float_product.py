@@ -2,64 +2,18 @@
 
 import dataclasses
 import functools
-from collections.abc import Sequence
 from typing import Any
 
 import jax
-from jax import lax
 from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
-from jax.sharding import PartitionSpec
 
-from nnjax.formats.encoded import Encoded, Weight, decoded, widened
-from nnjax.formats.targets import Target
-from nnjax.kernels import quantized, xla
-from nnjax.kernels.cpu import products as cpu
-from nnjax.ops.activations import Clamp, Smooth
+from nnjax.formats.encoded import Encoded, Weight, decoded
+from nnjax.kernels import xla
+from nnjax.kernels.cpu.bands import has_rows
+from nnjax.ops import float_kernels as kernels
+from nnjax.ops.activations import Clamp
+from nnjax.ops.float_kernels import Settings
 from nnjax.ops.rowwise import rowwise
-
-
-@dataclasses.dataclass(frozen=True)
-class Settings:
-    activation: Clamp | Smooth | None
-    precision: xla.Precision
-    target: Target
-
-
-def definition(
-    x: jax.Array, weight: Weight, bias: jax.Array | None, settings: Settings
-) -> jax.Array:
-    """In plain XLA, for any backend."""
-    z = quantized.forward(x, weight, settings.precision, settings.target)
-    if bias is not None:
-        sharding = jax.typeof(z).sharding
-        bias = xla.placed(bias, sharding.update(spec=PartitionSpec(sharding.spec[-1])))
-        z += lax.broadcast_to_rank(bias.astype(z.dtype), z.ndim)
-    return (settings.activation(z) if settings.activation else z).astype(x.dtype)
-
-
-def _on_cpu(x: jax.Array, weight: Weight, bias: jax.Array | None, settings: Settings) -> jax.Array:
-    if not cpu.takes(x, weight):
-        return definition(x, weight, bias, settings)
-    activation = settings.activation
-    if isinstance(activation, Clamp):
-        y = cpu.forward(x, weight, bias, settings.target, activation.low, activation.high)
-    else:
-        y = cpu.forward(x, weight, bias, settings.target)
-    return (activation(y) if isinstance(activation, Smooth) else y).astype(x.dtype)
-
-
-def _transposed(g: jax.Array, weight: Weight, precision: xla.Precision) -> jax.Array:
-    return xla.input_gradient(g, weight, jax.typeof(g).sharding, precision)
-
-
-def _transposed_on_cpu(g: jax.Array, weight: Weight, precision: xla.Precision) -> jax.Array:
-    if cpu.takes(g, weight, transposed=True):
-        return cpu.input_gradient(g, weight)
-    return _transposed(g, weight, precision)
-
-
-_value = rowwise("fully_connected_value", definition, on_cpu=_on_cpu)
-_transposed_value = rowwise("fully_connected_transposed", _transposed, on_cpu=_transposed_on_cpu)
 
 
 @jax.tree_util.register_dataclass
@@ -82,60 +36,77 @@ def _forward(x: Any, weight: Any, bias: Any, settings: Settings) -> tuple[jax.Ar
 
     dx, dweight, dbias = wanted(x), tuple(map(wanted, jax.tree.leaves(weight))), wanted(bias)
     x, weight, bias = custom_vjp_primal_tree_values((x, weight, bias))
-    y = _value(x, weight, bias, settings=settings)
+    if isinstance(settings.activation, Clamp) and _fuses(x):
+        y, slope = kernels.value_and_mask(x, weight, bias, settings=settings)
+    else:
+        y = kernels.value(x, weight, bias, settings=settings)
+        slope = settings.activation.residual(y) if settings.activation else None
     return y, _Saved(
         x=x if any(dweight) else None,
         weight=weight if dx or (any(dweight) and isinstance(weight, Encoded)) else None,
-        slope=settings.activation.residual(y) if settings.activation else None,
+        slope=slope,
         dx=dx,
         dweight=dweight,
         dbias=dbias,
     )
 
 
+def _fuses(rows: jax.Array) -> bool:
+    """Few rows gain nothing by it, and explicit shardings have to be named to each product."""
+    return has_rows(rows) and not jax.typeof(rows).sharding.mesh.explicit_axes
+
+
 def _backward(settings: Settings, saved: _Saved, g: Any) -> tuple[Any, Any, Any]:
-    dx = dweight = dbias = None
+    dx = dweight = dbias = mask = None
     if isinstance(g, SymbolicZero):
         return dx, dweight, dbias
-    if settings.activation and saved.slope is not None:
+    if isinstance(settings.activation, Clamp) and _fuses(g):
+        mask = saved.slope
+    elif settings.activation and saved.slope is not None:
         g = settings.activation.backward(saved.slope, g)
     if saved.dx and saved.weight is not None:
-        dx = _input_gradient(g, saved.weight, saved.dx, settings.precision).astype(saved.dx.dtype)
+        if jax.typeof(g).sharding.mesh.explicit_axes:
+            dx = xla.input_gradient(g, saved.weight, saved.dx.sharding, settings.precision)
+        else:
+            dx = kernels.input_gradient(g, saved.weight, mask, settings.precision)
+        dx = dx.astype(saved.dx.dtype)
+    sums = None
     if saved.x is not None:
-        dweight = _weight_gradient(saved.x, g, saved.weight, saved.dweight, settings.precision)
+        dweight, sums = _weight_gradients(saved.x, g, mask, saved, settings.precision)
     if saved.dbias:
-        dbias = widened(g).sum(tuple(range(g.ndim - 1))).astype(saved.dbias.dtype)
-        dbias = xla.placed(dbias, saved.dbias.sharding)
+        sums = kernels.bias_gradient(g, mask) if sums is None else sums
+        dbias = xla.placed(sums.astype(saved.dbias.dtype), saved.dbias.sharding)
     return dx, dweight, dbias
 
 
-def _input_gradient(
-    g: jax.Array, weight: Weight, wanted: Any, precision: xla.Precision
-) -> jax.Array:
-    if wanted.sharding.mesh.explicit_axes or not cpu.has_kernel(weight, transposed=True):
-        return xla.input_gradient(g, weight, wanted.sharding, precision)
-    return _transposed_value(g, weight, precision=precision)
-
-
-def _weight_gradient(
-    x: jax.Array,
-    g: jax.Array,
-    weight: Weight | None,
-    wanted: Sequence[Any],
-    precision: xla.Precision,
-) -> Any:
-    if not isinstance(weight, Encoded):
-        return xla.weight_gradient(x, g, wanted[0].sharding, precision).astype(wanted[0].dtype)
-    # A format's own `decode` says how the gradient of its values reaches its leaves.
-    values, to_leaves = jax.vjp(decoded, weight)
-    (gradient,) = to_leaves(xla.weight_gradient(x, g, jax.typeof(values).sharding, precision))
-    return gradient
+def _weight_gradients(
+    x: jax.Array, g: jax.Array, mask: jax.Array | None, saved: _Saved, precision: xla.Precision
+) -> tuple[Any, jax.Array | None]:
+    """The weight's, and the bias's sums where they come with it."""
+    wanted, to_leaves = saved.dweight[0], lambda gradient: (gradient,)
+    if isinstance(saved.weight, Encoded):
+        # A format's own `decode` says how the gradient of its values reaches its leaves.
+        values, to_leaves = jax.vjp(decoded, saved.weight)
+        wanted = jax.typeof(values)
+    if _fuses(g):
+        gradient, sums = kernels.weight_gradients(
+            x, g, mask, dtype=wanted.dtype, precision=precision
+        )
+        return to_leaves(gradient)[0], sums
+    gradient = xla.weight_gradient(x, g, wanted.sharding, precision)
+    return to_leaves(gradient.astype(wanted.dtype))[0], None
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(3,))
 def _differentiable(x: Any, weight: Any, bias: Any, settings: Settings) -> jax.Array:
-    return _value(x, weight, bias, settings=settings)
+    return kernels.value(x, weight, bias, settings=settings)
 
 
 _differentiable.defvjp(_forward, _backward, symbolic_zeros=True)
-float_product = rowwise("fully_connected", definition, _differentiable, on_cpu=_on_cpu)
+float_product = rowwise(
+    "fully_connected",
+    kernels.definition,
+    _differentiable,
+    on_cpu=kernels.value_on_cpu,
+    on_gpu=kernels.value_on_gpu,
+)

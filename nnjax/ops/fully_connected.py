@@ -16,7 +16,8 @@ from nnjax.formats.runnable import runnable
 from nnjax.formats.targets import find_target
 from nnjax.ops.activations import FUSED, Clamp, Smooth, activate
 from nnjax.ops.adapted import adapted_product, is_adapted
-from nnjax.ops.float_product import Settings, definition, float_product
+from nnjax.ops.float_kernels import Settings, definition
+from nnjax.ops.float_product import float_product
 from nnjax.ops.integer.product import integer_product
 
 

@@ -17,7 +17,7 @@ from jax.interpreters import ad, batching, mlir
 
 from nnjax.kernels.cpu import library
 
-Operation = Callable[..., jax.Array]
+Operation = Callable[..., Any]
 
 
 def rowwise(
@@ -28,6 +28,7 @@ def rowwise(
     on_cpu: Operation,
     on_gpu: Operation | None = None,
     row_axes: Callable[..., int] | None = lambda **settings: 1,
+    several_results: bool = False,
 ) -> Operation:
     """Make a primitive of `f(x, *weights, **settings)`, which treats all rows of `x` alike.
 
@@ -38,11 +39,13 @@ def rowwise(
         differentiable: The same function with its `custom_vjp`, if it has one.
         on_cpu: The same function for one CPU device, where it may call native code.
         on_gpu: Likewise for one NVIDIA GPU. With `NNJAX_KERNELS=pallas` the CPU interprets it.
-        row_axes: From the settings, how many axes make one row. None if `f` sums over its rows.
+        row_axes: From the settings, how many axes make one row. None if `f` mixes its rows.
+        several_results: Whether `f` gives a tuple. Then it must have no `row_axes`.
     """
     primitive = Primitive(name)
+    primitive.multiple_results = several_results
 
-    def call(*arguments: Any, **settings: Any) -> jax.Array:
+    def call(*arguments: Any, **settings: Any) -> Any:
         leaves, tree = jax.tree.flatten(arguments)
         return primitive.bind(*_varying_alike(leaves), tree=tree, maps=(), **settings)
 
@@ -50,16 +53,17 @@ def rowwise(
     def compiled(**params: Any) -> Operation:
         return jax.jit(functools.partial(primitive.bind, **params))
 
-    def run(*leaves: Any, **params: Any) -> jax.Array:
+    def run(*leaves: Any, **params: Any) -> Any:
         with jax.disable_jit(False):
             return compiled(**params)(*leaves)
 
     def abstract_eval(*types: Any, **params: Any) -> Any:
-        return jax.make_jaxpr(_on_leaves(definition, **params))(*types).out_avals[0]
+        results = jax.make_jaxpr(_on_leaves(definition, **params))(*types).out_avals
+        return results if several_results else results[0]
 
     def lower(function: Operation, ctx: Any, *operands: Any, **params: Any) -> Any:
         function = function if _stays_on_one_device(ctx) else definition
-        rule = mlir.lower_fun(_on_leaves(function, **params), multiple_results=False)
+        rule = mlir.lower_fun(_on_leaves(function, **params), multiple_results=several_results)
         return rule(ctx, *operands)
 
     def lower_for_cpu(ctx: Any, *operands: Any, **params: Any) -> Any:
@@ -69,7 +73,8 @@ def rowwise(
     def batch(leaves: Sequence[Any], axes: Sequence[Any], maps: Any, **params: Any) -> Any:
         if maps or row_axes is None or any(axis is not None for axis in axes[1:]):
             # Each step has weights of its own, so there is no product to share.
-            return primitive.bind(*leaves, maps=(*maps, tuple(axes)), **params), 0
+            results = primitive.bind(*leaves, maps=(*maps, tuple(axes)), **params)
+            return results, jax.tree.map(lambda _: 0, results)
         x, axis = leaves[0], axes[0]
         if axis >= x.ndim - row_axes(**{k: v for k, v in params.items() if k != "tree"}):
             x, axis = jnp.moveaxis(x, axis, 0), 0
@@ -79,11 +84,12 @@ def rowwise(
         # Closing over the other arguments is what tells the backward rule to leave them out.
         moving = {i: t for i, t in enumerate(tangents) if not isinstance(t, ad.Zero)}
 
-        def of_moving(moved: dict[int, Any]) -> jax.Array:
+        def of_moving(moved: dict[int, Any]) -> Any:
             leaves = [moved.get(i, primal) for i, primal in enumerate(primals)]
             return _on_leaves(differentiable or definition, **params)(*leaves)
 
-        return jax.jvp(of_moving, ({i: primals[i] for i in moving},), (moving,))
+        results, changes = jax.jvp(of_moving, ({i: primals[i] for i in moving},), (moving,))
+        return results, jax.tree.map(_symbolic_if_none, changes)
 
     primitive.def_impl(run)
     primitive.def_abstract_eval(abstract_eval)
@@ -96,8 +102,12 @@ def rowwise(
     return call
 
 
+def _symbolic_if_none(tangent: Any) -> Any:
+    return ad.Zero(jax.typeof(tangent)) if tangent.dtype == jax.dtypes.float0 else tangent
+
+
 def _on_leaves(function: Operation, tree: Any, maps: Any, **settings: Any) -> Operation:
-    def flat(*leaves: Any) -> jax.Array:
+    def flat(*leaves: Any) -> Any:
         return function(*tree.unflatten(leaves), **settings)
 
     return functools.reduce(jax.vmap, maps, flat)

@@ -112,12 +112,15 @@ def _step(weight: Any, master: jax.Array, step: jax.Array) -> tuple[Any, jax.Arr
     master = master + step
     if isinstance(weight, Encoded):
         return jax.tree.map(_difference, weight.refilled(master), weight), master
-    # XLA may drop a rounding that is widened again at once, unless a barrier stands between.
-    rounded = widened(lax.optimization_barrier(master.astype(weight.dtype)))
-    update = rounded - widened(weight)
     # When a weight all but cancels, no float32 update reaches the rounded master. The master then
     # follows the weight, which costs it less than one float32 rounding of its last value.
-    reached = widened(weight) + update
-    return update, jnp.where(
-        reached.astype(weight.dtype) == master.astype(weight.dtype), master, reached
-    )
+    reached = widened(weight) + _to_rounded(master, weight)
+    is_reached = reached.astype(weight.dtype) == master.astype(weight.dtype)
+    master = jnp.where(is_reached, master, reached)
+    # Taken from the final master, the update lets XLA overwrite first one and then the other.
+    return _to_rounded(master, weight), master
+
+
+def _to_rounded(master: jax.Array, weight: jax.Array) -> jax.Array:
+    # XLA may drop a rounding that is widened again at once, unless a barrier stands between.
+    return widened(lax.optimization_barrier(master.astype(weight.dtype))) - widened(weight)

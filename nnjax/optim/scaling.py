@@ -89,7 +89,8 @@ def scaled_value_and_grad(
             return loss if state is None else loss * state.loss_scale, reported
 
         def unscaled(grad: jax.Array) -> jax.Array:
-            return widened(grad) if state is None else widened(grad) / state.loss_scale
+            # XLA would keep a quotient in memory, where it folds a product into its readers.
+            return widened(grad) if state is None else widened(grad) * (1 / state.loss_scale)
 
         grads, reported = jax.grad(scaled, has_aux=True)(map_weights(carrier_for, params))
         return reported, jax.tree.map(unscaled, grads)

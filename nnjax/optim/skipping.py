@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import optax
 
 from nnjax.errors import NonFiniteError
+from nnjax.optim.guarding import guarded
 from nnjax.optim.trees import all_true, find_state, finite_leaves, map_weights, no_change
 from nnjax.patterns import PyTree, named_leaves
 
@@ -42,13 +43,14 @@ def skip_nonfinite(
     ) -> tuple[PyTree, SkipState]:
         finite = finite_leaves(grads)
         clean = all_true(finite)
-        # Selecting fuses into the optimiser's own loop, where a branch would copy its state.
-        updates, stepped = inner.update(grads, state.inner, params, **extra)
+        updates, stepped = guarded(
+            lambda: inner.update(grads, state.inner, params, **extra), state.inner, clean
+        )
         return jax.tree.map(lambda u: jnp.where(clean, u, no_change(u)), updates), SkipState(
             skipped_steps=state.skipped_steps + (~clean).astype(jnp.int32),
             skipped_in_a_row=jnp.where(clean, 0, state.skipped_in_a_row + 1),
             finite=finite,
-            inner=jax.tree.map(lambda new, old: jnp.where(clean, new, old), stepped, state.inner),
+            inner=stepped,
         )
 
     return optax.GradientTransformationExtraArgs(init, update)

@@ -1,10 +1,12 @@
 """Pytree steps that the transformations share."""
 
+import math
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
 from nnjax.formats.encoded import is_encoded
 from nnjax.patterns import PyTree
@@ -28,7 +30,23 @@ def find_state(opt_state: PyTree, kind: type[State]) -> State | None:
 
 
 def finite_leaves(tree: PyTree) -> PyTree:
-    return jax.tree.map(lambda leaf: jnp.isfinite(leaf).all(), tree)
+    return jax.tree.map(_is_finite, tree)
+
+
+def _is_finite(array: Any) -> jax.Array:
+    flags = jnp.isfinite(array)
+    if (
+        flags.ndim > 1
+        and jax.default_backend() == "cpu"
+        and not any(jax.typeof(flags).sharding.spec)
+    ):
+        # There XLA fuses only a short reduction, and would write out all flags for a long one.
+        rows = flags.reshape(math.prod(flags.shape[:-1]), flags.shape[-1])
+        group = math.gcd(len(rows), 16)
+        flags = lax.optimization_barrier(
+            rows.reshape(len(rows) // group, group, rows.shape[1]).all(1)
+        )
+    return flags.all()
 
 
 def all_true(flags: PyTree) -> jax.Array:

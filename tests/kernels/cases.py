@@ -16,6 +16,7 @@ from nnjax.formats.targets import find_target
 from nnjax.kernels import quantized, sliding
 from nnjax.kernels.cpu import products as cpu
 from nnjax.kernels.cpu import sliding as cpu_sliding
+from tests.kernels import band_cases
 from tests.support import normal, weight_for
 
 # Rows, inputs and units: less than a cell; ragged strips, wide and slim; several blocks of depth
@@ -169,6 +170,7 @@ def check_all(transform=lambda function: function):
     for case in all_cases():
         case.check(transform)
     check_damaged_sparse_weights()
+    band_cases.check_all(transform)
 
 
 def check_damaged_sparse_weights():

@@ -41,13 +41,16 @@ def instruction_sets(command):
 
 @contextlib.contextmanager
 def serving(command, monkeypatch):
-    def custom_call(result, arrays, settings):
+    def custom_call(results, arrays, settings):
         request = [value.tobytes() for value in settings.values()]
         for array in map(np.asarray, arrays):
             request += [struct.pack("q", array.nbytes), array.tobytes()]
-        request.append(struct.pack("q", result.size * result.dtype.itemsize))
+        request += [struct.pack("q", result.size * result.dtype.itemsize) for result in results]
         process.stdin.write(b"".join(request))
         process.stdin.flush()
+        return tuple(map(receive, results))
+
+    def receive(result):
         header = process.stdout.read(9)
         assert header, "the driver stopped; its report is on stderr"
         failed, size = struct.unpack("<bq", header)

@@ -7,12 +7,12 @@ import jax
 import pytest
 
 from nnjax.kernels.cpu import library
-from tests.kernels import cases, driver
+from tests.kernels import band_cases, cases, driver
 from tests.support import unavailable
 
 pytestmark = [pytest.mark.usefixtures("native"), pytest.mark.xdist_group("kernel cases")]
-SETS = {"x86_64": ["avx512_vnni", "avx512", "avx2"]}
-SETS["aarch64"] = SETS["arm64"] = ["neon_dot", "neon"]
+SETS = {"x86_64": ["avx512_bf16", "avx512_vnni", "avx512", "avx2"]}
+SETS["aarch64"] = SETS["arm64"] = ["neon_bf16", "neon_dot", "neon"]
 
 
 def require(*programs):
@@ -21,12 +21,17 @@ def require(*programs):
             unavailable(f"{program} is not installed")
 
 
+def check(name, transform=lambda function: function):
+    """A set with bfloat16 differs from the next one only in the products of many rows."""
+    (band_cases if name.endswith("bf16") else cases).check_all(transform)
+
+
 @pytest.mark.parametrize("name", [*SETS.get(platform.machine(), []), "portable"])
 def test_through_xla(name, monkeypatch):
     if name not in library.instruction_sets():
         pytest.skip(f"this processor has no {name}")
     monkeypatch.setenv("NNJAX_KERNELS", name)
-    cases.check_all(jax.jit)
+    check(name, lambda function: jax.jit(lambda *arguments: function(*arguments)))
 
 
 def test_under_address_and_undefined_behaviour_sanitizers(cache, monkeypatch):
@@ -36,16 +41,16 @@ def test_under_address_and_undefined_behaviour_sanitizers(cache, monkeypatch):
     assert driver.instruction_sets([program]) == library.instruction_sets()
     for name in library.instruction_sets():
         with driver.serving([program, name], monkeypatch):
-            cases.check_all()
+            check(name)
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="on Arm, NEON is tested directly")
 def test_neon_under_qemu(cache, monkeypatch):
     require("aarch64-linux-gnu-g++", "qemu-aarch64")
     program = driver.build(["aarch64-linux-gnu-g++", "-O3", "-static"], cache)
-    # The older core has no dot product, so it also shows that none is used before the check.
-    for core, best in [("cortex-a53", "neon"), ("cortex-a76", "neon_dot")]:
+    # The oldest core has no dot product, so it also shows that none is used before the check.
+    for core, best in [("cortex-a53", "neon"), ("cortex-a76", "neon_dot"), ("max", "neon_bf16")]:
         emulated = ["qemu-aarch64", "-cpu", core, program]
         assert driver.instruction_sets(emulated)[0] == best
         with driver.serving([*emulated, best], monkeypatch):
-            cases.check_all()
+            check(best)

@@ -190,7 +190,8 @@ def test_only_what_is_asked_is_kept_and_computed(wanted, wrap):
     y, backward = jax.vjp(lambda chosen: function(*(inputs | chosen).values()), chosen)
     kept = sum(leaf.nbytes for leaf in jax.tree.leaves(backward))
     assert kept == y.size // 8 + wanted[0] * inputs[1].nbytes + wanted[1] * inputs[0].nbytes
-    assert primitives(backward, y).count("dot_general") == wanted[0] + wanted[1]
+    products = [name for name in primitives(backward, y) if name.startswith(("dot", "fully"))]
+    assert len(products) == wanted[0] + wanted[1]
 
 
 def test_the_compiled_backward_pass_holds_bits_and_not_floats():

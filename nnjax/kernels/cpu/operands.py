@@ -28,12 +28,17 @@ class Product(enum.IntEnum):
     SUMS = enum.auto()
     REQUANTIZED = enum.auto()
     GATHERED = enum.auto()
+    LAYER = enum.auto()
+    INPUT_GRADIENT = enum.auto()
+    WEIGHT_GRADIENT = enum.auto()
 
 
 _STORAGES = (
     *("float32", "float16", "bfloat16", "shuffled_16x1"),
     *("int8", "int4", "q8_0", "q4_0", "sparse", "sparse_16x1", "sparse_1x4"),
 )
+_CURVES = (None, "tanh", "sigmoid")
+_NO_RESULT = jax.ShapeDtypeStruct((0,), np.uint8)
 
 
 class Stored(NamedTuple):
@@ -91,23 +96,60 @@ def call(
             (len(gather[0]), units),
             parts._replace(indices=gather[0], segments=gather[1]),
         )
-    arrays = [np.zeros(0, np.uint8) if a is None else a for a in (x, *parts[1:], bias, quant)]
-    settings = {
-        "rows": np.int64(math.prod(shape[:-1])),
-        "inputs": np.int64(inputs),
-        "units": np.int64(units),
+    sizes = math.prod(shape[:-1]), inputs, units
+    y = jax.ShapeDtypeStruct(shape, dtype)
+    settings = _settings(product, sizes, (parts.storage, "float32", "float32"), low, high)
+    return _custom_call((y, _NO_RESULT), _filled(x, *parts[1:], bias, quant, None), settings)[0]
+
+
+def call_in_bands(
+    product: Product,
+    sizes: tuple[int, ...],
+    x: jax.Array,
+    values: jax.Array,
+    y: jax.ShapeDtypeStruct,
+    extra: jax.ShapeDtypeStruct = _NO_RESULT,
+    *,
+    bias: jax.Array | None = None,
+    mask: jax.Array | None = None,
+    **activation: Any,
+) -> tuple[jax.Array, jax.Array]:
+    """`sizes` are the layer's rows, inputs and units."""
+    parts = Stored(values.dtype.name, values)
+    settings = _settings(product, sizes, (parts.storage, x.dtype.name, y.dtype.name), **activation)
+    return _custom_call((y, extra), _filled(x, *parts[1:], bias, None, mask), settings)
+
+
+def _filled(*arrays: jax.Array | None) -> list[Any]:
+    return [np.zeros(0, np.uint8) if array is None else array for array in arrays]
+
+
+def _settings(
+    product: Product,
+    sizes: tuple[int, ...],
+    storages: tuple[str, str, str],
+    low: float | None = None,
+    high: float | None = None,
+    curve: str | None = None,
+) -> dict[str, Any]:
+    storage, x_storage, y_storage = (np.int32(_STORAGES.index(name)) for name in storages)
+    return {
+        **dict(zip(("rows", "inputs", "units"), map(np.int64, sizes), strict=True)),
         "product": np.int32(product),
-        "storage": np.int32(_STORAGES.index(parts.storage)),
+        "storage": storage,
+        "x_storage": x_storage,
+        "y_storage": y_storage,
+        "curve": np.int32(_CURVES.index(curve)),
         "instructions": np.int32(library.instruction_sets().index(library.chosen())),
         "threads": np.int32(library.thread_limit()),
         "low": np.float32(-np.inf if low is None else low),
         "high": np.float32(np.inf if high is None else high),
     }
-    return _custom_call(jax.ShapeDtypeStruct(shape, dtype), arrays, settings)
 
 
-def _custom_call(result: jax.ShapeDtypeStruct, arrays: list[Any], settings: Any) -> jax.Array:
-    return jax.ffi.ffi_call(_registered(), result, vmap_method="sequential")(*arrays, **settings)
+def _custom_call(results: Any, arrays: list[Any], settings: Any) -> Any:
+    call = jax.ffi.ffi_call(_registered(), results, vmap_method="sequential")
+    return tuple(call(*arrays, **settings))
 
 
 @functools.cache

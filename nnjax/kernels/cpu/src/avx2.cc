@@ -4,7 +4,7 @@
 NNJAX_BEGIN_TARGET("avx2,fma,f16c")
 namespace nnjax::avx2 {
 
-constexpr int kLanes = 8, kTileRows = 4, kTileVectors = 2;
+constexpr int kLanes = 8, kTileRows = 4, kTileVectors = 2, kBandTileRows = 4, kBandVectors = 3;
 
 #include "vectors.h"
 
@@ -20,6 +20,10 @@ NNJAX_INLINE Words dot_shorts(Words a, Words b) {
 }
 
 NNJAX_INLINE Floats from_float16(Shorts halves) { return _mm256_cvtph_ps((__m128i)halves); }
+NNJAX_INLINE Shorts to_float16(Floats values) { return (Shorts)_mm256_cvtps_ph(values, 0); }
+NNJAX_INLINE Words widen(Bytes values) {
+  return (Words)_mm256_cvtepu8_epi32(_mm_cvtsi64_si128((int64_t)values));
+}
 NNJAX_INLINE Words widen(Shorts values) { return (Words)_mm256_cvtepu16_epi32((__m128i)values); }
 
 NNJAX_INLINE Bytes narrow(Words values) {
@@ -29,9 +33,13 @@ NNJAX_INLINE Bytes narrow(Words values) {
 
 #include "pair_dots.h"
 #include "products.h"
+#include "bands.h"
 
 void by_values(const Call& call, const Workers& workers) { value_products(call, workers); }
 void by_codes(const Call& call, const Workers& workers) { code_products(call, workers); }
+void by_floats(const Call& call, const Workers& workers) {
+  layer_product<FloatSteps>(call, workers);
+}
 
 }  // namespace nnjax::avx2
 NNJAX_END_TARGET

@@ -1,15 +1,6 @@
 // What AVX-512 with and without VNNI have in common.
 
-constexpr int kLanes = 16;
-
-#include "vectors.h"
-
-NNJAX_INLINE Floats add_product(Floats sum, Floats a, Floats b) {
-  return _mm512_fmadd_ps(a, b, sum);
-}
-NNJAX_INLINE Floats from_float16(Shorts halves) { return _mm512_cvtph_ps((__m256i)halves); }
-NNJAX_INLINE Words widen(Shorts values) { return (Words)_mm512_cvtepu16_epi32((__m256i)values); }
-NNJAX_INLINE Bytes narrow(Words values) { return (Bytes)_mm512_cvtepi32_epi8((__m512i)values); }
+#include "avx512_vectors.h"
 
 #if defined(NNJAX_VNNI)
 constexpr uint32_t kDotOffset = 0;

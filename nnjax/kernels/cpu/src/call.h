@@ -15,6 +15,9 @@ enum class Product : int32_t {
   kSums,              // int8 rows to int32 sums
   kRequantized,       // 8-bit rows to 8-bit outputs
   kGathered,          // float rows that lie scattered in x: see gathered.h
+  kLayer,           // many float rows; `extra` gets the clamp's mask. For these three, see bands.h
+  kInputGradient,   // x is the output's gradient, which `mask` applies to
+  kWeightGradient,  // here `values` is, and `extra` gets the bias's gradient
 };
 
 enum class Storage : int32_t {
@@ -31,15 +34,18 @@ enum class Storage : int32_t {
   kSparse1x4,
 };
 
+enum class Curve : int32_t { kNone, kTanh, kSigmoid };
+
 constexpr int kPanel = 16;  // units
 constexpr int kBlock = 32;  // inputs that share a scale in GGML's formats
 
 struct Settings {
   int64_t rows, inputs, units;
   int32_t product, storage;
-  int32_t instructions;  // an index into the sets that this processor runs
-  int32_t threads;       // at most
-  float low, high;       // the clamp of a float output
+  int32_t x_storage, y_storage, curve;  // only for the products of bands.h
+  int32_t instructions;                 // an index into the sets that this processor runs
+  int32_t threads;                      // at most
+  float low, high;                      // the clamp of a float output
 };
 
 // An array that a product does not take is empty.
@@ -58,10 +64,13 @@ struct Quant {
 };
 
 struct Call : Settings {
-  Buffer x, values, scales, zero_points, sums, indices, segments, bias, quant, y;
+  Buffer x, values, scales, zero_points, sums, indices, segments, bias, quant, mask, y, extra;
 
   bool is(Product which) const { return product == static_cast<int32_t>(which); }
   Storage stored_as() const { return static_cast<Storage>(storage); }
+  Storage x_stored_as() const { return static_cast<Storage>(x_storage); }
+  Storage y_stored_as() const { return static_cast<Storage>(y_storage); }
+  bool in_bands() const { return product >= static_cast<int32_t>(Product::kLayer); }
   bool multiplies_codes() const {
     return !is(Product::kFloat) && !is(Product::kTransposed) && !is(Product::kGathered);
   }

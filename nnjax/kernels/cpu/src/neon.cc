@@ -13,9 +13,22 @@ NNJAX_INLINE Words add_dot(Words sum, Words codes, Words inputs) {
 
 #include "quad_dots.h"
 #include "products.h"
+#include "bands.h"
+
+// BFDOT, for assemblers and compilers that were told of no such instruction.
+NNJAX_INLINE Floats add_pairs(Floats sum, Words a, Words b) {
+  asm(".arch armv8.2-a+bf16\n bfdot %0.4s, %1.8h, %2.8h" : "+w"(sum) : "w"(a), "w"(b));
+  return sum;
+}
 
 void by_values(const Call& call, const Workers& workers) { value_products(call, workers); }
 void by_codes(const Call& call, const Workers& workers) { code_products(call, workers); }
+void by_floats(const Call& call, const Workers& workers) {
+  layer_product<FloatSteps>(call, workers);
+}
+void by_pairs(const Call& call, const Workers& workers) {
+  layer_product<PairSteps<add_pairs>>(call, workers);
+}
 
 }  // namespace nnjax::neon
 #endif

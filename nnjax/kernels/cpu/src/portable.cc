@@ -4,7 +4,7 @@ static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "cells are read as litt
 
 namespace nnjax::portable {
 
-constexpr int kLanes = 4, kTileRows = 2, kTileVectors = 4;
+constexpr int kLanes = 4, kTileRows = 2, kTileVectors = 4, kBandTileRows = 4, kBandVectors = 2;
 
 #include "vectors.h"
 
@@ -22,6 +22,7 @@ NNJAX_INLINE Words dot_shorts(Words a, Words b) {
 }
 
 NNJAX_INLINE Words widen(Shorts values) { return __builtin_convertvector(values, Words); }
+NNJAX_INLINE Words widen(Bytes values) { return __builtin_convertvector(values, Words); }
 NNJAX_INLINE Bytes narrow(Words values) { return __builtin_convertvector(values, Bytes); }
 
 NNJAX_INLINE Floats from_float16(Shorts halves) {
@@ -31,10 +32,23 @@ NNJAX_INLINE Floats from_float16(Shorts halves) {
   return (Floats)((magnitude < 0x400 ? subnormal : (magnitude << 13) + rebias) | bits >> 15 << 31);
 }
 
+NNJAX_INLINE Shorts to_float16(Floats values) {
+  const Words bits = (Words)values, magnitude = bits & 0x7FFFFFFF;
+  const Words subnormal = round_to_whole((Floats)magnitude * 0x1p24f);
+  const Words normal = (magnitude - (112u << 23) + 0xFFF + (magnitude >> 13 & 1)) >> 13;
+  const Words beyond = magnitude > 0x7F800000 ? splat(0x7E00u) : splat(0x7C00u);
+  const Words half = magnitude < 113u << 23 ? subnormal : normal < 0x7C00 ? normal : beyond;
+  return __builtin_convertvector(half | bits >> 31 << 15, Shorts);
+}
+
 #include "pair_dots.h"
 #include "products.h"
+#include "bands.h"
 
 void by_values(const Call& call, const Workers& workers) { value_products(call, workers); }
 void by_codes(const Call& call, const Workers& workers) { code_products(call, workers); }
+void by_floats(const Call& call, const Workers& workers) {
+  layer_product<FloatSteps>(call, workers);
+}
 
 }  // namespace nnjax::portable

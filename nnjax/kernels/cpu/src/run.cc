@@ -20,17 +20,19 @@ using Compute = void(const Call&, const Workers&);
 // clang-format off
 namespace avx512_vnni { Compute by_codes; }
 namespace avx512 { Compute by_values, by_codes; }
-namespace avx2 { Compute by_values, by_codes; }
+namespace avx512_bands { Compute by_floats, by_pairs; }
+namespace avx2 { Compute by_values, by_codes, by_floats; }
 namespace neon_dot { Compute by_codes; }
-namespace neon { Compute by_values, by_codes; }
-namespace portable { Compute by_values, by_codes; }
+namespace neon { Compute by_values, by_codes, by_floats, by_pairs; }
+namespace portable { Compute by_values, by_codes, by_floats; }
 // clang-format on
 
 namespace {
 
 struct InstructionSet {
   const char* name;
-  Compute *by_values, *by_codes;
+  Compute *by_values, *by_codes, *by_floats;
+  Compute* by_pairs = nullptr;  // of bfloat16
 };
 
 std::vector<InstructionSet> detect() {
@@ -39,25 +41,35 @@ std::vector<InstructionSet> detect() {
   if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
       __builtin_cpu_supports("avx512vl")) {
     if (__builtin_cpu_supports("avx512vnni")) {
-      sets.push_back({"avx512_vnni", avx512::by_values, avx512_vnni::by_codes});
+      if (__builtin_cpu_supports("avx512bf16")) {
+        sets.push_back({"avx512_bf16", avx512::by_values, avx512_vnni::by_codes,
+                        avx512_bands::by_floats, avx512_bands::by_pairs});
+      }
+      sets.push_back(
+          {"avx512_vnni", avx512::by_values, avx512_vnni::by_codes, avx512_bands::by_floats});
     }
-    sets.push_back({"avx512", avx512::by_values, avx512::by_codes});
+    sets.push_back({"avx512", avx512::by_values, avx512::by_codes, avx512_bands::by_floats});
   }
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
-    sets.push_back({"avx2", avx2::by_values, avx2::by_codes});
+    sets.push_back({"avx2", avx2::by_values, avx2::by_codes, avx2::by_floats});
   }
 #elif defined(__aarch64__)
 #if defined(__linux__)
+  constexpr unsigned long kHasBfloat16 = 1 << 14;  // older headers lack HWCAP2_BF16
   const bool has_dot = getauxval(AT_HWCAP) & HWCAP_ASIMDDP;
+  if (has_dot && getauxval(AT_HWCAP2) & kHasBfloat16) {
+    sets.push_back(
+        {"neon_bf16", neon::by_values, neon_dot::by_codes, neon::by_floats, neon::by_pairs});
+  }
 #elif defined(__APPLE__)
   const bool has_dot = true;
 #else
   const bool has_dot = false;
 #endif
-  if (has_dot) sets.push_back({"neon_dot", neon::by_values, neon_dot::by_codes});
-  sets.push_back({"neon", neon::by_values, neon::by_codes});
+  if (has_dot) sets.push_back({"neon_dot", neon::by_values, neon_dot::by_codes, neon::by_floats});
+  sets.push_back({"neon", neon::by_values, neon::by_codes, neon::by_floats});
 #endif
-  sets.push_back({"portable", portable::by_values, portable::by_codes});
+  sets.push_back({"portable", portable::by_values, portable::by_codes, portable::by_floats});
   return sets;
 }
 
@@ -133,8 +145,34 @@ void check_gathered(const Call& call) {
   require_bytes("the bias", call.bias, {call.units * 4});
 }
 
+int64_t float_size(Storage storage) {
+  require(storage >= Storage::kFloat32 && storage <= Storage::kBfloat16, "the storage");
+  return storage == Storage::kFloat32 ? 4 : 2;
+}
+
+void check_bands(const Call& call) {
+  const int64_t x = call.rows * call.inputs, y = call.rows * call.units;
+  const int64_t weight = call.inputs * call.units, mask = (call.rows + 7) / 8 * call.units;
+  const auto require_sizes = [&](int64_t first, int64_t second, int64_t result) {
+    require_bytes("the input", call.x, {first * float_size(call.x_stored_as())});
+    require_bytes("values", call.values, {second * float_size(call.stored_as())});
+    require_bytes("the output", call.y, {result * float_size(call.y_stored_as())});
+  };
+  require_bytes("the mask", call.mask, {0, mask});
+  if (call.is(Product::kInputGradient)) return require_sizes(y, weight, x);
+  if (call.is(Product::kWeightGradient)) {
+    require_bytes("the bias", call.extra, {4 * call.units});
+    return require_sizes(x, y, weight);
+  }
+  require(call.is(Product::kLayer), "the product");
+  require_bytes("the bias", call.bias, {0, 4 * call.units});
+  require_bytes("the mask", call.extra, {0, mask});
+  require_sizes(x, weight, y);
+}
+
 void check(const Call& call) {
   require(call.rows > 0 && call.inputs > 0 && call.units > 0, "an empty product");
+  if (call.in_bands()) return check_bands(call);
   check_weight(call);
   if (call.is(Product::kGathered)) return check_gathered(call);
   const bool transposed = call.is(Product::kTransposed), narrow = call.is(Product::kRequantized);
@@ -168,6 +206,11 @@ void run(const Call& call, const Workers& workers) {
     return run_with_sums(call, workers);
   }
   const InstructionSet& set = instruction_sets().at(call.instructions);
+  if (call.in_bands()) {
+    const bool pairs = set.by_pairs && call.x_stored_as() == Storage::kBfloat16 &&
+                       call.stored_as() == Storage::kBfloat16;
+    return (pairs ? set.by_pairs : set.by_floats)(call, workers);
+  }
   (call.multiplies_codes() ? set.by_codes : set.by_values)(call, workers);
 }
 

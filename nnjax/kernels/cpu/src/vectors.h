@@ -15,7 +15,9 @@ using Bytes = uint8_t __attribute__((vector_size(kLanes)));
 NNJAX_INLINE Floats add_product(Floats sum, Floats a, Floats b);
 
 NNJAX_INLINE Floats from_float16(Shorts halves);
+NNJAX_INLINE Shorts to_float16(Floats values);  // to the nearest, ties to even
 NNJAX_INLINE Words widen(Shorts values);
+NNJAX_INLINE Words widen(Bytes values);
 NNJAX_INLINE Bytes narrow(Words values);  // keeps the low byte
 
 template <class Vector>
