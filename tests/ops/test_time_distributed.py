@@ -40,7 +40,8 @@ def test_every_step_adds_to_the_weight_gradient_in_one_product():
         ).sum()
 
     assert_close(jax.grad(loss)(normal(5, 6)), np.tile(x.sum((0, 1, 2))[:, None], 6))
-    assert primitives(jax.grad(loss), normal(5, 6)).count("dot_general") == 1
+    names = primitives(jax.grad(loss), normal(5, 6))
+    assert names.count("fully_connected_weight_gradients") == 1
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
