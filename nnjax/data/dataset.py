@@ -120,14 +120,15 @@ def require_finite(what: str, tree: Any, mask: Any) -> None:
         advice = "Remove or fill in such values; all must be finite in float32."
         refuse_where(~np.isfinite(array), what, array, mask, advice)
 
-    for array in on_host(jax.tree.leaves(tree)):
+    for array in jax.tree.leaves(tree):
         if is_float(array) and not _is_finite(array):
-            check_in_pieces(refuse, array, mask)
+            check_in_pieces(refuse, on_host(array), mask)
 
 
 def _is_finite(array: np.ndarray | Mapped) -> bool:
     if isinstance(array, Mapped):
         return array.is_finite
+    array = np.asarray(array)
     # The extremes show NaN and infinity without a temporary the size of the data.
     with np.errstate(invalid="ignore"):
         return not array.size or bool(np.isfinite([array.min(), array.max()]).all())

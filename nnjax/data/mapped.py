@@ -15,7 +15,7 @@ import jax
 import numpy as np
 
 from nnjax.errors import NnjaxError
-from nnjax.nn.arrays import as_arrays
+from nnjax.nn.arrays import as_array
 
 # A mapped array up to this size is treated like any other.
 LOADED_BYTES = 32 * 2**20
@@ -87,13 +87,13 @@ def as_examples(tree: Any) -> Any:
 
     def convert(leaf: Any) -> Any:
         if not isinstance(leaf, Mapped) and not _is_large_map(leaf):
-            return as_arrays(leaf)
+            return as_array(leaf)
         rows = leaf if isinstance(leaf, Mapped) else Mapped.of(np.asarray(leaf))
-        dtype = as_arrays(rows[:1]).dtype
+        dtype = as_array(rows[:1]).dtype
         if dtype == rows.dtype:
             return rows
         # One integer beyond int32 makes floats of them all.
-        if dtype == np.int32 and any(as_arrays(x).dtype != dtype for _, x in pieces(rows)):
+        if dtype == np.int32 and any(as_array(x).dtype != dtype for _, x in pieces(rows)):
             dtype = np.dtype(np.float32)
         return rows.converted(np.errstate(over="ignore")(lambda x: x.astype(dtype)))
 
@@ -130,6 +130,9 @@ def pieces(tree: Any) -> Iterator[tuple[int, Any]]:
 
 
 def check_in_pieces(check: Callable[..., object], *trees: Any) -> None:
+    if not any_mapped(trees):  # an iterable's every batch comes this way
+        check(*trees)
+        return
     for start, piece in pieces(trees):
         with _counting_from(start):
             check(*piece)

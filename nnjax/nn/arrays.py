@@ -11,10 +11,10 @@ from nnjax.errors import NnjaxError
 
 def as_arrays(tree: Any) -> Any:
     """Lists and other array-likes become NumPy arrays. Tuples and dicts stay containers."""
-    return jax.tree.map(_as_array, tree, is_leaf=lambda node: isinstance(node, list))
+    return jax.tree.map(as_array, tree, is_leaf=lambda node: isinstance(node, list))
 
 
-def _as_array(leaf: Any) -> Any:
+def as_array(leaf: Any) -> Any:
     if isinstance(leaf, jax.Array):
         return leaf
     try:

@@ -23,7 +23,8 @@ def check_dataset(objective: Objective, model: Model, dataset: Dataset) -> bool:
 
     def check_labels(labels: Any, mask: Any) -> None:
         rows = len(jax.tree.leaves((labels, mask, examples.inputs))[0])
-        piece = Batch(resized(examples.inputs, rows), labels, mask)
+        inputs = examples.inputs if rows == examples.size else resized(examples.inputs, rows)
+        piece = Batch(inputs, labels, mask)
         for part, loss in zip(objective.compared(outputs, piece), losses, strict=True):
             with contextlib.nullcontext() if objective.outputs is None else located(part[0].name):
                 _check_labels(*part, per_item=loss.ndim > 0)
