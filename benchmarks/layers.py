@@ -10,7 +10,7 @@ import torch
 
 import nnjax
 from benchmarks import trainers
-from benchmarks.training import best_keras, compare, matrix_rate, print_header
+from benchmarks.training import best_keras, print_versions, report, timed
 from benchmarks.workloads import LEARNING_RATE
 from nnjax import nn
 
@@ -148,11 +148,12 @@ def main():
     parser.add_argument("--workloads", nargs="+", choices=NETS, default=list(NETS))
     parser.add_argument("--rounds", type=int, default=5)
     arguments = parser.parse_args()
-    rate = matrix_rate()
-    print_header(rate)
+    print_versions()
+    makers = {(who, "float32"): make for who, make in MAKERS.items()}
     for name in arguments.workloads:
         net = NETS[name]()
-        compare(name, net, MAKERS, torch_eager(net, torch.float64)(1), arguments.rounds, rate)
+        expected = torch_eager(net, torch.float64)(1)
+        report(name, net, *timed(net, makers, expected, arguments.rounds))
 
 
 if __name__ == "__main__":

@@ -67,6 +67,21 @@ double multiply_floats(size_t repeats) {
   return 2.0 * repeats * CHAINS * WIDTH / sizeof(float);
 }
 
+// Zero without dot products of bfloat16.
+double multiply_bfloat16(size_t repeats) {
+#if defined(__AVX512BF16__)
+  Floats sums[CHAINS] = {0}, a = (Floats){0} + 0.37f, b = a * a;
+  for (size_t r = 0; r < repeats; r++) {
+    UNROLLED for (int i = 0; i < CHAINS; i++) {
+      __asm__ volatile("vdpbf16ps %2, %1, %0" : "+v"(sums[i]) : "v"(a), "v"(b));
+    }
+  }
+  return 2.0 * repeats * CHAINS * WIDTH / 2;
+#else
+  return 0;
+#endif
+}
+
 // Adds four products of bytes to each sum.
 static inline Ints dot(Ints sum, Ints a, Ints b) {
 #if defined(__AVX512VNNI__)

@@ -16,6 +16,11 @@ from pathlib import Path
 import numpy as np
 
 THREADS = 2
+_MULTIPLYING = {
+    "float32": ["multiply_floats"],
+    "bfloat16": ["multiply_floats", "multiply_bfloat16"],
+    "int8": ["multiply_bytes"],
+}
 
 
 def cores():
@@ -28,9 +33,9 @@ def least_seconds(size, operations, arithmetic):
 
 
 def peak_rate(arithmetic):
-    """Operations a second, in `float32` or `int8`. A multiply-add counts as two."""
-    loop = {"float32": _loops().multiply_floats, "int8": _loops().multiply_bytes}[arithmetic]
-    return max(_rate([functools.partial(loop, 1_000_000)] * THREADS) for _ in range(10))
+    """Operations a second, in `float32`, `bfloat16` or `int8`. A multiply-add counts as two."""
+    loops = [getattr(_loops(), name) for name in _MULTIPLYING[arithmetic]] * 10
+    return max(_rate([functools.partial(loop, 1_000_000)] * THREADS) for loop in loops)
 
 
 def bandwidth(size):
@@ -67,7 +72,7 @@ def _loops():
         subprocess.run([os.environ.get("CC", "cc"), *flags, source, "-o", built], check=True)
         library = ctypes.CDLL(str(built))
     library.read_bytes.argtypes = [ctypes.c_void_p, *[ctypes.c_size_t] * 3]
-    library.multiply_floats.argtypes = library.multiply_bytes.argtypes = [ctypes.c_size_t]
-    for loop in [library.read_bytes, library.multiply_floats, library.multiply_bytes]:
-        loop.restype = ctypes.c_double
+    library.read_bytes.restype = ctypes.c_double
+    for loop in (library.multiply_floats, library.multiply_bfloat16, library.multiply_bytes):
+        loop.argtypes, loop.restype = [ctypes.c_size_t], ctypes.c_double
     return library

@@ -12,7 +12,8 @@ import jax
 from jax import lax
 from jax.sharding import PartitionSpec
 
-from nnjax.formats.encoded import Weight, widened
+from nnjax.formats.dense import Dense
+from nnjax.formats.encoded import Weight, uncarried, widened
 from nnjax.formats.targets import Target
 from nnjax.kernels import quantized, xla
 from nnjax.kernels.cpu import bands
@@ -56,9 +57,16 @@ def _value_with(
 
 
 def value_on_cpu(x: jax.Array, weight: Any, bias: Any, settings: Settings) -> jax.Array:
-    if bands.takes(x, weight):
+    weight = _plain(weight)
+    if bands.takes_forward(x, weight):
         return bands.forward(x, weight, bias, **_fused(settings.activation))[0]
     return _value_with(cpu, x, weight, bias, settings)
+
+
+def _plain(weight: Weight) -> Weight:
+    """An encoded weight of a float format as its array."""
+    inner = uncarried(weight)
+    return inner.values if isinstance(inner, Dense) else weight
 
 
 def _fused(activation: Clamp | Smooth | None) -> dict[str, Any]:
@@ -77,7 +85,8 @@ def _value_and_mask(x: jax.Array, weight: Any, bias: Any, settings: Any) -> Any:
 
 
 def _value_and_mask_on_cpu(x: jax.Array, weight: Any, bias: Any, settings: Settings) -> Any:
-    if bands.takes(x, weight):
+    weight = _plain(weight)
+    if bands.takes_forward(x, weight):
         return bands.forward(x, weight, bias, keeps_mask=True, **_fused(settings.activation))
     return _value_and_mask(x, weight, bias, settings)
 
@@ -107,6 +116,7 @@ def _input_gradient_with(
 
 
 def _input_gradient_on_cpu(g: jax.Array, weight: Any, mask: Any, precision: Any) -> jax.Array:
+    weight = _plain(weight)
     if bands.takes(g, weight):
         return bands.input_gradient(g, weight, mask)
     return _input_gradient_with(cpu, g, weight, mask, precision)

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from nnjax.formats.encoded import FLOAT_TYPES
-from nnjax.kernels.cpu import products
+from nnjax.kernels.cpu import library, products
 from nnjax.kernels.cpu.operands import Product, call_in_bands
 
 FEWEST_ROWS = 16
@@ -19,10 +19,20 @@ def has_rows(x: jax.Array) -> bool:
 
 def takes(x: jax.Array, other: Any) -> bool:
     """Whether they take this pair of operands, and are faster than XLA."""
-    floats = all(
-        isinstance(a, jax.Array) and a.dtype.name in FLOAT_TYPES and a.size for a in (x, other)
-    )
-    return floats and has_rows(x) and products.is_native()
+    pair = x, other
+    if not all(isinstance(a, jax.Array) and a.dtype.name in FLOAT_TYPES and a.size for a in pair):
+        return False
+    if x.dtype == other.dtype == jnp.float32:
+        return has_rows(x) and library.chosen().startswith("avx512")
+    return has_rows(x) and products.is_native()
+
+
+def takes_forward(x: jax.Array, weight: Any) -> bool:
+    """Few rows do not repay packing a large weight, which `products` reads in place."""
+    if not takes(x, weight):
+        return False
+    few, large = (64, 2**16) if x.dtype == jnp.float32 else (24, 2**20)
+    return _rows(x) > few or weight.size < large or not products.takes(x, weight)
 
 
 def forward(
