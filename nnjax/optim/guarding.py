@@ -25,9 +25,8 @@ def guarded(
 
     traced, (updates, new) = jax.make_jaxpr(step, return_shape=True)()
     jaxpr, first = traced.jaxpr, len(jax.tree.leaves(updates))
-    slots = list(
-        zip(jaxpr.outvars[first:], jax.tree.structure(new).flatten_up_to(old), strict=True)
-    )
+    olds = jax.tree.leaves(jax.tree.map(lambda _, leaf: leaf, new, old))
+    slots = list(zip(jaxpr.outvars[first:], olds, strict=True))
     values = dict(zip(jaxpr.constvars, traced.consts, strict=True))
     slot_of = {atom: i for i, (atom, _) in enumerate(slots) if not isinstance(atom, Literal)}
     chosen = {}
@@ -50,4 +49,4 @@ def guarded(
             if variable in slot_of:
                 values[variable] = choose(slot_of[variable])
     leaves = [*map(read, jaxpr.outvars[:first]), *map(choose, range(len(slots)))]
-    return jax.tree.structure((updates, new)).unflatten(leaves)
+    return jax.tree.unflatten(jax.tree.structure((updates, new)), leaves)

@@ -1,4 +1,4 @@
-// The one tile loop.
+// The tile loop over a weight as it is stored.
 //
 // A tile is up to kTileRows rows by one strip, summed in registers. Each output is summed in the
 // order of its inputs, so its value depends neither on the other rows nor on the threads.
