@@ -7,7 +7,14 @@ from tests import public
 
 def test_all_that_was_released_is_still_there():
     gone = public.broken(public.released(), public.current())
-    assert not gone, "\n".join(["Users rely on these. Bring them back:", *gone, public.HEADING])
+    assert not gone, "\n".join(["Users rely on these. Bring them back:", *gone])
+
+
+def test_all_that_is_new_is_recorded():
+    new = sorted(public.unrecorded(public.released(), public.current()))
+    assert not new, "\n".join(
+        ["If these are to stay for good, run `python -m tests.public`:", *new]
+    )
 
 
 @pytest.mark.parametrize(

@@ -31,6 +31,8 @@ _SECTIONS = [
     {"train": {"trainable": {"head": "units 0:2"}, "weight_decay": {"head": 0.1}}},
     {"train": {"trainable": "last 1", "regularizer": {"l2": {"head": 0.1}}, "bias_decay": 0.1}},
     {"train": {"budget": "2MiB", "drop_last": True, "loss_weights": [1.0]}},
+    {"data": {"validation": 0.25}, "train": {"patience": 2, "min_delta": 0.1, "keep_best": True}},
+    {"train": {"devices": 1, "shard_optimizer": True, "monitor": "loss", "keep_checkpoints": 1}},
     {"prune": {"sparsity": {"head": 0.5}, "structure": "1x4", "when": "before", "begin": 0}},
     {"quantize": {"format": {"*": "int8"}, "when": "before", "calibration": 0, "io": "float"}},
     {"quantize": {"format": "int4", "method": "percentile", "target": "tflm", "ranges": "fixed"}},
