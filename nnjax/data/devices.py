@@ -135,7 +135,7 @@ def _chosen(devices: Any) -> list[Any]:
         return _defaults()
     if isinstance(devices, numbers.Real):
         require_integer("devices", devices)
-        count, everywhere = math.floor(devices), jax.devices(_defaults()[0].platform)
+        count, everywhere = int(float(devices)), jax.devices(_defaults()[0].platform)
         by_host = [
             [device for device in everywhere if device.process_index == host]
             for host in range(jax.process_count())
