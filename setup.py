@@ -1,11 +1,15 @@
 """The C++ kernels. Everything else about the package is in pyproject.toml."""
 
+import os
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import jaxlib
 from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
 
 SOURCE = Path("nnjax/kernels/cpu/src")
+MOST_COMPILERS = 4  # a container may see many more cores than it has memory for
 
 # A plain shared library, which ctypes loads: it serves every version of Python.
 kernels = Extension(
@@ -25,4 +29,23 @@ kernels = Extension(
     optional=True,  # without a compiler, everything runs on XLA
 )
 
-setup(ext_modules=[kernels], options={"bdist_wheel": {"py_limited_api": "cp311"}})
+
+class ParallelBuild(build_ext):
+    """setuptools compiles the files of one extension in turn, and each takes up to a minute."""
+
+    def build_extensions(self):
+        in_turn = self.compiler.compile
+
+        def side_by_side(sources, **options):
+            with ThreadPoolExecutor(min(os.cpu_count() or 1, MOST_COMPILERS)) as pool:
+                return list(pool.map(lambda source: in_turn([source], **options)[0], sources))
+
+        self.compiler.compile = side_by_side
+        super().build_extensions()
+
+
+setup(
+    ext_modules=[kernels],
+    cmdclass={"build_ext": ParallelBuild},
+    options={"bdist_wheel": {"py_limited_api": "cp311"}},
+)
