@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint accuracy benchmark
+.PHONY: demo test slow accuracy lint docs installs benchmark
 
 demo: $(VENV)/.base
 	$(BIN)/nnjax train configs/digits.toml --out runs/demo --overwrite
@@ -11,14 +11,23 @@ demo: $(VENV)/.base
 test: $(VENV)/.test
 	$(BIN)/pytest -n auto $(TESTS)
 
+slow: $(VENV)/.test
+	$(BIN)/pytest -n auto -m slow $(TESTS)
+
+accuracy: $(VENV)/.test
+	$(BIN)/pytest -n auto -m accuracy $(TESTS)
+
 lint: $(VENV)/.test
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-accuracy: $(VENV)/.test
-	$(BIN)/pytest -n auto -m accuracy tests/test_accuracy.py
+docs: $(VENV)/.test
+	PATH="$(abspath $(BIN)):$$PATH" mkdocs build --strict
+
+installs: $(VENV)/.test
+	$(BIN)/python -m tests.installs
 
 benchmark: $(VENV)/.benchmark
 	$(BIN)/python -m benchmarks.training
@@ -35,7 +44,7 @@ benchmark: $(VENV)/.benchmark
 $(VENV)/.benchmark: export CMAKE_ARGS := -DGGML_NATIVE=ON -DGGML_LLAMAFILE=ON
 $(VENV)/.benchmark: export PIP_NO_BINARY := ggml-python
 
-$(VENV)/.test: EXTRAS := [test,lint]
+$(VENV)/.test: EXTRAS := [test,lint,docs]
 $(VENV)/.benchmark: EXTRAS := [benchmark]
 
 # Each install compiles the kernels, so one with an extra stands for the plain one too.

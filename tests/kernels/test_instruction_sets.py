@@ -34,6 +34,7 @@ def test_through_xla(name, monkeypatch):
     check(name, lambda function: jax.jit(lambda *arguments: function(*arguments)))
 
 
+@pytest.mark.slow
 def test_under_address_and_undefined_behaviour_sanitizers(cache, monkeypatch):
     require("g++")
     flags = ["-O1", "-fsanitize=address,undefined,float-cast-overflow", "-fno-sanitize-recover=all"]
@@ -44,6 +45,7 @@ def test_under_address_and_undefined_behaviour_sanitizers(cache, monkeypatch):
             check(name)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="on Arm, NEON is tested directly")
 def test_neon_under_qemu(cache, monkeypatch):
     require("aarch64-linux-gnu-g++", "qemu-aarch64")
