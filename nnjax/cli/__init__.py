@@ -8,7 +8,7 @@ from typing import Annotated, NoReturn
 import typer
 
 import nnjax
-from nnjax.cli import eval, export, inspect, plan, predict, train
+from nnjax.cli import eval, export, inspect, new, plan, predict, train
 from nnjax.errors import NnjaxError
 from nnjax.kernels.cpu import library
 
@@ -20,6 +20,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
+app.command("new")(new.command)
 app.command("train")(train.command)
 app.command("eval")(eval.command)
 app.command("predict")(predict.command)
