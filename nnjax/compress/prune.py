@@ -94,6 +94,14 @@ def prune_gradually(
 
     The share rises from step `begin` to `sparsity` at step `end`, fast at first (Zhu and Gupta,
     2017). Afterwards, `prune` with the same settings stores the result and changes no weight.
+
+    Args:
+        optimizer: Any Optax transformation.
+        model: The one that it will train.
+        sparsity: As for `prune`.
+        structure: As for `prune`.
+        begin: The step at which pruning starts.
+        end: The step by which it is complete.
     """
     require_integer("begin", begin, least=0)
     require_integer("end", end, least=begin + 1)

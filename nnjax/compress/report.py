@@ -26,7 +26,7 @@ from nnjax.tables import as_table
 
 @dataclasses.dataclass(frozen=True)
 class Report:
-    """It prints as a table.
+    """What `report` gives. It prints as a table.
 
     Attributes:
         rows: A dict for each layer that computes: `layer`, `format` (None without weights),
@@ -38,6 +38,7 @@ class Report:
 
     @property
     def bytes(self) -> int:
+        """Those of all layers together."""
         return sum(row["bytes"] for row in self.rows)
 
     def __repr__(self) -> str:

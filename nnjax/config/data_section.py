@@ -6,7 +6,14 @@ from nnjax.config.section import Count, Names, Section, Share, or_table
 
 
 class File(Section):
-    """A data file or Python function, and what to take from it."""
+    """A data file or Python function, and what to take from it. A plain path stands for this table.
+
+    Attributes:
+        path: The file, or `file.py:function`.
+        inputs: As under `[data]`, for this file.
+        label: Likewise.
+        lengths: Likewise.
+    """
 
     path: str
     inputs: Names | None = None
@@ -15,6 +22,25 @@ class File(Section):
 
 
 class Data(Section):
+    """What to train on.
+
+    Attributes:
+        train: A data file, a Python function, or a table of the keys below.
+        validation: A fraction of the training data to hold out; or data of its own, as `train`.
+        inputs: The array or arrays of inputs. The default is `x`, or the only one.
+        label: A column or a list of them; an array, or one for each loss; or a file beside a .npy
+            or IDX. In an .npz the default is `y`.
+        lengths: The array or file that has the lengths of padded sequences.
+        columns: A table's input columns. The default is all but the label.
+        drop: Columns to leave out.
+        categories: Columns to take as categories whatever they hold, such as numeric codes.
+            Columns of text are taken so anyway.
+        window: Cuts a table into sequences of this many rows.
+        shape: That of one input in a .dat, for new `layers`.
+        standardize: Puts a `Standardize` layer first.
+        shuffle: If false, rows keep their order and the last ones are held out.
+    """
+
     train: Annotated[File, or_table("path")]
     validation: Annotated[Share | File | None, or_table("path")] = None
     inputs: Names | None = None

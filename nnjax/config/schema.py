@@ -1,4 +1,7 @@
-"""The keys of a config. Values that the library takes as they are, it also checks."""
+"""The keys of a config. Values that the library takes as they are, it also checks.
+
+The manual is made from these docstrings, and for a key that they leave out, from its function's.
+"""
 
 import types
 import typing
@@ -14,6 +17,18 @@ from nnjax.errors import NnjaxError, unknown
 
 
 class Network(Section):
+    """The model: one of `layers`, `load`, `function` and `ini`.
+
+    Attributes:
+        layers: A list of layers, each as in `{ type = "fully_connected", units = 10 }`.
+        input_names: The inputs of a graph.
+        outputs: The outputs of a graph.
+        load: A model file of any kind, or a run folder, to train further.
+        function: `file.py:function`, which returns a network or a `Model`.
+        ini: An .ini's sections as tables, which is how a run folder records one.
+        weights: The .bin of an .ini, or a .gguf for the model in `load`.
+    """
+
     layers: list[Any] | None = None
     input_names: Names | None = None
     outputs: Names | None = None
@@ -24,6 +39,19 @@ class Network(Section):
 
 
 class Schedule(Section):
+    """How the learning rate moves. A plain name stands for a table with that `type`.
+
+    Attributes:
+        type: After the warm-up, `constant` keeps the rate; `cosine` and `linear` take it to
+            `final_rate` over `steps`; `exponential` multiplies it by `factor` over every `steps`,
+            smoothly; and `step` multiplies it by `factor` at each of the `boundaries`.
+        warmup_steps: The rate first rises from 0 over this many.
+        steps: The default is the rest of the run.
+        final_rate: The default is 0.
+        factor: Required by `exponential` and `step`.
+        boundaries: A list of steps, required by `step`.
+    """
+
     type: str = "constant"
     warmup_steps: Whole = 0
     steps: Count | None = None
@@ -33,6 +61,21 @@ class Schedule(Section):
 
 
 class Optimizer(Section):
+    """The optimiser. Its keys mean what they do in Optax, and those left out have its defaults.
+
+    Attributes:
+        type: `sgd`, `adam`, `adamw`, `adam_8bit`, `adagrad`, `lion` or `rmsprop`.
+        learning_rate: The schedule's highest rate.
+        schedule: The name of a schedule, or a table of the keys below.
+        b1: The first moment's decay, for the three Adams and `lion`.
+        b2: The second one's, for the same.
+        eps: Keeps the divisor from zero, for the three Adams, `adagrad` and `rmsprop`.
+        momentum: For `sgd` and `rmsprop`.
+        nesterov: Whether that momentum is Nesterov's.
+        decay: That of the mean square, for `rmsprop`.
+        weight_decay: Decoupled decay, for `adamw`, `adam_8bit` and `lion`.
+    """
+
     type: str = "adam"
     learning_rate: Rate = 1e-3
     schedule: Annotated[Schedule, or_table("type")] = Schedule()
@@ -46,6 +89,19 @@ class Optimizer(Section):
 
 
 class Train(Section):
+    """The arguments of `nnjax.fit`.
+
+    Attributes:
+        loss: `mse`, `mae`, `cross_entropy`, `binary_cross_entropy` or `file.py:function`. For
+            several outputs a list, with `"none"` for no loss. The default is a loaded model's.
+        precision: `float32`, `float16`, `bfloat16`, or a table such as `{ compute = "float16",
+            weights = "int8", loss_scale = 1024 }`. The default is the model's: float32 if new.
+        devices: How many on each host share a batch. The default is all.
+        training_config: In place of `trainable`, onert-micro's file for the model in `load`.
+        regularizer: `{ l2 = 1e-4 }` adds half that times the weights' sum of squares to the loss.
+            Here and in the next three, a number may also be a table of numbers by pattern.
+    """
+
     loss: str | list[str] | None = None
     loss_weights: list[Rate] | None = None
     precision: Any = None
@@ -76,6 +132,14 @@ class Train(Section):
 
 
 class Prune(Section):
+    """The arguments of `nnjax.prune`. Without this section nothing is pruned.
+
+    Attributes:
+        when: Gradually `during` training, or at once `before` or `after` it.
+        begin: The step at which gradual pruning starts.
+        end: The step by which it is complete. The default is three quarters of the run.
+    """
+
     sparsity: Any
     structure: str = "weights"
     when: Literal["before", "during", "after"] = "during"
@@ -84,6 +148,14 @@ class Prune(Section):
 
 
 class Quantize(Section):
+    """The arguments of `nnjax.quantize`. Without this section nothing is quantised.
+
+    Attributes:
+        when: `after` training; or `before`, for quantisation-aware training, usually of a model
+            that `load` names.
+        calibration: How many training examples to calibrate on. With 0, only weights change.
+    """
+
     format: Any
     when: Literal["before", "after"] = "after"
     calibration: Whole = 1024
@@ -95,6 +167,12 @@ class Quantize(Section):
 
 
 class Config(Section):
+    """These keys come before any section.
+
+    Attributes:
+        seed: For weights, order, the validation split and dropout.
+    """
+
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
     data: Data
     model: Network

@@ -24,7 +24,15 @@ _WITH_WEIGHTS = (
 
 
 def read_training_config(path: File, model_file: File) -> dict[str, str]:
-    """A `trainable` table for `nnjax.load(model_file)`, less the operators without weights."""
+    """Read onert-micro's training config as a `trainable` table for `fit`.
+
+    Args:
+        path: The training config.
+        model_file: The .circle or .tflite whose operators it counts.
+
+    Returns:
+        A kind for each layer of `nnjax.load(model_file)` that trains and has weights.
+    """
     _, layers, count = _operators(model_file)
     with located(path):
         content = _bytes_of(path)
@@ -55,7 +63,14 @@ def read_training_config(path: File, model_file: File) -> dict[str, str]:
 
 
 def write_training_config(path: File, model_file: File, trainable: Trainable) -> None:
-    """Write what `trainable` says of `nnjax.load(model_file)`."""
+    """Write a training config, which tells onert-micro what to train on the device.
+
+    Args:
+        path: The file to write.
+        model_file: The .circle or .tflite that it is for.
+        trainable: As in `fit`, with the names of `nnjax.load(model_file)`. The file knows only
+            `all`, `biases`, `first half` and `second half`.
+    """
     model, layers, _ = _operators(model_file)
     select(trainable, model)
     weights = named_weights(model)

@@ -31,7 +31,7 @@ class _Combining(Activated):
 
 @dataclasses.dataclass(frozen=True)
 class Add(_Combining):
-    """The sum of two or more inputs, then `activation`."""
+    """The sum of two or more inputs of one rank, then `activation`. Axes of size 1 broadcast."""
 
     def apply(
         self,
@@ -47,7 +47,7 @@ class Add(_Combining):
 
 @dataclasses.dataclass(frozen=True)
 class Multiply(_Combining):
-    """The product of two or more inputs, value by value, then `activation`."""
+    """The product of two or more inputs, value by value, then `activation`. Shapes as in `Add`."""
 
     def apply(
         self,
@@ -63,7 +63,7 @@ class Multiply(_Combining):
 
 @dataclasses.dataclass(frozen=True)
 class Subtract(_Combining):
-    """The first input minus the second, then `activation`."""
+    """The first input minus the second, then `activation`. Shapes as in `Add`."""
 
     def apply(
         self, params: Params, state: State, a: jax.Array, b: jax.Array, *, ctx: Context
@@ -73,7 +73,7 @@ class Subtract(_Combining):
 
 @dataclasses.dataclass(frozen=True)
 class Divide(_Combining):
-    """The first input over the second, then `activation`."""
+    """The first input over the second, then `activation`. Shapes as in `Add`."""
 
     def apply(
         self, params: Params, state: State, a: jax.Array, b: jax.Array, *, ctx: Context

@@ -33,6 +33,9 @@ _PROJECTIONS = ("query", "key", "value", "output")
 class Attention(Layer):
     """`softmax(query @ key.T) @ value`, with no weights of its own.
 
+    It takes (query, key, value). The key stands for a missing value, and the query for a missing
+    key.
+
     Attributes:
         scaled: Whether scores are divided by the root of the key's width.
         causal: Whether a query sees only the keys up to its own step.
@@ -76,7 +79,7 @@ class Attention(Layer):
 
 @dataclasses.dataclass(frozen=True)
 class MultiHeadAttention(Layer):
-    """Scaled attention in several heads, between projections.
+    """Scaled `Attention` in several heads, between projections.
 
     A fourth input, (batch, heads, queries, keys) or with 1 for heads, is added to the scores.
 
@@ -87,8 +90,11 @@ class MultiHeadAttention(Layer):
         units: The width of the output. The default is the query's.
         causal: Whether a query sees only the keys up to its own step.
         dropout: The rate on the attention weights.
+        use_bias: Whether the projections have biases.
         return_weights: `heads` adds a second output, the weights before dropout, shaped as the
             fourth input; `mean` averages them over the heads.
+        weight_initializer: As for `FullyConnected`.
+        bias_initializer: Likewise.
     """
 
     heads: int

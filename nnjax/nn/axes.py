@@ -37,7 +37,11 @@ class _AlongAxis(Layer):
 
 @dataclasses.dataclass(frozen=True)
 class Concatenate(_AlongAxis):
-    """Join inputs along `axis`, which may not be a masked one."""
+    """Join inputs along an axis.
+
+    Attributes:
+        axis: It may not be a masked one.
+    """
 
     def apply(
         self, params: Params, state: State, x: jax.Array, *more: jax.Array, ctx: Context
@@ -65,6 +69,7 @@ class Split(_AlongAxis):
     """Cut `axis` into a tuple of outputs.
 
     Attributes:
+        axis: The one to cut. Axis 0 is the batch.
         parts: A number of equal parts, or the size of each.
     """
 
@@ -96,7 +101,12 @@ class Split(_AlongAxis):
 
 @dataclasses.dataclass(frozen=True)
 class Slice(_AlongAxis):
-    """`x[start:stop]` along `axis`. As in Python, negative positions count from the end."""
+    """`x[start:stop]` along `axis`. As in Python, negative positions count from the end.
+
+    Attributes:
+        start: The first position that is kept.
+        stop: The first that is not. The default is the end.
+    """
 
     start: int = 0
     stop: int | None = None
@@ -136,6 +146,9 @@ class Permute(Layer):
     """Reorder axes: output axis i + 1 is input axis `order[i]`.
 
     A mask flows on if its axes stay in place. Otherwise padded steps become zeros.
+
+    Attributes:
+        order: The axes from 1 on, in their new order.
     """
 
     order: tuple[int, ...]

@@ -82,12 +82,15 @@ class _Sliding(Product):
 
 @dataclasses.dataclass(frozen=True)
 class Conv(_Sliding, _Filters):
-    """Cross-correlation, taking (batch, *space, in) to (batch, *space, filters).
+    """Cross-correlation, taking `(batch, *space, in)` to `(batch, *space, filters)`.
+
+    Its `weight` is `(*kernel_size, in / groups, filters)`.
 
     Attributes:
         filters: The number of output channels.
         kernel_size: A number for one axis, such as time; (height, width) for images.
-        stride: A number, or one for each axis. So is `dilation`.
+        stride: A number, or one for each axis.
+        dilation: The distance between the kernel's cells: a number, or one for each axis.
         padding: `valid`, `same`, `causal`; a number; or a number or (before, after) for each axis.
         groups: Each group of filters sees only its share of the channels.
     """
@@ -112,7 +115,13 @@ class Conv(_Sliding, _Filters):
 
 @dataclasses.dataclass(frozen=True)
 class DepthwiseConv(_Sliding):
-    """`Conv` on each channel alone. Output channel `o` reads input channel `o // multiplier`."""
+    """`Conv` on each channel alone. Output channel `o` reads input channel `o // multiplier`.
+
+    Its `weight` is `(*kernel_size, 1, in * multiplier)`.
+
+    Attributes:
+        multiplier: Output channels for each input channel.
+    """
 
     multiplier: int = dataclasses.field(default=1, kw_only=True)
 
@@ -132,7 +141,7 @@ class ConvTranspose(_Sliding, _Filters):
     """The transpose of `Conv`: each cell adds a scaled kernel to the output, `stride` apart.
 
     Padding is cut off the output. With `same` or `causal`, that is `stride` times as long as the
-    input.
+    input. Its `weight` is `(*kernel_size, in, filters)`.
     """
 
     def output_mask(self, mask: jax.Array) -> jax.Array:

@@ -46,6 +46,8 @@ class Product(Activated, abstract=True):
 class FullyConnected(Product):
     """`activation(x @ weight + bias)`, taking (batch, ..., in) to (batch, ..., units).
 
+    Its `weight` is (in, units).
+
     Attributes:
         units: The width of the output. That of the input is inferred.
         activation: A name that `Activation` knows. The ReLUs, tanh and sigmoid are fused into the

@@ -17,7 +17,11 @@ from nnjax.ops.masks import spread
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Activated(Layer, abstract=True):
-    """A layer whose last step is an activation. None stands for `none`."""
+    """A layer whose last step is an activation. None stands for `none`.
+
+    Attributes:
+        activation: A name that `Activation` knows.
+    """
 
     activation: str = "none"
 
@@ -37,9 +41,9 @@ class Activation(Activated):
     """An activation on its own.
 
     Attributes:
-        activation: `none`, `relu`, `relu6`, `relu_n1_to_1`, `leaky_relu`, `elu`, `selu`, `gelu`,
-            `tanh_gelu`, `sigmoid_gelu`, `swish`, `mish`, `softplus`, `tanh`, `sigmoid`, `softmax`
-            over the last axis, `sin`, `cos`, `tan`, `sqrt` or `negative`.
+        activation: `none`, `relu`, `relu6`, `relu_n1_to_1`, `leaky_relu` with slope 0.01, `elu`,
+            `selu`, `gelu`, `tanh_gelu`, `sigmoid_gelu`, `swish`, `mish`, `softplus`, `tanh`,
+            `sigmoid`, `softmax` over the last axis, `sin`, `cos`, `tan`, `sqrt` or `negative`.
     """
 
     activation: str = dataclasses.field()
@@ -58,7 +62,11 @@ class Activation(Activated):
 
 @dataclasses.dataclass(frozen=True)
 class Power(Layer):
-    """`x ** exponent`."""
+    """`x ** exponent`.
+
+    Attributes:
+        exponent: Any number. A root has slope 0 at zero.
+    """
 
     exponent: float
 
@@ -76,7 +84,11 @@ class Power(Layer):
 
 @dataclasses.dataclass(frozen=True)
 class Dropout(Layer):
-    """In training, zero each value with probability `rate` and divide the rest by `1 - rate`."""
+    """In training, zero values at random, and divide the rest by `1 - rate`.
+
+    Attributes:
+        rate: The probability of a zero.
+    """
 
     rate: float
 

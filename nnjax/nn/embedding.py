@@ -23,6 +23,11 @@ class Embedding(Layer):
 
     An index outside the vocabulary is refused where it can be seen before compiled code runs, and
     otherwise gives NaN.
+
+    Attributes:
+        vocabulary: How many rows there are.
+        units: The width of a row.
+        weight_initializer: As for `FullyConnected`.
     """
 
     vocabulary: int

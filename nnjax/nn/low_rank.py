@@ -21,6 +21,10 @@ class LowRank(Layer):
     """`layer`, with `down @ up` added to each of its matrices and kernels (Hu et al., 2021).
 
     Its params are the layer's, and the factors under `lora`. `up` starts at zero.
+
+    Attributes:
+        layer: The one to adapt.
+        rank: The width between the two factors.
     """
 
     layer: Layer

@@ -59,9 +59,13 @@ class _Norm(Activated):
 class BatchNorm(_Norm):
     """Normalise each channel over all other axes, and over time inside TimeDistributed.
 
-    Outside training it uses the moving `mean` and `variance` of its state.
+    Outside training it uses the moving `mean` and biased `variance` of its state. Its weights are
+    `scale` and `bias`.
 
     Attributes:
+        epsilon: Added to the variance.
+        scale_initializer: An initialiser, as in `FullyConnected`.
+        bias_initializer: Likewise.
         axis: The channels.
         momentum: The share of the old moving value that a step keeps.
         statistics: What training uses: the `batch`'s, which also updates the moving ones, or the
@@ -105,7 +109,11 @@ class BatchNorm(_Norm):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class LayerNorm(_Norm):
-    """Normalise each example or step over `axes`, which its scale and bias span."""
+    """Normalise each example or step by its own mean and variance.
+
+    Attributes:
+        axes: One or several to normalise over. The weights `scale` and `bias` span them.
+    """
 
     axes: Sizes = -1
 

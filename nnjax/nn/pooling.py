@@ -51,7 +51,7 @@ class _Pool(Layer):
 
 @dataclasses.dataclass(frozen=True)
 class MaxPool(_Pool):
-    """The largest value of each window.
+    """The largest value of each window. The gradient of a tie goes to the first cell.
 
     Attributes:
         size: A number for one axis, such as time; (height, width) for images.

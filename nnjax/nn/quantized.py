@@ -44,6 +44,7 @@ class Quantized(Layer):
     layer, and zero where a value is clipped.
 
     Attributes:
+        layer: The float layer that it stands for.
         dtype: The type of the codes: `int8`, `uint8` or `int16`.
         target: The runtime to round as, unless a call names another.
         ranges: Whether training keeps them `fixed`, or `moving` with the data.

@@ -189,16 +189,21 @@ def _weights(params: Params) -> Weights:
 class RNN(_AllSteps):
     """`h = activation(x @ weight + h @ recurrent_weight + bias)` along time, skipping padding.
 
-    A second input is the first state; without it, that is zero.
+    A second input is the first state; without it, that is zero. It takes (batch, time, features).
 
     Attributes:
         units: The width of h.
+        activation: That of h, or of a gated layer's candidate.
+        use_bias: Whether to add a bias.
+        use_recurrent_bias: Whether the recurrent product has a bias of its own.
+        weight_initializer: As for `FullyConnected`.
+        recurrent_initializer: Likewise, for `recurrent_weight`.
+        bias_initializer: Likewise.
         return_sequences: Whether to give h at every step, or only after the last real one.
         return_state: Whether the last state follows as further outputs.
-        bidirectional: Adds a second set of weights that runs backwards. Outputs and states are
-            then twice as wide, the forward half first.
+        bidirectional: Adds a second set of weights, under `reverse`, that runs backwards. Outputs
+            and states are then twice as wide, the forward half first.
         dropout: The rate on each new h.
-        use_recurrent_bias: Whether the recurrent product has a bias of its own.
     """
 
 
@@ -225,7 +230,7 @@ class GRU(_Gru, _AllSteps):
 
 @dataclasses.dataclass(frozen=True)
 class RNNCell(_OneStep):
-    """One step of `RNN`, with the same params: from (x, h) to h."""
+    """One step of `RNN`, with the same params, so that a trained one can stream: (x, h) to h."""
 
 
 @dataclasses.dataclass(frozen=True)

@@ -16,7 +16,10 @@ from nnjax.ops.masks import Masks
 class Sequential(Container):
     """Feed each layer's output to the next. A tuple arrives as several inputs.
 
-    Params and state are dicts by layer name. A plain function of arrays counts as a layer.
+    Params and state are dicts by layer name.
+
+    Attributes:
+        layers: In order. A plain function of arrays counts as one, but cannot be saved.
     """
 
     layers: tuple[Layer, ...]

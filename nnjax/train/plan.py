@@ -35,11 +35,12 @@ _NOT_OF_A_STEP = (
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
-    """It prints as a table. On several devices, bytes are those of each one.
+    """What `plan` gives. It prints as a table. On several devices, bytes are those of each one.
 
     Attributes:
         peak_bytes: All that one step holds on the device, its rows of data included, as XLA
             compiles it. Buffers are reused within a step, so this is not the sum of the parts.
+        budget: In bytes, if one was given.
         layers: For each `layer`, the bytes of its `weights` (with its state), `masters`,
             `gradients`, `optimizer` slots, and the `activations` that it saves from a micro-batch.
         data_bytes: Those of the rows on the device at one time.
@@ -98,10 +99,12 @@ class Plan:
 
     @property
     def totals(self) -> dict[str, int]:
+        """The bytes in `layers`, summed for each kind."""
         return {part: sum(layer[part] for layer in self.layers) for part in _PARTS}
 
     @property
     def summary(self) -> str:
+        """The peak and what was chosen, in words."""
         how = [
             f"on each of {self.devices} devices" * (self.devices > 1),
             f"in {self.micro_batches} micro-batches" * (self.micro_batches > 1),
