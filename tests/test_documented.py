@@ -1,41 +1,123 @@
-"""The examples and the manual's Python run as written."""
+"""The examples and the manual run as written."""
 
+import itertools
+import os
 import re
 import runpy
+import shlex
+import socket
+import subprocess
+import sys
+import tomllib
+from pathlib import Path
+from typing import NamedTuple
 
 import pytest
 
 from tests.support import ROOT
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+EXTRAS = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"][
+    "optional-dependencies"
+]
+FENCE = re.compile(r'(?ms)^```(\w*)(?: title="(.+?)")?\n(.*?)^```$')
+ONLY_SHOWN = ("cpp", "text")
+
+# The lines that a page cannot run by itself.
+LEFT_OUT = {
+    "python3 -m venv .venv && source .venv/bin/activate": "tests/installs.py does this",
+    "pip install .": "tests/installs.py does this",
+    "python -m benchmarks.gpu | tee report.md": "it needs a card",
+}
 
 
-@pytest.mark.parametrize(
-    "path",
-    [ROOT / "examples" / name for name in ("functions.py", "sequences.py")],
-    ids=lambda path: path.name,
-)
-def test_examples_learn(path, capsys):
-    runpy.run_path(str(path))
-    assert float(capsys.readouterr().out.split("accuracy")[-1]) > 0.88
+class Block(NamedTuple):
+    language: str
+    file: str
+    text: str
 
 
-@pytest.mark.parametrize(
-    "page",
-    [page for page in PAGES if "```python" in page.read_text("utf-8")],
-    ids=lambda page: page.name,
-)
-def test_a_pages_python_runs_from_top_to_bottom(page, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    (tmp_path / "configs").symlink_to(ROOT / "configs")
-    script = tmp_path / "page.py"
-    script.write_text(
-        "\n".join(re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.DOTALL)), "utf-8"
+def blocks(page):
+    return [Block(*found) for found in FENCE.findall(page.read_text("utf-8"))]
+
+
+def commands(script):
+    lines = (re.sub(r"(^|\s+)#.*", "", line) for line in script.replace("\\\n", "").splitlines())
+    for line in filter(None, lines):
+        if install := re.fullmatch(r"""pip install ['"]\.\[(.+)\]['"]""", line):
+            assert set(install[1].split(",")) <= EXTRAS.keys()
+        elif line not in LEFT_OUT:
+            yield line
+
+
+def run_in_shell(lines):
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        address = "{}:{}".format(*server.getsockname())
+    script = "\n".join(lines).replace("127.0.0.1:7000", address)
+    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
+    subprocess.run(
+        ["bash", "-ec", script], env=os.environ | {"PATH": path}, check=True, timeout=600
     )
-    assert "nnjax" in runpy.run_path(str(script))
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def run_commands(script, cli):
+    """Plain calls of nnjax stay in this process, which has JAX imported."""
+    lines = list(commands(script))
+    if all(re.fullmatch(r"nnjax [^&|<>;$]*", line) for line in lines):
+        for line in lines:
+            cli(*shlex.split(line)[1:])
+    else:
+        run_in_shell(lines)
+
+
+def name_of(page):
+    return str(page.relative_to(ROOT))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)], ids=name_of)
+def test_a_page_runs_from_top_to_bottom(page, tmp_path, monkeypatch, cli):
+    monkeypatch.chdir(tmp_path)
+    for folder in ("configs", "examples"):
+        Path(folder).symlink_to(ROOT / folder)
+    names = {"__name__": "__main__"}
+    for block in blocks(page):
+        if block.file:
+            Path(block.file).write_text(block.text, "utf-8")
+        elif block.language == "python":
+            exec(compile(block.text, page.name, "exec"), names)
+        elif block.language == "sh":
+            run_commands(block.text, cli)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=name_of)
+def test_no_block_escapes_being_run(page):
+    found = blocks(page)
+    assert page.read_text("utf-8").count("```") == 2 * len(found)
+    for i, block in enumerate(found, 1):
+        if block.file:
+            assert any(block.file in later.text for later in found[i:]), "nothing uses it"
+        else:
+            assert block.language in ("python", "sh", *ONLY_SHOWN), "give it a title, and use it"
+
+
+def test_what_is_left_out_is_still_in_the_manual():
+    texts = [block.text for block in itertools.chain(*map(blocks, PAGES))]
+    assert [line for line in LEFT_OUT if not any(line in text for text in texts)] == []
+
+
+@pytest.mark.parametrize("page", PAGES, ids=name_of)
 def test_links_lead_somewhere(page):
     targets = re.findall(r"\]\((?!http)([^)#]+)", page.read_text("utf-8"))
     assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_the_readme_lists_every_page():
+    readme = PAGES[0].read_text("utf-8")
+    assert [name_of(page) for page in PAGES[1:] if f"]({name_of(page)})" not in readme] == []
+
+
+@pytest.mark.parametrize("name", ["functions.py", "sequences.py"])
+def test_examples_learn(name, capsys):
+    runpy.run_path(str(ROOT / "examples" / name))
+    assert float(capsys.readouterr().out.split("accuracy")[-1]) > 0.88
