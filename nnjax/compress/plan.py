@@ -11,7 +11,7 @@ from nnjax.formats.encoded import FLOAT_TYPES
 from nnjax.formats.registry import FORMATS
 from nnjax.formats.targets import Target
 from nnjax.nn.grids import keeps_grid
-from nnjax.nn.integer_forms import activation_operator, form_of
+from nnjax.nn.integer_forms import form_of
 from nnjax.nn.structure import Path
 from nnjax.nn.walk import NamedWeight
 from nnjax.patterns import assign, matching
@@ -100,7 +100,7 @@ def _has_integer_form(site: Site, dtype: str, target: Target, needed: bool) -> b
     if form is None or (needed and len(site.shapes[0]) > 4 and form.operator != "fully_connected"):
         return False
     activation = nn.Quantized(site.layer)._unfused
-    operators = [] if activation == "none" else [activation_operator(activation)]
+    operators = [] if activation == "none" else [activation]
     if not needed and not isinstance(site.layer, nn.Activation):
         operators.append(form.operator)
     return all(target.runs(operator, dtype) for operator in operators)

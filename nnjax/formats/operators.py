@@ -59,7 +59,7 @@ _FLOATS = (
     | _rows("relu relu6 leaky_relu sigmoid tanh elu", _FLOAT)
     | _rows(_CONVOLUTIONS, ["float32 float32"])
 )
-_MORE_FLOATS = _rows("relu_n1_to_1 gelu gelu_tanh", _FLOAT) | _rows(
+_MORE_FLOATS = _rows("relu_n1_to_1 gelu tanh_gelu", _FLOAT) | _rows(
     _CONVOLUTIONS, ["float32 float16"]
 )
 
@@ -90,7 +90,7 @@ OWN = (
     | _rows(
         "gelu", _CODES, partial(curves.in_float32, curve=partial(jax.nn.gelu, approximate=False))
     )
-    | _rows("gelu_tanh", _CODES, partial(curves.in_float32, curve=jax.nn.gelu))
+    | _rows("tanh_gelu", _CODES, partial(curves.in_float32, curve=jax.nn.gelu))
 )
 
 TFLM = (
@@ -144,7 +144,7 @@ LITERT_REFERENCE = (
     | _rows("tanh", _BYTES, partial(curves.from_table, curve=_tanh))
     | _rows("elu", _INT8, partial(curves.from_table, curve=_elu))
     | _rows("gelu", _BYTES, partial(curves.from_table, curve=curves.gelu))
-    | _rows("gelu_tanh", _BYTES, partial(curves.from_table, curve=curves.gelu_by_tanh))
+    | _rows("tanh_gelu", _BYTES, partial(curves.from_table, curve=curves.gelu_by_tanh))
     | _INT16_CURVES
 )
 
@@ -182,7 +182,7 @@ LITERT = (
 
 ONERT = (
     _FLOATS
-    | _rows("gelu gelu_tanh", _FLOAT)
+    | _rows("gelu tanh_gelu", _FLOAT)
     | _rows("quantize", _UINT8, conversions.by_quotient)  # to int8, it clamps as for uint8
     | _rows("dequantize", _BYTES, conversions.to_values)
     | _rows("requantize", ["int8 uint8", "uint8 int8"], conversions.in_fixed_point)

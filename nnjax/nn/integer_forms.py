@@ -100,7 +100,7 @@ def form_of(layer: Layer, inputs: int = 1) -> Form | None:
     """A subclass has none, since it may compute something else."""
     activation = getattr(layer, "activation", None) or "none"
     fits = (
-        activation_operator(activation) in (*ACTIVATIONS, "softmax", "none")
+        activation in (*ACTIVATIONS, "softmax", "none")
         and getattr(layer, "groups", 1) == 1
         and getattr(layer, "operation", "mean") == "mean"
         and (inputs <= 2 or isinstance(layer, Concatenate))
@@ -108,13 +108,9 @@ def form_of(layer: Layer, inputs: int = 1) -> Form | None:
     return _FORMS.get(type(layer)) if fits else None
 
 
-def activation_operator(activation: str) -> str:
-    return {"tanh_gelu": "gelu_tanh"}.get(activation, activation)
-
-
 def activate(
     x: jax.Array, activation: str, quant: Quant, result: Quant, target: Target
 ) -> jax.Array:
     if activation == "softmax":
         return integer.softmax(x, quant, target)
-    return integer.activate(x, activation_operator(activation), quant, result, target, LEAKY_SLOPE)
+    return integer.activate(x, activation, quant, result, target, LEAKY_SLOPE)

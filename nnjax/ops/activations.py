@@ -50,10 +50,10 @@ class Smooth:
         return (widened(g) * self.slope(widened(residual))).astype(g.dtype)
 
 
+CLAMPS = {"relu": Clamp(0.0), "relu6": Clamp(0.0, 6.0), "relu_n1_to_1": Clamp(-1.0, 1.0)}
+
 FUSED: dict[str, Clamp | Smooth] = {
-    "relu": Clamp(0.0),
-    "relu6": Clamp(0.0, 6.0),
-    "relu_n1_to_1": Clamp(-1.0, 1.0),
+    **CLAMPS,
     "tanh": Smooth("tanh", jnp.tanh, lambda y: (1 - y) * (1 + y)),
     "sigmoid": Smooth("sigmoid", jax.nn.sigmoid, lambda y: y * (1 - y)),
 }

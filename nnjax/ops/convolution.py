@@ -1,6 +1,7 @@
 """Convolutions on (batch, *space, channels), with kernels of shape (*size, in, out).
 
-As in `fully_connected`, sums, bias and activation are float32, and the result is rounded once.
+Sums, bias and activation are float32. An activation that the product does not fuse, which is any
+but the ReLU family, may be given sums that were rounded to the type of `x`.
 """
 
 import functools
@@ -18,11 +19,10 @@ from nnjax.formats.hybrid import Hybrid
 from nnjax.formats.matrices import as_matrix
 from nnjax.formats.runnable import runnable
 from nnjax.formats.targets import find_target
-from nnjax.ops.activations import activate
+from nnjax.ops.activations import CLAMPS, activate
 from nnjax.ops.adapted import adapted_product, is_adapted
 from nnjax.ops.fully_connected import dense
 from nnjax.ops.integer import hybrid_convolution
-from nnjax.ops.integer.grids import CLAMPS
 from nnjax.ops.sliding_product import Settings, sliding_product
 from nnjax.ops.windows import Padding, Window, padded, patches, shifted
 

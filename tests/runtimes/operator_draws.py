@@ -151,8 +151,8 @@ def _activation(rng, kind, variant, operator, type):
     if operator == "leaky_relu":
         settings = {"alpha": alpha}
     elif "gelu" in operator:
-        settings = {"approximate": operator == "gelu_tanh"}
-    name = operator.removesuffix("_tanh")
+        settings = {"approximate": operator == "tanh_gelu"}
+    name = operator.removeprefix("tanh_")
     case = files.unary(name, _every_code(rng, type), first, second, **settings)
     return Call(
         case, lambda x, a, b, t: integer.activate(x, operator, a, b, t, alpha), (first, second)

@@ -32,11 +32,11 @@ def float_cases():
         "tanh": ({}, np.tanh(x)),
         "elu": ({}, jax.nn.elu(x)),
         "gelu": ({"approximate": False}, jax.nn.gelu(x, False)),
-        "gelu_tanh": ({"approximate": True}, jax.nn.gelu(x)),
+        "tanh_gelu": ({"approximate": True}, jax.nn.gelu(x)),
         "softmax": ({"beta": 0.5}, jax.nn.softmax(x / 2)),
     }
     for name, (settings, result) in unary.items():
-        yield name, files.unary(name.removesuffix("_tanh"), x, none, none, **settings), result
+        yield name, files.unary(name.removeprefix("tanh_"), x, none, none, **settings), result
     for name in ["add", "subtract", "multiply"]:
         yield name, files.binary(name, x, y, none, none, none), getattr(np, name)(x, y)
     yield "concatenate", files.concatenation([x, y], [none] * 2, none, 1), np.hstack([x, y])

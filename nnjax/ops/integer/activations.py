@@ -7,17 +7,10 @@ import jax
 from nnjax.errors import NnjaxError, require_choice, require_number
 from nnjax.formats.encoded import is_concrete
 from nnjax.formats.targets import Target
-from nnjax.ops.integer.grids import (
-    CLAMPS,
-    Quant,
-    bounds_of,
-    grid_of,
-    require_gain,
-    require_shared,
-    run,
-)
+from nnjax.ops.activations import CLAMPS
+from nnjax.ops.integer.grids import Quant, bounds_of, grid_of, require_gain, require_shared, run
 
-ACTIVATIONS = (*CLAMPS, "leaky_relu", "sigmoid", "tanh", "elu", "gelu", "gelu_tanh")
+ACTIVATIONS = (*CLAMPS, "leaky_relu", "sigmoid", "tanh", "elu", "gelu", "tanh_gelu")
 
 
 def activate(
@@ -28,7 +21,7 @@ def activate(
     target: Target,
     alpha: float = 0.2,
 ) -> jax.Array:
-    """`alpha` is the slope of leaky_relu. `gelu_tanh` is the approximation of gelu."""
+    """`alpha` is the slope of leaky_relu. `tanh_gelu` is the approximation of gelu."""
     require_choice("activation", activation, ACTIVATIONS)
     kernel = target.kernel(activation, x.dtype.name)
     grid = grid_of("input_quant", input_quant, x.dtype)

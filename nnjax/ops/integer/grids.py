@@ -16,11 +16,9 @@ from nnjax.formats.arithmetic.grid import Bounds, Grid
 from nnjax.formats.encoded import is_concrete
 from nnjax.formats.operators import Kernel
 from nnjax.formats.targets import Target
-from nnjax.ops.activations import FUSED, Clamp
+from nnjax.ops.activations import CLAMPS, Clamp
 
 Quant = tuple[ArrayLike, ArrayLike]
-
-CLAMPS = {name: clamp for name, clamp in FUSED.items() if isinstance(clamp, Clamp)}
 
 
 def run(rule: Callable[..., Any], *arguments: Any, **settings: Any) -> Any:

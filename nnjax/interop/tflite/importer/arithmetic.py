@@ -11,8 +11,7 @@ from nnjax.errors import NnjaxError
 from nnjax.interop.tflite.importer.call import Call, axis_within, unsupported
 from nnjax.interop.tflite.importer.values import AGAIN, Constant, Grid, Shape, Value
 from nnjax.nn.dense import Product
-from nnjax.ops.activations import LEAKY_SLOPE
-from nnjax.ops.integer.grids import CLAMPS
+from nnjax.ops.activations import CLAMPS, LEAKY_SLOPE
 
 Binary = type[nn.Add | nn.Subtract | nn.Multiply | nn.Divide]
 

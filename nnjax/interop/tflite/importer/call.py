@@ -8,7 +8,7 @@ from nnjax.errors import NnjaxError
 from nnjax.interop.tflite.importer.network import Network
 from nnjax.interop.tflite.importer.values import AGAIN, Constant, Grid, Shape, Value
 from nnjax.interop.tflite.program import Tensor
-from nnjax.ops.integer.grids import CLAMPS
+from nnjax.ops.activations import CLAMPS
 
 Operand = Value | Constant | None
 

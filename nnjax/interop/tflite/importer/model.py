@@ -19,7 +19,7 @@ from nnjax.interop.tflite.program import ABSENT, Operator, Program, Tensor
 from nnjax.interop.tflite.reading import damaged, read_program
 from nnjax.limits import require_plausible_unpacking
 from nnjax.nn.model import Example, Model
-from nnjax.ops.integer.grids import CLAMPS
+from nnjax.ops.activations import CLAMPS
 
 _ACTIVATIONS = {"LOGISTIC": "sigmoid", "NEG": "negative"} | {
     name.upper(): name for name in [*CLAMPS, "tanh", "elu", "sin", "cos", "sqrt"]

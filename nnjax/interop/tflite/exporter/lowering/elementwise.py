@@ -13,9 +13,7 @@ from nnjax.interop.tflite.exporter.lowering.builder import Builder, Grid, Step, 
 from nnjax.interop.tflite.exporter.lowering.limits import MOST_AXES, MOST_REDUCED_AXES
 from nnjax.interop.tflite.exporter.lowering.shaping import merged, require_few_axes
 from nnjax.nn.arguments import axes_of
-from nnjax.nn.integer_forms import activation_operator
-from nnjax.ops.activations import LEAKY_SLOPE
-from nnjax.ops.integer.grids import CLAMPS
+from nnjax.ops.activations import CLAMPS, LEAKY_SLOPE
 
 ARITHMETIC = {nn.Add: "ADD", nn.Subtract: "SUB", nn.Multiply: "MUL", nn.Divide: "DIV"}
 
@@ -104,9 +102,9 @@ def combined(
 def activated(builder: Builder, x: Value, name: str, grid: Grid | None = None) -> Value:
     if name == "none":
         return x
-    if name in _IN_STEPS and not builder.target.runs(activation_operator(name), x.dtype):
+    if name in _IN_STEPS and not builder.target.runs(name, x.dtype):
         return _IN_STEPS[name](_Floats(builder), builder.as_stored(x)).reshape(*x.shape)
-    builder.target.kernel(activation_operator(name), x.dtype)
+    builder.target.kernel(name, x.dtype)
     operator, options = _ACTIVATIONS[name]
     if name == "softmax" and builder.as_stored(x).shape[-1] != x.shape[-1]:
         return builder.emit(operator, [x], x.shape, grid, **options)

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from nnjax.ops.integer.grids import CLAMPS
+from nnjax.ops.activations import CLAMPS
 
 
 class Limits(NamedTuple):
