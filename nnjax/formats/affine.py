@@ -13,7 +13,7 @@ from jax.typing import ArrayLike
 
 from nnjax.errors import NnjaxError, require_choice
 from nnjax.formats import panels
-from nnjax.formats.encoded import is_concrete
+from nnjax.formats.encoded import Weight, is_concrete, uncarried
 from nnjax.formats.exact import divide, round_away
 from nnjax.formats.prepared import (
     Form,
@@ -137,6 +137,12 @@ class Affine(Prepared):
             return {"codes": raised, "scale": self.scale, "zero_point": self.zero_point}
         codes = panels.pack_nibbles(raised ^ 8) if self.bits == 4 else (raised ^ 128).view(jnp.int8)
         return {"codes": codes, "scale": self.scale}
+
+
+def scales_of(weight: Weight) -> str:
+    """The kind of its scales, as the targets' tables name it."""
+    weight = uncarried(weight)
+    return "per_unit" if isinstance(weight, Affine) and not weight.per_tensor else "per_tensor"
 
 
 def _bits(name: str) -> int:

@@ -1,15 +1,10 @@
 """A weight in a format that a target runs, wherever that changes no value."""
 
-from nnjax.formats.affine import Affine
+from nnjax.formats.affine import scales_of
 from nnjax.formats.encoded import Weight, format_of, uncarried, widened
 from nnjax.formats.ggml import Ggml
 from nnjax.formats.hybrid import Hybrid
 from nnjax.formats.targets import Target
-
-
-def scales_of(weight: Weight) -> str:
-    weight = uncarried(weight)
-    return "per_unit" if isinstance(weight, Affine) and not weight.per_tensor else "per_tensor"
 
 
 def runnable(weight: Weight, operator: str, target: Target) -> Weight:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 
 from nnjax.errors import NnjaxError, listing, require_choice
 from nnjax.formats import hybrid, operators, requantize
-from nnjax.formats.affine import Affine
+from nnjax.formats.affine import scales_of
 from nnjax.formats.encoded import Weight, format_of
 from nnjax.formats.hybrid import Hybrid, RowQuantizer
 from nnjax.formats.operators import FIXED_OUTPUTS, Kernel
@@ -123,8 +123,7 @@ class Target:
         return special or self.integer[input_type, format_of(weight)]
 
     def _require_scales(self, weight: Weight) -> None:
-        per_unit = isinstance(weight, Affine) and not weight.per_tensor
-        if per_unit and format_of(weight) in self.per_tensor_only:
+        if scales_of(weight) == "per_unit" and format_of(weight) in self.per_tensor_only:
             raise NnjaxError(
                 f"{self.name} does not run {format_of(weight)} weights with a scale for each "
                 "unit. Encode the weight with scales='per_tensor'."

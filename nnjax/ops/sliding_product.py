@@ -18,7 +18,7 @@ from nnjax.kernels import sliding
 from nnjax.kernels.cpu import sliding as cpu
 from nnjax.ops.activations import Clamp
 from nnjax.ops.rowwise import rowwise
-from nnjax.ops.windows import Window
+from nnjax.ops.windows import Window, with_padding
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,9 +33,7 @@ class Settings:
 
 def _padded(x: jax.Array, window: Window) -> jax.Array:
     """With all leading axes as one."""
-    x = x.reshape(-1, *x.shape[-len(window.size) - 1 :])
-    edges = [(0, 0, 0), *((*pad, 0) for pad in window.padding), (0, 0, 0)]
-    return lax.pad(x, jnp.zeros((), x.dtype), edges)
+    return with_padding(lax.collapse(x, 0, -len(window.size) - 1), window)
 
 
 def _forward(

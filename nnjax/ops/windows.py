@@ -96,12 +96,17 @@ def require_rank(shape: Sequence[int], window: Window) -> None:
         )
 
 
+def with_padding(x: jax.Array, window: Window, fill: Any = 0) -> jax.Array:
+    """Negative padding cuts cells off."""
+    edges = [(0, 0, 0), *((*pad, 0) for pad in window.padding), (0, 0, 0)]
+    return lax.pad(x, jnp.asarray(fill, x.dtype), edges)
+
+
 def shifted(x: jax.Array, window: Window, fill: Any = 0) -> list[jax.Array]:
     """For each cell of the window, in row-major order, what it sees at every position."""
     require_count(math.prod(window.size), "cells in its window")
     positions = window.positions(x.shape[1:-1])
-    edges = [(0, 0, 0), *((*pad, 0) for pad in window.padding), (0, 0, 0)]
-    x = lax.pad(x, jnp.asarray(fill, x.dtype), edges)
+    x = with_padding(x, window, fill)
 
     def view(cell: tuple[int, ...]) -> jax.Array:
         starts = [i * d for i, d in zip(cell, window.dilation, strict=True)]
@@ -112,9 +117,9 @@ def shifted(x: jax.Array, window: Window, fill: Any = 0) -> list[jax.Array]:
     return [view(cell) for cell in itertools.product(*map(range, window.size))]
 
 
-def patches(x: jax.Array, window: Window, fill: Any = 0) -> jax.Array:
+def patches(x: jax.Array, window: Window) -> jax.Array:
     """(batch, *positions, cells * channels), in the order of a flattened (*size, in) kernel."""
-    return jnp.concatenate(shifted(x, window, fill), -1)
+    return jnp.concatenate(shifted(x, window), -1)
 
 
 def mask_after(mask: Any, window: Window, padding: Padding) -> Any:

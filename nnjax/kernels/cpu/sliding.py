@@ -11,8 +11,7 @@ from jax import lax
 from nnjax.formats.panels import PANEL
 from nnjax.kernels.cpu import products
 from nnjax.kernels.cpu.operands import Product, call
-
-Sizes = tuple[int, ...]
+from nnjax.kernels.sliding import Sizes
 
 
 def takes(x: jax.Array, other: jax.Array) -> bool:
@@ -65,6 +64,5 @@ def _gathered(
     values = jnp.pad(values.reshape(-1, units).astype(jnp.float32), ((0, 0), filler))
     bias = jnp.pad(bias.astype(jnp.float32), filler)
     x, gather = x.astype(jnp.float32), (rows, terms)
-    return call(Product.GATHERED, x, values, bias=bias, low=low, high=high, gather=gather)[
-        :, :units
-    ]
+    y = call(Product.GATHERED, x, values, bias=bias, low=low, high=high, gather=gather)
+    return y[:, :units]

@@ -11,7 +11,7 @@ import numpy as np
 from jax import lax
 
 from nnjax.errors import NnjaxError, any_batch
-from nnjax.formats.affine import Affine
+from nnjax.formats.affine import Affine, scales_of
 from nnjax.formats.encoded import format_of
 from nnjax.formats.exact import multiply
 from nnjax.formats.hybrid import Hybrid
@@ -24,7 +24,7 @@ from nnjax.kernels.cpu import products as cpu
 from nnjax.ops.integer.grids import Quant, clamp_of, grid_of, require_gain, run
 from nnjax.ops.integer.product import operands, product
 from nnjax.ops.rowwise import rowwise
-from nnjax.ops.windows import Window, patches, require_rank, shifted
+from nnjax.ops.windows import Window, patches, require_rank, shifted, with_padding
 
 _MOST_GATHERED = 2**22  # the gather's indices are a constant, made as the model is traced
 
@@ -122,9 +122,7 @@ def _kernel(
         raise NnjaxError(
             f"the bias has shape {bias.shape}. Give one value for each of {units} units."
         )
-    per_unit = isinstance(weight, Affine) and not weight.per_tensor
-    scales = "per_unit" if per_unit else "per_tensor"
-    return target.kernel(operator, x.dtype.name, format_of(weight), scales)
+    return target.kernel(operator, x.dtype.name, format_of(weight), scales_of(weight))
 
 
 @functools.partial(jax.jit, static_argnums=(4, 5))
@@ -181,9 +179,7 @@ def _hybrid(
 
 
 def _padded(x: jax.Array, window: Window, fill: Any) -> tuple[jax.Array, Window]:
-    edges = (0, 0), *window.padding, (0, 0)
-    x = jnp.pad(x, edges, constant_values=jnp.asarray(fill, x.dtype))
-    return x, window._replace(padding=((0, 0),) * len(window.size))
+    return with_padding(x, window, fill), window._replace(padding=((0, 0),) * len(window.size))
 
 
 def _patches(x: jax.Array, window: Window) -> jax.Array:
