@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -11,13 +10,13 @@ import jax.numpy as jnp
 from nnjax.errors import NnjaxError, require_integer
 from nnjax.formats.adapted import LowRanked
 from nnjax.formats.encoded import is_encoded
-from nnjax.nn.layer import Context, Layer, Params, State, WeightRole, key_for
-from nnjax.ops.masks import Masks
+from nnjax.nn.layer import Context, Layer, Params, State, key_for
+from nnjax.nn.wrapper import Wrapper
 from nnjax.patterns import map_named, named_leaves
 
 
 @dataclasses.dataclass(frozen=True)
-class LowRank(Layer):
+class LowRank(Wrapper):
     """`layer`, with `down @ up` added to each of its matrices and kernels (Hu et al., 2021).
 
     Its params are the layer's, and the factors under `lora`. `up` starts at zero.
@@ -27,7 +26,6 @@ class LowRank(Layer):
         rank: The width between the two factors.
     """
 
-    layer: Layer
     rank: int
 
     def __post_init__(self) -> None:
@@ -41,12 +39,6 @@ class LowRank(Layer):
 
     def apply(self, params: Params, state: State, *inputs: Any, ctx: Context) -> tuple[Any, State]:
         return self.layer.apply(self._adapted(params), state, *inputs, ctx=ctx)
-
-    def output_mask(self, mask: jax.Array) -> Masks:
-        return self.layer.output_mask(mask)
-
-    def weight_roles(self) -> Mapping[str, WeightRole]:
-        return self.layer.weight_roles()
 
     def _adapted_names(self) -> list[str]:
         return [name for name, role in self.layer.weight_roles().items() if role.output_axis]
@@ -75,19 +67,6 @@ class LowRank(Layer):
 
         own = {name: value for name, value in params.items() if name != "lora"}
         return map_named(adapted, own, is_leaf=is_encoded)
-
-    def _output_masks(self, masks: Masks) -> Masks:
-        return self.layer._output_masks(masks)
-
-    def _default_name(self) -> str:
-        return self.layer._default_name()
-
-    def _given_name(self) -> str | None:
-        return self.layer._given_name() if self.name is None else self.name
-
-    def _without_activation(self) -> tuple[Layer, str | None]:
-        layer, activation = self.layer._without_activation()
-        return dataclasses.replace(self, layer=layer), activation
 
 
 def _without_none(tree: Params) -> Params:

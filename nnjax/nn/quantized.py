@@ -6,7 +6,7 @@ same codes, so reshaping, masks, graphs and gradients need to know nothing of th
 
 import dataclasses
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -22,13 +22,13 @@ from nnjax.formats.targets import Target, find_target
 from nnjax.nn import integer_forms
 from nnjax.nn.elementwise import Activation
 from nnjax.nn.integer_forms import Form, Operands, form_of
-from nnjax.nn.layer import Context, Layer, Params, State, WeightRole, mask_of_each, masks_in
+from nnjax.nn.layer import Context, Layer, Params, State, mask_of_each, masks_in
 from nnjax.nn.pooling import AveragePool, MaxPool, MeanOverTime, Reduce
 from nnjax.nn.standardize import Standardize
+from nnjax.nn.wrapper import Wrapper
 from nnjax.ops import integer
-from nnjax.ops.activations import activate
-from nnjax.ops.integer.grids import CLAMPS
-from nnjax.ops.masks import Masks, zero_padding
+from nnjax.ops.activations import CLAMPS, activate
+from nnjax.ops.masks import zero_padding
 from nnjax.ops.ranges import first_range, followed
 
 CODE_TYPES = ("int8", "uint8", "int16")
@@ -36,7 +36,7 @@ BIAS_LIMIT = 2.0**31 - 128
 
 
 @dataclasses.dataclass(frozen=True)
-class Quantized(Layer):
+class Quantized(Wrapper):
     """`layer` on integers, with its params. `nnjax.quantize` and `nnjax.load` make these.
 
     The state has a `scale` and a `zero_point` for each tensor: `input_0` and so on, the `result`,
@@ -53,7 +53,6 @@ class Quantized(Layer):
         pruned: Whether the state marks which weights are `kept`. The others get no gradient.
     """
 
-    layer: Layer
     _: dataclasses.KW_ONLY
     dtype: str = "int8"
     target: str | None = None
@@ -95,12 +94,6 @@ class Quantized(Layer):
             y = integer_forms.activate(y, self._unfused, *quants, run.target)
             value = run.leave("activated", y, activate(value, self._unfused))
         return y if self.gives_codes else value, run.state
-
-    def output_mask(self, mask: jax.Array) -> Masks:
-        return self.layer.output_mask(mask)
-
-    def weight_roles(self) -> Mapping[str, WeightRole]:
-        return self.layer.weight_roles()
 
     @property
     def _unfused(self) -> str:
@@ -196,12 +189,6 @@ class Quantized(Layer):
             kept = lax.dynamic_slice_in_dim(kept, weight.start, weight.part.shape[-1], -1)
             return params | {"weight": dataclasses.replace(weight, part=weight.part * kept)}
         return params | {"weight": Carried(weight.weight, jnp.where(kept, weight.carrier, 0))}
-
-    def _default_name(self) -> str:
-        return self.layer._default_name()
-
-    def _given_name(self) -> str | None:
-        return self.layer._given_name() if self.name is None else self.name
 
     def _for_loss(self) -> Layer:
         return dataclasses.replace(self, gives_codes=False)
