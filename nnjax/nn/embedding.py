@@ -13,7 +13,7 @@ from nnjax.limits import MOST_POSITIONS, require_modest
 from nnjax.nn.arguments import in_compute_type
 from nnjax.nn.initializers import Initializer, initialize, require_initializer
 from nnjax.nn.layer import Context, Layer, Params, State, WeightRole, key_for
-from nnjax.ops.attention import embed, sinusoids
+from nnjax.ops.embedding import embed, sinusoids
 from nnjax.ops.masks import zero_padding
 
 

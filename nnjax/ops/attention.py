@@ -1,10 +1,10 @@
-"""Dot-product attention, and the two ways to tell it what and where a token is."""
+"""Dot-product attention."""
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from nnjax.formats.encoded import Weight, widened
+from nnjax.formats.encoded import widened
 
 
 def attention_weights(
@@ -29,20 +29,6 @@ def attention_weights(
 def attend(weights: jax.Array, value: jax.Array) -> jax.Array:
     """The weighted values, (batch, queries, heads, units)."""
     return _product("bhqk,bkhd->bqhd", weights.astype(value.dtype), value).astype(value.dtype)
-
-
-def embed(indices: jax.Array, table: Weight) -> jax.Array:
-    """Rows of `table` in float32, in which their gradients add up. NaN for an index outside it."""
-    inside = (indices > -1) & (indices.astype(jnp.float32) < table.shape[0])
-    rows = jnp.where(inside, indices.astype(jnp.int32), table.shape[0])
-    return jnp.take(widened(table), rows, axis=0, mode="fill", fill_value=np.nan)
-
-
-def sinusoids(steps: int, width: int) -> np.ndarray:
-    """(steps, width): sines in the even columns, and their cosines in the odd ones."""
-    j = np.arange(width)
-    angles = np.arange(steps)[:, None] / 10000 ** (2 * (j // 2) / width)
-    return np.where(j % 2, np.cos(angles), np.sin(angles)).astype(np.float32)
 
 
 def _product(subscripts: str, a: jax.Array, b: jax.Array) -> jax.Array:
