@@ -69,6 +69,11 @@ def checked_axes(name: str, axes: Any) -> Any:
     return axes
 
 
+def require_one_axis(axis: Any) -> None:
+    require_integer("axis", axis, least=-MOST_AXES, most=MOST_AXES)
+    checked_axes("axis", axis)
+
+
 def axes_of(x: jax.Array, axes: Any) -> tuple[int, ...]:
     """Counted from the front, in rising order."""
     listed = per_axis(axes, 1)

@@ -13,7 +13,7 @@ from nnjax.nn.arguments import compute_type
 from nnjax.nn.elementwise import Activated, ones_in_padding
 from nnjax.nn.layer import Context, Layer, Params, State, mask_of_each
 from nnjax.ops.activations import activate
-from nnjax.ops.masks import Masks, are_several, zero_padding
+from nnjax.ops.masks import Masks, first_mask, zero_padding
 
 Operation = Callable[[jax.Array, jax.Array], jax.Array]
 
@@ -97,7 +97,7 @@ class MatMul(Layer):
         return y.astype(compute_type(a, ctx)), state
 
     def _output_masks(self, masks: Masks) -> Masks:
-        return masks[0] if are_several(masks) else masks
+        return first_mask(masks)
 
 
 def _broadcast(shapes: Sequence[tuple[int, ...]]) -> bool:

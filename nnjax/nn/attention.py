@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 from nnjax.errors import (
     NnjaxError,
@@ -24,7 +25,7 @@ from nnjax.nn.elementwise import Dropout
 from nnjax.nn.initializers import Initializer
 from nnjax.nn.layer import Context, Layer, Params, State, WeightRole, key_for, mask_of_each
 from nnjax.ops.attention import attend, attention_weights
-from nnjax.ops.masks import Masks, are_several, zero_padding
+from nnjax.ops.masks import Masks, first_mask, zero_padding
 
 _PROJECTIONS = ("query", "key", "value", "output")
 
@@ -74,7 +75,7 @@ class Attention(Layer):
         return attend(weights, v[:, :, None])[:, :, 0], state
 
     def _output_masks(self, masks: Masks) -> Masks:
-        return masks[0] if are_several(masks) else masks
+        return first_mask(masks)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -133,7 +134,7 @@ class MultiHeadAttention(Layer):
             self.heads * (self.value_units or key_units),
         )
         widths = key_width, key_width, value_width, self.units or query.shape[-1]
-        examples = query, keys, values, jax.numpy.zeros((1, value_width))
+        examples = query, keys, values, jnp.zeros((1, value_width))
         return {
             name: self._projection(width).init(key_for(key, name), x)[0]
             for name, width, x in zip(_PROJECTIONS, widths, examples, strict=True)
@@ -179,7 +180,7 @@ class MultiHeadAttention(Layer):
         return {f"{part}/{name}": role for part in _PROJECTIONS for name, role in roles}
 
     def _output_masks(self, masks: Masks) -> Masks:
-        return super()._output_masks(masks[0] if are_several(masks) else masks)
+        return super()._output_masks(first_mask(masks))
 
     def _projection(self, units: int) -> FullyConnected:
         return FullyConnected(

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from nnjax.errors import NnjaxError, any_batch, listing, require_integer
 from nnjax.formats.encoded import is_float
 from nnjax.limits import require_count
-from nnjax.nn.arguments import axes_of, checked_axes, checked_sizes, require_traceable, settle
+from nnjax.nn.arguments import axes_of, checked_sizes, require_one_axis, require_traceable, settle
 from nnjax.nn.layer import Context, Layer, Params, State
 from nnjax.ops.masks import Masks, zero_padding
 
@@ -23,8 +23,7 @@ class _AlongAxis(Layer):
     _only_moves_values: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
-        require_integer("axis", self.axis, least=-_MOST)
-        checked_axes("axis", self.axis)
+        require_one_axis(self.axis)
 
     def _axis(self, x: jax.Array, ctx: Context) -> int:
         (axis,) = axes_of(x, self.axis)

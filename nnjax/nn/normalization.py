@@ -7,16 +7,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from nnjax.errors import (
-    NnjaxError,
-    any_batch,
-    require_choice,
-    require_integer,
-    require_number,
-    require_share,
-)
+from nnjax.errors import NnjaxError, any_batch, require_choice, require_number, require_share
 from nnjax.formats.encoded import widened
-from nnjax.nn.arguments import axes_of, checked_axes, compute_type, settle
+from nnjax.nn.arguments import axes_of, checked_axes, compute_type, require_one_axis, settle
 from nnjax.nn.elementwise import Activated
 from nnjax.nn.initializers import Initializer, initialize, require_initializer
 from nnjax.nn.layer import Context, Layer, Params, State, key_for
@@ -78,8 +71,7 @@ class BatchNorm(_Norm):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        require_integer("axis", self.axis, least=-16)
-        checked_axes("axis", self.axis)
+        require_one_axis(self.axis)
         require_share("momentum", self.momentum)
         require_choice("statistics", self.statistics, ["auto", "batch", "moving"])
 

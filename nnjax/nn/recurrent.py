@@ -20,7 +20,7 @@ from nnjax.nn.elementwise import Dropout
 from nnjax.nn.initializers import Initializer, initialize, require_initializer
 from nnjax.nn.layer import Context, Layer, Params, State, WeightRole, key_for, mask_of_each
 from nnjax.ops import cells
-from nnjax.ops.masks import Masks, are_several, zero_padding
+from nnjax.ops.masks import Masks, first_mask, zero_padding
 from nnjax.ops.recurrence import Weights, cell_step, recurrence
 
 
@@ -178,7 +178,7 @@ class _AllSteps(_Recurrent):
         return (mask, *[None] * self._cell().states) if self.return_state else mask
 
     def _output_masks(self, masks: Masks) -> Masks:
-        return super()._output_masks(masks[0] if are_several(masks) else masks)
+        return super()._output_masks(first_mask(masks))
 
 
 def _weights(params: Params) -> Weights:

@@ -84,6 +84,11 @@ def map_masks(function: Callable[..., Any], masks: Masks, *trees: Any) -> Any:
     return jax.tree.map(function, masks, *trees, is_leaf=lambda node: node is None)
 
 
+def first_mask(masks: Masks) -> Masks:
+    """That of the first input, for a layer whose output has that input's steps."""
+    return masks[0] if are_several(masks) else masks
+
+
 def common_mask(masks: Masks) -> Any:
     """Real where all are. A mask of another shape than the first has no say."""
     first, *rest = jax.tree.leaves(masks) or [None]
