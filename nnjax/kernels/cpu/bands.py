@@ -23,7 +23,7 @@ def takes(x: jax.Array, other: Any) -> bool:
     if not all(isinstance(a, jax.Array) and a.dtype.name in FLOAT_TYPES and a.size for a in pair):
         return False
     if x.dtype == other.dtype == jnp.float32:
-        return has_rows(x) and library.chosen().startswith("avx512")
+        return has_rows(x) and library.has_avx512()
     return has_rows(x) and products.is_native()
 
 

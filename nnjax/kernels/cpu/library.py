@@ -51,6 +51,11 @@ def chosen() -> str:
     return choices[0] if asks_for_pallas() else name
 
 
+def has_avx512() -> bool:
+    """Only with it is native float32 faster than XLA's."""
+    return chosen().startswith("avx512")
+
+
 def thread_limit() -> int:
     text = os.environ.get("NNJAX_THREADS", "").strip()
     if text and not (text.isdecimal() and len(text) < 10 and int(text) > 0):

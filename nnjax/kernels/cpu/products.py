@@ -20,17 +20,13 @@ from nnjax.kernels.cpu.operands import Product, call, stored
 _ROW_QUANTIZERS = {hybrid.symmetric: Product.HYBRID, hybrid.asymmetric: Product.HYBRID_ASYMMETRIC}
 
 
-def has_kernel(weight: Weight, transposed: bool = False) -> bool:
-    return stored(uncarried(weight)) is not None and not (
-        transposed and format_of(weight) == "float32"
-    )
-
-
 def takes(x: jax.Array, weight: Weight, transposed: bool = False) -> bool:
     """Whether a native kernel is there for this product, and faster than XLA."""
     if x.dtype == jnp.float64 or 0 in (*x.shape, *weight.shape):
         return False
-    return has_kernel(weight, transposed) and _is_faster(x, weight) and is_native()
+    if format_of(weight) == "float32" and (transposed or not _beats_xla_in_float32(x, weight)):
+        return False
+    return stored(uncarried(weight)) is not None and is_native()
 
 
 def is_native() -> bool:
@@ -39,15 +35,10 @@ def is_native() -> bool:
     return library.chosen() != "xla"
 
 
-def _is_faster(x: jax.Array, weight: Weight) -> bool:
-    """XLA first packs or widens a float weight, which few rows do not repay."""
-    rows, fills_a_strip = math.prod(x.shape[:-1]), weight.shape[1] >= 32
-    match format_of(weight):
-        case "float32":
-            return 1 < rows <= 128 and fills_a_strip and library.chosen().startswith("avx512")
-        case "float16" | "bfloat16":
-            return rows <= 128 or fills_a_strip
-    return True
+def _beats_xla_in_float32(x: jax.Array, weight: Weight) -> bool:
+    """XLA first packs the weight, which few rows do not repay. Many go to `bands`."""
+    fills_a_strip = weight.shape[1] >= 32
+    return math.prod(x.shape[:-1]) > 1 and fills_a_strip and library.has_avx512()
 
 
 @functools.cache
