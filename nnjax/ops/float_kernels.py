@@ -13,7 +13,7 @@ from jax import lax
 from jax.sharding import PartitionSpec
 
 from nnjax.formats.dense import Dense
-from nnjax.formats.encoded import Weight, uncarried, widened
+from nnjax.formats.encoded import FLOAT_TYPES, Weight, uncarried, widened
 from nnjax.formats.targets import Target
 from nnjax.kernels import quantized, xla
 from nnjax.kernels.cpu import bands
@@ -152,7 +152,7 @@ def _weight_gradients(
 def _weight_gradients_on_cpu(
     x: jax.Array, g: jax.Array, mask: jax.Array | None, dtype: Any, precision: xla.Precision
 ) -> tuple[jax.Array, jax.Array]:
-    if bands.takes(x, g) and dtype.itemsize <= 4:
+    if bands.takes(x, g) and dtype.name in FLOAT_TYPES:
         return bands.weight_gradients(x, g, mask, dtype)
     return _weight_gradients(x, g, mask, dtype, precision)
 

@@ -11,7 +11,7 @@ from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 
 import nnjax
-from tests.support import assert_close, normal, primitives
+from tests.support import assert_close, assert_identical, normal, primitives
 
 ACTIVATIONS = {
     "none": lambda z: z,
@@ -104,11 +104,11 @@ def in_float64(function, *inputs):
 @pytest.mark.parametrize("dtype", TOLERANCES)
 @pytest.mark.parametrize("activation", ACTIVATIONS)
 def test_every_transformation_matches_float64_autodiff(activation, dtype):
-    """Ranks 1 to 4 rotate through the transformations, so that each meets every rank."""
+    """Shapes rotate through the transformations, so that each meets every rank, and many rows."""
     turn = list(ACTIVATIONS).index(activation) + list(TOLERANCES).index(dtype)
-    shapes = [(), (8,), (2, 3), (2, 1, 4)]
+    shapes = [(), (8,), (2, 3), (2, 1, 4), (3, 7)]
     inputs = {
-        name: arguments(shapes[(turn + i) % 4], 3, 9, dtype, seed=i)
+        name: arguments(shapes[(turn + i) % len(shapes)], 3, 9, dtype, seed=i)
         for i, name in enumerate(TRANSFORMS)
     }
 
@@ -168,6 +168,12 @@ def test_sums_are_float32(dtype):
     _, dweight, dbias = backward(jnp.ones_like(y))
     assert y.dtype == dtype
     assert y[0, 0] == dweight[0, 0] == dbias[0] == 4096
+
+
+def test_a_float_type_that_no_kernel_writes_still_gets_its_gradient():
+    x, weight = jnp.ones((20, 3), jnp.bfloat16), jnp.ones((3, 2), jnp.float8_e4m3fn)
+    found = jax.grad(lambda weight: nnjax.fully_connected(x, weight).sum())(weight)
+    assert_identical(found, 20 * weight)
 
 
 def test_the_bias_is_added_before_rounding():
@@ -234,11 +240,13 @@ def test_sharded_arrays(kind, specs):
     assert_close(found, expected)
 
 
-def test_shard_map_sums_the_weights_gradients():
-    inputs = arguments((8,), 3, 5)
+@pytest.mark.parametrize("rows", [8, 4 * 19])
+@pytest.mark.parametrize("kind", [AxisType.Explicit, AxisType.Auto])
+def test_shard_map_sums_the_weights_gradients(kind, rows):
+    inputs = arguments((rows,), 3, 5)
     expected = gradients(functools.partial(textbook, activation="relu"))(*inputs)
     function = functools.partial(nnjax.fully_connected, activation="relu")
-    with jax.set_mesh(jax.make_mesh((4,), ("a",))):
+    with jax.set_mesh(jax.make_mesh((4,), ("a",), (kind,))):
         sharded = jax.shard_map(function, in_specs=(P("a"), P(), P()), out_specs=P("a"))
         found = jax.jit(gradients(sharded))(jax.device_put(inputs[0], P("a")), *inputs[1:])
     assert_close(found, expected)
