@@ -129,3 +129,14 @@ def test_a_mask_counts_the_steps_that_each_sequence_would_have_alone(kind, strid
     mask = layer.output_mask(np.arange(10) < np.array(lengths)[:, None])
     alone = np.array(list(map(steps, lengths)))
     np.testing.assert_array_equal(mask, np.arange(alone[-1]) < alone[:, None])
+
+
+def test_a_kernels_gradient_stays_accurate_over_a_million_positions(native):
+    """One running float32 sum of these terms would be off by 1%."""
+    layer, x = nn.Conv(1, 2, use_bias=False), np.full((1000, 1001, 1), 0.1, np.float32)
+
+    def total(weight, x):
+        return layer.apply({"weight": weight}, {}, x, ctx=nn.Context())[0].sum()
+
+    found = jax.jit(jax.grad(total))(np.ones((2, 1, 1), np.float32), x)
+    np.testing.assert_allclose(found, 1e5, rtol=2e-4)

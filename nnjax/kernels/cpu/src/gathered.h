@@ -4,23 +4,19 @@
 // With the two exchanged, and output gradients for values, it is the kernel's gradient.
 
 // Terms are taken in runs, whose values stay in the first-level cache for all rows of a task.
+// Each run is summed apart: one running sum would lose digits over a batch's many positions.
 constexpr int64_t kGatheredRun = 192, kGatheredRows = 64 * kTileRows;
 
 template <int kVectors>
 void gathered_tile(const Call& call, Range rows, int64_t unit, Range terms) {
   const float* from[kTileRows];
   float* to[kTileRows];
-  Floats sums[kTileRows][kVectors];
+  Floats sums[kTileRows][kVectors] = {};
   NNJAX_UNROLL
   for (int r = 0; r < kTileRows; ++r) {
     const int64_t row = std::min(rows.begin + r, rows.end - 1);  // a short tile repeats its last
     from[r] = call.x.as<float>() + call.indices.as<int32_t>()[row];
     to[r] = call.y.as<float>() + row * call.units + unit;
-    NNJAX_UNROLL
-    for (int v = 0; v < kVectors; ++v) {
-      const float* start = terms.begin ? to[r] : call.bias.as<float>() + unit;
-      sums[r][v] = load<Floats>(start + v * kLanes);
-    }
   }
   for (int64_t j = terms.begin; j < terms.end; ++j) {
     const int64_t offset = call.segments.as<int32_t>()[j];
@@ -33,6 +29,12 @@ void gathered_tile(const Call& call, Range rows, int64_t unit, Range terms) {
         sums[r][v] = add_product(sums[r][v], x, load<Floats>(values + v * kLanes));
       }
     }
+  }
+  NNJAX_UNROLL
+  for (int r = 0; r < kTileRows; ++r) {  // all before any store, since a row may be repeated
+    const float* earlier = terms.begin ? to[r] : call.bias.as<float>() + unit;
+    NNJAX_UNROLL
+    for (int v = 0; v < kVectors; ++v) sums[r][v] += load<Floats>(earlier + v * kLanes);
   }
   const bool is_last = terms.end == call.inputs;
   const float low = call.low, high = call.high;
