@@ -44,23 +44,15 @@ def adam_8bit(
     """
 
     def init(params: PyTree) -> Adam8State:
-        def zeros(dtype: Any) -> PyTree:
-            return jax.tree.map(
-                lambda w: Packed(jnp.zeros(w.shape, dtype), jnp.zeros(math.ceil(w.size / _BLOCK))),
-                params,
-            )
-
-        return Adam8State(jnp.zeros((), jnp.int32), zeros(jnp.int8), zeros(jnp.uint8))
+        mu = jax.tree.map(lambda weight: _zeros(weight, jnp.int8), params)
+        nu = jax.tree.map(lambda weight: _zeros(weight, jnp.uint8), params)
+        return Adam8State(jnp.zeros((), jnp.int32), mu, nu)
 
     def update(
         grads: PyTree, state: Adam8State, params: PyTree = None
     ) -> tuple[PyTree, Adam8State]:
-        mu = jax.tree.map(lambda _, own: _scaled((own.codes / 127.0) ** 3, own), grads, state.mu)
-        roots = jax.tree.map(
-            lambda _, own: _scaled((own.codes / 255.0) ** 4, own),
-            grads,
-            state.nu,
-        )
+        mu = jax.tree.map(lambda _, own: _unpacked(own, 127, 3), grads, state.mu)
+        roots = jax.tree.map(lambda _, own: _unpacked(own, 255, 4), grads, state.nu)
         wide = optax.ScaleByAdamState(state.step, mu, jax.tree.map(jnp.square, roots))
         updates, (count, mu, nu) = optax.scale_by_adam(b1, b2, eps).update(grads, wide)
         dither = (count.astype(jnp.uint32) * jnp.uint32(_GOLDEN) >> 8).astype(jnp.float32) / 2**24
@@ -83,6 +75,11 @@ def adam_8bit(
     return optax.chain(scaling, decay, optax.scale_by_learning_rate(learning_rate))
 
 
+def _zeros(weight: jax.Array, dtype: Any) -> Packed:
+    blocks = math.ceil(weight.size / _BLOCK)
+    return Packed(jnp.zeros(weight.shape, dtype), jnp.zeros(blocks, jnp.float32))
+
+
 def _in_blocks(values: jax.Array) -> jax.Array:
     return jnp.pad(values.ravel(), (0, -values.size % _BLOCK)).reshape(-1, _BLOCK)
 
@@ -97,5 +94,6 @@ def _shares(values: jax.Array) -> tuple[jax.Array, jax.Array]:
     return _like(blocks / jnp.where(largest > 0, largest, 1)[:, None], values), largest
 
 
-def _scaled(shares: jax.Array, packed: Packed) -> jax.Array:
+def _unpacked(packed: Packed, top: int, power: int) -> jax.Array:
+    shares = (packed.codes.astype(jnp.float32) / top) ** power
     return _like(_in_blocks(shares) * packed.largest[:, None], shares)

@@ -29,3 +29,9 @@ def test_it_follows_adam_in_a_quarter_of_the_memory():
     assert not ours["still"].any()
     sizes = [sum(leaf.nbytes for leaf in jax.tree.leaves(state)) for state in (small, large)]
     assert sizes[0] < 0.27 * sizes[1]
+
+
+def test_its_state_keeps_its_types_where_64_bits_are_on():
+    with jax.enable_x64():
+        params, _ = final(optim.adam_8bit(0.5), np.ones((2, 3), np.float32))
+    np.testing.assert_allclose(params, np.full(3, -1, np.float32), rtol=1e-3, strict=True)
