@@ -39,11 +39,16 @@ def test_time_distributed_is_one_call_forward_and_one_back(format):
     assert "dot_general" not in jax.jit(jax.grad(loss)).lower(*arguments).as_text()
 
 
-@pytest.mark.parametrize(
-    ("format", "rows", "units"), [("float32", 1, 256), ("float32", 512, 256), ("float16", 512, 10)]
-)
-def test_xla_keeps_the_shapes_where_it_is_faster(format, rows, units):
-    assert native_calls(nnjax.fully_connected, normal(rows, 256), encoded(format, 256, units)) == 0
+@pytest.mark.parametrize(("rows", "units"), [(1, 256), (8, 10)])
+def test_xla_keeps_the_float32_shapes_where_it_is_faster(rows, units):
+    assert native_calls(nnjax.fully_connected, normal(rows, 256), normal(256, units)) == 0
+
+
+@pytest.mark.parametrize(("dtype", "calls"), [("float32", 0), ("float16", 1), ("bfloat16", 1)])
+def test_without_avx512_many_rows_are_native_only_in_half_precision(dtype, calls, monkeypatch):
+    monkeypatch.setenv("NNJAX_KERNELS", "portable")
+    x, weight = (normal(*shape).astype(dtype) for shape in [(512, 256), (256, 10)])
+    assert native_calls(nnjax.fully_connected, x, weight) == calls
 
 
 def test_a_stack_of_weights_runs_natively_under_vmap():
