@@ -1,6 +1,8 @@
 // The loops that limits.py times. Each returns the bytes or operations that it did.
 #include <stddef.h>
 #include <stdint.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 
 #if defined(__x86_64__)
 #include <immintrin.h>
@@ -77,6 +79,27 @@ double multiply_bfloat16(size_t repeats) {
     }
   }
   return 2.0 * repeats * CHAINS * WIDTH / 2;
+#else
+  return 0;
+#endif
+}
+
+// Zero without Intel's AMX. Its operands are zeros, which cost the least power.
+double multiply_matrices(size_t repeats) {
+#if defined(__AMX_BF16__) && defined(__linux__)
+  static const struct {
+    uint8_t palette[16];
+    uint16_t row_bytes[16];
+    uint8_t rows[16];
+  } shapes = {{1}, {64, 64, 64, 64, 64, 64}, {16, 16, 16, 16, 16, 16}};
+  if (syscall(SYS_arch_prctl, 0x1023, 18)) return 0;  // asks for the registers
+  __asm__ volatile("ldtilecfg %0" ::"m"(shapes));
+  for (size_t r = 0; r < repeats / 4; r++) {
+    __asm__ volatile("tdpbf16ps %tmm4, %tmm5, %tmm0; tdpbf16ps %tmm4, %tmm5, %tmm1");
+    __asm__ volatile("tdpbf16ps %tmm4, %tmm5, %tmm2; tdpbf16ps %tmm4, %tmm5, %tmm3");
+  }
+  __asm__ volatile("tilerelease");
+  return 2.0 * repeats * 16 * 16 * 32;
 #else
   return 0;
 #endif

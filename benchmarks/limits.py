@@ -18,7 +18,7 @@ import numpy as np
 THREADS = 2
 _MULTIPLYING = {
     "float32": ["multiply_floats"],
-    "bfloat16": ["multiply_floats", "multiply_bfloat16"],
+    "bfloat16": ["multiply_floats", "multiply_bfloat16", "multiply_matrices"],
     "int8": ["multiply_bytes"],
 }
 
@@ -73,6 +73,6 @@ def _loops():
         library = ctypes.CDLL(str(built))
     library.read_bytes.argtypes = [ctypes.c_void_p, *[ctypes.c_size_t] * 3]
     library.read_bytes.restype = ctypes.c_double
-    for loop in (library.multiply_floats, library.multiply_bfloat16, library.multiply_bytes):
+    for loop in (getattr(library, name) for names in _MULTIPLYING.values() for name in names):
         loop.argtypes, loop.restype = [ctypes.c_size_t], ctypes.c_double
     return library

@@ -4,14 +4,16 @@ import platform
 import shutil
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 import pytest
 
-from nnjax.kernels.cpu import library
+from nnjax.kernels.cpu import bands, library
 from tests.kernels import band_cases, cases, driver
 from tests.support import unavailable
 
 pytestmark = [pytest.mark.usefixtures("native"), pytest.mark.xdist_group("kernel cases")]
-SETS = {"x86_64": ["avx512_bf16", "avx512_vnni", "avx512", "avx2"]}
+SETS = {"x86_64": ["avx512_amx", "avx512_bf16", "avx512_vnni", "avx512", "avx2"]}
 SETS["aarch64"] = SETS["arm64"] = ["neon_bf16", "neon_dot", "neon"]
 
 
@@ -23,7 +25,7 @@ def require(*programs):
 
 def check(name, transform=lambda function: function):
     """A set with bfloat16 differs from the next one only in the products of many rows."""
-    (band_cases if name.endswith("bf16") else cases).check_all(transform)
+    (band_cases if name.endswith(("amx", "bf16")) else cases).check_all(transform)
 
 
 @pytest.mark.parametrize("name", [*SETS.get(platform.machine(), []), "portable"])
@@ -32,6 +34,13 @@ def test_through_xla(name, monkeypatch):
         pytest.skip(f"this processor has no {name}")
     monkeypatch.setenv("NNJAX_KERNELS", name)
     check(name, lambda function: jax.jit(lambda *arguments: function(*arguments)))
+
+
+@pytest.mark.parametrize("sizes", [(1061, 531, 35), (97, 1033, 545), (545, 33, 1091)])
+def test_many_blocks_ignore_what_the_last_product_left_in_working_memory(sizes):
+    poison = np.full((1100, 1100), np.nan, jnp.bfloat16)
+    jax.block_until_ready(bands.weight_gradients(poison, poison, None, jnp.float32))
+    band_cases.check_products(jax.jit, *sizes, "bfloat16", "bfloat16")
 
 
 @pytest.mark.slow

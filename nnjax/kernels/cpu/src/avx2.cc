@@ -38,7 +38,7 @@ NNJAX_INLINE Bytes narrow(Words values) {
 void by_values(const Call& call, const Workers& workers) { value_products(call, workers); }
 void by_codes(const Call& call, const Workers& workers) { code_products(call, workers); }
 void by_floats(const Call& call, const Workers& workers) {
-  layer_product<FloatSteps>(call, workers);
+  layer_product<VectorTiles<FloatSteps>>(call, workers);
 }
 
 }  // namespace nnjax::avx2

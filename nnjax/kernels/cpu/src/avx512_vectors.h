@@ -1,6 +1,6 @@
 // The vectors of every set with AVX-512.
 
-constexpr int kLanes = 16, kBandTileRows = 8, kBandVectors = 3;
+constexpr int kLanes = 16, kBandTileRows = 8;
 
 #include "vectors.h"
 
@@ -12,3 +12,9 @@ NNJAX_INLINE Words widen(Shorts values) { return (Words)_mm512_cvtepu16_epi32((_
 NNJAX_INLINE Bytes narrow(Words values) { return (Bytes)_mm512_cvtepi32_epi8((__m512i)values); }
 NNJAX_INLINE Words widen(Bytes values) { return (Words)_mm512_cvtepu8_epi32((__m128i)values); }
 NNJAX_INLINE Shorts to_float16(Floats values) { return (Shorts)_mm512_cvtps_ph(values, 0); }
+
+// Only for a processor with bfloat16.
+NNJAX_INLINE Floats add_pairs(Floats sum, Words a, Words b) {
+  asm("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+  return sum;
+}

@@ -46,6 +46,13 @@ struct Wishes {
 
   void clear() { next = end = first; }
 
+  NNJAX_INLINE void fetch(int64_t count) {
+    const char** const last = std::min(next + count, end);
+    for (const char** wish = std::exchange(next, last); wish < last; ++wish) {
+      __builtin_prefetch(*wish, 0, 2);
+    }
+  }
+
   void add(const Matrix& m, Range rows, Range columns) {
     const int size = m.storage == Storage::kFloat32 ? 4 : 2;
     const int64_t lines = ceil_div(columns.size() * size, 64);
@@ -117,6 +124,25 @@ void multiply_band(const uint32_t* group, int64_t first, const uint32_t* block, 
     }
   }
 }
+
+// What bands.h asks of a way to multiply. amx.cc has the other one.
+template <class Steps>
+struct VectorTiles : Steps {
+  // It takes this many rows at once, and steps and columns in whole multiples of these.
+  static constexpr int kRows = kBandRows, kWholeSteps = 1, kWholeColumns = kLanes;
+  static constexpr int64_t kBlockRows = 512, kBlockColumns = 384;
+  struct Held {};  // for the length of a task
+
+  template <class Reader>
+  static void pack_turned_left(Matrix m, Range columns, Range depth, uint32_t* to) {
+    pack_columns<Reader, kLeftStrip>(m, columns, depth, to);
+  }
+
+  template <class... Arguments>
+  static NNJAX_INLINE void multiply(bool turned, Arguments... arguments) {
+    (turned ? multiply_band<Steps, true> : multiply_band<Steps, false>)(arguments...);
+  }
+};
 
 // The bias's gradient is the product of a row of ones with the block.
 template <class Steps>

@@ -7,7 +7,7 @@
 #include "band_tiles.h"
 #include "rounding.h"
 
-constexpr int64_t kBlockRows = 512, kBlockColumns = 384, kGroupRows = 64;
+constexpr int64_t kGroupRows = 64;
 
 // (height, depth) by (depth, width). A side that is turned is stored the other way round.
 struct Sides {
@@ -33,13 +33,13 @@ struct Sides {
   }
 };
 
-template <class Steps>
+template <class Tiles>
 void multiply_block(const Call& call, const Sides& sides, Range rows, Range columns) {
-  constexpr int64_t kDepth = kStretch * Steps::kDepthPerStep;
+  constexpr int64_t kDepth = kStretch * Tiles::kDepthPerStep;
   const int64_t stretches = ceil_div(sides.depth, kDepth), width = columns.size();
   const int64_t stretch = round_up(ceil_div(sides.depth, stretches), 32);
-  const int64_t pitch = round_up(width, kLanes);
-  const int64_t kept_rows = stretches > 1 ? round_up(rows.size(), kBandRows) : kBandRows;
+  const int64_t pitch = round_up(width, Tiles::kWholeColumns) | kLanes;  // odd: see kRowPitch
+  const int64_t kept_rows = round_up(stretches > 1 ? rows.size() : 1, Tiles::kRows);
   float* const sums = scratch<float>(Slot::kPartialSums, kept_rows * pitch);
   auto* const group = scratch<uint32_t>(Slot::kCells, kGroupRows * kRowPitch);
   auto* const block = scratch<uint32_t>(
@@ -50,26 +50,26 @@ void multiply_block(const Call& call, const Sides& sides, Range rows, Range colu
   const auto write = call.y_stored_as() == Storage::kFloat32   ? write_band<Storage::kFloat32>
                      : call.y_stored_as() == Storage::kFloat16 ? write_band<Storage::kFloat16>
                                                                : write_band<Storage::kBfloat16>;
-  const auto multiply =
-      sides.left_turned ? multiply_band<Steps, true> : multiply_band<Steps, false>;
+  [[maybe_unused]] const typename Tiles::Held held{};
 
   for (int64_t i = 0; i * stretch < sides.depth; ++i) {
     const Range depth = piece(i, stretch, sides.depth);
-    const int64_t steps = ceil_div(depth.size(), Steps::kDepthPerStep);
-    Steps::reading(sides.right, [&](auto reader) {
+    const int64_t steps = ceil_div(depth.size(), Tiles::kDepthPerStep);
+    Tiles::reading(sides.right, [&](auto reader) {
       using Reader = decltype(reader);
       if (sides.right_turned) return pack_turned<Reader>(sides.right, columns, depth, block);
       pack_columns<Reader, kBandStrip>(sides.right, columns, depth, block);
     });
+    clear_steps(block, width, {steps, round_up(steps, Tiles::kWholeSteps)});
     if (sides.left_turned && rows.begin == 0) {
-      add_column_sums<Steps>(block, width, steps, i > 0, call.extra.as<float>() + columns.begin);
+      add_column_sums<Tiles>(block, width, steps, i > 0, call.extra.as<float>() + columns.begin);
     }
     for (int64_t first = rows.begin; first < rows.end; first += kGroupRows) {
       const Range own{first, std::min(first + kGroupRows, rows.end)};
-      Steps::reading(sides.left, [&](auto reader) {
+      Tiles::reading(sides.left, [&](auto reader) {
         using Reader = decltype(reader);
         if (!sides.left_turned) return pack_rows<Reader>(sides.left, own, depth, group);
-        pack_columns<Reader, kLeftStrip>(sides.left, own, depth, group);
+        Tiles::template pack_turned_left<Reader>(sides.left, own, depth, group);
       });
       wishes.clear();
       if (depth.end == sides.depth) wishes.add(output, own, columns);
@@ -78,31 +78,36 @@ void multiply_block(const Call& call, const Sides& sides, Range rows, Range colu
         sides.left_turned ? wishes.add(sides.left, depth, next)
                           : wishes.add(sides.left, next, depth);
       }
-      for (int64_t row = own.begin; row < own.end; row += kBandRows) {
+      for (int64_t row = own.begin; row < own.end; row += Tiles::kRows) {
         float* const band = sums + (row - rows.begin) % kept_rows * pitch;
-        multiply(group, row - first, block, width, steps, {band, pitch, i > 0}, &wishes);
+        Tiles::multiply(sides.left_turned, group, row - first, block, width, steps,
+                        BandSums{band, pitch, i > 0}, &wishes);
         if (depth.end < sides.depth) continue;
-        write(call, sides.width, {{row, std::min(row + kBandRows, own.end)}, columns, band, pitch});
+        for (int64_t top = row; top < std::min(row + Tiles::kRows, own.end); top += kBandRows) {
+          const Range written{top, std::min(top + kBandRows, own.end)};
+          write(call, sides.width, {written, columns, band + (top - row) * pitch, pitch});
+        }
       }
     }
   }
 }
 
-template <class Steps>
+template <class Tiles>
 void layer_product(const Call& call, const Workers& workers) {
   const Sides sides = Sides::of(call);
   const double vectors = 1.0 * sides.height * sides.depth * ceil_div(sides.width, kLanes);
-  const int threads = workers.threads_for(vectors / Steps::kDepthPerStep);
+  const int threads = workers.threads_for(vectors / Tiles::kDepthPerStep);
   // Each cut has one side packed once more, so the longer way is cut until the threads are even.
-  int64_t down = ceil_div(sides.height, kBlockRows), across = ceil_div(sides.width, kBlockColumns);
+  int64_t down = ceil_div(sides.height, Tiles::kBlockRows);
+  int64_t across = ceil_div(sides.width, Tiles::kBlockColumns);
   while (down * across % threads && down * across < 8 * threads) {
     ++(sides.height / down > sides.width / across ? down : across);
   }
-  const int64_t height = round_up(ceil_div(sides.height, down), kBandRows);
-  const int64_t width = round_up(ceil_div(sides.width, across), 16);
+  const int64_t height = round_up(ceil_div(sides.height, down), Tiles::kRows);
+  const int64_t width = round_up(ceil_div(sides.width, across), std::max(Tiles::kWholeColumns, 16));
   down = ceil_div(sides.height, height), across = ceil_div(sides.width, width);
   workers.each(down * across, threads, [&](int64_t task) {
-    multiply_block<Steps>(call, sides, piece(task / across, height, sides.height),
+    multiply_block<Tiles>(call, sides, piece(task / across, height, sides.height),
                           piece(task % across, width, sides.width));
   });
 }

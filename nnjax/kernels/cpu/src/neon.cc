@@ -24,10 +24,10 @@ NNJAX_INLINE Floats add_pairs(Floats sum, Words a, Words b) {
 void by_values(const Call& call, const Workers& workers) { value_products(call, workers); }
 void by_codes(const Call& call, const Workers& workers) { code_products(call, workers); }
 void by_floats(const Call& call, const Workers& workers) {
-  layer_product<FloatSteps>(call, workers);
+  layer_product<VectorTiles<FloatSteps>>(call, workers);
 }
 void by_pairs(const Call& call, const Workers& workers) {
-  layer_product<PairSteps<add_pairs>>(call, workers);
+  layer_product<VectorTiles<PairSteps<add_pairs>>>(call, workers);
 }
 
 }  // namespace nnjax::neon

@@ -133,3 +133,10 @@ void pack_turned(Matrix m, Range rows, Range depth, uint32_t* to) {
     }
   }
 }
+
+inline void clear_steps(uint32_t* block, int64_t width, Range steps) {
+  for (int64_t column = 0; column < width; column += kBandStrip) {
+    uint32_t* const strip = block + strip_offset<kBandStrip>(column);
+    std::fill(strip + steps.begin * kBandStrip, strip + steps.end * kBandStrip, 0);
+  }
+}

@@ -48,7 +48,7 @@ NNJAX_INLINE Shorts to_float16(Floats values) {
 void by_values(const Call& call, const Workers& workers) { value_products(call, workers); }
 void by_codes(const Call& call, const Workers& workers) { code_products(call, workers); }
 void by_floats(const Call& call, const Workers& workers) {
-  layer_product<FloatSteps>(call, workers);
+  layer_product<VectorTiles<FloatSteps>>(call, workers);
 }
 
 }  // namespace nnjax::portable

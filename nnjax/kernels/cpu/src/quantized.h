@@ -76,7 +76,9 @@ void hybrid_product(const Call& call, const Workers& workers) {
       [&](int64_t start, uint8_t* codes) {
         return rule(call.x.as<float>() + start, call.inputs, codes);
       },
-      [&](const SumsEpilogue& sums) { return HybridEpilogue{sums, {&call, {}}, {}}; });
+      [&](const SumsEpilogue& sums) {
+        return HybridEpilogue{sums, {&call, {}}, {}};
+      });
 }
 
 template <class Reader>

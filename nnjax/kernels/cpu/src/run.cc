@@ -10,6 +10,7 @@
 #include <sys/auxv.h>
 #endif
 
+#include "amx.h"
 #include "call.h"
 #include "workers.h"
 
@@ -18,6 +19,7 @@ namespace nnjax {
 using Compute = void(const Call&, const Workers&);
 
 // clang-format off
+namespace amx { Compute by_pairs; }
 namespace avx512_vnni { Compute by_codes; }
 namespace avx512 { Compute by_values, by_codes; }
 namespace avx512_bands { Compute by_floats, by_pairs; }
@@ -42,6 +44,12 @@ std::vector<InstructionSet> detect() {
       __builtin_cpu_supports("avx512vl")) {
     if (__builtin_cpu_supports("avx512vnni")) {
       if (__builtin_cpu_supports("avx512bf16")) {
+#if defined(NNJAX_AMX)
+        if (amx::request()) {
+          sets.push_back({"avx512_amx", avx512::by_values, avx512_vnni::by_codes,
+                          avx512_bands::by_floats, amx::by_pairs});
+        }
+#endif
         sets.push_back({"avx512_bf16", avx512::by_values, avx512_vnni::by_codes,
                         avx512_bands::by_floats, avx512_bands::by_pairs});
       }
