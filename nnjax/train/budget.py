@@ -22,9 +22,10 @@ from nnjax.nn.structure import single_layers, subtree, undistributed
 from nnjax.ops.masks import are_several, input_masks, zero_padding
 from nnjax.optim.trees import find_state
 from nnjax.train import staging
-from nnjax.train.accounts import Account, accounts, operations
+from nnjax.train.accounts import Account, accounts
 from nnjax.train.diagnosis import ADVICE, first_nonfinite
 from nnjax.train.objective import Objective
+from nnjax.train.operations import operations
 from nnjax.train.programs import Program
 from nnjax.train.runners import Runner, Streaming, Waiting, bytes_a_row, received, sent_like
 from nnjax.train.sizes import as_size

@@ -14,7 +14,7 @@ import optax
 
 from nnjax.data.devices import DevicesLike
 from nnjax.data.feeds import Feed, StreamFeed
-from nnjax.errors import NnjaxError, require_flag, require_integer
+from nnjax.errors import NnjaxError, require_integer
 from nnjax.nn.model import Model
 from nnjax.train import totals
 from nnjax.train.checkpoints import Checkpoints, Snapshot, on_host
@@ -29,9 +29,9 @@ from nnjax.train.precision import PrecisionLike
 from nnjax.train.progress import Progress, is_watched, progress_display, tell
 from nnjax.train.record import Record
 from nnjax.train.rules import Strength
-from nnjax.train.setting import Setting
-from nnjax.train.sizes import in_bytes
+from nnjax.train.setting import Batching, Setting
 from nnjax.train.standardizing import standardized, unfitted_layers
+from nnjax.train.start import Start
 from nnjax.train.trainable import Trainable
 
 
@@ -141,37 +141,20 @@ def fit(
         NonFiniteError: When overflow persists, naming the first tensor that is not finite.
     """
     require_integer("epochs", epochs, least=0)
-    require_integer("batch_size", batch_size)
-    require_flag("drop_last", drop_last)
-    require_integer("seed", seed, least=0, most=2**32 - 1)
     require_integer("keep_checkpoints", keep_checkpoints)
     judge = Monitor(monitor, monitor_from, patience, min_delta, keep_best)
     if checkpoints is None and (resume or checkpoint_every is not None):
         raise NnjaxError("resume and checkpoint_every need a folder. Give one as checkpoints=.")
 
-    budget = None if budget is None else in_bytes(budget)
+    batching = Batching(batch_size, drop_last, shuffle, seed)
     placement = Placement.of(devices, shard_optimizer)
     hosts = placement.devices.hosts
     with placement.devices.in_use(), contextlib.ExitStack() as stack:
-        setting = Setting.of(
-            model,
-            data,
-            validation,
-            loss,
-            loss_weights,
-            batch_size,
-            drop_last,
-            shuffle,
-            seed,
-            budget,
-            placement,
-        )
-        feed, unfitted = setting.feed, unfitted_layers(model)
-        _require_passes(feed, "training data", epochs + len(unfitted))
-        for path, index in unfitted.items():
-            model = standardized(model, path, index, feed)
+        setting = Setting(model, data, validation, loss, loss_weights, batching, budget, placement)
+        feed = setting.feed
+        _require_passes(feed, "training data", epochs + len(unfitted_layers(model)))
         planned = setting.planned(
-            model,
+            standardized(model, feed),
             optimizer=optimizer,
             precision=precision,
             trainable=trainable,
@@ -181,9 +164,8 @@ def fit(
             clip_norm=clip_norm,
             micro_batches=micro_batches,
         )
-        objective, validate, scored = planned.start.step.objective, None, None
-        if setting.validation is not None:
-            scored = setting.feed_for(setting.validation, "validation data", batch_size, None)
+        objective, validate = planned.start.step.objective, None
+        if scored := setting.validation_feed():
             _require_passes(scored, "validation data", epochs)
             validate = functools.partial(score, objective, feed=planned.runner.for_scoring(scored))
 
@@ -201,14 +183,7 @@ def fit(
 
         saved, start = None, Snapshot(state, Record(), on_host(state.model) if keep_best else None)
         if checkpoints is not None:
-            signature = feed.signature() | {
-                "seed": seed,
-                "precision": state.model.precision,
-                "loss": ", ".join(name) if type(name := state.model.task.loss) is tuple else name,
-            }
-            # Two ranges of one length have slots of one shape, which would restore without a word.
-            ranges = planned.start.step.parts.ranges
-            signature |= {f"the units of {name} that train": units for name, units in ranges}
+            signature = feed.signature() | _signature(planned.start)
             if keep_best:
                 signature |= {"keep_best": monitor, "validation": scored and scored.signature()}
             saved = Checkpoints(
@@ -229,7 +204,7 @@ def fit(
                 tell(plan.summary)
             watchers.append(stack.enter_context(progress_display()))
         if planned.first_members and epochs:
-            feed = setting.feed_of(planned.features(feed.first, state.model))
+            feed = setting.training_feed(planned.features(feed.first, state.model))
         loop = Loop(
             planned.runner, *start, feed, epochs, validate, judge, saved, watchers, _after_epoch
         )
@@ -249,6 +224,16 @@ def _figures(objective: Objective, model: Model, feed: Feed) -> list[str]:
         lambda m, b: objective(m.params, m.state, b)[0], model, feed.batch_like()
     )
     return list(totals.report(dict.fromkeys(metrics, 1.0)))
+
+
+def _signature(start: Start) -> dict[str, Any]:
+    """What a resumed run must share, and the shapes of its state would not show."""
+    loss = start.model.task.loss
+    return {
+        "seed": start.seed,
+        "precision": start.model.precision,
+        "loss": ", ".join(loss) if isinstance(loss, tuple) else loss,
+    } | {f"the units of {name} that train": units for name, units in start.step.parts.ranges}
 
 
 def _require_passes(feed: Feed, name: str, passes: int) -> None:

@@ -7,19 +7,19 @@ from typing import Any, Self
 import optax
 
 from nnjax.data.devices import DevicesLike
-from nnjax.errors import require_choice, require_flag, require_integer
+from nnjax.errors import require_choice
 from nnjax.nn.model import Model
 from nnjax.nn.structure import single_layers, undistributed
 from nnjax.tables import as_table
-from nnjax.train.accounts import operations
 from nnjax.train.budget import Planned
 from nnjax.train.objective import LossLike
+from nnjax.train.operations import operations
 from nnjax.train.placement import Placement
 from nnjax.train.runners import bytes_a_row, size_of
-from nnjax.train.setting import Setting
-from nnjax.train.sizes import as_size, in_bytes
+from nnjax.train.setting import Batching, Setting
+from nnjax.train.sizes import as_size
 from nnjax.train.staging import is_random
-from nnjax.train.standardizing import standardized, unfitted_layers
+from nnjax.train.standardizing import standardized
 from nnjax.train.trainable import Trainable
 
 _PARTS = ("weights", "masters", "gradients", "optimizer", "activations")
@@ -154,27 +154,11 @@ def plan(
     """
     for key in options:
         require_choice("argument", key, (*_OF_A_STEP, *_NOT_OF_A_STEP))
-    require_integer("batch_size", batch_size)
-    require_flag("drop_last", drop_last)
-    require_integer("seed", seed, least=0, most=2**32 - 1)
-    budget = None if budget is None else in_bytes(budget)
+    batching = Batching(batch_size, drop_last, shuffle, seed)
     placement = Placement.of(devices, shard_optimizer)
     with placement.devices.in_use():
-        setting = Setting.of(
-            model,
-            data,
-            validation,
-            loss,
-            loss_weights,
-            batch_size,
-            drop_last,
-            shuffle,
-            seed,
-            budget,
-            placement,
-        )
+        setting = Setting(model, data, validation, loss, loss_weights, batching, budget, placement)
         if options.get("trainable") == "auto":  # the only choice that depends on values
-            for path, index in unfitted_layers(model).items():
-                model = standardized(model, path, index, setting.feed)
+            model = standardized(model, setting.feed)
         options = {key: value for key, value in options.items() if key not in _NOT_OF_A_STEP}
         return Plan.of(setting.planned(model, optimizer=optimizer, **options))

@@ -3,84 +3,93 @@
 import dataclasses
 import functools
 import numbers
-from collections.abc import Callable
-from typing import Any, Self
+from collections.abc import Callable, Sequence
+from typing import Any
 
 from nnjax.data.dataset import Dataset
 from nnjax.data.feeds import Feed, feed_of
-from nnjax.errors import NnjaxError
+from nnjax.errors import NnjaxError, require_flag, require_integer
 from nnjax.nn.model import Model
 from nnjax.train.budget import Planned, Planner
 from nnjax.train.choosing import most_useful
 from nnjax.train.labels import check_dataset
 from nnjax.train.objective import LossLike, Objective, per_item_needed
 from nnjax.train.placement import Placement
+from nnjax.train.sizes import in_bytes
 from nnjax.train.start import Start
 
 
 @dataclasses.dataclass(frozen=True)
+class Batching:
+    """How arrays are cut into steps."""
+
+    size: int
+    drops_last: bool
+    shuffles: bool
+    seed: int
+
+    def __post_init__(self) -> None:
+        require_integer("batch_size", self.size)
+        require_flag("drop_last", self.drops_last)
+        require_integer("seed", self.seed, least=0, most=2**32 - 1)
+
+
 class Setting:
-    """The training data as a feed, and how to make more of its kind.
+    """It takes the arguments of `fit`.
 
     Attributes:
-        feed_for: `feed_of`, for other data that is to be treated alike.
-        feed_of: A feed of other arrays, in the order of the training data's.
-        check: Refuses bad data, and says whether the loss scores item by item.
+        feed: The training data, without what is held out.
+        budget: In bytes.
     """
 
-    feed: Feed
-    validation: Any
-    feed_for: Callable[..., Feed]
-    feed_of: Callable[[Dataset], Feed]
-    start_of: Callable[..., Start]
-    check: Callable[[Dataset], bool]
-    budget: int | None
-
-    @classmethod
-    def of(
-        cls,
+    def __init__(
+        self,
         model: Model,
         data: Any,
         validation: Any,
         loss: LossLike,
-        loss_weights: Any,
-        batch_size: int,
-        drop_last: bool,
-        shuffle: bool,
-        seed: int,
-        budget: int | None,
+        loss_weights: Sequence[float] | None,
+        batching: Batching,
+        budget: int | str | None,
         placement: Placement,
-    ) -> Self:
+    ) -> None:
+        self.budget, self._batching = None if budget is None else in_bytes(budget), batching
         objective = Objective.of(model, loss, loss_weights)
-        check, may_fill = (
-            functools.partial(check_dataset, objective, model),
-            objective.ignores_filler,
-        )
-        feed_for = functools.partial(
+        self._check = functools.partial(check_dataset, objective, model)
+        self._feed_of = functools.partial(
             feed_of,
-            check=check,
-            may_fill=may_fill,
+            batch_size=batching.size,
+            may_fill=objective.ignores_filler,
             streams=budget is not None,
             devices=placement.devices,
         )
-        with placement.devices.hosts.together():
-            data, validation = held_out(data, validation, check, seed=seed, shuffle=shuffle)
-
-        def in_order(data: Any, check: Callable[[Dataset], bool] = bool) -> Feed:
-            order = seed if shuffle else None
-            return feed_for(
-                data, "training data", batch_size, order, check=check, drop_last=drop_last
-            )
-
-        feed = in_order(data, check)
-        start_of = functools.partial(
-            Start.of, loss=loss, loss_weights=loss_weights, seed=seed, placement=placement
+        self._start_of = functools.partial(
+            Start.of, loss=loss, loss_weights=loss_weights, seed=batching.seed, placement=placement
         )
-        return cls(feed, validation, feed_for, in_order, start_of, check, budget)
+        with placement.devices.hosts.together():
+            data, self._validation = held_out(
+                data, validation, self._check, seed=batching.seed, shuffle=batching.shuffles
+            )
+        self.feed = self.training_feed(data, self._check)
+
+    def training_feed(self, data: Any, check: Callable[[Dataset], bool] = bool) -> Feed:
+        """Arrays with as many rows as those of `feed` come in the same order."""
+        batching = self._batching
+        order = batching.seed if batching.shuffles else None
+        return self._feed_of(
+            data, "training data", shuffle_seed=order, check=check, drop_last=batching.drops_last
+        )
+
+    def validation_feed(self) -> Feed | None:
+        if self._validation is None:
+            return None
+        return self._feed_of(
+            self._validation, "validation data", shuffle_seed=None, check=self._check
+        )
 
     def planned(self, model: Model, **options: Any) -> Planned:
         """`options` are those of `make_step`."""
-        if options.get("micro_batches", 1) != 1 and not self.check(self.feed.first):
+        if options.get("micro_batches", 1) != 1 and not self._is_per_item:
             raise per_item_needed("micro-batches")
         if self.budget is not None and options.get("trainable") == "auto":
             options["trainable"] = most_useful(
@@ -91,8 +100,12 @@ class Setting:
         planner = self._planner(model, options)
         return planner.as_it_is() if self.budget is None else planner.within(self.budget)
 
+    @functools.cached_property
+    def _is_per_item(self) -> bool:
+        return self._check(self.feed.first)
+
     def _planner(self, model: Model, options: dict[str, Any]) -> Planner:
-        start, splits = self.start_of(model, **options), self.budget and self.check(self.feed.first)
+        start, splits = self._start_of(model, **options), self.budget and self._is_per_item
         return Planner(start, options.get("trainable", "all"), self.feed, bool(splits))
 
 

@@ -49,7 +49,14 @@ def require_fitted(model: Model) -> None:
         )
 
 
-def standardized(model: Model, path: Path, index: int, feed: Feed) -> Model:
+def standardized(model: Model, feed: Feed) -> Model:
+    """Each unfitted layer takes one pass over the data."""
+    for path, index in unfitted_layers(model).items():
+        model = _fitted(model, path, index, feed)
+    return model
+
+
+def _fitted(model: Model, path: Path, index: int, feed: Feed) -> Model:
     # Arrays are whole on every host, but of an iterable each has a share.
     hosts = feed.devices.hosts if isinstance(feed, StreamFeed) else Hosts()
     with hosts.together():
