@@ -15,7 +15,6 @@ from nnjax.nn.model import Model
 from nnjax.train.evaluate import evaluate
 from nnjax.train.fit import Run, fit
 from nnjax.train.plan import Plan
-from nnjax.train.setting import held_out
 
 # What is left of a run lets the weights settle after the last of them have gone.
 _SHARE_SPENT_PRUNING = 0.75
@@ -43,7 +42,7 @@ class Compressing:
         with warnings.catch_warnings(action="ignore"):
             self._after(job.stored_model(), examples=1)  # a mistake shows now, and not at the end
         run = job.train(**more)
-        model, validation = self._after(run.model), self._parts()[1]
+        model, validation = self._after(run.model), self.job.parts()[1]
         if model is run.model or validation is None:
             return dataclasses.replace(run, model=model)
         options = {key: job.options[key] for key in ("loss", "loss_weights", "devices")}
@@ -101,14 +100,12 @@ class Compressing:
     def _quantized(self, model: Model, settings: Quantize, examples: int | None = None) -> Model:
         samples: Samples | None = None
         if settings.calibration:
-            samples = at_most(samples_of(self._parts()[0], model), examples or settings.calibration)
+            samples = at_most(
+                samples_of(self.job.parts()[0], model), examples or settings.calibration
+            )
         options = settings.model_dump(exclude={"when", "calibration"})
         with located("quantize"):
             return quantize(model, calibration=samples, **options)
-
-    def _parts(self) -> tuple[Any, Any]:
-        options = {key: self.job.options[key] for key in ("seed", "shuffle")}
-        return held_out(self.job.data, self.job.options["validation"], bool, **options)
 
 
 def _pruned(model: Model, settings: Prune) -> Model:

@@ -117,13 +117,9 @@ class IniJob(Job):
 
     def _class_means(self) -> Run:
         """One pass is all that centroid_knn needs, and no gradient gets past it."""
-        data, validation, options = self.data, self.options["validation"], self.options
-        if not isinstance(data, Dataset):
+        if not isinstance(self.data, Dataset):
             raise NnjaxError("centroid_knn needs all of its examples at once. Give a data file.")
-        if validation and isinstance(validation, float):
-            data, validation = data.split(
-                validation, seed=options["seed"], shuffle=options["shuffle"]
-            )
+        (data, validation), options = self.parts(), self.options
         model, row = with_centroids(self.model, data), dict[str, float](epoch=1, step=0)
         for prefix, part in [("", data), ("val_", validation)]:
             scores = (

@@ -1,37 +1,35 @@
-"""A config's model, data and loss."""
+"""A config as a call of `fit`."""
 
 import dataclasses
 import functools
 import math
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sized
+from collections.abc import Mapping, Sized
 from pathlib import Path
 from typing import Any
 
-import jax
 import numpy as np
 
 import nnjax
+from nnjax.config.data_functions import first_inputs, from_function, require_no_selection
 from nnjax.config.data_section import Data, File
+from nnjax.config.network import model_for, network_or_model
 from nnjax.config.optimizers import build_optimizer
-from nnjax.config.python import named_function, names_function, users_code
-from nnjax.config.schema import Config, Network
+from nnjax.config.python import named_function, names_function
+from nnjax.config.schema import Config
 from nnjax.config.sources import source_for
-from nnjax.data.dataset import Dataset, as_batch, held_out_rows
+from nnjax.data.dataset import Dataset, held_out_rows, split_rows
 from nnjax.data.readers import is_table
 from nnjax.data.source import Selection, Source
-from nnjax.errors import NnjaxError, located, require_choice
-from nnjax.files import load
+from nnjax.errors import NnjaxError, require_choice
 from nnjax.interop.nntrainer.model import loss_of, remembering
-from nnjax.nn import Layer, Sequential, Standardize
-from nnjax.nn.adapters import as_layer
+from nnjax.nn import Layer
 from nnjax.nn.model import Model, Task
-from nnjax.nn.settings import from_settings, is_wired
-from nnjax.nn.structure import single_layers
 from nnjax.ops.losses import LOSSES, Loss
 from nnjax.train.fit import Run, fit
 from nnjax.train.plan import Plan, plan
 from nnjax.train.precision import Precision
+from nnjax.train.setting import held_out
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,6 +50,11 @@ class Job:
         options: dict[str, Any] = {**self.options, "epochs": 0, "checkpoint_every": None}
         return fit(self.model, self.data, **options, progress=False).model
 
+    def parts(self) -> tuple[Any, Any]:
+        """The training and validation data, as `fit` divides them."""
+        order = {key: self.options[key] for key in ("seed", "shuffle")}
+        return held_out(self.data, self.options["validation"], bool, **order)
+
     def plan(self) -> Plan:
         return plan(self.model, self.data, **self.options)
 
@@ -63,7 +66,7 @@ class Job:
 
 
 def build_job(config: Config) -> Job:
-    return job_from(_network_or_model(config.model), config)
+    return job_from(network_or_model(config.model), config)
 
 
 def job_from(start: Layer | Model, config: Config) -> Job:
@@ -72,15 +75,15 @@ def job_from(start: Layer | Model, config: Config) -> Job:
     loss_name = loss if isinstance(loss, str) else None
     train = config.data.train
     if names_function(train.path):
-        _require_no_selection(config.data)
+        require_no_selection(config.data)
         data, counts = from_function(train.path), {}
-        model = _model(start, _first_inputs(data, train.path), config)
+        model = model_for(start, first_inputs(data, train.path), config)
     else:
         selection = dataclasses.replace(
             training_selection(config.data), training_part=functools.partial(_training_part, config)
         )
         source = source_for(start, Path(train.path), selection, remembered, config.data.shape)
-        model = _model(start, tuple(x[:1] for x in source.inputs), config)
+        model = model_for(start, tuple(x[:1] for x in source.inputs), config)
         data, task = source.labelled(model, loss_name)
         model, counts = dataclasses.replace(model, task=task), dict(source.counts)
         if is_table(source.path):
@@ -101,12 +104,10 @@ def job_from(start: Layer | Model, config: Config) -> Job:
 
 def _training_part(config: Config, size: int) -> np.ndarray:
     """The examples that `fit` will not hold out."""
-    examples, share = np.arange(size), config.data.validation
+    share = config.data.validation
     if not isinstance(share, float) or not 0 < held_out_rows(size, share) < size:
-        return examples
-    numbered = Dataset.of((examples, examples), config.data.train.path)
-    training, _ = numbered.split(share, seed=config.seed, shuffle=config.data.shuffle)
-    return np.asarray(training.examples.labels)
+        return np.arange(size)
+    return split_rows(size, share, seed=config.seed, shuffle=config.data.shuffle)[0]
 
 
 def _require_range(source: Source, model: Model, config: Config, goals: Dataset | None) -> None:
@@ -176,53 +177,6 @@ def named_loss(name: str | Loss | list[Any] | tuple[Any, ...] | None) -> Any:
     return name
 
 
-def _network_or_model(settings: Network) -> Layer | Model:
-    if settings.weights is not None and settings.load is None:
-        raise NnjaxError("weights goes with an .ini, or with a model in load. Remove it.")
-    wiring = settings.model_dump(include={"input_names", "outputs"}, exclude_none=True)
-    given = list(settings.model_dump(exclude_none=True, exclude={*wiring, "weights"}))
-    if wiring and given != ["layers"]:
-        raise NnjaxError(f"model.{next(iter(wiring))} wires model.layers. Give it only with those.")
-    if len(given) != 1:
-        raise NnjaxError(
-            f"[model] has {' and '.join(given) or 'no keys'}. "
-            "Give one of layers, load and function."
-        )
-    if settings.load is not None:
-        return load(settings.load, weights=settings.weights)
-    if settings.function is not None:
-        built = named_function(settings.function)()
-        with located(settings.function):
-            return built if isinstance(built, Model) else as_layer(built)
-    with located("model"):
-        is_graph = wiring or any(map(is_wired, settings.layers or ()))
-        kind = "nnjax.graph" if is_graph else "sequential"
-        return from_settings({"type": kind, "layers": settings.layers, **wiring})
-
-
-def _model(start: Layer | Model, inputs: tuple[Any, ...], config: Config) -> Model:
-    network = start.network if isinstance(start, Model) else start
-    standardizes = any(isinstance(layer, Standardize) for _, layer in single_layers(network))
-    if config.data.standardize and not standardizes:
-        if isinstance(start, Model):
-            raise NnjaxError(
-                "data.standardize is true, but this model's weights were made for inputs as they "
-                "are. Remove it."
-            )
-        if len(inputs) > 1:
-            raise NnjaxError(
-                f"data.standardize takes one input, but there are {len(inputs)}. "
-                "Remove it, and give each input that needs one a standardize layer of its own."
-            )
-        network = Sequential(
-            Standardize(), *(network.layers if isinstance(network, Sequential) else [network])
-        )
-    with located("model"):
-        return (
-            start if isinstance(start, Model) else Model.create(network, *inputs, seed=config.seed)
-        )
-
-
 def training_selection(data: Data) -> Selection:
     train = data.train
     if data.columns and (data.inputs or train.inputs or not is_table(Path(train.path))):
@@ -236,43 +190,6 @@ def training_selection(data: Data) -> Selection:
     inputs = tuple(train.inputs or data.inputs or data.columns or ())
     drop, categories = tuple(data.drop or ()), tuple(data.categories or ())
     return Selection(inputs, label, train.lengths or data.lengths, drop, data.window, categories)
-
-
-def _require_no_selection(data: Data) -> None:
-    keys = {"inputs", "label", "lengths", "columns", "drop", "categories", "window", "shape"}
-    for key in data.model_dump(include=keys, exclude_none=True):
-        raise NnjaxError(
-            f"data.{key} selects from a file, but data.train is a function. Remove the key."
-        )
-
-
-@dataclasses.dataclass(frozen=True)
-class _Restarting:
-    """A function that returns an iterator is called again for each pass."""
-
-    reference: str
-    function: Callable[[], Any]
-
-    def __iter__(self) -> Iterator[Any]:
-        batches = self.function()
-        with users_code(self.reference):
-            yield from batches
-
-
-def from_function(reference: str) -> Any:
-    function = named_function(reference)
-    data = function()
-    if isinstance(data, tuple):
-        return Dataset.of(data, reference)
-    return _Restarting(reference, function) if isinstance(data, Iterator) else data
-
-
-def _first_inputs(data: Any, reference: str) -> tuple[Any, ...]:
-    if isinstance(data, Dataset):
-        return jax.tree.map(lambda x: x[:1], data.examples.inputs)
-    first = next(iter(data), None) if hasattr(data, "__iter__") else data
-    with located(reference):
-        return as_batch(first).inputs
 
 
 def total_steps(config: Config, data: Any) -> int | None:

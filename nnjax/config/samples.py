@@ -8,7 +8,8 @@ import jax
 import numpy as np
 
 from nnjax.compress.calibration import Samples
-from nnjax.config.job import from_function, training_selection
+from nnjax.config.data_functions import from_function
+from nnjax.config.job import training_selection
 from nnjax.config.python import names_function
 from nnjax.config.reading import CONFIG_FILE, read_config
 from nnjax.config.sources import source_for

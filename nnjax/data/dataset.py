@@ -88,18 +88,22 @@ class Dataset:
         return dataclasses.replace(self, examples=jax.tree.map(of, on_host(self.examples)))
 
     def split(self, fraction: float, *, seed: int, shuffle: bool) -> tuple[Self, Self]:
-        """Training and validation parts. The latter is a seeded random share, or the last rows."""
         size = self.examples.size
-        held_out = held_out_rows(size, fraction)
-        if not 0 < held_out < size:
+        if not 0 < held_out_rows(size, fraction) < size:
             raise NnjaxError(
                 f"{self.name}: validation = {fraction} of {size} examples leaves one part empty. "
                 "Give a fraction between 0 and 1 that leaves examples on both sides."
             )
-        order = row_numbers(size)
-        if shuffle:
-            np.random.default_rng(seed).shuffle(order)
-        return self.take(np.sort(order[:-held_out])), self.take(np.sort(order[-held_out:]))
+        training, validation = split_rows(size, fraction, seed=seed, shuffle=shuffle)
+        return self.take(training), self.take(validation)
+
+
+def split_rows(size: int, fraction: float, *, seed: int, shuffle: bool) -> list[np.ndarray]:
+    """Those that train, and those held out: a seeded random share, or the last."""
+    order = row_numbers(size)
+    if shuffle:
+        np.random.default_rng(seed).shuffle(order)
+    return [np.sort(part) for part in np.split(order, [size - held_out_rows(size, fraction)])]
 
 
 def row_numbers(count: int) -> np.ndarray:
