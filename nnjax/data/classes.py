@@ -83,13 +83,17 @@ def warn_if_alike(names: Sequence[str], kind: str) -> None:
 def _meaning(name: str) -> object:
     """What outlasts a spreadsheet or a data frame, which make 7 of 007, and 1.0 of 1."""
     whole = re.fullmatch(r"([+-]?[0-9]{1,30})([.,]0)?", name)
-    return int(whole[1]) if whole else loosely(name)
+    return int(whole[1]) if whole else _with_point(loosely(name))
+
+
+def _with_point(name: str) -> str:
+    return re.sub(r"^([+-]?\d+),(\d+)$", r"\1.\2", name)
 
 
 def _by_value(name: str) -> tuple[float, str]:
     """Numbers first and in their order, so that 10 follows 9."""
     try:
-        value = float(name)
+        value = float(_with_point(name))
     except ValueError:
         value = np.inf
     return value if np.isfinite(value) else np.inf, name

@@ -3,8 +3,8 @@
 import collections
 import csv
 import dataclasses
-import io
 import itertools
+import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -27,8 +27,9 @@ def read_delimited(path: Path, known_names: Sequence[str]) -> Table:
     lines = read_text(path).split("\n", _HEADER_WITHIN_LINES)
     header = find_header(lines[:_HEADER_WITHIN_LINES], known_names)
     body = _Body("\n".join(lines[header.line :]), header.delimiter, header.line)
-    cells, quotes_first_cell = body.cells(len(header.names)), body.text.lstrip().startswith('"')
-    return Table(_named(header.names, cells, quotes_first_cell), body.where, header.delimiter)
+    return Table(
+        _named(header.names, body.cells(len(header.names)), body), body.where, header.delimiter
+    )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,7 +47,9 @@ class _Body:
 
     def _records(self, *, strict: bool = False) -> Iterator[tuple[int, list[str]]]:
         """Rows with their line numbers, which Arrow does not keep. Slow, so only when needed."""
-        reader = csv.reader(io.StringIO(self.text), delimiter=self.delimiter, strict=strict)
+        # A StringIO would copy all of the text, at four bytes a character.
+        lines = (found[0] for found in re.finditer(r".*\n|.+", self.text))
+        reader = csv.reader(lines, delimiter=self.delimiter, strict=strict)
         line = self.header_line + 1
         try:
             for cells in reader:
@@ -106,22 +109,18 @@ def _no_rows() -> NnjaxError:
     return NnjaxError("there is a header but no rows. Add at least one.")
 
 
-def _named(
-    names: list[str], columns: list[pa.Array], quotes_first_cell: bool
-) -> dict[str, pa.Array]:
+def _named(names: list[str], columns: list[pa.Array], body: _Body) -> dict[str, pa.Array]:
     while len(names) > len(columns) and not names[-1]:
         names = names[:-1]
     if len(columns) > len(names) and not _filled(columns[-1]).any():
         columns = columns[:-1]
-    # R writes row names, quoted or counting up, with no header above them.
-    if len(columns) > len(names) and (
-        (quotes_first_cell and _is_index(columns[0])) or _counts_rows(columns[0])
-    ):
+    if len(columns) > len(names) and _has_row_names(columns, body):
         names = ["", *names]
     if len(columns) != len(names):
+        commas = body.delimiter == "," and len(columns) > len(names)
         raise NnjaxError(
             f"the header has {len(names)} names, but the rows have {len(columns)} cells. "
-            "Name every column."
+            f"Name every column{', and put numbers with a decimal comma in quotes' * commas}."
         )
     kept: list[int] = []
     for position, (name, column) in enumerate(zip(names, columns, strict=True)):
@@ -136,6 +135,15 @@ def _named(
             )
         kept.append(position)
     return by_name([names[i] for i in kept], [columns[i] for i in kept])
+
+
+def _has_row_names(columns: list[pa.Array], body: _Body) -> bool:
+    """R writes them, quoted or counting up, with no header above them."""
+    if re.match(r'\s*"', body.text):
+        return _is_index(columns[0])
+    # 1,5 and 2,5 may as well be two fractions.
+    is_ambiguous = body.delimiter == "," and matches(columns[1], r"\d+").all()
+    return _counts_rows(columns[0]) and not is_ambiguous
 
 
 def _trimmed(column: pa.Array) -> pa.Array:

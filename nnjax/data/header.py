@@ -30,9 +30,11 @@ def find_header(lines: Sequence[str], known_names: Sequence[str]) -> Header:
     """The line that holds the most `known_names`, or else the widest line of words."""
     known = set(map(spelt_loosely, known_names))
 
-    def likelihood(header: Header) -> tuple[int, bool, int]:
+    def likelihood(header: Header) -> tuple[int, ...]:
         matches = len(known & set(map(spelt_loosely, header.names)))
-        return matches, len(header.names) > 1 and not header.looks_like_data, len(header.names)
+        # A spreadsheet pads a title with empty cells, and pandas leaves the first name out.
+        width = sum(map(bool, header.names[1:]))
+        return matches, width > 0 and not header.looks_like_data, width, len(header.names)
 
     candidates = [
         _starting_at(lines, start, delimiter)

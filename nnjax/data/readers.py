@@ -34,6 +34,8 @@ def open_source(
     A .dat can only be read with the `record` of that model.
     """
     with located(path):
+        if path.is_dir():
+            raise NnjaxError("this is a folder. Join its parts into one file, and name that.")
         if not path.is_file():
             raise NnjaxError(
                 "no such file. Check the path; one in a config starts from the config's folder."

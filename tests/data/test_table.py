@@ -42,6 +42,7 @@ AS_SAVED = {
     .replace("-0.25", '"-0,25"')
     .replace("0.004", '"0,004"'),
     "title": "Pets, by kind,,\nsep=,\n\n" + CLEAN,
+    "title that names the label": "Kind,,\n" + CLEAN,
     "empty rows": CLEAN.replace("cat\n", "cat\n\n,,\n  \n"),
     "spaces": CLEAN.replace(",", " , "),
     "spaces before quotes": CLEAN.replace(",cat", ', "cat"').replace(",kind", ', "kind"'),
@@ -100,6 +101,7 @@ def test_a_table_as_people_save_it(read, text):
         ("a,kind\n1,\n2,NA\n", "no row has a label: line 2, column 'kind' is ''"),
         (CLEAN + "1,1,Cat\n1,1,dog\n", "3 classes.*rarest is 'Cat', at line 5"),
         ("a,kind\n18,2,cat\n17,1,dog\n", "2 names, but the rows have 3"),
+        ("a,kind\n1,5,cat\n2,25,dog\n", "numbers with a decimal comma in quotes"),
         (CLEAN.replace("dog", '"dog'), "line 3: a quote opens"),
         (CLEAN.replace("dog", "cat"), "every label is 'cat'"),
         ("day,kind\n2024-03-01,cat\n", r'drop = \["day"\]'),
@@ -119,6 +121,11 @@ def test_labels_are_names_even_when_they_look_like_numbers(read):
     assert (task.classes, examples.labels.tolist()) == (("-1", "007", "9", "10"), [3, 0, 2, 1])
     examples, task = read(text, loss="mse", layers=[nn.FullyConnected(1)])
     assert (task.classes, examples.labels.ravel().tolist()) == ((), [10, -1, 9, 7])
+
+
+def test_labels_with_decimal_commas_keep_their_order(read):
+    examples, _ = read("a;kind\n1;10,5\n2;2,5\n3;3\n", layers=[nn.FullyConnected(3)])
+    assert examples.labels.tolist() == [2, 0, 1]
 
 
 def test_outputs_without_a_class_are_pointed_out(read):
