@@ -17,6 +17,7 @@ def write_atomically(path: Path, content: bytes) -> None:
             partial.write_bytes(content)
             _flush(partial)
             partial.replace(path)
+        _flush(path.parent)
 
 
 def append_atomically(path: Path, content: bytes) -> None:
@@ -83,7 +84,10 @@ def _remove(path: Path) -> None:
 
 def _flush(path: Path) -> None:
     """Else a power cut could keep a new name and lose the bytes behind it."""
-    if os.name == "posix":
+    if os.name != "posix":
+        return
+    # Some network and container mounts cannot flush a folder, and a drop box cannot be opened.
+    with contextlib.suppress(OSError) if path.is_dir() else contextlib.nullcontext():
         descriptor = os.open(path, os.O_RDONLY)
         try:
             os.fsync(descriptor)
