@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import math
 import warnings
-from collections.abc import Mapping, Sized
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +21,7 @@ from nnjax.config.sources import source_for
 from nnjax.data.dataset import Dataset, held_out_rows, split_rows
 from nnjax.data.readers import is_table
 from nnjax.data.source import Selection, Source
+from nnjax.data.stream_feed import length_of
 from nnjax.errors import NnjaxError, require_choice
 from nnjax.interop.nntrainer.model import loss_of, remembering
 from nnjax.nn import Layer
@@ -194,7 +195,8 @@ def training_selection(data: Data) -> Selection:
 
 def total_steps(config: Config, data: Any) -> int | None:
     if not isinstance(data, Dataset):
-        return len(data) * config.train.epochs if isinstance(data, Sized) else None
+        steps = length_of(data)
+        return steps and steps * config.train.epochs
     fraction = config.data.validation if isinstance(config.data.validation, float) else 0
     rows = data.examples.size - held_out_rows(data.examples.size, fraction)
     steps = (math.floor if config.train.drop_last else math.ceil)(rows / config.train.batch_size)

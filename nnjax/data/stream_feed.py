@@ -3,8 +3,9 @@
 import contextlib
 import inspect
 import itertools
+import time
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Sized
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import jax
@@ -17,6 +18,8 @@ from nnjax.data.mapped import take
 from nnjax.errors import NnjaxError, listing
 
 _STREAMED_STEPS = 64
+# Progress, checkpoints and signals all wait while a block fills.
+_FILLING_SECONDS = 1.0
 
 
 class StreamFeed:
@@ -45,8 +48,7 @@ class StreamFeed:
             self._begin(batches)
             check(self.first)
         like = self.first.examples
-        length = len(batches) if isinstance(batches, Sized) and _has_length(batches) else None
-        own = length, like.size, _streamed_steps(like, like.size)
+        own = length_of(batches), like.size, _streamed_steps(like, like.size)
         lengths, sizes, steps = zip(*devices.hosts.gathered(own), strict=True)
         self.steps_per_epoch: int | None = None if None in lengths else max(lengths)
         self._rows, self._steps_at_once = max(sizes), min(steps)
@@ -63,12 +65,11 @@ class StreamFeed:
         self._batches = batches
         self._begun: Iterable[Any] | None = itertools.chain(head, rest)
 
-    def datasets(self, skip: int = 0) -> Iterator[Dataset]:
+    def datasets(self) -> Iterator[Dataset]:
         batches, self._begun = self._begun or self._batches, None
         number = -1
         for number, batch in enumerate(batches):
-            if number >= skip:
-                yield Dataset.of(batch, f"{self._name}, batch {number}")
+            yield Dataset.of(batch, f"{self._name}, batch {number}")
         if number < 0:
             raise NnjaxError(
                 f"{self._name}: a second pass gave no batches. "
@@ -76,22 +77,34 @@ class StreamFeed:
             )
 
     def epoch(self, number: int, skip: int = 0) -> Iterator[Steps]:
-        filling, batches = None, self._checked(skip)
-        for batch in batches if self.devices.hosts.count == 1 else self._in_step(batches):
+        filling, is_alone = None, self.devices.hosts.count == 1
+        for batch, rows in itertools.islice(self._with_rows(), skip, None):
             if self._streams:
                 yield Steps(Stacked(jax.tree.map(lambda x: np.array(x)[None], batch)), 0, 1)
                 continue
-            if filling is None or not filling.takes(batch):
+            if filling is None or not filling.takes(batch, rows):
                 if filling is not None:
                     yield filling.steps(self.devices)
-                rows = max(batch.size, self._rows * self._may_fill)
                 filling = _Filling(batch, rows, self._may_fill)
             filling.add(batch)
+            if filling.is_full or (is_alone and filling.is_old):  # hosts' clocks would disagree
+                yield filling.steps(self.devices)
+                filling = None
         if filling is not None:
             yield filling.steps(self.devices)
 
-    def _checked(self, skip: int) -> Iterator[Batch]:
-        for dataset in self.datasets(skip):
+    def _with_rows(self) -> Iterator[tuple[Batch, int]]:
+        """Each batch, and the size to fill it up to: the largest of the pass so far.
+
+        Filler changes how sums round, so its amount must not depend on where a run resumed.
+        """
+        rows, batches = self._rows, self._checked()
+        for batch in batches if self.devices.hosts.count == 1 else self._in_step(batches):
+            rows = max(batch.size, rows * self._may_fill)
+            yield batch, rows
+
+    def _checked(self) -> Iterator[Batch]:
+        for dataset in self.datasets():
             self._check(dataset)
             yield dataset.examples
 
@@ -148,13 +161,12 @@ def _continuing(iterator: Iterator[Any]) -> Iterator[Any]:
             yield next(iterator)
 
 
-def _has_length(batches: Sized) -> bool:
+def length_of(batches: Any) -> int | None:
     """A loader over a stream defines `__len__` only to raise."""
     try:
-        len(batches)
+        return len(batches)
     except TypeError:
-        return False
-    return True
+        return None
 
 
 def _streamed_steps(like: Batch, batch_size: int) -> int:
@@ -174,12 +186,18 @@ class _Filling:
             like._replace(rows=None),
         )
         self._rows = np.zeros((capacity, batch_size), bool)
-        self._may_fill, self._count = may_fill, 0
+        self._may_fill, self._count, self._begun_at = may_fill, 0, time.monotonic()
 
-    def takes(self, batch: Batch) -> bool:
-        capacity, batch_size = self._rows.shape
-        fits = batch.size <= batch_size if self._may_fill else batch.size == batch_size
-        return self._count < capacity and fits and _row_types(batch) == self._row_types
+    @property
+    def is_full(self) -> bool:
+        return self._count == len(self._rows)
+
+    @property
+    def is_old(self) -> bool:
+        return time.monotonic() - self._begun_at > _FILLING_SECONDS
+
+    def takes(self, batch: Batch, rows: int) -> bool:
+        return rows == self._rows.shape[1] and _row_types(batch) == self._row_types
 
     def add(self, batch: Batch) -> None:
         for stack, array in zip(
