@@ -4,8 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from nnjax.config.python import named_function, names_function
-from nnjax.config.reading import CONFIG_FILE, read_config
-from nnjax.config.schema import Config
+from nnjax.config.reading import run_config
 from nnjax.files import load
 from nnjax.interop.nntrainer.model import loss_of
 from nnjax.nn.model import Model
@@ -17,7 +16,7 @@ def open_model(path: Path, weights: Path | None = None) -> Model:
     try:
         return load(path, weights=weights)
     except UnknownLayerError:
-        config = _config_in(path)
+        config = run_config(path)
         if config is None or config.model.function is None:
             raise
     named_function(config.model.function)  # importing it registers the user's layers
@@ -26,10 +25,6 @@ def open_model(path: Path, weights: Path | None = None) -> Model:
 
 def remembered_loss(path: Path, model: Model) -> Any:
     """A model file knows only built-in losses, so a user's own comes from the run's config."""
-    config = _config_in(path)
+    config = run_config(path)
     has_code = config is not None and any(map(names_function, config.train.losses))
     return config.train.loss if config and has_code else loss_of(model)
-
-
-def _config_in(folder: Path) -> Config | None:
-    return read_config(folder / CONFIG_FILE) if (folder / CONFIG_FILE).is_file() else None

@@ -40,8 +40,21 @@ def read_config(path: Path, overrides: Sequence[str] = (), weights: Path | None 
                 "it names no training data. Add a [train_set] section, "
                 "or pass --set train_set.path=FILE.dat."
             )
-        folder = path.absolute().parent
-        return with_absolute_paths(validated(with_ini_defaults(settings, folder)), folder)
+        return _checked(settings, path.absolute().parent)
+
+
+def run_config(folder: Path, settings: dict[str, Any] | None = None) -> Config | None:
+    """That of a run folder, if it is one. `settings` stand in for its file."""
+    if not (folder / CONFIG_FILE).is_file():
+        return None
+    try:
+        return _checked(settings, folder) if settings else read_config(folder / CONFIG_FILE)
+    except NnjaxError as error:
+        raise NnjaxError(f"{error} If a newer nnjax wrote this run, upgrade.") from None
+
+
+def _checked(settings: dict[str, Any], folder: Path) -> Config:
+    return with_absolute_paths(validated(with_ini_defaults(settings, folder)), folder)
 
 
 def _parse(path: Path) -> dict[str, Any]:

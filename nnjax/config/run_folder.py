@@ -13,13 +13,13 @@ from nnjax.config.compression import Compressing
 from nnjax.config.ini_job import IniJob, rewritten_weights
 from nnjax.config.job import Job, build_job
 from nnjax.config.paths import without_folders
-from nnjax.config.reading import CONFIG_FILE, read_config
+from nnjax.config.reading import CONFIG_FILE, run_config
 from nnjax.config.schema import Config
 from nnjax.data.hosts import Hosts
 from nnjax.errors import NnjaxError, listing, located
 from nnjax.files import MODEL_FILE, export
 from nnjax.nn.model_file import describe
-from nnjax.train.checkpoints import discard_checkpoints, saved_steps
+from nnjax.train.checkpoints import discard_checkpoints, saved_config, saved_steps
 from nnjax.train.fit import Run
 from nnjax.train.locking import exclusive
 from nnjax.train.progress import Progress
@@ -64,7 +64,11 @@ def train_into(
             describe(job.model)  # a network that cannot be saved is refused before it trains
         writer = _Writer(folder, config, resume)
         run = job.train(
-            checkpoints=folder / CHECKPOINTS, resume=resume, progress=True, on_progress=writer
+            checkpoints=folder / CHECKPOINTS,
+            resume=resume,
+            progress=True,
+            on_progress=writer,
+            _config=_resolved(config),
         )
         hosts.on_first(export, run.model, folder / MODEL_FILE)
     return run
@@ -104,18 +108,26 @@ def _require_free(
             f"it holds {listing(taken)}, but no run to resume. "
             "Pass --overwrite to train afresh, or choose another --out."
         )
-    if resume and CONFIG_FILE in taken:
-        then, now = _settings(read_config(folder / CONFIG_FILE)), _settings(config)
-        changes = [
-            f"{key} was {then.get(key)!r} and is now {now.get(key)!r}"
-            for key in then | now
-            if then.get(key) != now.get(key) and key not in _MAY_CHANGE
-        ]
-        if changes:
-            raise NnjaxError(
-                f"cannot resume with a changed config: {listing(changes)}. "
-                "Undo that, or choose another --out."
-            )
+    # People edit the folder's own file, so the checkpoints keep a copy.
+    if resume and (begun := run_config(folder, saved_config(folder / CHECKPOINTS))):
+        _require_unchanged(_settings(begun), _settings(config))
+
+
+def _require_unchanged(then: Mapping[str, Any], now: Mapping[str, Any]) -> None:
+    changes = [
+        f"{key} was {then.get(key)!r} and is now {now.get(key)!r}"
+        for key in {**then, **now}
+        if then.get(key) != now.get(key) and key not in _MAY_CHANGE
+    ]
+    if changes:
+        raise NnjaxError(
+            f"cannot resume with a changed config: {listing(changes)}. "
+            "Undo that, pass --overwrite to train afresh, or choose another --out."
+        )
+
+
+def _resolved(config: Config) -> dict[str, Any]:
+    return _without_nulls(config.model_dump())
 
 
 def _settings(config: Config) -> dict[str, Any]:
@@ -163,7 +175,6 @@ class _Writer:
             (folder / MODEL_FILE).unlink(missing_ok=True)
             discard_checkpoints(folder / CHECKPOINTS)
             first_weights.unlink(missing_ok=True)
-        settings = tomli_w.dumps(_without_nulls(self._config.model_dump()))
-        write_atomically(folder / CONFIG_FILE, settings.encode())
+        write_atomically(folder / CONFIG_FILE, tomli_w.dumps(_resolved(self._config)).encode())
         if (weights := rewritten_weights(self._config)) and not first_weights.exists():
             write_atomically(first_weights, weights.read_bytes())

@@ -11,7 +11,7 @@ from nnjax.compress.calibration import Samples
 from nnjax.config.data_functions import from_function
 from nnjax.config.job import training_selection
 from nnjax.config.python import names_function
-from nnjax.config.reading import CONFIG_FILE, read_config
+from nnjax.config.reading import run_config
 from nnjax.config.sources import source_for
 from nnjax.data.dataset import Dataset, as_batch
 from nnjax.data.mapped import take
@@ -29,9 +29,8 @@ def file_samples(model: Model, path: Path, selection: Selection) -> Samples:
 
 def training_samples(model: Model, folder: Path) -> Samples | None:
     """Without the rows that were held out. None, unless `folder` is a run's."""
-    if not (folder / CONFIG_FILE).is_file():
+    if (config := run_config(folder)) is None:
         return None
-    config = read_config(folder / CONFIG_FILE)
     train, held_out = config.data.train.path, config.data.validation
     try:
         if names_function(train):

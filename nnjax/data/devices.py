@@ -93,7 +93,7 @@ class Devices:
 
     def put(self, array: Any, sharding: NamedSharding) -> jax.Array:
         """The first host's array, as a global one."""
-        if _is_key(array):
+        if is_key(array):
             data = self.put(jax.random.key_data(array), self.sharding())
             return jax.random.wrap_key_data(data, impl=jax.random.key_impl(array))
         values = self.hosts.from_first(np.asarray(array))
@@ -103,7 +103,7 @@ class Devices:
         """NumPy arrays on every host. They are gathered one by one, to spare the devices."""
 
         def fetch(array: Any) -> Any:
-            if _is_key(array):
+            if is_key(array):
                 data = fetch(jax.random.key_data(array))
                 return jax.random.wrap_key_data(data, impl=jax.random.key_impl(array))
             is_here = not isinstance(array, jax.Array) or array.is_fully_addressable
@@ -126,7 +126,7 @@ def _whole(devices: Devices, array: jax.Array) -> jax.Array:
     return devices.whole(array)
 
 
-def _is_key(array: Any) -> bool:
+def is_key(array: Any) -> bool:
     return isinstance(array, jax.Array) and jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key)
 
 

@@ -1,8 +1,10 @@
 """A run's checkpoints: when one is due, which are kept, and which to resume from."""
 
+import contextlib
 import dataclasses
 import json
 import os
+import re
 import time
 import warnings
 from collections.abc import Mapping
@@ -14,6 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from nnjax.atomic import remove_atomically, writing
+from nnjax.data.devices import is_key
 from nnjax.errors import NnjaxError, listing, located, require_integer
 from nnjax.formats.encoded import is_encoded
 from nnjax.formats.registry import from_arrays, in_file_form
@@ -42,6 +45,14 @@ def saved_steps(folder: Path) -> list[int]:
     return sorted(int(path.name) for path in folder.glob("[0-9]*") if path.name.isdecimal())
 
 
+def saved_config(folder: Path) -> dict[str, Any] | None:
+    """That of the newest whole checkpoint, if its run came from a config."""
+    for step in reversed(saved_steps(folder)):
+        with located(folder / str(step)), contextlib.suppress(DamagedError):
+            return checkpoint_files.read_account(folder / str(step)).get("config")
+    return None
+
+
 def discard_checkpoints(folder: Path) -> None:
     for path in folder.glob("[0-9]*"):
         if path.name.removesuffix(_DAMAGED).isdecimal():
@@ -63,6 +74,7 @@ class Checkpoints:
         kept: int,
         signature: Mapping[str, Any],
         placement: Placement,
+        config: Mapping[str, Any] | None,
     ) -> None:
         if every is not None:
             require_integer("checkpoint_every", every)
@@ -72,7 +84,13 @@ class Checkpoints:
                 f"{folder}: Orbax would take the backslash in this path for a slash. "
                 "Choose a folder without one."
             )
-        self._signature = json.loads(json.dumps(signature))
+        if re.match(r"\w{2,}:/", str(self.folder)):
+            raise NnjaxError(
+                f"{folder}: this looks like a URL, and would become a folder on this machine. "
+                "Mount the storage, and give its path."
+            )
+        self._config = config
+        self._signature = json.loads(json.dumps(signature, default=int))  # of NumPy's integers
         self._saved_at, self._placement = time.monotonic(), placement
 
     def steps_until_due(self, step: int) -> int | None:
@@ -108,6 +126,7 @@ class Checkpoints:
                 "signature": self._signature,
                 "layout": _layout(arrays),
                 "position": dataclasses.asdict(snapshot.record),
+                "config": self._config,
             }
             checkpoint_files.write(self.folder / str(step), account, arrays)
         for old in saved_steps(self.folder)[: -self._kept]:
@@ -151,9 +170,14 @@ class Checkpoints:
                 "Resume with the same data and settings, or train in another folder."
             )
         stored, parts = checkpoint_files.read_arrays(path, arrays), _saved_parts(like)
-        # A sharded state may be too large for any one device.
-        load: Any = jnp.array if self._placement.devices.mesh is None else np.asarray
-        filled = map_named(lambda name, _: load(stored[name]), in_file_form(parts))
+
+        def load(name: str, old: Any) -> Any:
+            if is_key(old):
+                return jax.random.wrap_key_data(stored[name], impl=jax.random.key_impl(old))
+            # A sharded state may be too large for any one device.
+            return jnp.array(stored[name]) if self._placement.devices.mesh is None else stored[name]
+
+        filled = map_named(load, in_file_form(parts))
         restored = jax.tree.map(_prepared, parts, filled, is_leaf=is_encoded)
         best = on_host(restored.pop("best"))
         return Snapshot(like.state._replace(**restored), record, best)
@@ -181,7 +205,9 @@ def _saved_parts(snapshot: Snapshot) -> dict[str, Any]:
 
 def _named_arrays(snapshot: Snapshot) -> dict[str, np.ndarray]:
     arrays = named_leaves(in_file_form(_saved_parts(snapshot)))
-    return {name: np.asarray(array) for name, array in arrays.items()}
+    return {
+        name: np.asarray(jax.random.key_data(x) if is_key(x) else x) for name, x in arrays.items()
+    }
 
 
 def _prepared(like: Any, stored: Any) -> Any:

@@ -88,6 +88,7 @@ def fit(
     progress: bool | None = None,
     on_progress: Callable[[Progress], None] | None = None,
     _after_epoch: Callable[..., None] | None = None,
+    _config: Mapping[str, Any] | None = None,
 ) -> Run:
     """Train a model. The one passed in stays as it is.
 
@@ -187,7 +188,7 @@ def fit(
             if keep_best:
                 signature |= {"keep_best": monitor, "validation": scored and scored.signature()}
             saved = Checkpoints(
-                checkpoints, checkpoint_every, keep_checkpoints, signature, placement
+                checkpoints, checkpoint_every, keep_checkpoints, signature, placement, _config
             )
 
         plan = None if budget is None else Plan.of(planned)

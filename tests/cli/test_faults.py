@@ -52,6 +52,28 @@ def test_a_changed_layer_is_named_by_its_key(train):
     assert "config: model.layers.0.units was 8 and is now 9." in failed.err
 
 
+def test_a_change_to_the_folders_own_config_is_named_too(train, cli, project):
+    train("run", "train.epochs=1")
+    own, resume = Path("run/config.toml"), ["--resume"]
+    text = own.read_text("utf-8").replace("epochs = 1", "epochs = 2")
+    own.write_text(text.replace("rate = 0.05", "rate = 0.5"), "utf-8")
+    assert "learning_rate was 0.05 and is" in train("run", config=own, flags=resume, status=2).err
+    own.write_text(text, "utf-8")
+    assert train("run", config=own, flags=resume).json["epoch"] == 2
+    own.write_text(f"hologram = true\n{text}", "utf-8")
+    assert "newer nnjax" in cli("eval", "run", project / "mes données.csv", status=2).err
+
+
+def test_a_loader_whose_length_raises_has_none(train):
+    Path("own.py").write_text(
+        "from tests.support import batches, blobs\n"
+        "class Loader:\n"
+        "    def __iter__(self): return iter(batches(blobs()))\n"
+        "    def __len__(self): raise TypeError\n"
+    )
+    assert train("run", f"data={{train='{Path('own.py').absolute()}:Loader'}}").json["step"] == 20
+
+
 @pytest.mark.parametrize("every", [7, 1000], ids=["after a checkpoint", "before any"])
 def test_an_ini_resumes_although_it_saves_over_its_first_weights(every, train, monkeypatch):
     x, y = blobs()

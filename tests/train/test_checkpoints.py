@@ -1,11 +1,13 @@
 import shutil
 from pathlib import Path
 
+import numpy as np
 import optax
 import pytest
 
 import nnjax
 from nnjax import nn
+from nnjax.data import stream_feed
 from tests.support import assert_identical, batches, blobs, files_of_at_most, fit, two_layers
 
 
@@ -161,3 +163,39 @@ def test_a_second_run_on_the_folder_is_refused(tmp_path):
 
     first = run(tmp_path, epochs=1, on_progress=start_another)
     assert run(tmp_path, epochs=1, resume=True).history == first.history
+
+
+def test_an_optimiser_with_a_key_and_settings_from_numpy_resume(tmp_path):
+    options = {"optimizer": optax.noisy_sgd(0.1, key=3), "seed": np.int64(1)}
+    options["batch_size"] = np.int64(8)
+    fit(**options, checkpoints=tmp_path)
+    resumed = fit(**options, checkpoints=tmp_path, resume=True, epochs=2)
+    assert_identical(resumed.model, fit(**options, epochs=2).model)
+
+
+def test_batches_of_many_sizes_resume_to_the_same_bits(tmp_path):
+    data = [blobs(rows) for rows in (8, 200, 5, 7, 6, 8)]
+    with pytest.raises(KeyboardInterrupt):
+        fit(data=data, checkpoints=tmp_path, checkpoint_every=3, on_progress=stop_after(3))
+    assert names(tmp_path) == ["3"]
+    resumed, unbroken = fit(data=data, checkpoints=tmp_path, resume=True), fit(data=data)
+    assert_identical(resumed.model, unbroken.model)
+    assert resumed.history == unbroken.history
+
+
+def test_a_slow_iterable_does_not_hold_up_a_save(tmp_path, monkeypatch):
+    def slow():
+        yield from batches(blobs())
+        raise TimeoutError
+
+    monkeypatch.setattr(stream_feed, "_FILLING_SECONDS", -1)
+    with pytest.raises(TimeoutError):
+        fit(data=slow(), checkpoints=tmp_path, checkpoint_every=5)
+    assert names(tmp_path) == ["5"]
+
+
+def test_a_url_is_not_taken_for_a_local_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(nnjax.NnjaxError, match="looks like a URL"):
+        fit(checkpoints="gs://bucket/run")
+    assert names(tmp_path) == []
