@@ -17,7 +17,7 @@ from nnjax.data.blocks import (
     Stacked,
     Steps,
     Unfilled,
-    batch_bytes,
+    bytes_a_row,
 )
 from nnjax.data.dataset import Batch, Dataset, resized, row_numbers
 from nnjax.data.devices import Devices
@@ -54,7 +54,7 @@ class ArrayFeed:
 
     def _layout(self, like: Batch) -> tuple[bool, int]:
         """Whether the host gathers such batches, and how many of them make a block."""
-        size = batch_bytes(like, self.devices.rows_each(self.batch_size))
+        size = bytes_a_row(like) * self.devices.rows_each(self.batch_size)
         is_small = jax.default_backend() == "cpu" and size <= _SMALL_BATCH_BYTES
         on_host = is_small or any_mapped(self.first.examples) or self.devices.mesh is not None
         blocks = math.ceil(self.steps_per_epoch * size / BLOCK_BYTES)

@@ -5,7 +5,7 @@ batch does.
 """
 
 import dataclasses
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -14,8 +14,7 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from nnjax.data.dataset import Batch, resized
-from nnjax.data.devices import Devices
-from nnjax.formats.encoded import bytes_of
+from nnjax.data.devices import Devices, size_of
 
 BLOCK_BYTES = 4 * 2**20
 
@@ -145,8 +144,8 @@ def _batch_at(block: Block, step: int) -> Batch:
     return block.batch(step)
 
 
-def batch_bytes(like: Any, rows: int) -> int:
-    return max(sum(map(bytes_of, jax.tree.leaves(resized(like, rows)))), 1)
+def bytes_a_row(batch: Batch) -> int:
+    return max(size_of(resized(batch._replace(rows=None), 1)), 1)
 
 
 def _at(array: jax.Array, step: jax.Array | int) -> jax.Array:

@@ -20,6 +20,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from nnjax.data.hosts import Hosts, watching_hosts
 from nnjax.errors import NnjaxError, listing, require_integer
+from nnjax.formats.encoded import bytes_of
 
 AXIS = "rows"
 DevicesLike = int | Sequence[Any] | None
@@ -124,6 +125,17 @@ class Devices:
 @functools.partial(jax.jit, static_argnums=0)
 def _whole(devices: Devices, array: jax.Array) -> jax.Array:
     return devices.whole(array)
+
+
+def size_of(tree: Any) -> int:
+    """On one device, for shapes that say how they are sharded."""
+
+    def of(x: Any) -> int:
+        if isinstance(x, jax.ShapeDtypeStruct) and x.sharding is not None:
+            return math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize
+        return bytes_of(x)
+
+    return sum(map(of, jax.tree.leaves(tree)))
 
 
 def is_key(array: Any) -> bool:

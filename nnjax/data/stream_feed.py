@@ -11,7 +11,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from nnjax.data.blocks import BLOCK_BYTES, Block, Spread, Stacked, Steps, batch_bytes
+from nnjax.data.blocks import BLOCK_BYTES, Block, Spread, Stacked, Steps, bytes_a_row
 from nnjax.data.dataset import Batch, Dataset, resized
 from nnjax.data.devices import Devices
 from nnjax.data.mapped import take
@@ -170,9 +170,7 @@ def length_of(batches: Any) -> int | None:
 
 
 def _streamed_steps(like: Batch, batch_size: int) -> int:
-    return min(
-        max(BLOCK_BYTES // batch_bytes(like._replace(rows=None), batch_size), 1), _STREAMED_STEPS
-    )
+    return min(max(BLOCK_BYTES // (bytes_a_row(like) * batch_size), 1), _STREAMED_STEPS)
 
 
 class _Filling:

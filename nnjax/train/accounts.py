@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import jax
 
 from nnjax.data.dataset import Batch, resized
+from nnjax.data.devices import size_of
 from nnjax.formats.encoded import is_encoded, is_float
 from nnjax.nn.layer import Context, Layer, with_masks
 from nnjax.nn.structure import Place, subtree, trace
@@ -14,7 +15,6 @@ from nnjax.optim.masters import MasterState
 from nnjax.optim.scaling import carried_by, carrier_for
 from nnjax.optim.trees import find_state, map_weights
 from nnjax.patterns import named_leaves
-from nnjax.train.runners import size_of
 from nnjax.train.start import Start
 
 

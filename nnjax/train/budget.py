@@ -10,7 +10,7 @@ import jax
 import numpy as np
 import optax
 
-from nnjax.data.blocks import Block
+from nnjax.data.blocks import Block, bytes_a_row
 from nnjax.data.dataset import Batch, Dataset, resized
 from nnjax.data.devices import Devices
 from nnjax.data.feeds import ArrayFeed, Feed
@@ -27,10 +27,11 @@ from nnjax.train.diagnosis import ADVICE, first_nonfinite
 from nnjax.train.objective import Objective
 from nnjax.train.operations import operations
 from nnjax.train.programs import Program
-from nnjax.train.runners import Runner, Streaming, Waiting, bytes_a_row, received, sent_like
+from nnjax.train.runner import Runner
 from nnjax.train.sizes import as_size
 from nnjax.train.start import Start
 from nnjax.train.step import TrainState
+from nnjax.train.streaming import Streaming, Waiting, received, sent_like
 from nnjax.train.trainable import Trainable
 
 # Features are stored for a whole run if they take no more than this, or than data in memory.

@@ -24,7 +24,7 @@ from nnjax.nn.model import Model
 from nnjax.patterns import map_named, named_leaves
 from nnjax.train import checkpoint_files
 from nnjax.train.checkpoint_files import DamagedError
-from nnjax.train.placement import Placement
+from nnjax.train.placement import Placement, layout_of
 from nnjax.train.record import Record
 from nnjax.train.step import TrainState
 
@@ -124,7 +124,7 @@ class Checkpoints:
             arrays = _named_arrays(snapshot)
             account = {
                 "signature": self._signature,
-                "layout": _layout(arrays),
+                "layout": layout_of(arrays),
                 "position": dataclasses.asdict(snapshot.record),
                 "config": self._config,
             }
@@ -163,7 +163,7 @@ class Checkpoints:
             record = Record.of(account["position"])
         except (KeyError, TypeError) as error:  # version 1 has no checksums
             raise DamagedError(f"its account is not complete: {error}") from None
-        now = self._signature | _layout(arrays)
+        now = self._signature | layout_of(arrays)  # Orbax would cast on restore without a word
         if changed := [name for name in then | now if then.get(name) != now.get(name)]:
             raise NnjaxError(
                 f"it comes from a run that differs in: {listing(changed, most=8)}. "
@@ -179,11 +179,11 @@ class Checkpoints:
 
         filled = map_named(load, in_file_form(parts))
         restored = jax.tree.map(_prepared, parts, filled, is_leaf=is_encoded)
-        best = on_host(restored.pop("best"))
+        best = host_copy(restored.pop("best"))
         return Snapshot(like.state._replace(**restored), record, best)
 
 
-def on_host(model: Model | None) -> Model | None:
+def host_copy(model: Model | None) -> Model | None:
     """A copy that takes none of the device's memory, and outlives the next step's donation."""
     return jax.tree.map(np.array, model)
 
@@ -214,8 +214,3 @@ def _prepared(like: Any, stored: Any) -> Any:
     if not is_encoded(like):
         return stored
     return from_arrays(like.format, like.shape, stored, **like.options)
-
-
-def _layout(arrays: Mapping[str, np.ndarray]) -> dict[str, str]:
-    """Orbax would cast on restore without a word, so shapes and types are compared here."""
-    return {name: f"{array.dtype}{list(array.shape)}" for name, array in arrays.items()}

@@ -17,7 +17,7 @@ from nnjax.data.feeds import Feed, StreamFeed
 from nnjax.errors import NnjaxError, require_integer
 from nnjax.nn.model import Model
 from nnjax.train import totals
-from nnjax.train.checkpoints import Checkpoints, Snapshot, on_host
+from nnjax.train.checkpoints import Checkpoints, Snapshot, host_copy
 from nnjax.train.evaluate import score
 from nnjax.train.locking import exclusive
 from nnjax.train.loop import Loop
@@ -182,7 +182,10 @@ def fit(
         if judge.is_used:
             judge.require_among(_figures(objective, state.model, feed), validates=bool(validate))
 
-        saved, start = None, Snapshot(state, Record(), on_host(state.model) if keep_best else None)
+        saved, start = (
+            None,
+            Snapshot(state, Record(), host_copy(state.model) if keep_best else None),
+        )
         if checkpoints is not None:
             signature = feed.signature() | _signature(planned.start)
             if keep_best:

@@ -19,14 +19,14 @@ from nnjax.nn.model import Model
 from nnjax.optim.scaling import SMALLEST_SCALE
 from nnjax.optim.skipping import PATIENCE
 from nnjax.train import totals
-from nnjax.train.checkpoints import Checkpoints, Snapshot, on_host, saved_steps
+from nnjax.train.checkpoints import Checkpoints, Snapshot, host_copy, saved_steps
 from nnjax.train.diagnosis import ADVICE, first_nonfinite, nonfinite_weight
 from nnjax.train.interruption import Interruption
 from nnjax.train.labels import nothing_labelled
 from nnjax.train.monitor import Monitor, Wait
 from nnjax.train.progress import Progress, tell
 from nnjax.train.record import Record
-from nnjax.train.runners import Runner
+from nnjax.train.runner import Runner
 from nnjax.train.staging import takes_features
 from nnjax.train.step import TrainState
 
@@ -175,7 +175,7 @@ class Loop:
         self._wait = self.monitor.waited(self._wait, row)
         if self.monitor.is_best(row, self.record.best_row):
             self._require_finite_weights()
-            self.best = on_host(self.state.model)
+            self.best = host_copy(self.state.model)
             self.record = dataclasses.replace(self.record, best_epoch=len(self.record.history))
         if self.after_epoch:
             self._require_finite_weights()

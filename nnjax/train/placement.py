@@ -8,6 +8,7 @@ from jax.sharding import NamedSharding
 
 from nnjax.data.devices import Devices, DevicesLike
 from nnjax.errors import require_flag
+from nnjax.patterns import named_leaves
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,6 +49,6 @@ class Placement:
         return self.devices.sharding(next(axes, None))
 
 
-def layout_of(tree: Any) -> list[str]:
-    """The types and shapes of its arrays, for hosts to compare before they exchange any."""
-    return [f"{x.dtype}{list(x.shape)}" for x in jax.tree.leaves(tree)]
+def layout_of(tree: Any) -> dict[str, str]:
+    """The types and shapes of its arrays, to compare before any are exchanged or restored."""
+    return {name: f"{x.dtype}{list(x.shape)}" for name, x in named_leaves(tree).items()}

@@ -6,7 +6,8 @@ from typing import Any, Self
 
 import optax
 
-from nnjax.data.devices import DevicesLike
+from nnjax.data.blocks import bytes_a_row
+from nnjax.data.devices import DevicesLike, size_of
 from nnjax.errors import require_choice
 from nnjax.nn.model import Model
 from nnjax.nn.structure import single_layers, undistributed
@@ -15,7 +16,6 @@ from nnjax.train.budget import Planned
 from nnjax.train.objective import LossLike
 from nnjax.train.operations import operations
 from nnjax.train.placement import Placement
-from nnjax.train.runners import bytes_a_row, size_of
 from nnjax.train.setting import Batching, Setting
 from nnjax.train.sizes import as_size
 from nnjax.train.staging import is_random

@@ -1,58 +1,23 @@
-"""Running steps: many a dispatch, or a few rows at a time under a budget."""
+"""Running steps under a budget, a few rows at a time."""
 
 import dataclasses
 import functools
-import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from nnjax.data.blocks import Block, Spread, Stacked, Steps, Unfilled, batch_at
+from nnjax.data.blocks import Block, Spread, Stacked, Steps, Unfilled, bytes_a_row
 from nnjax.data.dataset import Batch, Dataset, resized
 from nnjax.data.devices import Devices
 from nnjax.data.feeds import Feed
 from nnjax.errors import NnjaxError, listing
-from nnjax.formats.encoded import bytes_of
 from nnjax.train import micro_batches, totals
 from nnjax.train.micro_batches import Result
 from nnjax.train.programs import Program, hashable
+from nnjax.train.runner import Runner
 from nnjax.train.step import Step, TrainState
-
-
-@dataclasses.dataclass(frozen=True)
-class Runner:
-    """Runs blocks of batches that are on the device."""
-
-    step: Step
-
-    @property
-    def devices(self) -> Devices:
-        return self.step.placement.devices
-
-    def __call__(self, state: TrainState, steps: Steps) -> tuple[TrainState, Any]:
-        """The next state, and a table of metrics."""
-        return Program(_many_steps, (1,))(self.step, state, *steps)
-
-    def peak_bytes(self, state: TrainState, batch: Batch, block: Block) -> int:
-        """For shapes. The batches that wait in `block` do not count."""
-        held = Program(_many_steps, (1,)).held_bytes(self.step, state, block, 0, 1)
-        own = resized(batch, self.devices.rows_each(batch.size))
-        return max(held - size_of(block), size_of((state, own)))
-
-    def batch_at(self, block: Block, step: int) -> Batch:
-        return batch_at(block, step, self.devices)
-
-    def gradients(self, state: TrainState, batch: Batch) -> tuple[Any, Any]:
-        """Those of one batch, and its metrics, as ordinary arrays."""
-        if self.devices.mesh is None:
-            return self.step.gradients(state, batch)[:2]
-        found = Program(_gradients)(self.step, state, self.devices.copied(batch))
-        return self.devices.ordinary(found)
-
-    def for_scoring(self, feed: Feed) -> Any:
-        return feed
 
 
 @dataclasses.dataclass(frozen=True)
@@ -195,30 +160,6 @@ class _FewRows:
                     yield Steps(part, 0, 1)
                 else:
                     yield Steps(Stacked(jax.tree.map(lambda x: x[None], part)), 0, 1)
-
-
-def bytes_a_row(batch: Batch) -> int:
-    return size_of(batch._replace(rows=None)) // batch.size
-
-
-def size_of(tree: Any) -> int:
-    """On one device, for shapes that say how they are sharded."""
-
-    def of(x: Any) -> int:
-        if isinstance(x, jax.ShapeDtypeStruct) and x.sharding is not None:
-            return math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize
-        return bytes_of(x)
-
-    return sum(map(of, jax.tree.leaves(tree)))
-
-
-def _many_steps(step: Step, state: TrainState, block: Block, start: int, stop: int) -> Any:
-    state, table = totals.run_steps(step, state, block, start, stop, step.objective.outputs)
-    return step.placement.kept(state), step.placement.devices.whole(table)
-
-
-def _gradients(step: Step, state: TrainState, batch: Batch) -> Any:
-    return step.gradients(state, batch)[:2]
 
 
 def _one_step(step: Step, state: TrainState, batch: Batch | Spread) -> Any:
