@@ -2,9 +2,7 @@
 
 import contextlib
 import json
-from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
 
 import tomli_w
 
@@ -12,8 +10,8 @@ from nnjax.atomic import append_atomically, write_atomically
 from nnjax.config.compression import Compressing
 from nnjax.config.ini_job import IniJob, rewritten_weights
 from nnjax.config.job import Job, build_job
-from nnjax.config.paths import without_folders
 from nnjax.config.reading import CONFIG_FILE, run_config
+from nnjax.config.resolved import by_key, require_resumable, resolved
 from nnjax.config.schema import Config
 from nnjax.data.hosts import Hosts
 from nnjax.errors import NnjaxError, listing, located
@@ -27,10 +25,6 @@ from nnjax.train.progress import Progress
 METRICS_FILE, CHECKPOINTS = "metrics.jsonl", "checkpoints"
 
 _FIRST_WEIGHTS = f"{CHECKPOINTS}/start.bin"  # of an .ini's run that saves over them
-_MAY_CHANGE = [
-    *("train.epochs", "train.patience", "train.min_delta"),
-    *("train.checkpoint_every", "train.keep_checkpoints", "train.devices", "train.shard_optimizer"),
-]
 
 
 def job_of(config: Config) -> Job | Compressing:
@@ -48,7 +42,7 @@ def train_into(
     if resume and overwrite:
         raise NnjaxError("--resume keeps the run and --overwrite discards it. Pass only one.")
     hosts = Hosts.all()
-    hosts.require_same(_settings(config) | {"--resume": resume})
+    hosts.require_same(by_key(config) | {"--resume": resume})
     with contextlib.ExitStack() as stack:
 
         def take_folder() -> None:
@@ -68,7 +62,7 @@ def train_into(
             resume=resume,
             progress=True,
             on_progress=writer,
-            _config=_resolved(config),
+            _config=resolved(config),
         )
         hosts.on_first(export, run.model, folder / MODEL_FILE)
     return run
@@ -110,45 +104,7 @@ def _require_free(
         )
     # People edit the folder's own file, so the checkpoints keep a copy.
     if resume and (begun := run_config(folder, saved_config(folder / CHECKPOINTS))):
-        _require_unchanged(_settings(begun), _settings(config))
-
-
-def _require_unchanged(then: Mapping[str, Any], now: Mapping[str, Any]) -> None:
-    changes = [
-        f"{key} was {then.get(key)!r} and is now {now.get(key)!r}"
-        for key in {**then, **now}
-        if then.get(key) != now.get(key) and key not in _MAY_CHANGE
-    ]
-    if changes:
-        raise NnjaxError(
-            f"cannot resume with a changed config: {listing(changes)}. "
-            "Undo that, pass --overwrite to train afresh, or choose another --out."
-        )
-
-
-def _resolved(config: Config) -> dict[str, Any]:
-    return _without_nulls(config.model_dump())
-
-
-def _settings(config: Config) -> dict[str, Any]:
-    return dict(_flat(_without_nulls(without_folders(config))))
-
-
-def _flat(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for key, value in settings.items():
-        if isinstance(value, list) and any(isinstance(item, Mapping) for item in value):
-            value = {str(position): item for position, item in enumerate(value)}
-        if isinstance(value, Mapping):
-            yield from _flat(value, f"{prefix}{key}.")
-        else:
-            yield f"{prefix}{key}", value
-
-
-def _without_nulls(value: Any) -> Any:
-    """YAML's null has no TOML spelling, and means what a missing key does."""
-    if isinstance(value, Mapping):
-        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
-    return list(map(_without_nulls, value)) if isinstance(value, list) else value
+        require_resumable(begun, config)
 
 
 class _Writer:
@@ -175,6 +131,6 @@ class _Writer:
             (folder / MODEL_FILE).unlink(missing_ok=True)
             discard_checkpoints(folder / CHECKPOINTS)
             first_weights.unlink(missing_ok=True)
-        write_atomically(folder / CONFIG_FILE, tomli_w.dumps(_resolved(self._config)).encode())
+        write_atomically(folder / CONFIG_FILE, tomli_w.dumps(resolved(self._config)).encode())
         if (weights := rewritten_weights(self._config)) and not first_weights.exists():
             write_atomically(first_weights, weights.read_bytes())
