@@ -4,6 +4,7 @@ import csv
 import itertools
 import re
 import unicodedata
+import warnings
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -51,11 +52,21 @@ def find_header(lines: Sequence[str], known_names: Sequence[str]) -> Header:
         if other.line < best.line and other.delimiter == best.delimiter
     ]
     # Columns may be named by numbers, so a row of data could pass for the header.
-    data_above = any(
-        other.looks_like_data and sum(map(bool, other.names)) == len(best.names) for other in above
-    )
+    data_above = [
+        other.line
+        for other in above
+        if other.looks_like_data and sum(map(bool, other.names)) == len(best.names)
+    ]
+    if len(best.names) == 1 and not likelihood(best)[0] and _is_spaced(best.names[0], known):
+        raise NnjaxError("spaces separate its cells. Save it with commas or tabs between them.")
     if best.looks_like_data and (data_above or not likelihood(best)[0]):
         raise NnjaxError("no line names the columns. Add a header row above the data.")
+    if data_above:  # as when the header was sorted or shuffled with the rows
+        warnings.warn(
+            f"the header is in line {best.line}, so line {data_above[0]} is passed over as a "
+            "title, but it looks like a row. If it is one, move the header to the top.",
+            stacklevel=2,
+        )
     return best
 
 
@@ -65,7 +76,12 @@ def loosely(name: str) -> str:
 
 def spelt_loosely(name: str) -> str:
     """One tool's `bill_length` is another's `Bill Length` or `bill.length`."""
-    return re.sub(r"(?<=\w)[\s_.-]+(?=\w)", " ", loosely(name))
+    bare = loosely(name).removeprefix("# ")  # NumPy writes a header as a comment
+    return re.sub(r"(?<=\w)[\s_.-]+(?=\w)", " ", bare)
+
+
+def _is_spaced(line: str, known: set[str]) -> bool:
+    return len(line.split()) > 1 and not known.isdisjoint(map(spelt_loosely, line.split()))
 
 
 def _starting_at(lines: Sequence[str], start: int, delimiter: str) -> Header:

@@ -82,6 +82,7 @@ def test_a_table_as_people_save_it(read, text):
     [
         ("", "empty"),
         ("width,kind\n", "no rows"),
+        (CLEAN.replace(",", " "), "spaces separate its cells"),
         (CLEAN.split("\n", 1)[1], "Add a header"),
         (CLEAN.replace("kind", "kinds"), "unknown column 'kind'. Did you mean 'kinds'"),
         (CLEAN.replace("height", "width"), "two columns are named 'width'"),
@@ -126,6 +127,16 @@ def test_labels_are_names_even_when_they_look_like_numbers(read):
 def test_labels_with_decimal_commas_keep_their_order(read):
     examples, _ = read("a;kind\n1;10,5\n2;2,5\n3;3\n", layers=[nn.FullyConnected(3)])
     assert examples.labels.tolist() == [2, 0, 1]
+
+
+def test_rows_above_the_header_are_not_lost_in_silence(read):
+    with pytest.warns(UserWarning, match="header is in line 2, so line 1 is passed over"):
+        read("7,8,dog\n" + CLEAN)
+
+
+def test_numpys_header_names_the_first_column(read):
+    examples, _ = read("# kind,a\ncat,1\ndog,2\n")
+    assert (examples.inputs[0].tolist(), examples.labels.tolist()) == ([[1], [2]], [0, 1])
 
 
 def test_outputs_without_a_class_are_pointed_out(read):
