@@ -17,6 +17,10 @@ def as_arrays(tree: Any) -> Any:
 def as_array(leaf: Any) -> Any:
     if isinstance(leaf, jax.Array):
         return leaf
+    if isinstance(leaf, np.ma.MaskedArray) and np.ma.is_masked(leaf):
+        raise NnjaxError(
+            "a masked array would give the values under its mask. Replace them with .filled(VALUE)."
+        )
     try:
         array = np.asarray(leaf)
     except ValueError:

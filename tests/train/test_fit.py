@@ -253,3 +253,9 @@ def test_a_short_last_batch_can_be_dropped():
     whole = fit(data=tuple(array[:40] for array in blobs(43)), shuffle=False)
     assert_identical(dropped.model.params, whole.model.params)
     assert fit(data=blobs(43), drop_last=True).history[-1]["step"] == 5
+
+
+def test_the_values_under_a_numpy_mask_are_not_trained_on():
+    x, y = blobs()
+    with pytest.raises(nnjax.NnjaxError, match="training data: a masked array"):
+        fit(data=(np.ma.masked_less(x, 0), y))
