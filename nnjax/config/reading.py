@@ -45,7 +45,7 @@ def read_config(path: Path, overrides: Sequence[str] = (), weights: Path | None 
 
 def run_config(folder: Path, settings: dict[str, Any] | None = None) -> Config | None:
     """That of a run folder, if it is one. `settings` stand in for its file."""
-    if not (folder / CONFIG_FILE).is_file():
+    if not settings and not (folder / CONFIG_FILE).is_file():
         return None
     try:
         return _checked(settings, folder) if settings else read_config(folder / CONFIG_FILE)

@@ -96,14 +96,14 @@ def _require_free(
         raise NnjaxError(
             "the run would replace the model that it starts from. Choose another --out."
         )
-    started = CONFIG_FILE in taken and (MODEL_FILE not in taken or CHECKPOINTS in taken)
-    if resume and taken and not started:
-        raise NnjaxError(
-            f"it holds {listing(taken)}, but no run to resume. "
-            "Pass --overwrite to train afresh, or choose another --out."
-        )
-    # People edit the folder's own file, so the checkpoints keep a copy.
-    if resume and (begun := run_config(folder, saved_config(folder / CHECKPOINTS))):
+    if resume and taken:
+        # People edit or lose the folder's own file, so the checkpoints keep a copy.
+        begun = run_config(folder, saved_config(folder / CHECKPOINTS))
+        if begun is None or (MODEL_FILE in taken and CHECKPOINTS not in taken):
+            raise NnjaxError(
+                f"it holds {listing(taken)}, but no run to resume. "
+                "Pass --overwrite to train afresh, or choose another --out."
+            )
         require_resumable(begun, config)
 
 

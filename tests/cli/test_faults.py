@@ -1,4 +1,5 @@
 import json
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -62,6 +63,15 @@ def test_a_change_to_the_folders_own_config_is_named_too(train, cli, project):
     assert train("run", config=own, flags=resume).json["epoch"] == 2
     own.write_text(f"hologram = true\n{text}", "utf-8")
     assert "newer nnjax" in cli("eval", "run", project / "mes données.csv", status=2).err
+
+
+def test_the_checkpoints_alone_are_enough_to_resume(train):
+    train("whole", "train.epochs=2")
+    train("first", "train.epochs=1")
+    shutil.copytree("first/checkpoints", "run/checkpoints")
+    assert "seed was 1" in train("run", "seed=2", flags=["--resume"], status=2).err
+    train("run", "train.epochs=2", flags=["--resume"])
+    assert metrics("run") == metrics("whole")
 
 
 def test_a_loader_whose_length_raises_has_none(train):
