@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import json
+import operator
 import os
 import re
 import time
@@ -20,7 +21,9 @@ from nnjax.data.devices import is_key
 from nnjax.errors import NnjaxError, listing, located, require_integer
 from nnjax.formats.encoded import is_encoded
 from nnjax.formats.registry import from_arrays, in_file_form
+from nnjax.nn.layer import Layer
 from nnjax.nn.model import Model
+from nnjax.nn.settings import from_settings, to_settings
 from nnjax.patterns import map_named, named_leaves
 from nnjax.train import checkpoint_files
 from nnjax.train.checkpoint_files import DamagedError
@@ -126,6 +129,7 @@ class Checkpoints:
                 "signature": self._signature,
                 "layout": layout_of(arrays),
                 "position": dataclasses.asdict(snapshot.record),
+                "network": _described(snapshot.state.model.network),
                 "config": self._config,
             }
             checkpoint_files.write(self.folder / str(step), account, arrays)
@@ -164,7 +168,10 @@ class Checkpoints:
         except (KeyError, TypeError) as error:  # version 1 has no checksums
             raise DamagedError(f"its account is not complete: {error}") from None
         now = self._signature | layout_of(arrays)  # Orbax would cast on restore without a word
-        if changed := [name for name in then | now if then.get(name) != now.get(name)]:
+        changed = [name for name in then | now if then.get(name) != now.get(name)]
+        if not _may_be_same(account.get("network"), _described(like.state.model.network)):
+            changed.insert(0, "the layers or their settings")
+        if changed:
             raise NnjaxError(
                 f"it comes from a run that differs in: {listing(changed, most=8)}. "
                 "Resume with the same data and settings, or train in another folder."
@@ -186,6 +193,21 @@ class Checkpoints:
 def host_copy(model: Model | None) -> Model | None:
     """A copy that takes none of the device's memory, and outlives the next step's donation."""
     return jax.tree.map(np.array, model)
+
+
+def _described(network: Layer) -> dict[str, Any] | None:
+    """None for one that holds Python code."""
+    with contextlib.suppress(NnjaxError):
+        return to_settings(network)
+    return None
+
+
+def _may_be_same(then: dict[str, Any] | None, now: dict[str, Any] | None) -> bool:
+    if then is None or now is None or then == now:
+        return True
+    with contextlib.suppress(NnjaxError):  # a later release gives its new fields their defaults
+        return operator.eq(*(to_settings(from_settings(one, saved=True)) for one in (then, now)))
+    return False
 
 
 def _set_aside(path: Path) -> Path:

@@ -17,6 +17,7 @@ from nnjax.data.feeds import Feed, StreamFeed
 from nnjax.errors import NnjaxError, require_integer
 from nnjax.nn.model import Model
 from nnjax.train import totals
+from nnjax.train.budget import Planned
 from nnjax.train.checkpoints import Checkpoints, Snapshot, host_copy
 from nnjax.train.evaluate import score
 from nnjax.train.locking import exclusive
@@ -172,20 +173,13 @@ def fit(
 
         if hosts.count > 1:
             schedule = epochs, judge, checkpoints is None, checkpoint_every, resume
-            hosts.require_same(
-                feed.signature()
-                | {"seed": seed, "validation": scored and scored.signature()}
-                | {"model or optimizer": layout_of(planned.start.shapes), "plan": planned.choice}
-                | {"epochs, stopping or checkpoints": schedule}
-            )
+            _require_hosts_agree(planned, feed, scored, schedule)
         state = planned.start.state()
         if judge.is_used:
             judge.require_among(_figures(objective, state.model, feed), validates=bool(validate))
 
-        saved, start = (
-            None,
-            Snapshot(state, Record(), host_copy(state.model) if keep_best else None),
-        )
+        saved = None
+        start = Snapshot(state, Record(), host_copy(state.model) if keep_best else None)
         if checkpoints is not None:
             signature = feed.signature() | _signature(planned.start)
             if keep_best:
@@ -237,7 +231,22 @@ def _signature(start: Start) -> dict[str, Any]:
         "seed": start.seed,
         "precision": start.model.precision,
         "loss": ", ".join(loss) if isinstance(loss, tuple) else loss,
+        "loss_weights": start.model.task.loss_weights or None,
     } | {f"the units of {name} that train": units for name, units in start.step.parts.ranges}
+
+
+def _require_hosts_agree(planned: Planned, feed: Feed, scored: Feed | None, schedule: Any) -> None:
+    """Each host steps its own copy of the weights, so they would drift apart without a word."""
+    start, rules = planned.start, planned.start.step.rules
+    own = {
+        "validation": scored and scored.signature(),
+        "model or optimizer": layout_of(start.shapes),
+        "the optimizer's settings": start.step.optimizer.numbers,
+        "decay or clipping": [rules.l2, rules.decay, rules.clip_norm],
+        "plan": planned.choice,
+        "epochs, stopping or checkpoints": schedule,
+    }
+    feed.devices.hosts.require_same(feed.signature() | _signature(start) | own)
 
 
 def _require_passes(feed: Feed, name: str, passes: int) -> None:

@@ -34,6 +34,11 @@ class Optimizer:
             )
         return cls(optimizer, _parts(optimizer, ()))
 
+    @property
+    def numbers(self) -> list[str]:
+        """Its plain settings, such as the learning rate, which another process can compare."""
+        return sorted(part for part in jax.tree.leaves(self.parts) if isinstance(part, str))
+
 
 @dataclasses.dataclass(frozen=True)
 class _Itself:

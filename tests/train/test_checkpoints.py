@@ -71,6 +71,14 @@ def test_another_runs_checkpoints_are_not_used_or_lost(tmp_path):
     assert sorted(path.name for path in tmp_path.iterdir()) == ["10", "8"]
 
 
+def test_weights_of_the_same_shapes_do_not_resume_in_another_network(tmp_path):
+    fit(two_layers(nn.Activation("relu")), checkpoints=tmp_path)
+    with pytest.raises(nnjax.NnjaxError, match="differs in: the layers or their settings"):
+        fit(two_layers(nn.Activation("tanh")), checkpoints=tmp_path, resume=True)
+    with pytest.raises(nnjax.NnjaxError, match="differs in: loss_weights"):
+        fit(two_layers(nn.Activation("relu")), checkpoints=tmp_path, resume=True, loss_weights=[2])
+
+
 def test_one_half_does_not_resume_from_the_masters_of_the_other(tmp_path):
     fit(checkpoints=tmp_path, trainable={"head": "first half"})
     with pytest.raises(nnjax.NnjaxError, match="differs in: the units of head/weight"):

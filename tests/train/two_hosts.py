@@ -16,6 +16,7 @@ from pathlib import Path
 
 import jax
 import numpy as np
+import optax
 import pytest
 
 import nnjax
@@ -202,6 +203,8 @@ def _as_host(folder, address, host):
         fit(data=[own[0], (x[:3], y[:3] + 7 * host)])
     with pytest.raises(NnjaxError, match="differ in: data"):
         fit(data=(x[host::2], y[host::2]))
+    with pytest.raises(NnjaxError, match="differ in: the optimizer's settings, decay or clipping"):
+        fit(optimizer=optax.sgd(0.1 + host), clip_norm=1 + host)
 
     np.save(folder / f"{host}.npy", x)
     mapped.LOADED_BYTES, read = 0, []
