@@ -5,29 +5,24 @@ import contextlib
 import dataclasses
 import functools
 import time
-import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import NoReturn
 
 import jax
 import numpy as np
 
-from nnjax.data.blocks import Block, Steps
+from nnjax.data.blocks import Steps
 from nnjax.data.feeds import Feed
-from nnjax.errors import NnjaxError, NonFiniteError
+from nnjax.errors import NnjaxError
 from nnjax.nn.model import Model
-from nnjax.optim.scaling import SMALLEST_SCALE
-from nnjax.optim.skipping import PATIENCE
 from nnjax.train import totals
 from nnjax.train.checkpoints import Checkpoints, Snapshot, host_copy, saved_steps
-from nnjax.train.diagnosis import ADVICE, first_nonfinite, nonfinite_weight
 from nnjax.train.interruption import Interruption
 from nnjax.train.labels import nothing_labelled
 from nnjax.train.monitor import Monitor, Wait
+from nnjax.train.overflows import Overflows, require_finite_weights
 from nnjax.train.progress import Progress, tell
 from nnjax.train.record import Record
 from nnjax.train.runner import Runner
-from nnjax.train.staging import takes_features
 from nnjax.train.step import TrainState
 
 # Each dispatch allocates the step's temporaries anew, so it is as long as progress allows.
@@ -59,8 +54,7 @@ class Loop:
         self._dispatched = self.record.step
         self._pace = 1
         self._caught_up_at: float | None = None
-        self._last_bad: tuple[Block, int] | None = None
-        self._forward_overflow: str | None = None
+        self._overflows = Overflows(self.runner)
         self._wait = functools.reduce(self.monitor.waited, self.record.history, Wait())
         self._interruption = Interruption()
         self._devices, self._hosts = self.runner.devices, self.runner.devices.hosts
@@ -71,8 +65,7 @@ class Loop:
         with self._interruption if self.checkpoints else contextlib.nullcontext():
             self._train()
             self._confer()
-            self._require_finite_weights()
-            self._judge_skipped_steps()
+            self._overflows.after_run(self.state, self.record)
             self._save()
 
     def _begin(self) -> None:
@@ -150,23 +143,14 @@ class Loop:
 
     def _account(self, steps: Steps, table: jax.Array) -> None:
         metrics = totals.fetch(table, steps.stop - steps.start)
-        first_step, self.record = self.record.step + 1, self.record.after_steps(metrics)
-        skipped = metrics.get("skipped", np.zeros(len(metrics["loss"]))) > 0
-        for index in np.flatnonzero(~np.isfinite(metrics["loss"]))[:1]:
-            self._last_bad = steps.block, steps.start + int(index)
-            if not skipped[index]:
-                self._stop(f"the loss became {metrics['loss'][index]} at step {first_step + index}")
-            self._forward_overflow = self._forward_overflow or self._culprit()
-        for index in np.flatnonzero(skipped)[-1:]:
-            self._last_bad = steps.block, steps.start + int(index)
-        if self.record.skipped_in_a_row >= PATIENCE:
-            self._stop_skipping()
+        self.record = self.record.after_steps(metrics)
+        self._overflows.after_steps(self.state, self.record, steps, metrics)
         self._announce()
 
     def _close_epoch(self) -> None:
         if not self.record.sums["count"]:
             if self.record.skipped_in_a_row:
-                self._stop_skipping()
+                self._overflows.stop_skipping(self.state, self.record)
             raise nothing_labelled(self.feed.first.name)
         self.record = self.record.after_epoch(
             self.validate(self.state.model) if self.validate else {}
@@ -174,11 +158,11 @@ class Loop:
         row = self.record.history[-1]
         self._wait = self.monitor.waited(self._wait, row)
         if self.monitor.is_best(row, self.record.best_row):
-            self._require_finite_weights()
+            require_finite_weights(self.state, self.record)
             self.best = host_copy(self.state.model)
             self.record = dataclasses.replace(self.record, best_epoch=len(self.record.history))
         if self.after_epoch:
-            self._require_finite_weights()
+            require_finite_weights(self.state, self.record)
             state = self._devices.fetched(self.state)
             self._hosts.on_first(self.after_epoch, state, self.record.history)
         self._announce()
@@ -210,7 +194,7 @@ class Loop:
     def _save(self) -> None:
         if self.checkpoints:
             self._catch_up()
-            self._require_finite_weights()
+            require_finite_weights(self.state, self.record)
             self.checkpoints.save(Snapshot(self.state, self.record, self.best))
 
     def _stop_if_asked(self) -> None:
@@ -222,50 +206,3 @@ class Loop:
                 tell(f"stopped at step {self.record.step}; resume from {self.checkpoints.folder}")
             self._interruption.number = self._signal
             self._interruption.deliver()
-
-    def _require_finite_weights(self) -> None:
-        if weight := nonfinite_weight(self.state.model):
-            raise NonFiniteError(
-                f"training stopped: {weight} is not finite after step {self.record.step}. {ADVICE}"
-            )
-
-    def _judge_skipped_steps(self) -> None:
-        record = self.record
-        if record.skipped_in_a_row and record.loss_scale == SMALLEST_SCALE:
-            self._stop_skipping()
-        if self._forward_overflow:
-            warnings.warn(
-                f"some batches were skipped because {self._forward_overflow} is not finite. "
-                f"{ADVICE}",
-                stacklevel=4,
-            )
-        elif record.skipped_steps == record.step > 0:
-            warnings.warn(
-                f"all {record.step} steps overflowed and were skipped. "
-                "Train longer, or set a smaller loss_scale.",
-                stacklevel=4,
-            )
-
-    def _stop_skipping(self) -> NoReturn:
-        record = self.record
-        self._stop(
-            f"{record.skipped_in_a_row} steps in a row overflowed, the last at a loss scale of "
-            f"{record.loss_scale:g}"
-        )
-
-    def _stop(self, event: str) -> NoReturn:
-        raise NonFiniteError(
-            f"training stopped: {event}, and {self._culprit()} is not finite. {ADVICE}"
-        )
-
-    def _culprit(self) -> str:
-        if self._last_bad is None:
-            return "a gradient"
-        batch, step = self.runner.batch_at(*self._last_bad), self.runner.step
-        grads, metrics = self.runner.gradients(self.state, batch)
-        finite = grads if np.isfinite(metrics["loss"]) else None
-        # Stored features are not the model's inputs, so its layers cannot be run on them.
-        given = None if takes_features(step.objective.network) else batch
-        return (
-            first_nonfinite(self._devices.ordinary(self.state.model), given, finite) or "the loss"
-        )
