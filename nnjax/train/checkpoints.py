@@ -180,7 +180,8 @@ class Checkpoints:
 
         def load(name: str, old: Any) -> Any:
             if is_key(old):
-                return jax.random.wrap_key_data(stored[name], impl=jax.random.key_impl(old))
+                data = jnp.asarray(stored[name])
+                return jax.random.wrap_key_data(data, impl=jax.random.key_impl(old))
             # A sharded state may be too large for any one device.
             return jnp.array(stored[name]) if self._placement.devices.mesh is None else stored[name]
 
