@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from nnjax.formats.encoded import widened
 from nnjax.patterns import PyTree
 
 _BLOCK = 256
@@ -54,6 +55,8 @@ def adam_8bit(
         mu = jax.tree.map(lambda _, own: _unpacked(own, 127, 3), grads, state.mu)
         roots = jax.tree.map(lambda _, own: _unpacked(own, 255, 4), grads, state.nu)
         wide = optax.ScaleByAdamState(state.step, mu, jax.tree.map(jnp.square, roots))
+        # In float16, the square of an ordinary gradient would vanish.
+        grads = jax.tree.map(widened, grads)
         updates, (count, mu, nu) = optax.scale_by_adam(b1, b2, eps).update(grads, wide)
         dither = (count.astype(jnp.uint32) * jnp.uint32(_GOLDEN) >> 8).astype(jnp.float32) / 2**24
 

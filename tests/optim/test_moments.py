@@ -35,3 +35,8 @@ def test_its_state_keeps_its_types_where_64_bits_are_on():
     with jax.enable_x64():
         params, _ = final(optim.adam_8bit(0.5), np.ones((2, 3), np.float32))
     np.testing.assert_allclose(params, np.full(3, -1, np.float32), rtol=1e-3, strict=True)
+
+
+def test_float16_gradients_are_squared_in_float32():
+    params, _ = final(optim.adam_8bit(0.5), np.full((2, 3), 1e-3, np.float16))
+    np.testing.assert_allclose(params, np.full(3, -1, np.float16), rtol=1e-3, strict=True)
