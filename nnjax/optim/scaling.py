@@ -1,5 +1,6 @@
 """Loss scaling, which keeps small gradients from vanishing in float16."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -9,7 +10,7 @@ import optax
 
 from nnjax.errors import NnjaxError, require_integer
 from nnjax.formats.encoded import Carried, Encoded, widened
-from nnjax.optim.trees import all_true, find_state, finite_leaves, is_differentiable, map_weights
+from nnjax.optim.trees import all_true, find_states, finite_leaves, is_differentiable, map_weights
 from nnjax.patterns import PyTree
 
 SMALLEST_SCALE = 2.0**-14
@@ -67,7 +68,8 @@ def scaled_value_and_grad(
     """`jax.value_and_grad` whose backward pass runs at the loss scale kept in `opt_state`.
 
     Loss and gradients come back unscaled and in float32, the gradients shaped like the masters:
-    one array for each weight, encoded or not. Without a scale in `opt_state`, it is 1.
+    one array for each weight, encoded or not. Without a scale in `opt_state`, it is 1. Of several,
+    as when groups of weights have their own optimisers, it is the smallest.
 
     Args:
         loss_fn: `loss_fn(params, *args)` gives a scalar, or (scalar, aux) with `has_aux`. Compute
@@ -77,7 +79,8 @@ def scaled_value_and_grad(
     """
     if isinstance(opt_state, optax.GradientTransformation):
         raise NnjaxError("opt_state is the transformation itself. Pass its state: tx.init(params).")
-    state = find_state(opt_state, LossScaleState)
+    scales = [state.loss_scale for state in find_states(opt_state, LossScaleState)]
+    scale = functools.reduce(jnp.minimum, scales) if scales else None
 
     def value_and_grad(params: PyTree, *args: Any, **kwargs: Any) -> tuple[Any, PyTree]:
         def scaled(carriers: PyTree) -> tuple[jax.Array, Any]:
@@ -86,11 +89,11 @@ def scaled_value_and_grad(
                 raise NnjaxError("has_aux must be true just when loss_fn returns (loss, aux).")
             loss = widened(result[0] if has_aux else result)
             reported = (loss, result[1]) if has_aux else loss
-            return loss if state is None else loss * state.loss_scale, reported
+            return loss if scale is None else loss * scale, reported
 
         def unscaled(grad: jax.Array) -> jax.Array:
             # XLA would keep a quotient in memory, where it folds a product into its readers.
-            return widened(grad) if state is None else widened(grad) * (1 / state.loss_scale)
+            return widened(grad) if scale is None else widened(grad) * (1 / scale)
 
         grads, reported = jax.grad(scaled, has_aux=True)(map_weights(carrier_for, params))
         return reported, jax.tree.map(unscaled, grads)

@@ -8,7 +8,7 @@ import optax
 
 from nnjax.errors import NonFiniteError
 from nnjax.optim.guarding import guarded
-from nnjax.optim.trees import all_true, find_state, finite_leaves, map_weights, no_change
+from nnjax.optim.trees import all_true, find_states, finite_leaves, map_weights, no_change
 from nnjax.patterns import PyTree, named_leaves
 
 # A dynamic scale falls from its largest value to its smallest in 38 steps.
@@ -61,8 +61,9 @@ def raise_if_stuck(opt_state: PyTree) -> None:
 
     Compiled code cannot raise, so call this from your loop now and then. It waits for the device.
     """
-    state = find_state(opt_state, SkipState)
-    if state is not None and state.skipped_in_a_row >= PATIENCE:
+    for state in find_states(opt_state, SkipState):
+        if state.skipped_in_a_row < PATIENCE:
+            continue
         name = next(name for name, finite in named_leaves(state.finite).items() if not finite)
         raise NonFiniteError(
             f"the gradient of {name or 'the weight'} is not finite, and {state.skipped_in_a_row} "

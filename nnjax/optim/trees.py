@@ -23,10 +23,14 @@ def is_differentiable(array: Any) -> bool:
     return jnp.issubdtype(jnp.result_type(array), jnp.inexact)
 
 
-def find_state(opt_state: PyTree, kind: type[State]) -> State | None:
-    """The outermost state of this kind, however the transformations were combined."""
+def find_states(opt_state: PyTree, kind: type[State]) -> list[State]:
+    """The outermost states of this kind, however the transformations were combined."""
     nodes = jax.tree.leaves(opt_state, is_leaf=lambda node: isinstance(node, kind))
-    return next((node for node in nodes if isinstance(node, kind)), None)
+    return [node for node in nodes if isinstance(node, kind)]
+
+
+def find_state(opt_state: PyTree, kind: type[State]) -> State | None:
+    return next(iter(find_states(opt_state, kind)), None)
 
 
 def finite_leaves(tree: PyTree) -> PyTree:

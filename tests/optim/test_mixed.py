@@ -109,6 +109,21 @@ def test_overflow_that_persists_is_reported_by_name():
         optim.raise_if_stuck(state)
 
 
+def test_each_group_of_weights_can_lower_the_scale_and_be_found_stuck():
+    def loss(params):
+        return params["calm"].astype(jnp.float32) / 8 + 128 * params["steep"].astype(jnp.float32)
+
+    def in_groups(**options):
+        each = {name: optim.mixed_precision(optax.sgd(2**-10), **options) for name in start}
+        return optax.partition(each, {name: name for name in start})
+
+    start = {"calm": jnp.float16(0), "steep": jnp.float16(0)}
+    # From 2^15, seven halvings bring a gradient of 128 into float16's range.
+    assert train(in_groups(), loss, start, 10)[0] == {"calm": -10 / 2**13, "steep": -3 / 8}
+    with pytest.raises(nnjax.NonFiniteError, match="gradient of steep"):
+        optim.raise_if_stuck(train(in_groups(loss_scale=2**15), loss, start, 50)[1])
+
+
 def test_a_loss_that_is_itself_infinite_leaves_the_scale():
     tx = optim.dynamic_loss_scale(8)
     scales = [
