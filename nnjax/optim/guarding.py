@@ -46,7 +46,8 @@ def guarded(
         results = results if primitive.multiple_results else [results]
         for variable, result in zip(equation.outvars, results, strict=True):
             values[variable] = result
-            if variable in slot_of:
+            # An old state of a wider type would change what the later equations were traced for.
+            if variable in slot_of and choose(slot_of[variable]).dtype == result.dtype:
                 values[variable] = choose(slot_of[variable])
     leaves = [*map(read, jaxpr.outvars[:first]), *map(choose, range(len(slots)))]
     return jax.tree.unflatten(jax.tree.structure((updates, new)), leaves)

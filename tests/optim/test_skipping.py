@@ -36,3 +36,13 @@ def test_a_run_with_a_skipped_step_equals_the_run_without_it(name):
     found = train(optim.skip_nonfinite(OPTIMIZERS[name]), spoilt)
     assert_identical(found[2], found[1])
     assert_close(np.delete(found, 2, axis=0), train(OPTIMIZERS[name], clean))
+
+
+def test_a_state_may_begin_wider_than_it_goes_on():
+    def update(grads, state, params=None):
+        squares = grads * grads
+        return grads + squares, squares
+
+    tx = optim.skip_nonfinite(optax.GradientTransformation(np.zeros_like, update))
+    updates, state = quick_jit(tx.update)(np.float16([3]), tx.init(np.float32([1])))
+    assert_identical((updates, state.inner), (np.float16([12]), np.float32([9])))
