@@ -48,7 +48,7 @@ class Embedding(Layer):
         self, params: Params, state: State, x: jax.Array, *, ctx: Context
     ) -> tuple[jax.Array, State]:
         weight = params["weight"]
-        rows = embed(zero_padding(widened(x) if x.dtype.itemsize < 4 else x, ctx.mask), weight)
+        rows = embed(zero_padding(x, ctx.mask), weight)
         own_type = jnp.float32 if is_encoded(weight) else weight.dtype
         return rows.astype(ctx.precision or own_type), state
 

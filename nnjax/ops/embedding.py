@@ -9,7 +9,8 @@ from nnjax.formats.encoded import Weight, widened
 
 def embed(indices: jax.Array, table: Weight) -> jax.Array:
     """Rows of `table` in float32, in which their gradients add up. NaN for an index outside it."""
-    inside = (indices > -1) & (indices.astype(jnp.float32) < table.shape[0])
+    signed = indices.astype(jnp.float32)
+    inside = (signed > -1) & (signed < table.shape[0])
     rows = jnp.where(inside, indices.astype(jnp.int32), table.shape[0])
     return jnp.take(widened(table), rows, axis=0, mode="fill", fill_value=np.nan)
 

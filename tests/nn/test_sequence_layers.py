@@ -239,6 +239,13 @@ def test_an_embeddings_gradient_adds_up_in_float32():
     assert gradient["weight"].ravel().tolist() == [4000, 0]
 
 
+@pytest.mark.parametrize("dtype", ["int8", "uint8", "uint16", "uint32", "float16"])
+def test_indices_may_have_any_type(dtype):
+    table, tokens = normal(300, 2), np.array([[0, 127]], dtype)
+    rows, _ = nn.Embedding(300, 2).apply({"weight": table}, {}, tokens, ctx=nn.Context())
+    np.testing.assert_array_equal(rows[0], table[[0, 127]])
+
+
 @pytest.mark.parametrize("index", [5, -1, 1e10])
 def test_an_index_outside_the_vocabulary_is_refused_or_nan(index):
     network = nn.Sequential(nn.Slice(1), nn.Embedding(5, 2, name="words"), nn.Flatten())
