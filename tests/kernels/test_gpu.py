@@ -20,9 +20,9 @@ def kernels_for_cuda(traced):
     return text.count("custom_call @mosaic_gpu")
 
 
-def launches(rows=1, format="q4_0", **options):
+def launches(rows=1, format="q4_0", dtype="float32", **options):
     weight = jax.eval_shape(lambda: nnjax.encode(jnp.ones((128, 64)), format, **options))
-    x = jax.ShapeDtypeStruct((rows, 128), jnp.float32)
+    x = jax.ShapeDtypeStruct((rows, 128), jnp.dtype(dtype))
     return kernels_for_cuda(jax.jit(lambda *a: nnjax.fully_connected(*a)).trace(x, weight))
 
 
@@ -63,6 +63,7 @@ def test_many_rows_and_other_weights_stay_on_xla_when_asked(monkeypatch):
     monkeypatch.setenv("NNJAX_KERNELS", "pallas")
     assert launches(rows=tiles.MOST_ROWS + 1) == launches(rows=0) == 0
     assert launches(format="float16") == launches(format="int8", output_axis=0) == 0
+    assert launches(format="int8", dtype="float8_e4m3fn") == 0
 
 
 def test_asking_on_another_card_names_it(monkeypatch):

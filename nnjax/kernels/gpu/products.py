@@ -11,7 +11,7 @@ from jax import lax
 
 from nnjax.errors import NnjaxError
 from nnjax.formats.affine import Affine
-from nnjax.formats.encoded import Weight, format_of, uncarried
+from nnjax.formats.encoded import FLOAT_TYPES, Weight, format_of, is_float, uncarried
 from nnjax.formats.ggml import Ggml, quantize_input
 from nnjax.formats.hybrid import Hybrid
 from nnjax.formats.requantize import Rule
@@ -29,9 +29,9 @@ def has_kernel(weight: Weight) -> bool:
 
 def takes(x: jax.Array, weight: Weight, transposed: bool = False) -> bool:
     """Whether a kernel is there for this product, and was measured to be faster or is asked for."""
-    if not has_kernel(weight) or x.dtype == jnp.float64 or 0 in (*x.shape, *weight.shape):
+    if not has_kernel(weight) or 0 in (*x.shape, *weight.shape):
         return False
-    if _rows(x) > tiles.MOST_ROWS:
+    if _rows(x) > tiles.MOST_ROWS or (is_float(x) and x.dtype.name not in FLOAT_TYPES):
         return False
     if library.asks_for_pallas():
         _require_hopper()
