@@ -23,6 +23,7 @@ nav:
       - functions.md
       - mixed-precision.md
       - formats.md
+      - extending.md
   - Coming from:
       - Keras: keras.md
       - NNTrainer: nntrainer.md

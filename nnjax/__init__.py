@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from nnjax.compress.report import report
     from nnjax.errors import NnjaxError, NonFiniteError
     from nnjax.files import export, load
-    from nnjax.formats.registry import encode, from_arrays
+    from nnjax.formats.registry import encode, from_arrays, register_format
     from nnjax.interop.onert_micro import read_training_config, write_training_config
     from nnjax.nn.model import Model
     from nnjax.ops.flatten import convert_flatten_order
@@ -46,6 +46,7 @@ __all__ = [
     "prune_gradually",
     "quantize",
     "read_training_config",
+    "register_format",
     "report",
     "time_distributed",
     "write_training_config",
@@ -73,6 +74,7 @@ _HOMES = {
     "quantize": "compress.quantize",
     "read_training_config": "interop.onert_micro",
     "write_training_config": "interop.onert_micro",
+    "register_format": "formats.registry",
     "report": "compress.report",
     "time_distributed": "ops.time_distributed",
 }

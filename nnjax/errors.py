@@ -21,6 +21,10 @@ class NewerVersionError(NnjaxError):
     """A file that is whole, but that only a later nnjax can read."""
 
 
+class UnregisteredError(NnjaxError):
+    """A layer type or a format that importing a user's code might register."""
+
+
 @contextlib.contextmanager
 def located(place: object) -> Iterator[None]:
     """Put `place` in front of the message of an `NnjaxError` raised inside."""

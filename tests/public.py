@@ -43,7 +43,7 @@ _INTERNAL = {
 }
 _NAMES = {
     "activation": ACTIVATIONS,
-    "format": FORMATS,
+    "format": list(FORMATS),  # before any test registers its own
     "initializer": INITIALIZERS,
     "loss": LOSSES,
     "model file to read": files._READERS,

@@ -79,7 +79,7 @@ def command(
     require_choice("method", method, METHODS)
     _require_fitting(out, model_path, calibration, is_used=bool(formats) or verify)
     with stdout_kept_for_json(as_json):
-        original = open_model(model_path, weights)
+        original = open_model(model_path, weights, _table(formats or []).values())
         warn_if_untrained(model_path, weights)
         if out.suffix.lower() in USUAL_TARGETS:
             with located(out):

@@ -45,7 +45,7 @@ class IniJob(Job):
 
     @classmethod
     def of(cls, config: Config) -> Self:
-        others = config.model.model_dump(exclude_none=True, exclude={"ini", "weights"})
+        others = config.model.model_dump(exclude_none=True, exclude={"ini", "weights", "imports"})
         if others:
             raise NnjaxError(f"[model] has an .ini and {' and '.join(others)}. Give only one.")
         ini = Ini.of(config.model.ini or {})

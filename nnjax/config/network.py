@@ -17,7 +17,7 @@ def network_or_model(settings: Network) -> Layer | Model:
     if settings.weights is not None and settings.load is None:
         raise NnjaxError("weights goes with an .ini, or with a model in load. Remove it.")
     wiring = settings.model_dump(include={"input_names", "outputs"}, exclude_none=True)
-    given = list(settings.model_dump(exclude_none=True, exclude={*wiring, "weights"}))
+    given = list(settings.model_dump(exclude_none=True, exclude={*wiring, "weights", "imports"}))
     if wiring and given != ["layers"]:
         raise NnjaxError(f"model.{next(iter(wiring))} wires model.layers. Give it only with those.")
     if len(given) != 1:

@@ -1,25 +1,30 @@
 """Opening the MODEL of a command. Only a run folder's config can name Python code."""
 
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
-from nnjax.config.python import named_function, names_function
+from nnjax.config.python import import_all, named_function, names_function
 from nnjax.config.reading import run_config
+from nnjax.errors import UnregisteredError
 from nnjax.files import load
+from nnjax.formats.registry import FORMATS
 from nnjax.interop.nntrainer.model import loss_of
 from nnjax.nn.model import Model
-from nnjax.nn.settings import UnknownLayerError
 
 
-def open_model(path: Path, weights: Path | None = None) -> Model:
-    """A user's code is imported only if the model holds a layer that nnjax lacks."""
+def open_model(path: Path, weights: Path | None = None, formats: Collection[str] = ()) -> Model:
+    """A user's code is imported only for a layer or format that nnjax lacks.
+
+    Args:
+        formats: Those that the model is about to be put in.
+    """
+    if set(formats) - {*FORMATS, "int16"}:
+        _import_code_of(path)
     try:
         return load(path, weights=weights)
-    except UnknownLayerError:
-        config = run_config(path)
-        if config is None or config.model.function is None:
-            raise
-    named_function(config.model.function)  # importing it registers the user's layers
+    except UnregisteredError:
+        _import_code_of(path)
     return load(path, weights=weights)
 
 
@@ -28,3 +33,10 @@ def remembered_loss(path: Path, model: Model) -> Any:
     config = run_config(path)
     has_code = config is not None and any(map(names_function, config.train.losses))
     return config.train.loss if config and has_code else loss_of(model)
+
+
+def _import_code_of(folder: Path) -> None:
+    if config := run_config(folder):
+        import_all(config.model.imports or ())
+        if config.model.function:
+            named_function(config.model.function)

@@ -52,6 +52,8 @@ def _with_paths(config: Config, change: Callable[[str], str]) -> dict[str, Any]:
                 section |= {"lengths": change(section["lengths"])} if section.get("lengths") else {}
             file["path"] = changed(file["path"])
     model |= {key: changed(model[key]) for key in ("load", "function", "weights") if key in model}
+    if "imports" in model:
+        model["imports"] = [change(m) if m.endswith(".py") else m for m in model["imports"]]
     train |= {key: change(train[key]) for key in ["training_config"] if key in train}
     if "loss" in train:
         losses = [changed(name) if names_function(name) else name for name in config.train.losses]

@@ -1,4 +1,4 @@
-"""Python functions that a config names, as `file.py:function` or `package.module:function`."""
+"""Python that a config names: `file.py` or `package.module`, and a `:function` in it."""
 
 import contextlib
 import functools
@@ -7,16 +7,27 @@ import importlib.util
 import re
 import sys
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from nnjax.errors import NnjaxError, located, unknown
 
+_MODULE = r".+\.py|[\w.]+"
+
 
 def names_function(text: str) -> bool:
-    return re.fullmatch(r"(.+\.py|[\w.]+):[^\W\d]\w*", text) is not None
+    return re.fullmatch(rf"({_MODULE}):[^\W\d]\w*", text) is not None
+
+
+def import_all(modules: Iterable[str]) -> None:
+    """Importing a user's code registers its layers and formats."""
+    for where in modules:
+        if not re.fullmatch(_MODULE, where):
+            raise NnjaxError(f"model.imports has {where!r}. Write file.py or package.module.")
+        with users_code(where):
+            _import(where)
 
 
 def named_function(reference: str) -> Callable[..., Any]:
@@ -27,11 +38,7 @@ def named_function(reference: str) -> Callable[..., Any]:
         )
     where, _, name = reference.rpartition(":")
     with users_code(reference):
-        module = (
-            _import_file(Path(where).resolve())
-            if where.endswith(".py")
-            else importlib.import_module(where)
-        )
+        module = _import(where)
         function = getattr(module, name, None)
         if not callable(function):
             raise unknown(
@@ -53,7 +60,9 @@ def users_code(reference: str) -> Iterator[None]:
         except NnjaxError:
             raise
         except Exception as error:
-            file = Path(reference.rpartition(":")[0]).name
+            file = Path(
+                reference.rpartition(":")[0] if names_function(reference) else reference
+            ).name
             lines = [
                 frame.lineno
                 for frame in traceback.extract_tb(error.__traceback__)
@@ -61,6 +70,11 @@ def users_code(reference: str) -> Iterator[None]:
             ]
             place = f" at line {lines[-1]}" if lines else ""
             raise NnjaxError(f"{type(error).__name__}{place}: {error}") from error
+
+
+def _import(where: str) -> ModuleType:
+    is_file = where.endswith(".py")
+    return _import_file(Path(where).resolve()) if is_file else importlib.import_module(where)
 
 
 @functools.cache

@@ -10,6 +10,7 @@ from nnjax.atomic import append_atomically, write_atomically
 from nnjax.config.compression import Compressing
 from nnjax.config.ini_job import IniJob, rewritten_weights
 from nnjax.config.job import Job, build_job
+from nnjax.config.python import import_all
 from nnjax.config.reading import CONFIG_FILE, run_config
 from nnjax.config.resolved import by_key, require_resumable, resolved
 from nnjax.config.schema import Config
@@ -28,6 +29,7 @@ _FIRST_WEIGHTS = f"{CHECKPOINTS}/start.bin"  # of an .ini's run that saves over 
 
 
 def job_of(config: Config) -> Job | Compressing:
+    import_all(config.model.imports or ())
     job = build_job(config) if config.model.ini is None else IniJob.of(config)
     return Compressing(job, config) if config.prune or config.quantize else job
 

@@ -27,6 +27,7 @@ class Network(Section):
         function: `file.py:function`, which returns a network or a `Model`.
         ini: An .ini's sections as tables, which is how a run folder records one.
         weights: The .bin of an .ini, or a .gguf for the model in `load`.
+        imports: Python files or modules that register layers or formats of your own.
     """
 
     layers: list[Any] | None = None
@@ -36,6 +37,7 @@ class Network(Section):
     function: str | None = None
     ini: dict[str, dict[str, Text]] | None = None
     weights: str | None = None
+    imports: Names | None = None
 
 
 class Schedule(Section):

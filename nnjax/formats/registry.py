@@ -1,7 +1,7 @@
 """The formats by name, and the two ways to make a weight in one."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -10,6 +10,7 @@ from jax.typing import ArrayLike
 
 from nnjax.errors import NnjaxError, listing, located, require_choice, require_integer
 from nnjax.formats.affine import Affine
+from nnjax.formats.custom import Arrays, Codec, class_of
 from nnjax.formats.dense import Dense
 from nnjax.formats.encoded import (
     FLOAT_TYPES,
@@ -30,6 +31,32 @@ from nnjax.formats.sparse import Sparse
 FORMATS: dict[str, Any] = dict.fromkeys(FLOAT_TYPES, Dense) | {
     name: kind for kind in (Affine, Hybrid, Ggml, Sparse, Shuffled) for name in kind.names
 }
+_BUILT_IN = frozenset([*FORMATS, "int16"])  # `quantize` takes int16 as a format
+
+
+def register_format(
+    name: str,
+    encode: Callable[[jax.Array], Arrays],
+    decode: Callable[[Arrays, tuple[int, int]], jax.Array],
+) -> None:
+    """Add a weight format of your own. Its name then serves wherever a format is named.
+
+    Args:
+        name: Of letters, digits and underscores. Files hold it, and no code. Registering it again
+            replaces the functions for weights that are made from then on.
+        encode: A pure function from a float32 matrix, (units, inputs), to a dict of arrays.
+        decode: A pure function from those arrays and the matrix's shape to its values.
+    """
+    if not (isinstance(name, str) and name.isidentifier()):
+        raise NnjaxError(
+            f"a format cannot be named {name!r}. Use a letter, then letters, digits or underscores."
+        )
+    if name in _BUILT_IN:
+        raise NnjaxError(f"{name} is a built-in format. Give yours another name.")
+    for role, function in [("encode", encode), ("decode", decode)]:
+        if not callable(function):
+            raise NnjaxError(f"the {role} of {name} is {function!r}. Give a function.")
+    FORMATS[name] = class_of(Codec(name, encode, decode))
 
 
 def encode(
@@ -45,7 +72,8 @@ def encode(
     Args:
         weight: A float array, or a weight in another format.
         format: `float32`, `float16`, `bfloat16`, `int8`, `int4`, `uint8`, `hybrid_int8`, `q4_0`,
-            `q8_0`, `sparse`, `sparse_16x1`, `sparse_1x4` or `shuffled_16x1`.
+            `q8_0`, `sparse`, `sparse_16x1`, `sparse_1x4` or `shuffled_16x1`; or a name given to
+            `register_format`.
         output_axis: The axis of the output units. The result keeps the weight's shape.
         layout: `out_in` for a matrix given as (out, in). The result is (in, out) all the same.
         **options: `scales`, `per_unit` or `per_tensor`, for int8, int4, uint8 and hybrid_int8;

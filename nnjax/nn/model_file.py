@@ -15,17 +15,19 @@ import safetensors.numpy
 
 from nnjax.errors import (
     NnjaxError,
+    UnregisteredError,
     listing,
     located,
     require_choice,
     require_integer,
     require_version,
+    unknown,
 )
 from nnjax.formats.encoded import FLOAT_TYPES, is_encoded, is_float
 from nnjax.formats.registry import FORMATS, from_arrays, in_file_form
 from nnjax.limits import require_modest, require_shallow
 from nnjax.nn.model import Example, Model
-from nnjax.nn.settings import UnknownLayerError, from_settings, require_few_layers, to_settings
+from nnjax.nn.settings import from_settings, require_few_layers, to_settings
 from nnjax.nn.stored_task import task_from
 from nnjax.patterns import map_named, named_leaves
 
@@ -93,15 +95,20 @@ def template_of(description: dict[str, Any]) -> Model:
     try:
         network = from_settings(description["network"], saved=True)
         require_choice("precision", description["precision"], FLOAT_TYPES)
-        for options in description["encoded"].values():
-            require_choice("format", options["format"], FORMATS)
         task = task_from(description["task"])
-    except UnknownLayerError as error:
-        raise UnknownLayerError(
+    except UnregisteredError as error:
+        raise UnregisteredError(
             f"{error} A layer of your own must be imported before loading."
         ) from None
     except NnjaxError as error:
         raise NnjaxError(f"{error} The file is damaged, or comes from a newer nnjax.") from None
+    for options in description["encoded"].values():
+        if options["format"] not in FORMATS:
+            raise UnregisteredError(
+                f"{unknown('format', options['format'], FORMATS)} A format of your own must be "
+                "registered before loading. Otherwise the file is damaged, or comes from a newer "
+                "nnjax."
+            )
     require_shallow(description["inputs"])
     arrays, structure = jax.tree.flatten(_read_inputs(description["inputs"]))
 

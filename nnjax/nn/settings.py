@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from nnjax.errors import NnjaxError, listing, located, unknown
+from nnjax.errors import NnjaxError, UnregisteredError, listing, located, unknown
 from nnjax.limits import require_count, require_shallow
 from nnjax.nn.graph import Graph, Node
 from nnjax.nn.layer import BUILT_IN, Layer
@@ -15,10 +15,6 @@ from nnjax.nn.sequential import Sequential
 Types = Mapping[str, type[Layer]]
 
 _WIRING = ("inputs", "shares")
-
-
-class UnknownLayerError(NnjaxError):
-    """A layer type that importing a user's code might register."""
 
 
 def from_settings(settings: Any, *, saved: bool = False) -> Layer:
@@ -62,7 +58,7 @@ def _layer(settings: Any, types: Types) -> Layer:
         shown = (name for name in types if name.removeprefix(BUILT_IN) not in types.keys() - {name})
         is_users = not str(settings["type"]).startswith(BUILT_IN)
         error = unknown("layer type", settings["type"], sorted(shown))
-        raise UnknownLayerError(*error.args) if is_users else error
+        raise UnregisteredError(*error.args) if is_users else error
     kind = types[settings["type"]]
     fields = _fields(kind)
     values = {key: value for key, value in settings.items() if key != "type"}

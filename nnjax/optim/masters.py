@@ -101,8 +101,8 @@ def _is_narrow(weight: Any) -> bool:
 
 
 def _difference(new: jax.Array, old: jax.Array) -> jax.Array:
-    # float32 cannot hold every int32.
-    return new - old if old.dtype == jnp.int32 else widened(new) - widened(old)
+    # float32 cannot hold every 32-bit integer.
+    return new - old if old.dtype in (jnp.int32, jnp.uint32) else widened(new) - widened(old)
 
 
 def _step(weight: Any, master: jax.Array, step: jax.Array) -> tuple[Any, jax.Array | None]:

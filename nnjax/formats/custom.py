@@ -1,0 +1,127 @@
+"""A format from outside the package: two functions, behind the interface of the built-in ones."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any, ClassVar, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+
+from nnjax.errors import NnjaxError, listing
+from nnjax.formats.encoded import FLOAT_TYPES
+from nnjax.formats.prepared import Form, Prepared, checked_array, require_names, to_be_rounded
+
+Arrays = dict[str, jax.Array]
+
+# What files hold, and what an optimiser's update reaches exactly.
+_TYPES = ("bool", "int8", "uint8", "int16", "uint16", "int32", "uint32", *FLOAT_TYPES)
+
+
+class Codec(NamedTuple):
+    """A user's functions."""
+
+    name: str
+    to_arrays: Callable[[jax.Array], Arrays]
+    to_matrix: Callable[[Arrays, tuple[int, int]], jax.Array]
+
+
+def class_of(functions: Codec) -> type["Custom"]:
+    """A weight keeps the functions that made it, so registering its name again cannot change it."""
+
+    @jax.tree_util.register_dataclass
+    @dataclasses.dataclass(frozen=True, repr=False)
+    class Registered(Custom):
+        codec = functions
+
+    return Registered
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Custom(Prepared):
+    """The arrays that a user's `encode` gave, each as a vector."""
+
+    vectors: Arrays
+
+    codec: ClassVar[Codec]
+
+    @classmethod
+    def encode(cls, form: Form, matrix: jax.Array) -> Self:
+        _layout(cls.codec, form.units, form.width)
+        return cls._of(form, _encoded(cls.codec, matrix))
+
+    @classmethod
+    def from_arrays(cls, form: Form, arrays: Mapping[str, Any]) -> Self:
+        layout = _layout(cls.codec, form.units, form.width)
+        require_names(arrays, *layout)
+        return cls._of(
+            form,
+            {name: checked_array(arrays, name, a.dtype, a.shape) for name, a in layout.items()},
+        )
+
+    @classmethod
+    def _of(cls, form: Form, arrays: Arrays) -> Self:
+        return cls(form, {name: array.ravel() for name, array in arrays.items()})
+
+    def matrix(self) -> jax.Array:
+        shape = self.form.units, self.form.width
+        return self.codec.to_matrix(self._arrays(), shape).astype(jnp.float32)
+
+    def _arrays(self) -> Arrays:
+        layout = _layout(self.codec, self.form.units, self.form.width)
+        return {
+            name: self.vectors[name].reshape(like.shape).astype(like.dtype)
+            for name, like in layout.items()
+        }
+
+    def _with_units(self, matrix: jax.Array, moving: jax.Array) -> Self:
+        # At two sizes, since a table that all units share may have as many rows by chance.
+        for units in (self.form.units, 2 * self.form.units):
+            for name, like in _layout(self.codec, units, self.form.width).items():
+                if like.shape[:1] != (units,):
+                    raise NnjaxError(
+                        f"the units of a {self.format} weight share its array {name!r}, so some "
+                        "cannot train while the others stay. Train all of it, or use LoRA."
+                    )
+        new, old = _encoded(self.codec, matrix), self._arrays()
+        mixed = {name: jax.vmap(jnp.where)(moving, new[name], old[name]) for name in old}
+        return self._of(self.form, mixed)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _encoded(codec: Codec, matrix: jax.Array) -> Arrays:
+    return codec.to_arrays(to_be_rounded(matrix))
+
+
+@functools.lru_cache(1024)
+def _layout(codec: Codec, units: int, width: int) -> dict[str, jax.ShapeDtypeStruct]:
+    """The shapes and types of a weight's arrays, once both functions have kept their contract."""
+    shape = units, width
+    arrays = jax.eval_shape(codec.to_arrays, jax.ShapeDtypeStruct(shape, jnp.float32))
+    if not _are_named_arrays(arrays):
+        raise NnjaxError(
+            f"the encode of {codec.name} gave {arrays}. It must give a dict of arrays, with names "
+            "such as 'codes' and 'scales'."
+        )
+    for name, array in arrays.items():
+        if array.dtype.name not in _TYPES:
+            raise NnjaxError(
+                f"the encode of {codec.name} gave {name} as {array.dtype}. Convert or view it as "
+                f"one of: {listing(_TYPES)}."
+            )
+    matrix = jax.eval_shape(lambda arrays: codec.to_matrix(arrays, shape), arrays)
+    if getattr(matrix, "shape", None) != shape:
+        raise NnjaxError(
+            f"the decode of {codec.name} gave {matrix}. It must give one array with a row for each "
+            f"unit, of shape {shape}."
+        )
+    return arrays
+
+
+def _are_named_arrays(arrays: Any) -> bool:
+    return (
+        isinstance(arrays, dict)
+        and bool(arrays)
+        and all(isinstance(name, str) and name.isidentifier() for name in arrays)
+        and all(isinstance(array, jax.ShapeDtypeStruct) for array in arrays.values())
+    )
