@@ -2,6 +2,7 @@
 
 import dataclasses
 import inspect
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -17,6 +18,10 @@ def as_layer(candidate: Any) -> Layer:
         raise NnjaxError(f"{candidate.__name__} is a class. Call it to make a layer.")
     if isinstance(candidate, Layer):
         layer = candidate
+    elif _is_flax_module(candidate):
+        from nnjax.nn.flax_module import flax_layer
+
+        layer = flax_layer(candidate)
     elif hasattr(candidate, "init") and "ctx" in _parameters(getattr(candidate, "apply", None)):
         layer = _Foreign(candidate, name=getattr(candidate, "name", None))
     elif callable(candidate) and not _is_module(candidate):
@@ -24,10 +29,16 @@ def as_layer(candidate: Any) -> Layer:
     else:
         raise NnjaxError(
             f"a {kind} is not a layer. "
-            "Give an nnjax.nn.Layer, or a function of arrays that has no weights of its own."
+            "Give an nnjax.nn.Layer, a Flax NNX module, or a function of arrays that has no "
+            "weights of its own."
         )
     _require_plain_settings(layer, kind)
     return layer
+
+
+def _is_flax_module(candidate: Any) -> bool:
+    """Whoever has one has imported Flax, and nobody else need wait for that."""
+    return "flax.nnx" in sys.modules and isinstance(candidate, sys.modules["flax.nnx"].Module)
 
 
 def _parameters(method: Any) -> list[str]:

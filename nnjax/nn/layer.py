@@ -6,7 +6,7 @@ import functools
 import inspect
 import re
 import zlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, ClassVar, Literal, NamedTuple
 
 import jax
@@ -147,6 +147,13 @@ class Layer:
     def _frozen(self) -> "Layer":
         """The layer as it runs in training when none of its weights train."""
         return self
+
+    def _training(self, weights: Collection[str]) -> "Layer":
+        """The layer as it runs in training when these of its weights train."""
+        return self
+
+    def _require_rewritable(self) -> None:
+        """Raise if it must be converted before it is compressed or exported."""
 
     def _for_loss(self) -> "Layer":
         """The layer with outputs that a loss can differentiate."""

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Collection
 from typing import Any
 
 import jax
@@ -67,6 +68,9 @@ class LowRank(Wrapper):
 
         own = {name: value for name, value in params.items() if name != "lora"}
         return map_named(adapted, own, is_leaf=is_encoded)
+
+    def _training(self, weights: Collection[str]) -> Layer:
+        return dataclasses.replace(self, layer=self.layer._training(weights))
 
 
 def _without_none(tree: Params) -> Params:

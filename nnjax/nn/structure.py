@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from nnjax.errors import NnjaxError
+from nnjax.errors import NnjaxError, located
 from nnjax.formats.encoded import is_concrete
 from nnjax.nn.container import Container
 from nnjax.nn.layer import Context, Layer, renamed
@@ -43,6 +43,8 @@ def single_layers(network: Layer, path: Path = ()) -> Iterator[tuple[Path, Layer
 def require_plain_containers(network: Layer, path: Path = ()) -> None:
     """`trace` follows a container's wiring, and would pass over what a subclass's `apply` adds."""
     layer = undistributed(network)
+    with located("/".join(path) or "the network"):
+        layer._require_rewritable()
     if layer._chain() and type(layer).apply is not Container.apply:
         raise NnjaxError(
             f"{'/'.join(path) or 'the network'}: {type(layer).__name__} has an apply of its own, "

@@ -1,5 +1,6 @@
 """The `trainable` setting: which part of each weight trains."""
 
+import collections
 import dataclasses
 import re
 from collections.abc import Collection, Mapping
@@ -155,9 +156,13 @@ def _with_lora(model: Model, ranks: Mapping[str, int], seed: int) -> Model:
 
 def with_frozen_layers(model: Model, trains: Collection[str]) -> Model:
     """A layer none of whose weights train may also hold its state still."""
-    learning = {weight.layer for name, weight in named_weights(model).items() if name in trains}
-    network = rewritten(
-        model.network,
-        lambda place, layer: layer if "/".join(place.home) in learning else layer._frozen(),
-    )
-    return dataclasses.replace(model, network=network)
+    learning = collections.defaultdict(list)
+    for name, weight in named_weights(model).items():
+        if name in trains:
+            learning[weight.layer].append(name.removeprefix(f"{weight.layer}/"))
+
+    def in_training(place: Place, layer: nn.Layer) -> nn.Layer:
+        own = learning["/".join(place.home)]
+        return layer._training(own) if own else layer._frozen()
+
+    return dataclasses.replace(model, network=rewritten(model.network, in_training))

@@ -1,0 +1,178 @@
+"""A Flax NNX module as a layer. It runs Flax's own code, on a copy that each call makes."""
+
+import dataclasses
+import functools
+import inspect
+from collections.abc import Callable, Collection, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from nnjax.errors import NnjaxError
+from nnjax.formats.encoded import decoded, is_encoded, is_float
+from nnjax.nn.arguments import compute_type
+from nnjax.nn.flax_variables import Blueprint, intercept, is_plain, submodules
+from nnjax.nn.layer import Context, Layer, Params, State, WeightRole, key_for, snake_case
+from nnjax.nn.normalization import BatchNorm
+from nnjax.ops.masks import covers
+from nnjax.patterns import named_leaves
+
+# The arguments by which a `__call__` asks for the mode, and what each is in training.
+_MODES = {
+    **dict.fromkeys(["train", "training", "is_training"], True),
+    **dict.fromkeys(["deterministic", "use_running_average"], False),
+}
+_OUTPUT_AXES = {"kernel": -1, "embedding": 0}
+
+
+@dataclasses.dataclass(frozen=True)
+class _FlaxModule(Layer):
+    """Its params are the module's `nnx.Param`s, and its state the other variables.
+
+    Attributes:
+        trained: The names of the weights that train, unless all do.
+    """
+
+    blueprint: Blueprint
+    trained: frozenset[str] | None = dataclasses.field(default=None, repr=False)
+
+    def init(self, key: jax.Array, *inputs: Any) -> tuple[Params, State]:
+        return self.blueprint.params(), self.blueprint.state()
+
+    def apply(self, params: Params, state: State, *inputs: Any, ctx: Context) -> tuple[Any, State]:
+        if ctx.mask is not None:
+            raise NnjaxError(
+                f"{self.blueprint} is a Flax module, and cannot see which steps are padding. "
+                "Wrap it in TimeDistributed, or give it the mask as an input of its own."
+            )
+        if ctx.training and ctx.key is None and self._has_streams:
+            raise NnjaxError(
+                f"{self.blueprint} needs a key in training. Pass Context(key=..., training=True)."
+            )
+        params, inputs = _in_precision((params, inputs), ctx.precision)
+        module = self.blueprint.built(params, state, ctx.key)
+        module.train() if ctx.training else module.eval()
+        for path, inner in submodules(module):
+            if is_plain(inner, nnx.BatchNorm):
+                intercept(inner, functools.partial(_batch_norm, ctx, self._is_frozen(path)))
+            elif _takes_dtype(inner):
+                inner.dtype = ctx.precision and jnp.dtype(ctx.precision)
+        output = call(module, inputs, ctx)
+        return output, self.blueprint.state(module) if ctx.training else state
+
+    def weight_roles(self) -> Mapping[str, WeightRole]:
+        weights = named_leaves(self.blueprint.params())
+        axes = {name: _OUTPUT_AXES.get(name.rpartition("/")[2]) for name in weights}
+        return {
+            name: WeightRole("weight", axis)
+            for name, axis in axes.items()
+            if axis is not None and weights[name].ndim > 1
+        }
+
+    @property
+    def _has_streams(self) -> bool:
+        return any(isinstance(v, nnx.RngKey) for v in self.blueprint.variables.values())
+
+    def _is_frozen(self, path: tuple[str, ...]) -> bool:
+        """One without weights of its own follows the module around it."""
+        if self.trained is None:
+            return False
+        names = named_leaves(self.blueprint.params())
+        own = [name for name in names if tuple(name.split("/")[: len(path)]) == path]
+        return self.trained.isdisjoint(own) if own or not path else self._is_frozen(path[:-1])
+
+    def _frozen(self) -> Layer:
+        return self._training(())
+
+    def _training(self, weights: Collection[str]) -> Layer:
+        return dataclasses.replace(self, trained=frozenset(weights))
+
+    def _default_name(self) -> str:
+        return snake_case(self.blueprint.kind.__name__)
+
+    def _require_rewritable(self) -> None:
+        raise NnjaxError(
+            f"{self.blueprint} is a Flax module, which cannot be rewritten or exported as it is. "
+            "Convert the model first: nnjax.from_flax(model)."
+        )
+
+
+def flax_layer(module: Any) -> Layer:
+    if not callable(module):
+        raise NnjaxError(f"{type(module).__name__} has no __call__. Give it one.")
+    return _FlaxModule(Blueprint.of(module))
+
+
+def call(module: Any, inputs: tuple[Any, ...], ctx: Context) -> Any:
+    """Call it, with the mode and random streams if it has arguments for them."""
+    key = jax.random.key(0) if ctx.key is None else key_for(ctx.key, "rngs")
+    offered: dict[str, Any] = {name: ctx.training == value for name, value in _MODES.items()}
+    signature = inspect.signature(module.__call__)
+    try:
+        free = signature.parameters.keys() - signature.bind_partial(*inputs).arguments.keys()
+        options = {k: v for k, v in (offered | {"rngs": nnx.Rngs(key)}).items() if k in free}
+        signature.bind(*inputs, **options)
+    except TypeError as error:
+        raise NnjaxError(
+            f"{type(module).__name__} cannot take {len(inputs)} inputs ({error}). Give an array "
+            f"for each argument of its __call__ other than {', '.join(offered)} and rngs."
+        ) from None
+    return module(*inputs, **options)
+
+
+def batch_norm_twin(norm: Any) -> tuple[Layer, Params, State]:
+    """nnjax's layer for one of Flax's."""
+    state = {"mean": norm.mean[...], "variance": norm.var[...]}
+    params = {
+        "scale": jnp.ones_like(state["mean"]) if norm.scale is None else norm.scale[...],
+        "bias": jnp.zeros_like(state["mean"]) if norm.bias is None else norm.bias[...],
+    }
+    (axis,) = jax.tree.leaves(norm.axis)
+    return BatchNorm(axis=axis, momentum=norm.momentum, epsilon=norm.epsilon), params, state
+
+
+def _batch_norm(
+    ctx: Context,
+    is_frozen: bool,
+    norm: Any,
+    flax_call: Callable[..., jax.Array],
+    x: jax.Array,
+    use_running_average: bool | None = None,
+    *,
+    mask: jax.Array | None = None,
+) -> jax.Array:
+    """Flax's would count filler rows, see one step at a time, and give float32 from there on."""
+    asked = norm.use_running_average if use_running_average is None else use_running_average
+    if asked or is_frozen or (ctx.rows is None and not ctx.time_axes):
+        y = flax_call(x, asked or is_frozen, mask=mask)
+    elif ctx.rows is not None and not covers(ctx.rows, x):
+        raise NnjaxError(
+            f"a BatchNorm gets an input of shape {x.shape} for {len(ctx.rows)} examples, and so "
+            "cannot leave padding out. Keep the batch as its first axis."
+        )
+    else:
+        layer, params, state = batch_norm_twin(norm)
+        real = None if mask is None else jnp.broadcast_to(mask, x.shape)
+        y, state = layer.apply(params, state, x, ctx=dataclasses.replace(ctx, mask=real))
+        norm.mean[...], norm.var[...] = state["mean"], state["variance"]
+    return y.astype(norm.dtype or compute_type(x, ctx))
+
+
+def _takes_dtype(module: Any) -> bool:
+    """A batch norm would round its statistics to it."""
+    is_flaxs = any(
+        base.__module__.startswith("flax.") and "__call__" in vars(base)
+        for base in type(module).__mro__
+    )
+    is_open = getattr(module, "dtype", False) is None
+    return is_flaxs and is_open and not isinstance(module, nnx.BatchNorm)
+
+
+def _in_precision(tree: Any, precision: str | None) -> Any:
+    def cast(weight: Any) -> Any:
+        array = decoded(weight)
+        return jnp.asarray(array, precision) if is_float(array) else array
+
+    return jax.tree.map(cast, tree, is_leaf=is_encoded)

@@ -1,0 +1,120 @@
+"""A Flax NNX module taken apart into plain arrays, and copies of it put together from them."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from nnjax.nn.layer import Params, State, key_for
+from nnjax.nn.structure import Path, placed, subtree
+
+Variables = dict[tuple[Any, ...], Any]
+
+
+# Compared by identity: modules of one structure can start from different values.
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Blueprint:
+    """A module as it was when it was given. Later changes to it do not reach here."""
+
+    kind: type
+    graph: Any
+    variables: Variables
+
+    @classmethod
+    def of(cls, module: nnx.Module) -> Self:
+        graph, state = nnx.split(module)
+        return cls(type(module), graph, {path: _copy(v) for path, v in nnx.to_flat_state(state)})
+
+    def __repr__(self) -> str:
+        return self.kind.__name__
+
+    def params(self) -> Params:
+        return _arrays({p: v for p, v in self.variables.items() if isinstance(v, nnx.Param)})
+
+    def state(self, module: nnx.Module | None = None) -> State:
+        """As it was, or as it is in a copy. What the copy has gained, by `sow`, is left out."""
+        first = {path: v for path, v in self.variables.items() if _is_state(v)}
+        if module is None:
+            return _arrays(first)
+        now = dict(nnx.to_flat_state(nnx.state(module)))
+        return like(_arrays({path: now[path] for path in first}), _arrays(first))
+
+    def built(self, params: Params, state: State, key: jax.Array | None = None) -> Any:
+        """A new module. With a key, all its random streams start again from that."""
+
+        def filled(path: tuple[Any, ...], variable: Any) -> Any:
+            if isinstance(variable, nnx.RngKey) and key is not None:
+                return jax.tree.map(functools.partial(_keys, key_for(key, repr(path))), variable)
+            if not (isinstance(variable, nnx.Param) or _is_state(variable)):
+                return _copy(variable)
+            tree = params if isinstance(variable, nnx.Param) else state
+            arrays = [subtree(tree, name) for name, _ in _named(path, variable)]
+            return jax.tree.unflatten(jax.tree.structure(variable), arrays)
+
+        variables = {path: filled(path, variable) for path, variable in self.variables.items()}
+        return nnx.merge(self.graph, nnx.from_flat_state(variables))
+
+
+def submodules(module: nnx.Module) -> list[tuple[Path, Any]]:
+    """Itself included. A module that stands in several places comes once."""
+    return [(tuple(map(str, path)), inner) for path, inner in nnx.iter_modules(module)]
+
+
+def is_plain(module: Any, kind: type) -> bool:
+    """Whether it is of this class of Flax's, and computes just what that does."""
+    own = (base for base in type(module).__mro__ if "_is_intercepted" not in vars(base))
+    return next((base for base in own if "__call__" in vars(base)), None) is kind
+
+
+def intercept(module: Any, around: Callable[..., Any]) -> None:
+    """Let `around(module, call, *arguments)` answer its calls. For copies only."""
+    kind: Any = type(module)
+    is_pytree = not jax.tree_util.all_leaves([module])
+    object.__setattr__(module, "__class__", _intercepted(kind, is_pytree))
+    module._around = nnx.static(around)
+
+
+def like(tree: Any, model: Any) -> Any:
+    return jax.tree.map(lambda array, other: array.astype(other.dtype), tree, model)
+
+
+@functools.cache
+def _intercepted(kind: Any, is_pytree: bool) -> type:
+    # nnx.Sequential and others read the signature.
+    @functools.wraps(kind.__call__)
+    def call(self: Any, *arguments: Any, **options: Any) -> Any:
+        return self._around(self, functools.partial(kind.__call__, self), *arguments, **options)
+
+    members = {"__call__": call, "_is_intercepted": True}
+    return type(kind)(kind.__name__, (kind,), members, pytree=is_pytree)
+
+
+def _is_state(variable: Any) -> bool:
+    return not isinstance(variable, nnx.Param | nnx.RngState | nnx.Intermediate)
+
+
+def _copy(variable: Any) -> Any:
+    return jax.tree.map(lambda array: array, variable)
+
+
+def _keys(key: jax.Array, old: jax.Array) -> jax.Array:
+    return jax.random.split(key, old.shape)
+
+
+def _named(path: tuple[Any, ...], variable: Any) -> Iterator[tuple[Path, Any]]:
+    """The arrays of a variable that holds several are numbered."""
+    arrays = jax.tree.leaves(variable)
+    for i, array in enumerate(arrays):
+        yield tuple(map(str, path if len(arrays) == 1 else (*path, i))), array
+
+
+def _arrays(variables: Variables) -> dict[str, Any]:
+    tree: dict[str, Any] = {}
+    for path, variable in variables.items():
+        for name, array in _named(path, variable):
+            tree = placed(tree, name, jnp.asarray(array))
+    return tree
