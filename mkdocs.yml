@@ -25,6 +25,7 @@ nav:
       - formats.md
       - extending.md
   - Coming from:
+      - Flax: flax.md
       - Keras: keras.md
       - NNTrainer: nntrainer.md
   - Reference:

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from nnjax.errors import NnjaxError, NonFiniteError
     from nnjax.files import export, load
     from nnjax.formats.registry import encode, from_arrays, register_format
+    from nnjax.interop.flax import from_flax, to_flax
     from nnjax.interop.onert_micro import read_training_config, write_training_config
     from nnjax.nn.model import Model
     from nnjax.ops.flatten import convert_flatten_order
@@ -34,6 +35,7 @@ __all__ = [
     "export",
     "fit",
     "from_arrays",
+    "from_flax",
     "fully_connected",
     "load",
     "make_step",
@@ -49,6 +51,7 @@ __all__ = [
     "register_format",
     "report",
     "time_distributed",
+    "to_flax",
     "write_training_config",
 ]
 
@@ -77,6 +80,8 @@ _HOMES = {
     "register_format": "formats.registry",
     "report": "compress.report",
     "time_distributed": "ops.time_distributed",
+    "from_flax": "interop.flax",
+    "to_flax": "interop.flax",
 }
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import difflib
+import importlib.util
 import math
 import numbers
 import os
@@ -98,6 +99,14 @@ def _as_float(number: numbers.Real) -> float:
 def require_file(path: Path, advice: str) -> None:
     if not os.path.isfile(path):  # noqa: PTH113 (pathlib raises for a name that is too long)
         raise NnjaxError(f"no such file. {advice}")
+
+
+def require_extra(module: str, extra: str, purpose: str) -> None:
+    if importlib.util.find_spec(module) is None:
+        raise NnjaxError(
+            f"{purpose} needs {module}, which is not installed. "
+            f"Install it with: pip install 'nnjax[{extra}]'"
+        )
 
 
 def require_version(found: object, newest: int) -> None:
