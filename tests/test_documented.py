@@ -1,10 +1,12 @@
 """The examples and the manual run as written."""
 
+import importlib.util
 import itertools
 import os
 import re
 import runpy
 import shlex
+import shutil
 import socket
 import subprocess
 import sys
@@ -14,14 +16,15 @@ from typing import NamedTuple
 
 import pytest
 
-from tests.support import ROOT
+from tests.support import ROOT, unavailable
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 EXTRAS = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"][
     "optional-dependencies"
 ]
 FENCE = re.compile(r'(?ms)^```(\w*)(?: title="(.+?)")?\n(.*?)^```$')
-ONLY_SHOWN = ("cpp", "text")
+ONLY_SHOWN = ("cpp", "text")  # tflite-micro's C++ headers are in no package
+NEEDS = {"cc": shutil.which("cc"), "--verify": importlib.util.find_spec("tflite_micro")}
 
 # The lines that a page cannot run by itself.
 LEFT_OUT = {
@@ -61,12 +64,14 @@ def run_in_shell(lines):
 
 
 def run_commands(script, cli):
-    """Plain calls of nnjax stay in this process, which has JAX imported."""
+    """The plain calls of nnjax at the start stay in this process, which has JAX imported."""
     lines = list(commands(script))
-    if all(re.fullmatch(r"nnjax [^&|<>;$]*", line) for line in lines):
-        for line in lines:
-            cli(*shlex.split(line)[1:])
-    else:
+    for word, is_here in NEEDS.items():
+        if not is_here and any(word in line.split() for line in lines):
+            unavailable(f"what `{word}` needs is not installed")
+    while lines and re.fullmatch(r"nnjax [^&|<>;$]*", lines[0]):
+        cli(*shlex.split(lines.pop(0))[1:])
+    if lines:
         run_in_shell(lines)
 
 
