@@ -21,11 +21,11 @@ from nnjax.nn.model import Model, require_model
 from nnjax.nn.structure import Path, rewritten, single_layers
 from nnjax.nn.walk import NamedWeight, layer_values, named_weights
 from nnjax.ops.masks import zero_padding
-from nnjax.tables import as_table
+from nnjax.tables import Table, Tabular
 
 
-@dataclasses.dataclass(frozen=True)
-class Report:
+@dataclasses.dataclass(frozen=True, repr=False)
+class Report(Tabular):
     """What `report` gives. It prints as a table.
 
     Attributes:
@@ -41,8 +41,8 @@ class Report:
         """Those of all layers together."""
         return sum(row["bytes"] for row in self.rows)
 
-    def __repr__(self) -> str:
-        return as_table([*self.rows, {"layer": "all", "bytes": self.bytes}], words=3)
+    def _table(self) -> Table:
+        return Table(self.rows, words=3, total={"layer": "all", "bytes": self.bytes})
 
 
 def report(model: Model, original: Model, data: Any = None, *, mask: Any = None) -> Report:

@@ -15,6 +15,7 @@ from nnjax.nn.arrays import as_arrays
 from nnjax.nn.layer import Context, Layer, Params, State, require_inputs, run_layer, with_masks
 from nnjax.nn.structure import require_input_values
 from nnjax.ops.masks import Masks, as_input_mask, input_masks, zero_padding
+from nnjax.tables import Table, Tabular
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,8 +61,10 @@ class Task:
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class Model:
+class Model(Tabular):
     """An immutable pytree of a network, its params and its state. Call it to get outputs.
+
+    It prints as a table of its layers.
 
     Attributes:
         network: The layers.
@@ -114,8 +117,13 @@ class Model:
         params = self.network._for_inference(self.params)
         return _predict(self.network, params, self.state, inputs, ctx)
 
-    def __repr__(self) -> str:
-        return f"Model({self.network!r}, precision={self.precision!r})"
+    def _table(self) -> Table:
+        from nnjax.nn.summary import summarize, summary_table  # which import this module
+
+        try:
+            return summary_table(summarize(self))
+        except Exception:  # as a pytree it may hold any leaves, such as a mask or shardings
+            return Table([], words=0, notes=[f"Model({self.network!r}), which cannot run as it is"])
 
 
 @dataclasses.dataclass(frozen=True)

@@ -11,7 +11,7 @@ from nnjax.data.devices import DevicesLike, size_of
 from nnjax.errors import require_choice
 from nnjax.nn.model import Model
 from nnjax.nn.structure import single_layers, undistributed
-from nnjax.tables import as_table
+from nnjax.tables import Table, Tabular, printable
 from nnjax.train.budget import Planned
 from nnjax.train.objective import LossLike
 from nnjax.train.operations import operations
@@ -29,12 +29,13 @@ _OF_A_STEP = (
 )
 _NOT_OF_A_STEP = (
     *("epochs", "patience", "min_delta", "keep_best", "monitor", "monitor_from"),
-    *("checkpoints", "checkpoint_every", "keep_checkpoints", "resume", "progress", "on_progress"),
+    *("checkpoints", "checkpoint_every", "keep_checkpoints", "resume"),
+    *("progress", "on_progress", "tensorboard"),
 )
 
 
-@dataclasses.dataclass(frozen=True)
-class Plan:
+@dataclasses.dataclass(frozen=True, repr=False)
+class Plan(Tabular):
     """What `plan` gives. It prints as a table. On several devices, bytes are those of each one.
 
     Attributes:
@@ -117,13 +118,13 @@ class Plan:
         first = ", ".join(filter(None, [f"a step holds {as_size(self.peak_bytes)}{of}", *how]))
         kinds = self.trainable.items() if isinstance(self.trainable, Mapping) else ()
         trains = ", ".join(f"{layer} = {kind}" for layer, kind in kinds) or self.trainable
-        return "\n".join([first, f"what trains: {trains}", *self.notes])
+        return "\n".join(map(printable, [first, f"what trains: {trains}", *self.notes]))
 
-    def __repr__(self) -> str:
-        table = as_table([*self.layers, {"layer": "all", **self.totals}], words=1)
+    def _table(self) -> Table:
         held = f", and {self.held_data_bytes:,} for the whole run" * bool(self.held_data_bytes)
-        figures = f"data: {self.data_bytes:,} bytes a step{held}\noperations: {self.operations:,}"
-        return f"{table}\n\n{figures}\n{self.summary}"
+        data = f"data: {self.data_bytes:,} bytes a step{held}"
+        notes = [data, f"operations: {self.operations:,}", *self.summary.splitlines()]
+        return Table(self.layers, words=1, total={"layer": "all", **self.totals}, notes=notes)
 
 
 def plan(
