@@ -92,7 +92,7 @@ def job_from(start: Layer | Model, config: Config) -> Job:
             _warn_if_sorted(data, model.task, config)
 
     steps = total_steps(config, data)
-    options = config.train.model_dump(exclude={"training_config"}) | {
+    options = config.train.model_dump(exclude={"training_config", "tensorboard"}) | {
         "trainable": _trainable(config),
         "loss": loss,
         "optimizer": config.optimizer and build_optimizer(config.optimizer, steps),

@@ -8,7 +8,7 @@ from nnjax.config.schema import Config
 from nnjax.errors import NnjaxError, listing
 
 _MAY_CHANGE = [
-    *("train.epochs", "train.patience", "train.min_delta"),
+    *("train.epochs", "train.patience", "train.min_delta", "train.tensorboard"),
     *("train.checkpoint_every", "train.keep_checkpoints", "train.devices", "train.shard_optimizer"),
 ]
 

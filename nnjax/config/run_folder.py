@@ -22,8 +22,9 @@ from nnjax.train.checkpoints import discard_checkpoints, saved_config, saved_ste
 from nnjax.train.fit import Run
 from nnjax.train.locking import exclusive
 from nnjax.train.progress import Progress
+from nnjax.train.tensorboard import discard_logs
 
-METRICS_FILE, CHECKPOINTS = "metrics.jsonl", "checkpoints"
+METRICS_FILE, CHECKPOINTS, LOGS = "metrics.jsonl", "checkpoints", "tensorboard"
 
 _FIRST_WEIGHTS = f"{CHECKPOINTS}/start.bin"  # of an .ini's run that saves over them
 
@@ -64,6 +65,7 @@ def train_into(
             resume=resume,
             progress=True,
             on_progress=writer,
+            tensorboard=folder / LOGS if config.train.tensorboard else None,
             _config=resolved(config),
         )
         hosts.on_first(export, run.model, folder / MODEL_FILE)
@@ -132,6 +134,7 @@ class _Writer:
         if not self._resume:
             (folder / MODEL_FILE).unlink(missing_ok=True)
             discard_checkpoints(folder / CHECKPOINTS)
+            discard_logs(folder / LOGS)
             first_weights.unlink(missing_ok=True)
         write_atomically(folder / CONFIG_FILE, tomli_w.dumps(resolved(self._config)).encode())
         if (weights := rewritten_weights(self._config)) and not first_weights.exists():

@@ -102,6 +102,7 @@ class Train(Section):
         training_config: In place of `trainable`, onert-micro's file for the model in `load`.
         regularizer: `{ l2 = 1e-4 }` adds half that times the weights' sum of squares to the loss.
             Here and in the next three, a number may also be a table of numbers by pattern.
+        tensorboard: Also log to `tensorboard/` in the run folder. It needs the extra of that name.
     """
 
     loss: str | list[str] | None = None
@@ -127,6 +128,7 @@ class Train(Section):
     monitor_from: Whole = 0
     checkpoint_every: Count | None = None
     keep_checkpoints: Count = 2
+    tensorboard: bool = False
 
     @property
     def losses(self) -> list[str]:

@@ -16,10 +16,12 @@ from nnjax.data.devices import DevicesLike
 from nnjax.data.feeds import Feed, StreamFeed
 from nnjax.errors import NnjaxError, require_integer
 from nnjax.nn.model import Model
+from nnjax.tables import Table, Tabular
 from nnjax.train import totals
 from nnjax.train.budget import Planned
 from nnjax.train.checkpoints import Checkpoints, Snapshot, host_copy
 from nnjax.train.evaluate import score
+from nnjax.train.history import history_table
 from nnjax.train.locking import exclusive
 from nnjax.train.loop import Loop
 from nnjax.train.monitor import Monitor
@@ -28,17 +30,18 @@ from nnjax.train.placement import Placement, layout_of
 from nnjax.train.plan import Plan
 from nnjax.train.precision import PrecisionLike
 from nnjax.train.progress import Progress, is_watched, progress_display, tell
-from nnjax.train.record import Record
+from nnjax.train.record import Record, Sample
 from nnjax.train.rules import Strength
 from nnjax.train.setting import Batching, Setting
 from nnjax.train.standardizing import standardized, unfitted_layers
 from nnjax.train.start import Start
+from nnjax.train.tensorboard import TensorBoardLog
 from nnjax.train.trainable import Trainable
 
 
-@dataclasses.dataclass(frozen=True)
-class Run:
-    """What `fit` gives.
+@dataclasses.dataclass(frozen=True, repr=False)
+class Run(Tabular):
+    """What `fit` gives. It prints as a table of its epochs.
 
     Attributes:
         model: The trained model, each weight in its storage format.
@@ -52,6 +55,11 @@ class Run:
     history: tuple[dict[str, float], ...]
     plan: Plan | None = None
     best_epoch: int | None = None
+    _samples: tuple[Sample, ...] = ()
+
+    def _table(self) -> Table:
+        notes = self.plan.summary.splitlines() if self.plan else []
+        return history_table(self.history, self.best_epoch, notes)
 
 
 def fit(
@@ -88,6 +96,7 @@ def fit(
     resume: bool = False,
     progress: bool | None = None,
     on_progress: Callable[[Progress], None] | None = None,
+    tensorboard: str | os.PathLike[str] | None = None,
     _after_epoch: Callable[..., None] | None = None,
     _config: Mapping[str, Any] | None = None,
 ) -> Run:
@@ -133,10 +142,11 @@ def fit(
         checkpoint_every: Steps between checkpoints. The default is once a minute.
         keep_checkpoints: How many of the newest to keep.
         resume: Go on from the newest checkpoint that is whole, if any has been saved.
-        progress: Show progress on stderr. The default does in a terminal or notebook.
+        progress: Whether to show progress. The default does in a terminal or notebook.
         on_progress: Called once all checks have passed, then about once a second and after
             each epoch, with `step`, `total_steps`, `loss`, `loss_scale`, `skipped_steps` and
             `history` as attributes. Of several hosts, only the first calls it.
+        tensorboard: A folder to log the history and the batches' losses to, for TensorBoard.
 
     Raises:
         NnjaxError: For a bad setting or bad data.
@@ -147,6 +157,7 @@ def fit(
     judge = Monitor(monitor, monitor_from, patience, min_delta, keep_best)
     if checkpoints is None and (resume or checkpoint_every is not None):
         raise NnjaxError("resume and checkpoint_every need a folder. Give one as checkpoints=.")
+    log = None if tensorboard is None else TensorBoardLog(tensorboard, resume)
 
     batching = Batching(batch_size, drop_last, shuffle, seed)
     placement = Placement.of(devices, shard_optimizer)
@@ -197,6 +208,8 @@ def fit(
             start = _resumed(saved, start, epochs) if resume else start
             state = start.state
         watchers = [on_progress] if on_progress else []
+        if log:
+            watchers.append(stack.enter_context(contextlib.closing(log)))
         if is_shown:
             if plan:
                 tell(plan.summary)
@@ -213,7 +226,7 @@ def fit(
         tell(f"stopped early after epoch {len(record.history)}: {monitor} no longer improves")
     last = placement.devices.ordinary(loop.state.model)
     trained = jax.tree.map(jnp.asarray, loop.best) if record.best_epoch else last
-    return Run(trained, record.history, plan, record.best_epoch)
+    return Run(trained, record.history, plan, record.best_epoch, record.samples)
 
 
 def _figures(objective: Objective, model: Model, feed: Feed) -> list[str]:

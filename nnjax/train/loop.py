@@ -188,6 +188,7 @@ class Loop:
                     record.loss_scale,
                     record.skipped_steps,
                     record.history,
+                    record.samples,
                 )
             )
 

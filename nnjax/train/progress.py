@@ -1,9 +1,16 @@
-"""Where a run stands, and the bar that shows it."""
+"""Where a run stands, and how a terminal, a notebook or a log shows it."""
 
 import contextlib
 import dataclasses
+import html
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import time
+from collections.abc import Callable, Iterator
+
+from nnjax.train.history import History, as_figure
+from nnjax.train.record import Sample
+
+_SECONDS_BETWEEN_DRAWINGS = 0.25
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,32 +31,44 @@ class Progress:
     loss: float | None
     loss_scale: float | None
     skipped_steps: int
-    history: Sequence[Mapping[str, float]]
+    history: History
+    _samples: tuple[Sample, ...] = dataclasses.field(default=(), repr=False)
+
+
+Watcher = Callable[[Progress], None]
 
 
 def is_watched() -> bool:
     """Whether stderr is a terminal or a notebook."""
     from rich.console import Console  # a run without progress needs only JAX and Optax
 
-    stderr = Console(stderr=True)
-    return stderr.is_terminal or stderr.is_jupyter
+    return _in_notebook() or Console(stderr=True).is_terminal
 
 
 def tell(line: str) -> None:
     """Ctrl-C also ends the `tee` that a run writes to, and the run must still get to save."""
     with contextlib.suppress(OSError):
-        print(line, file=sys.stderr, flush=True)
+        # A notebook shows stderr in the colour of an error.
+        print(line, file=sys.stdout if _in_notebook() else sys.stderr, flush=True)
+
+
+def progress_display() -> contextlib.AbstractContextManager[Watcher]:
+    """A bar or, where stderr is a file, a line for each epoch."""
+    if _in_notebook():
+        return contextlib.closing(_NotebookBar())
+    return _terminal_bar() if is_watched() else contextlib.nullcontext(_EpochLines())
+
+
+def _in_notebook() -> bool:
+    ipython = sys.modules.get("IPython")
+    return ipython is not None and hasattr(ipython.get_ipython(), "kernel")
 
 
 @contextlib.contextmanager
-def progress_display() -> Iterator[Callable[[Progress], None]]:
-    """A bar on stderr or, where that is a file, a line for each epoch."""
+def _terminal_bar() -> Iterator[Watcher]:
     from rich import progress
     from rich.console import Console
 
-    if not is_watched():
-        yield _EpochLines()
-        return
     with progress.Progress(
         progress.TextColumn("{task.description}"),
         progress.BarColumn(bar_width=None),
@@ -57,21 +76,67 @@ def progress_display() -> Iterator[Callable[[Progress], None]]:
         progress.TimeRemainingColumn(compact=True, elapsed_when_finished=True),
         console=Console(stderr=True),
         redirect_stdout=False,
-        refresh_per_second=4,
+        refresh_per_second=1 / _SECONDS_BETWEEN_DRAWINGS,
     ) as bar:
         task = bar.add_task("", figures="", total=None)
+        yield lambda now: bar.update(
+            task,
+            description=_epoch(now),
+            completed=now.step,
+            total=now.total_steps,
+            figures="  ".join(_figures(now)),
+        )
 
-        def update(now: Progress) -> None:
-            epoch = f"epoch {min(len(now.history) + 1, now.epochs)}/{now.epochs}"
-            bar.update(
-                task,
-                description=epoch,
-                completed=now.step,
-                total=now.total_steps,
-                figures=_figures(now),
-            )
 
-        yield update
+class _NotebookBar:
+    """One output, redrawn in place. It needs no widgets, and a saved notebook keeps it."""
+
+    def __init__(self) -> None:
+        from IPython.display import DisplayHandle
+
+        self._output = DisplayHandle()
+        self._now: Progress | None = None
+        self._began_at = self._drawn_at = time.monotonic()
+        self._first_steps: tuple[int, float] | None = None  # the pace leaves compiling out
+
+    def __call__(self, now: Progress) -> None:
+        before, self._now, clock = self._now, now, time.monotonic()
+        if before is None:
+            self._output.display(_drawn(now), raw=True)
+            return
+        if self._first_steps is None and now.step > before.step:
+            self._first_steps = now.step, clock
+        if clock - self._drawn_at >= _SECONDS_BETWEEN_DRAWINGS:
+            self._drawn_at = clock
+            self._output.update(_drawn(now, *self._time_left(now, clock)), raw=True)
+
+    def close(self) -> None:
+        if self._now:
+            taken = _duration(time.monotonic() - self._began_at)
+            self._output.update(_drawn(self._now, taken, is_over=True), raw=True)
+
+    def _time_left(self, now: Progress, clock: float) -> Iterator[str]:
+        step, since = self._first_steps or (now.step, clock)
+        if now.total_steps and step < now.step < now.total_steps:
+            seconds_a_step = (clock - since) / (now.step - step)
+            yield f"{_duration((now.total_steps - now.step) * seconds_a_step)} left"
+
+
+def _drawn(now: Progress, *times: str, is_over: bool = False) -> dict[str, str]:
+    last = now.history[-1] if now.history else {}
+    names = [name for name in ("val_loss", "val_accuracy") if name in last]
+    scores = [f"{name.replace('_', ' ')} {as_figure(name, last[name])}" for name in names]
+    figures = [] if is_over and now.loss is None else _figures(now)
+    parts = [_epoch(now, is_over), *figures, *scores, *times]
+    total = now.total_steps or (is_over and max(now.step, 1))
+    # A bar without a value sweeps to and fro.
+    share = f'value="{now.step}" max="{total}"' if total else ""
+    spans = "".join(f'<span style="margin-left:1em">{html.escape(part)}</span>' for part in parts)
+    return {
+        "text/plain": "  ".join(parts),
+        "text/html": '<div style="font-variant-numeric:tabular-nums">'
+        f'<progress {share} style="width:12em;vertical-align:middle"></progress>{spans}</div>',
+    }
 
 
 class _EpochLines:
@@ -87,9 +152,20 @@ class _EpochLines:
         self._shown = len(now.history)
 
 
-def _figures(now: Progress) -> str:
+def _epoch(now: Progress, is_over: bool = False) -> str:
+    ended_with_one = is_over and now.history and now.history[-1]["step"] == now.step
+    return f"epoch {min(len(now.history) + (not ended_with_one), now.epochs)}/{now.epochs}"
+
+
+def _figures(now: Progress) -> list[str]:
     if now.loss is None:
-        return "compiling"
+        return ["compiling"]
     if now.loss_scale is None:
-        return f"loss {now.loss:.4g}"
-    return f"loss {now.loss:.4g}  scale {now.loss_scale:.8g}  skipped {now.skipped_steps}"
+        return [f"loss {now.loss:.4g}"]
+    return [f"loss {now.loss:.4g}", f"scale {now.loss_scale:.8g}", f"skipped {now.skipped_steps}"]
+
+
+def _duration(seconds: float) -> str:
+    minutes, rest = divmod(round(seconds), 60)
+    hours, minutes = divmod(minutes, 60)
+    return f"{hours}:{minutes:02}:{rest:02}" if hours else f"{minutes:02}:{rest:02}"
