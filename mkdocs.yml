@@ -14,6 +14,7 @@ nav:
       - memory.md
       - faults.md
       - scale.md
+      - notebooks.md
   - Ship:
       - compress.md
       - export.md
@@ -32,6 +33,7 @@ nav:
       - reference/nnjax.md
       - reference/layers.md
       - reference/optim.md
+      - reference/plot.md
       - reference/results.md
       - reference/commands.md
       - reference/config.md

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
-    from nnjax import nn, optim
+    from nnjax import nn, optim, plot
     from nnjax.compress.merging import merge_lora
     from nnjax.compress.prune import prune, prune_gradually
     from nnjax.compress.quantize import quantize
@@ -44,6 +44,7 @@ __all__ = [
     "optim",
     "plain_fully_connected",
     "plan",
+    "plot",
     "prune",
     "prune_gradually",
     "quantize",

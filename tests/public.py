@@ -13,7 +13,7 @@ import pydantic
 import typer
 
 import nnjax
-from nnjax import cli, files, nn, optim
+from nnjax import cli, files, nn, optim, plot
 from nnjax.compress.report import Report
 from nnjax.config import optimizers
 from nnjax.config.schema import Config
@@ -61,7 +61,7 @@ def released():
 def current():
     """A line is a promise, and stays true as more is added: `needs` lists all that is required."""
     lines = {f"{kind} {name}" for kind, names in _NAMES.items() for name in names}
-    for module in (nnjax, nn, optim):
+    for module in (nnjax, nn, optim, plot):
         for name in module.__all__:
             lines.update(python_facts(f"{module.__name__}.{name}", getattr(module, name)))
     for result in _RESULTS:

@@ -48,15 +48,8 @@ def evaluate(
         `loss`; `accuracy` from 0 to 1, where there are classes; the `count` of items scored; and
         how many were left out as `unlabelled`.
     """
-    require_model(model)
-    loss = model.task.loss if loss is None else loss
-    if loss is None:
-        raise NnjaxError('the model remembers no loss. Name one, such as "cross_entropy" or "mse".')
+    objective = objective_for(model, loss, loss_weights, target)
     require_integer("batch_size", batch_size)
-    if loss_weights is None and remembered(loss) == model.task.loss:
-        loss_weights = model.task.loss_weights or None
-    find_target(target)
-    objective = dataclasses.replace(Objective.of(model, loss, loss_weights), target=target)
     check = functools.partial(check_dataset, objective, model)
     chosen, may_fill = Devices.of(devices), objective.ignores_filler
     with chosen.in_use():
@@ -66,6 +59,23 @@ def evaluate(
         if chosen.hosts.count > 1:
             chosen.hosts.require_same(feed.signature() | {"model": layout_of(model)})
         return score(objective, chosen.copied(model), feed)
+
+
+def objective_for(
+    model: Model,
+    loss: LossLike | None,
+    loss_weights: Sequence[float] | None = None,
+    target: str | None = None,
+) -> Objective:
+    """What is not given, the model remembers from its training."""
+    require_model(model)
+    loss = model.task.loss if loss is None else loss
+    if loss is None:
+        raise NnjaxError('the model remembers no loss. Name one, such as "cross_entropy" or "mse".')
+    if loss_weights is None and remembered(loss) == model.task.loss:
+        loss_weights = model.task.loss_weights or None
+    find_target(target)
+    return dataclasses.replace(Objective.of(model, loss, loss_weights), target=target)
 
 
 def score(objective: Objective, model: Model, feed: Feed) -> dict[str, float]:

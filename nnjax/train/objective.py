@@ -102,6 +102,9 @@ class Objective:
             target=self.target,
         )
         outputs, state = forward(self.network, params, state, batch.inputs, ctx)
+        return self.measured(outputs, batch), state
+
+    def measured(self, outputs: Any, batch: Batch) -> Metrics:
         parts = [_measured(*part, batch) for part in self.compared(outputs, batch)]
         # Accuracy and counts are those of the first output that has classes.
         lead = next((part for part in parts if "correct" in part), parts[0])
@@ -112,7 +115,7 @@ class Objective:
             for name in part.keys() - {"unlabelled"}
             if term.output is not None
         }
-        return lead | own | {"loss": functools.reduce(jnp.add, losses)}, state
+        return lead | own | {"loss": functools.reduce(jnp.add, losses)}
 
     def compared(self, outputs: Any, batch: Batch) -> list[tuple[Term, Any, Any, Any]]:
         """Each term with its outputs, its labels and their mask."""
