@@ -27,9 +27,8 @@ def read_delimited(path: Path, known_names: Sequence[str]) -> Table:
     lines = read_text(path).split("\n", _HEADER_WITHIN_LINES)
     header = find_header(lines[:_HEADER_WITHIN_LINES], known_names)
     body = _Body("\n".join(lines[header.line :]), header.delimiter, header.line)
-    return Table(
-        _named(header.names, body.cells(len(header.names)), body), body.where, header.delimiter
-    )
+    columns = _named(header.names, body.cells(len(header.names)), body)
+    return Table(columns, body.where, header.delimiter, body.first_empty_line)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,6 +43,16 @@ class _Body:
         for line, _ in itertools.islice(self._records(), row, None):
             return f"line {line}"
         return f"row {row + 1}"
+
+    def first_empty_line(self) -> int | None:
+        text = f"\n{self.text}".rstrip(f"{self._blank}\n")
+        found = re.search(f"\n[{self._blank}]*\n", text)
+        return self.header_line + text.count("\n", 0, found.end() - 1) if found else None
+
+    @property
+    def _blank(self) -> str:
+        """The characters of a row that holds nothing."""
+        return f'{self.delimiter} \t"'
 
     def _records(self, *, strict: bool = False) -> Iterator[tuple[int, list[str]]]:
         """Rows with their line numbers, which Arrow does not keep. Slow, so only when needed."""
@@ -73,7 +82,7 @@ class _Body:
         body = self.text.encode()
 
         def skip_if_empty(row: Any) -> str:
-            return "error" if row.text.strip(f'{self.delimiter} \t"') else "skip"
+            return "error" if row.text.strip(self._blank) else "skip"
 
         try:
             table = pyarrow.csv.read_csv(

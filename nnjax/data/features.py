@@ -16,7 +16,8 @@ from nnjax.errors import NnjaxError, listing
 from nnjax.limits import require_plausible_unpacking
 from nnjax.nn.model import Task
 
-_COUNTING_ROWS = 20
+# In fewer rows, a column may count or sum the others by chance.
+_TELLING_ROWS = 20
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,12 +41,23 @@ class Columns:
             if isinstance(own, Words):
                 continue
             require_told_apart(self.table, name, own)
-            if not are_chosen and len(own) >= _COUNTING_ROWS and (np.diff(own) == 1).all():
+            if not are_chosen and len(own) >= _TELLING_ROWS and (np.diff(own) == 1).all():
                 warnings.warn(
                     f"column {name!r} counts the rows, so a model may learn the file's order from "
                     f"it. If it is an id, {leave_out([name])}.",
                     stacklevel=2,
                 )
+
+    def warn_of_totals(self) -> None:
+        """A spreadsheet's last row often sums the others, and would outweigh them all."""
+        columns = [own for own in self.values if not isinstance(own, Words) and abs(own[-1]) > 0]
+        sums = sum(np.isclose(own[-1], np.nansum(own[:-1]), 1e-3, 0) for own in columns)
+        if len(self.table) >= _TELLING_ROWS and sums > len(columns) / 2:
+            warnings.warn(
+                f"{self.table.where(len(self.table) - 1)} holds the sums of the rows above it. "
+                "If it is a total and no example, remove it.",
+                stacklevel=2,
+            )
 
     def fitted(self, task: Task, rows: np.ndarray) -> Task:
         """`task` with the categories and the medians of these rows."""

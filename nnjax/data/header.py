@@ -11,6 +11,7 @@ from typing import NamedTuple
 from nnjax.errors import NnjaxError
 
 _DELIMITERS = ",;\t|"
+_NUMBER = re.compile(r"[+-]?[\d.,]*\d[\d.,]*([eE][+-]?\d+)?")
 
 
 class Header(NamedTuple):
@@ -22,9 +23,7 @@ class Header(NamedTuple):
 
     @property
     def looks_like_data(self) -> bool:
-        return any(
-            re.fullmatch(r"[+-]?[\d.,]*\d[\d.,]*([eE][+-]?\d+)?", cell) for cell in self.names
-        )
+        return any(map(_NUMBER.fullmatch, self.names))
 
 
 def find_header(lines: Sequence[str], known_names: Sequence[str]) -> Header:
@@ -59,7 +58,8 @@ def find_header(lines: Sequence[str], known_names: Sequence[str]) -> Header:
     ]
     if len(best.names) == 1 and not likelihood(best)[0] and _is_spaced(best.names[0], known):
         raise NnjaxError("spaces separate its cells. Save it with commas or tabs between them.")
-    if best.looks_like_data and (data_above or not likelihood(best)[0]):
+    is_named = likelihood(best)[0] and not _matches_by_chance(best.names, known)
+    if best.looks_like_data and (data_above or not is_named):
         raise NnjaxError("no line names the columns. Add a header row above the data.")
     if data_above:  # as when the header was sorted or shuffled with the rows
         warnings.warn(
@@ -78,6 +78,14 @@ def spelt_loosely(name: str) -> str:
     """One tool's `bill_length` is another's `Bill Length` or `bill.length`."""
     bare = loosely(name).removeprefix("# ")  # NumPy writes a header as a comment
     return re.sub(r"(?<=\w)[\s_.-]+(?=\w)", " ", bare)
+
+
+def _matches_by_chance(names: Sequence[str], known: set[str]) -> bool:
+    """A label named 0 is in many a row of data. In a header, the other numbers count upwards."""
+    if len(known) > 1 or not all(map(str.isdecimal, known)):
+        return False
+    others = [name for name in names if name not in known and _NUMBER.fullmatch(name)]
+    return not all(map(str.isdecimal, others)) or others != sorted(set(others), key=float)
 
 
 def _is_spaced(line: str, known: set[str]) -> bool:

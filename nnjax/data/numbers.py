@@ -35,7 +35,7 @@ def holds_numbers(table: Table, name: str) -> bool:
 def read_numbers(table: Table, names: Sequence[str]) -> list[np.ndarray]:
     """Each column in float64, with NaN where a value is missing and the rest finite in float32."""
     values = {name: _as_they_are(table, name) for name in names}
-    if table.delimiter == ";" or any(own is None for own in values.values()):
+    if any(own is None for own in values.values()) or _may_hold_thousands(table, names):
         cells = {n: _cleaned(table.text(n)) for n in names if not _is_typed(table.columns[n])}
         mark = _decimal_mark(table, cells)
         values |= {name: _parsed(table, name, own, mark) for name, own in cells.items()}
@@ -60,6 +60,15 @@ def _as_they_are(table: Table, name: str) -> np.ndarray | None:
         return None
 
 
+def _may_hold_thousands(table: Table, names: Sequence[str]) -> bool:
+    """Whether 1.250 may be 1250. Labels are read apart from inputs, so other columns count too."""
+    if table.delimiter in (";", ""):
+        return bool(table.delimiter)
+    pointed = (own.filter(pc.match_substring(own, "."))[:64] for own in map(table.text, names))
+    is_unsure = any(len(own) and matches(own, _number(",")).all() for own in pointed)
+    return is_unsure and _marks_in(table, table.columns.keys() - names) == {","}
+
+
 def _floats(column: pa.Array) -> np.ndarray:
     return pc.cast(column, pa.float64(), safe=False).to_numpy(zero_copy_only=False)
 
@@ -79,9 +88,11 @@ def _number(mark: str) -> str:
 
 
 def _amount() -> str:
-    """Also 12%, $5, (1,200) and 3.5 kg, which as categories would silently lose their order."""
+    """Also 12%, $5, 3.5 kg and tensor(0.5), which as categories would silently lose their order."""
     number = rf"{_number('.')}|{_number(',')}|\d[\d,]*"
-    return rf"[-+(\p{{Sc}} ]*({number})[-%)\p{{Sc}}{_SPACES}]*|-?\d+[.,]\d+ ?[\pL°/]+"
+    marked = rf"[-+(\p{{Sc}} ]*({number})[-%)\p{{Sc}}{_SPACES}]*"
+    wrapped = r"""[\w.=]*[\[('"]+-?\d+\.\d+[\])'"]*"""
+    return rf"{marked}|{wrapped}|-?\d+[.,]\d+ ?[\pL°/]+"
 
 
 def _decimal_mark(table: Table, cells: Mapping[str, pa.Array]) -> str:

@@ -10,6 +10,8 @@ from nnjax.data.table import PANDAS_INDEX, Table, by_name
 from nnjax.errors import NnjaxError
 from nnjax.limits import require_plausible_unpacking
 
+_TICKS_A_SECOND = {"s": 1.0, "ms": 1e3, "us": 1e6, "ns": 1e9}
+
 
 def read_parquet(path: Path) -> Table:
     try:
@@ -60,6 +62,9 @@ def _is_coded_text(type: pa.DataType) -> bool:
 def _plain(column: pa.ChunkedArray) -> pa.Array:
     if pa.types.is_dictionary(column.type):
         column = column.cast(column.type.value_type)
+    if pa.types.is_duration(column.type):  # its unit changes from one writer to the next
+        ticks = column.cast(pa.int64()).cast(pa.float64(), safe=False)
+        column = pc.divide(ticks, _TICKS_A_SECOND[column.type.unit])
     if column.type in (pa.string(), pa.large_string(), pa.string_view()):
         column = pc.utf8_trim_whitespace(column.cast(pa.large_string()))
     return column.combine_chunks()

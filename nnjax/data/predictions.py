@@ -45,6 +45,8 @@ def write_predictions(
         if path.exists() and path.samefile(source.path):
             raise NnjaxError("this is the input file. Give the predictions a name of their own.")
     find_target(target)
+    if isinstance(source, TableSource):
+        source.warn_of_empty_rows()
     if model.precision == "float16" and not target:
         source.require_within_float16(model)
     if path.suffix.lower() == ".csv":  # probabilities come from values, and never from codes

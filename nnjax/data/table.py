@@ -24,11 +24,13 @@ class Table:
     Attributes:
         where: Says where a row stands in the file.
         delimiter: What stood between the cells, if anything.
+        first_empty_line: Finds one that was passed over above the last row.
     """
 
     columns: dict[str, pa.Array]
     where: Callable[[int], str]
     delimiter: str = ""
+    first_empty_line: Callable[[], int | None] = lambda: None
 
     def __len__(self) -> int:
         return len(next(iter(self.columns.values()), ()))

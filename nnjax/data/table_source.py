@@ -92,6 +92,7 @@ class TableSource(Source):
                 "as a column of text. Remove it from that list."
             )
         columns = Columns.read(table, names, texts)
+        columns.warn_of_totals()
         self.task = dataclasses.replace(self.task, categories=known.categories, fills=known.fills)
         if selection.training_part:
             columns.check_numbers(are_chosen=bool(selection.inputs or known.columns))
@@ -144,6 +145,14 @@ class TableSource(Source):
         )
         padding = [(0, -len(rows) % window)] + [(0, 0)] * (rows.ndim - 1)
         return np.pad(rows, padding, mode="edge").reshape(-1, window, *rows.shape[1:])
+
+    def warn_of_empty_rows(self) -> None:
+        if line := self._table.first_empty_line():
+            warnings.warn(
+                f"{self.path}: line {line} is empty and gets no prediction, so later ones will not "
+                "stand beside their rows. Remove such lines, or write NA in them.",
+                stacklevel=2,
+            )
 
     def require_within_float16(self, model: Model, labels: np.ndarray | None = None) -> None:
         with located(self.path):

@@ -79,6 +79,10 @@ def test_predict_and_eval_apply_what_the_training_part_gave(train, cli):
     assert (done.json["missing"], done.json["unseen"], "'curly'" in done.err) == (1, 1, True)
     assert_identical(np.load("p.npy"), model(np.float32([[9e5, 0, 0, 1], [median, 0, 0, 0]])))
 
+    for rest, warns in [("\n,,\n", False), (",,\nlong,z,1e6\n", True)]:
+        Path("new.csv").write_text(NEW + rest, "utf-8")
+        assert ("line 4 is empty" in cli("predict", "run", "new.csv", "--out=p.npy").err) == warns
+
     Path("e.csv").write_text("mass,coat,kind\n1e6,long,7\n1e6,long,\n")
     scores = cli("eval", "run", "e.csv", "--json").json
     assert scores == nnjax.evaluate(model, (np.float32([[1e6, 0, 1, 0]]), [0])) | {"unlabelled": 1}

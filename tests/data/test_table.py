@@ -1,4 +1,6 @@
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 import nnjax
@@ -92,6 +94,7 @@ def test_a_table_as_people_save_it(read, text):
         (CLEAN.replace("3000", "-inf"), "line 3, column 'height' is '-inf'"),
         ("a,kind\n5%,cat\n7%,dog\n", "line 2, column 'a' is '5%'"),
         ("a,kind\n$5,cat\n$7,dog\n", r"line 2, column 'a' is '\$5'"),
+        ("a,kind\ntensor(0.5),cat\n[1.5],dog\n", r"line 2, column 'a' is 'tensor\(0.5\)'"),
         ("a,b,kind\n1,,cat\n2,NA,dog\n", r'no value in the rows that train.*drop = \["b"\]'),
         (CLEAN.replace("3000", "1e39"), "'1e39', which is not a plain, finite"),
         (CLEAN.replace("3000", "3 kg"), "line 3, column 'height' is '3 kg'"),
@@ -166,3 +169,31 @@ def test_columns_may_be_named_by_numbers_but_data_is_no_header(read):
     assert read("0,1\n5,a\n7,b\n", label=("1",))[0].inputs[0].tolist() == [[5], [7]]
     with pytest.raises(nnjax.NnjaxError, match="Add a header"):
         read("5,5\n0,1\n3,4\n4,3\n", label=("1",))
+    assert read("2,0,1\na,5,6\nb,7,8\n", label=("2",))[1].columns == ("0", "1")
+    for first_row in ["5.1,3.5,0", "9,0,7"]:
+        with pytest.raises(nnjax.NnjaxError, match="Add a header"):
+            read(f"{first_row}\n4,3,1\n2,6,0\n", label=("0",))
+
+
+def test_labels_and_inputs_share_the_decimal_mark(read):
+    text, regression = "a\tb\n1,5\t1.250\n2,5\t987\n", ("mse", [nn.FullyConnected(1)])
+    with pytest.warns(UserWarning, match="taken to separate thousands"):
+        assert read(text, *regression, label=("b",))[0].labels.tolist() == [[1250], [987]]
+        assert read(text, *regression, label=("a",))[0].inputs[0].tolist() == [[1250], [987]]
+    examples, _ = read(text.replace(",", "."), *regression, label=("b",))
+    assert examples.labels.tolist() == [[1.25], [987]]
+
+
+def test_a_row_of_totals_is_pointed_out(read):
+    rows = "".join(f"{i},{i % 7},{i % 3 / 2},{i % 5}\n" for i in range(30))
+    text, regression = f",a,b,kind\n{rows}", ("mse", [nn.FullyConnected(1)])
+    read(text, *regression)
+    with pytest.warns(UserWarning, match="line 32 holds the sums of the rows above"):
+        read(f"{text}Total,85,15,60\n", *regression)
+
+
+@pytest.mark.parametrize("unit", ["s", "ms", "us", "ns"])
+def test_durations_are_seconds_in_whatever_unit_they_were_saved(unit, tmp_path):
+    waits = pa.array([90, 3], pa.duration("s")).cast(pa.duration(unit))
+    pq.write_table(pa.table({"wait": waits}), tmp_path / "t.parquet")
+    assert open_source(tmp_path / "t.parquet", Selection()).inputs[0].tolist() == [[90], [3]]
