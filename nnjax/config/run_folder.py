@@ -18,7 +18,12 @@ from nnjax.data.hosts import Hosts
 from nnjax.errors import NnjaxError, listing, located
 from nnjax.files import MODEL_FILE, export
 from nnjax.nn.model_file import describe
-from nnjax.train.checkpoints import discard_checkpoints, saved_config, saved_steps
+from nnjax.train.checkpoints import (
+    discard_checkpoints,
+    require_own_checkpoints,
+    saved_config,
+    saved_steps,
+)
 from nnjax.train.fit import Run
 from nnjax.train.locking import exclusive
 from nnjax.train.progress import Progress
@@ -52,6 +57,7 @@ def train_into(
             if folder.exists() and not folder.is_dir():
                 raise NnjaxError(f"{folder}: this is a file. Give --out a folder.")
             stack.enter_context(exclusive(folder))
+            require_own_checkpoints(folder / CHECKPOINTS)
             with located(folder):
                 _require_free(folder, config_path, config, resume=resume, overwrite=overwrite)
 

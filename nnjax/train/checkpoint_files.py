@@ -38,6 +38,12 @@ def write(folder: Path, account: Mapping[str, Any], arrays: Mapping[str, np.ndar
         (partial / _CHECKSUMS).write_text(json.dumps(_checksums(partial)))
 
 
+def is_foreign(path: Path) -> bool:
+    """Whether it holds something, and no part of what `write` makes."""
+    is_empty = path.is_dir() and not any(path.iterdir())
+    return not is_empty and not any((path / own).exists() for own in ("arrays", "run", _CHECKSUMS))
+
+
 def read_account(folder: Path) -> dict[str, Any]:
     """The account, once every file has proved whole. Orbax would take flipped bits as they are."""
     with _failing_as(DamagedError):

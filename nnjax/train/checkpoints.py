@@ -32,7 +32,7 @@ from nnjax.train.record import Record
 from nnjax.train.step import TrainState
 
 _SECONDS_BETWEEN = 60.0
-_DAMAGED = ".damaged"
+_STEP, _DAMAGED = re.compile(r"[1-9][0-9]*"), ".damaged"
 
 
 class Snapshot(NamedTuple):
@@ -45,7 +45,17 @@ class Snapshot(NamedTuple):
 
 def saved_steps(folder: Path) -> list[int]:
     # A checkpoint has such a name only while it is whole.
-    return sorted(int(path.name) for path in folder.glob("[0-9]*") if path.name.isdecimal())
+    return sorted(int(path.name) for path in folder.glob("*") if _STEP.fullmatch(path.name))
+
+
+def require_own_checkpoints(folder: Path) -> None:
+    """Other programs number theirs too, and would lose them to a run's tidying."""
+    for path in (folder / str(step) for step in saved_steps(folder)):
+        if checkpoint_files.is_foreign(path):
+            raise NnjaxError(
+                f"{path} is not a checkpoint of nnjax, and the run might delete it. "
+                "Move it, or train in another folder."
+            )
 
 
 def saved_config(folder: Path) -> dict[str, Any] | None:
@@ -57,8 +67,8 @@ def saved_config(folder: Path) -> dict[str, Any] | None:
 
 
 def discard_checkpoints(folder: Path) -> None:
-    for path in folder.glob("[0-9]*"):
-        if path.name.removesuffix(_DAMAGED).isdecimal():
+    for path in folder.glob("*"):
+        if _STEP.fullmatch(path.name.removesuffix(_DAMAGED)):
             remove_atomically(path)
 
 
@@ -133,10 +143,12 @@ class Checkpoints:
                 "config": self._config,
             }
             checkpoint_files.write(self.folder / str(step), account, arrays)
-        for old in saved_steps(self.folder)[: -self._kept]:
+        # A higher number is somebody's copy, which must not push the run's own out.
+        for old in [saved for saved in saved_steps(self.folder) if saved <= step][: -self._kept]:
             remove_atomically(self.folder / str(old))
 
     def _newest(self, start: Snapshot) -> Snapshot:
+        require_own_checkpoints(self.folder)
         damage: dict[Path, DamagedError] = {}
         for step in reversed(saved_steps(self.folder)):
             path = self.folder / str(step)
@@ -167,6 +179,10 @@ class Checkpoints:
             record = Record.of(account["position"])
         except (KeyError, TypeError) as error:  # version 1 has no checksums
             raise DamagedError(f"its account is not complete: {error}") from None
+        if str(record.step) != path.name:  # it would hide every later one
+            raise NnjaxError(
+                f"it holds step {record.step}. Rename it to that, or move it out of the folder."
+            )
         now = self._signature | layout_of(arrays)  # Orbax would cast on restore without a word
         changed = [name for name in then | now if then.get(name) != now.get(name)]
         if not _may_be_same(account.get("network"), _described(like.state.model.network)):

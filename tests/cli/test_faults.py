@@ -35,6 +35,12 @@ def test_a_config_stops_early_and_writes_the_best_model(train):
     assert_identical(nnjax.load("run"), nnjax.load("short"))
 
 
+def test_overwrite_spares_another_programs_checkpoints(train):
+    (theirs := Path("run/checkpoints/1000/default")).mkdir(parents=True)
+    assert "1000 is not a checkpoint of nnjax" in train("run", flags=["--overwrite"], status=2).err
+    assert theirs.exists()
+
+
 def test_the_best_of_a_pruning_run_is_fully_pruned(train):
     early = "train.patience=1", "train.keep_best=true", "train.monitor=val_accuracy"
     result = train("run", "train.epochs=8", "prune.sparsity=0.5", "prune.end=18", *early).json

@@ -106,6 +106,25 @@ def begun(tmp_path_factory):
     return folder
 
 
+def test_a_copy_under_a_higher_number_costs_no_checkpoint(begun, tmp_path):
+    folder = shutil.copytree(begun, tmp_path / "run")
+
+    def back_up(_):
+        shutil.copytree(begun / "8", folder / "20240131", dirs_exist_ok=True)
+
+    run(folder, resume=True, keep_checkpoints=1, on_progress=back_up)
+    assert names(folder) == ["20", "20240131"]
+    with pytest.raises(nnjax.NnjaxError, match="20240131: it holds step 8"):
+        run(folder, resume=True)
+
+
+def test_another_programs_checkpoints_are_not_tidied_away(begun, tmp_path):
+    folder = shutil.copytree(begun, tmp_path / "run")
+    (folder / "3" / "default").mkdir(parents=True)
+    with pytest.raises(nnjax.NnjaxError, match="3 is not a checkpoint of nnjax"):
+        run(folder, resume=True)
+
+
 @pytest.mark.parametrize(
     ("pattern", "damage"),
     [
