@@ -46,8 +46,8 @@ def command(
     as_json: AsJson = False,
 ) -> None:
     """Print a model's loss and accuracy on labelled data."""
-    from nnjax.config.job import named_loss
-    from nnjax.config.opening import open_model, remembered_loss
+    from nnjax.config.losses import named_loss, remembered_loss
+    from nnjax.config.opening import open_model
     from nnjax.config.sources import source_for
     from nnjax.data.hosts import Hosts
     from nnjax.interop.nntrainer.model import fixed_batch

@@ -13,20 +13,20 @@ import numpy as np
 import nnjax
 from nnjax.config.data_functions import first_inputs, from_function, require_no_selection
 from nnjax.config.data_section import Data, File
+from nnjax.config.losses import named_loss
 from nnjax.config.network import model_for, network_or_model
 from nnjax.config.optimizers import build_optimizer
-from nnjax.config.python import named_function, names_function
+from nnjax.config.python import names_function
 from nnjax.config.schema import Config
 from nnjax.config.sources import source_for
 from nnjax.data.dataset import Dataset, held_out_rows, split_rows
 from nnjax.data.readers import is_table
 from nnjax.data.source import Selection, Source
 from nnjax.data.stream_feed import length_of
-from nnjax.errors import NnjaxError, require_choice
+from nnjax.errors import NnjaxError
 from nnjax.interop.nntrainer.model import loss_of, remembering
 from nnjax.nn import Layer
 from nnjax.nn.model import Model, Task
-from nnjax.ops.losses import LOSSES, Loss
 from nnjax.train.fit import Run, fit
 from nnjax.train.plan import Plan, plan
 from nnjax.train.precision import Precision
@@ -158,24 +158,6 @@ def _validation(config: Config, model: Model, loss: str | None) -> Any:
         )
     _require_range(source, model, config, None)
     return source.labelled(model, loss)[0]
-
-
-def named_loss(name: str | Loss | list[Any] | tuple[Any, ...] | None) -> Any:
-    """A loss as `fit` takes it, or one for each output."""
-    if isinstance(name, list | tuple):
-        losses = tuple(None if one in ("none", None) else named_loss(one) for one in name)
-        return losses[0] if len(losses) == 1 else losses
-    if isinstance(name, Loss):
-        return name
-    if name is None:
-        raise NnjaxError(
-            "no loss is named. "
-            f"Set loss under [train], or pass --loss: {', '.join(LOSSES)} or file.py:function."
-        )
-    if names_function(name):
-        return named_function(name)
-    require_choice("loss", name, LOSSES)
-    return name
 
 
 def training_selection(data: Data) -> Selection:

@@ -2,14 +2,12 @@
 
 from collections.abc import Collection
 from pathlib import Path
-from typing import Any
 
-from nnjax.config.python import import_all, named_function, names_function
+from nnjax.config.python import import_all, named_function
 from nnjax.config.reading import run_config
 from nnjax.errors import UnregisteredError
 from nnjax.files import load
 from nnjax.formats.registry import FORMATS
-from nnjax.interop.nntrainer.model import loss_of
 from nnjax.nn.model import Model
 
 
@@ -26,13 +24,6 @@ def open_model(path: Path, weights: Path | None = None, formats: Collection[str]
     except UnregisteredError:
         _import_code_of(path)
     return load(path, weights=weights)
-
-
-def remembered_loss(path: Path, model: Model) -> Any:
-    """A model file knows only built-in losses, so a user's own comes from the run's config."""
-    config = run_config(path)
-    has_code = config is not None and any(map(names_function, config.train.losses))
-    return config.train.loss if config and has_code else loss_of(model)
 
 
 def _import_code_of(folder: Path) -> None:

@@ -12,7 +12,7 @@ from nnjax.data.classes import class_indices
 from nnjax.data.dataset import as_examples_mask
 from nnjax.data.mapped import as_examples
 from nnjax.data.source import Selection, Source
-from nnjax.errors import NnjaxError, listing, located
+from nnjax.errors import NnjaxError, listing, located, require_file
 from nnjax.nn.model import Task
 from nnjax.ops.losses import UNLABELLED
 from nnjax.ops.masks import covers, spread
@@ -49,10 +49,7 @@ class ArraySource(Source):
         if self._is_archive:
             return read_from_archive(self.path, name)
         with located(name):
-            if not Path(name).is_file():
-                raise NnjaxError(
-                    "no such file. Beside a .npy or IDX file, labels and lengths are files too."
-                )
+            require_file(Path(name), "Beside a .npy or IDX file, labels and lengths are files too.")
             return read_array(Path(name))
 
     def _lengths_name(self) -> str | None:

@@ -8,7 +8,7 @@ from nnjax.data.dataset import require_finite_inputs
 from nnjax.data.record_source import Record, RecordSource
 from nnjax.data.source import Selection, Source
 from nnjax.data.table_source import TableSource
-from nnjax.errors import NnjaxError, listing, located
+from nnjax.errors import NnjaxError, listing, located, require_file
 from nnjax.nn.model import Task
 
 _TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".parquet")
@@ -36,10 +36,7 @@ def open_source(
     with located(path):
         if path.is_dir():
             raise NnjaxError("this is a folder. Join its parts into one file, and name that.")
-        if not path.is_file():
-            raise NnjaxError(
-                "no such file. Check the path; one in a config starts from the config's folder."
-            )
+        require_file(path, "Check the path; one in a config starts from the config's folder.")
         if selection.categories and not is_table(path):
             raise NnjaxError("categories names columns, but this file is no table. Remove it.")
         source: Source

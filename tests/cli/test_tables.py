@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import nnjax
-from nnjax.data.predictions import _as_text
+from nnjax.data.spreadsheet import _as_text
 from tests.interop.test_export_header import COMPILERS, compiler_runs
 from tests.runtimes.runners import require_runtime
 from tests.support import assert_close, assert_identical, normal
