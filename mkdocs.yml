@@ -36,7 +36,7 @@ nav:
       - reference/plot.md
       - reference/results.md
       - reference/commands.md
-      - reference/config.md
+      - Config keys: reference/config.md
       - files.md
       - limits.md
       - kernels.md
