@@ -21,6 +21,7 @@ nav:
       - importing.md
       - targets.md
   - Research:
+      - research.md
       - functions.md
       - mixed-precision.md
       - formats.md

@@ -30,6 +30,7 @@ NEEDS = {"cc": shutil.which("cc"), "--verify": importlib.util.find_spec("tflite_
 LEFT_OUT = {
     "python3 -m venv .venv && source .venv/bin/activate": "tests/installs.py does this",
     "pip install .": "tests/installs.py does this",
+    "python examples/distilgpt2.py input.txt": "tests/test_pretrained.py does this",
     "python -m benchmarks.gpu | tee report.md": "it needs a card",
 }
 
