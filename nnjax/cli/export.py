@@ -13,11 +13,10 @@ from nnjax.cli.options import (
     Lengths,
     ModelPath,
     Weights,
-    print_result,
     selection,
-    stdout_kept_for_json,
     warn_if_untrained,
 )
+from nnjax.cli.printing import print_result, stdout_kept_for_json
 from nnjax.errors import NnjaxError, located, require_choice
 
 if TYPE_CHECKING:

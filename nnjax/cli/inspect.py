@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from nnjax.cli.options import AsJson, Overrides, Weights, print_result, stdout_kept_for_json
+from nnjax.cli.options import AsJson, Overrides, Weights
+from nnjax.cli.printing import print_result, stdout_kept_for_json
 from nnjax.errors import NnjaxError, located
 
 if TYPE_CHECKING:

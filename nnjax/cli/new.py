@@ -12,7 +12,8 @@ from typing import Annotated
 import typer
 
 from nnjax.atomic import writing
-from nnjax.cli.options import AsJson, print_result
+from nnjax.cli.options import AsJson
+from nnjax.cli.printing import print_result
 from nnjax.errors import NnjaxError
 
 

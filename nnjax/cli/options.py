@@ -1,12 +1,8 @@
-"""Arguments that several commands share, and how a result is printed."""
+"""Arguments that several commands share."""
 
-import contextlib
-import json
-import sys
 import warnings
-from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -69,25 +65,3 @@ def selection(
 def warn_if_untrained(model_path: Path, weights: Path | None) -> None:
     if model_path.suffix.lower() == ".ini" and model_path.is_file() and weights is None:
         warnings.warn(f"{model_path} has random weights. Pass --weights FILE.bin.", stacklevel=2)
-
-
-@contextlib.contextmanager
-def stdout_kept_for_json(as_json: bool) -> Iterator[None]:
-    """A user's own Python code may print."""
-    with contextlib.redirect_stdout(sys.stderr) if as_json else contextlib.nullcontext():
-        yield
-
-
-def print_result(result: Mapping[str, Any], as_json: bool) -> None:
-    if as_json:
-        print(json.dumps(result))
-        return
-    for name, value in result.items():
-        shown = (
-            f"{value:.2%}"
-            if name.endswith("accuracy")
-            else f"{value:.6g}"
-            if isinstance(value, float)
-            else value
-        )
-        print(f"{name:<{max(map(len, result))}}  {shown}")

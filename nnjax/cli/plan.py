@@ -2,16 +2,8 @@
 
 import dataclasses
 
-from nnjax.cli.options import (
-    AsJson,
-    Budget,
-    ConfigFile,
-    Overrides,
-    Weights,
-    print_result,
-    stdout_kept_for_json,
-    with_budget,
-)
+from nnjax.cli.options import AsJson, Budget, ConfigFile, Overrides, Weights, with_budget
+from nnjax.cli.printing import print_result, stdout_kept_for_json
 from nnjax.errors import located
 
 

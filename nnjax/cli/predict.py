@@ -12,11 +12,10 @@ from nnjax.cli.options import (
     ModelPath,
     Target,
     Weights,
-    print_result,
     selection,
-    stdout_kept_for_json,
     warn_if_untrained,
 )
+from nnjax.cli.printing import print_result, stdout_kept_for_json
 
 
 def command(

@@ -6,16 +6,8 @@ from typing import Annotated
 import typer
 
 from nnjax.cli.cluster import Coordinator, HostCount, HostIndex, joined
-from nnjax.cli.options import (
-    AsJson,
-    Budget,
-    ConfigFile,
-    Overrides,
-    Weights,
-    print_result,
-    stdout_kept_for_json,
-    with_budget,
-)
+from nnjax.cli.options import AsJson, Budget, ConfigFile, Overrides, Weights, with_budget
+from nnjax.cli.printing import print_result, stdout_kept_for_json
 
 
 def command(
