@@ -213,6 +213,8 @@ def fit(
         if is_shown:
             if plan:
                 tell(plan.summary)
+            if start.record.step:  # a finished run's old result could pass for a new one
+                tell(f"resuming from step {start.record.step} of the run in {checkpoints}")
             watchers.append(stack.enter_context(progress_display()))
         if planned.first_members and epochs:
             feed = setting.training_feed(planned.features(feed.first, state.model))

@@ -75,7 +75,9 @@ def test_a_run_resumes_in_a_new_process_to_the_same_bytes(cli, project):
     ]
     done = subprocess.run(command, check=True, capture_output=True, text=True)
     assert json.loads(done.stdout)["epoch"] == 4
-    assert [line.split()[1] for line in done.stderr.splitlines()] == ["2/4", "3/4", "4/4"]
+    first, *epochs = done.stderr.splitlines()
+    assert first.startswith("resuming from step 5 ")
+    assert [line.split()[1] for line in epochs] == ["2/4", "3/4", "4/4"]
     for name in ("model.safetensors", "metrics.jsonl"):
         assert (RUN / name).read_bytes() == Path("whole", name).read_bytes()
 

@@ -50,9 +50,12 @@ def test_a_run_stopped_in_mid_epoch_resumes_to_the_same_bits(data, tmp_path, mon
 
 
 @pytest.mark.parametrize("every", [5, None])
-def test_a_finished_run_takes_more_epochs(every, tmp_path):
-    first = run(tmp_path, epochs=2, checkpoint_every=every, resume=True)
-    assert run(tmp_path, epochs=2, checkpoint_every=every, resume=True).history == first.history
+def test_a_finished_run_takes_more_epochs(every, tmp_path, capsys):
+    options = {"epochs": 2, "checkpoint_every": every, "resume": True, "progress": True}
+    first = run(tmp_path, **options)
+    assert "resuming" not in capsys.readouterr().err
+    assert run(tmp_path, **options).history == first.history
+    assert "resuming from step 10" in capsys.readouterr().err
     assert_identical(run(tmp_path, checkpoint_every=every, resume=True).model, run(None).model)
 
 
