@@ -81,7 +81,8 @@ plugins:
           options:
             # Besides private names, the members that tests/public.py calls internal.
             filters: ["!^_(?!_call__)", "!^(limit|options|refilled|types|of|features)$"]
-            extensions: [docs/doctests.py]
+            extensions: [docs/docstrings.py]
+            docstring_options: {returns_multiple_items: false}
             heading_level: 3
             members_order: source
             merge_init_into_class: true
