@@ -28,8 +28,8 @@ NEEDS = {"cc": shutil.which("cc"), "--verify": importlib.util.find_spec("tflite_
 
 # The lines that a page cannot run by itself.
 LEFT_OUT = {
-    "python3 -m venv .venv && source .venv/bin/activate": "tests/installs.py does this",
-    "pip install .": "tests/installs.py does this",
+    "python3 -m venv .venv && source .venv/bin/activate": "the Makefile does this",
+    "pip install -e .": "the Makefile does this",
     "python examples/distilgpt2.py input.txt": "tests/test_pretrained.py does this",
     "make test": "it is the rest of this suite",
     "python -m benchmarks.gpu | tee report.md": "it needs a card",
@@ -49,7 +49,7 @@ def blocks(page):
 def commands(script):
     lines = (re.sub(r"(^|\s+)#.*", "", line) for line in script.replace("\\\n", "").splitlines())
     for line in filter(None, lines):
-        if install := re.fullmatch(r"""pip install ['"]\.\[(.+)\]['"]""", line):
+        if install := re.fullmatch(r'pip install "nnjax\[(.+)\]"', line):
             assert set(install[1].split(",")) <= EXTRAS.keys()
         elif line not in LEFT_OUT:
             yield line
