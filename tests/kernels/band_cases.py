@@ -10,7 +10,8 @@ from tests.support import normal
 
 # Rows, inputs and units: less than a vector; ragged in every way; several stretches and blocks.
 SIZES = [(1, 1, 1), (19, 37, 5), (45, 67, 103), (531, 9, 403), (21, 549, 18), (17, 12, 561)]
-TYPES = [("float32",) * 2, ("float16",) * 2, ("bfloat16",) * 2, ("float32", "bfloat16")]
+TYPES = [(name, name) for name in ("float32", "float16", "bfloat16")]
+TYPES += [("float32", "bfloat16"), ("bfloat16", "float32")]
 CURVES = {"tanh": np.tanh, "sigmoid": lambda z: 0.5 + 0.5 * np.tanh(z / 2)}
 
 
