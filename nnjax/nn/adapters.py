@@ -29,8 +29,8 @@ def as_layer(candidate: Any) -> Layer:
     else:
         raise NnjaxError(
             f"a {kind} is not a layer. "
-            "Give an nnjax.nn.Layer, a Flax NNX module, or a function of arrays that has no "
-            "weights of its own."
+            "Give an nnjax.nn.Layer, a Flax NNX module (nnx.bridge.ToNNX makes one from Linen's), "
+            "or a function of arrays that has no weights of its own."
         )
     _require_plain_settings(layer, kind)
     return layer

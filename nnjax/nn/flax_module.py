@@ -112,12 +112,14 @@ def call(module: Any, inputs: tuple[Any, ...], ctx: Context) -> Any:
     signature = inspect.signature(module.__call__)
     try:
         free = signature.parameters.keys() - signature.bind_partial(*inputs).arguments.keys()
+        # A newer Flax's takes it among **kwargs.
+        free |= {"rngs"} if is_plain(module, nnx.Sequential) else set()
         options = {k: v for k, v in (offered | {"rngs": nnx.Rngs(key)}).items() if k in free}
         signature.bind(*inputs, **options)
     except TypeError as error:
         raise NnjaxError(
             f"{type(module).__name__} cannot take {len(inputs)} inputs ({error}). Give an array "
-            f"for each argument of its __call__ other than {', '.join(offered)} and rngs."
+            f"for each argument of its __call__ other than {', '.join(_MODES)} and rngs."
         ) from None
     return module(*inputs, **options)
 

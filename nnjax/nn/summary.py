@@ -27,7 +27,7 @@ def summarize(model: Model) -> dict[str, Any]:
         }
         layers.append(
             {
-                "name": "/".join(path) or layer.type_name,
+                "name": "/".join(path) or layer._default_name(),
                 "type": _type_of(layer),
                 "outputs": _shapes(output),
                 "weights": [
