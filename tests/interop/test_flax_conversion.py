@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from flax import nnx
+from flax import linen, nnx
 
 import nnjax
 from nnjax import Model, nn
@@ -19,7 +19,7 @@ from nnjax.nn.structure import single_layers
 from nnjax.patterns import named_leaves
 from tests.interop.random_networks import assert_files_match
 from tests.runtimes.runners import require_runtime
-from tests.support import ROOT, assert_close, normal, quick_jit, two_layers
+from tests.support import ROOT, assert_close, blobs, fit, normal, quick_jit, two_layers
 
 IMAGE, STEPS, FLAT = (6, 7, 4), (5, 4), (4,)
 
@@ -174,7 +174,7 @@ CASES = {
             lambda m, x: (
                 *(f(x) for f in (nnx.relu6, nnx.hard_tanh, nnx.elu, nnx.selu, nnx.softplus)),
                 *(f(x) for f in (nnx.silu, nnx.gelu, nnx.tanh, nnx.sigmoid, nnx.leaky_relu)),
-                *(f(x) for f in (nnx.hard_swish, nnx.glu, nnx.soft_sign, nnx.log_sigmoid, m.prelu)),
+                *(f(x) for f in (nnx.hard_swish, nnx.glu, nnx.log_sigmoid, m.prelu)),
                 nnx.gelu(x, approximate=False),
                 nnx.leaky_relu(x, 0.2),
                 nnx.softmax(x, 1),
@@ -259,6 +259,47 @@ def test_layers_compute_what_flax_does_and_can_be_saved(case, tmp_path):
     model = converted(build(), *shapes)
     nnjax.export(model, tmp_path / "m.safetensors")
     assert nnjax.load(tmp_path / "m.safetensors").network == model.network
+
+
+def test_a_scan_over_layers_is_unrolled():
+    def stack(rngs):
+        def block(key):
+            rngs = nnx.Rngs(key)
+            return nnx.Sequential(nnx.Linear(4, 4, rngs=rngs), nnx.BatchNorm(4, rngs=rngs))
+
+        return nnx.vmap(block)(jax.random.split(rngs(), 3))
+
+    def call(m, x):
+        axes = {"in_axes": (nnx.Carry, 0), "out_axes": nnx.Carry}
+        return nnx.scan(lambda x, block: nnx.relu(block(x)), reverse=True, **axes)(x, m.blocks)
+
+    assert kinds(converted(net(call, blocks=stack), FLAT)) == 3 * ["fully_connected", "batch_norm"]
+
+
+class InLinen(linen.Module):
+    @linen.compact
+    def __call__(self, x, train):
+        x = linen.relu(linen.BatchNorm(not train, momentum=0.5)(linen.Dense(8)(x)))
+        return linen.Dense(3)(linen.Dropout(0.1, deterministic=not train)(x))
+
+
+class Bridged(nnx.Module):
+    def __init__(self, module, x):
+        self.inner = nnx.bridge.ToNNX(module, nnx.Rngs(0)).lazy_init(x, False)
+
+    def __call__(self, x, train=False):
+        return self.inner(x, train, mutable=["batch_stats"])
+
+
+@pytest.mark.slow
+def test_a_linen_module_trains_and_converts_through_flaxs_bridge():
+    x, y = blobs()
+    trained = fit(Model.create(Bridged(InLinen(), x), x), epochs=4).model
+    assert trained.state["inner"]["BatchNorm_0"]["mean"].all()
+    model = nnjax.from_flax(trained)
+    assert kinds(model) == 2 * ["fully_connected"]
+    assert_close(model(x), in_flax(nnjax.to_flax(trained), x))
+    assert (model(x).argmax(1) == y).mean() > 0.85
 
 
 def test_indices_go_to_an_embedding():

@@ -1,8 +1,9 @@
 """A traced function as a graph of terms. All that does not depend on its inputs is worked out."""
 
 import dataclasses
+import functools
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -23,6 +24,7 @@ _BODIES = {
     **dict.fromkeys(["jit", "checkpoint", "remat2"], "jaxpr"),
     **dict.fromkeys(["closed_call", "custom_jvp_call", "custom_vjp_call"], "call_jaxpr"),
 }
+_MOST_LAYERS = 256
 
 
 class Origin(NamedTuple):
@@ -69,36 +71,62 @@ def within_module(path: str) -> Any:
 def terms_of(jaxpr: Any, arguments: Sequence[Any]) -> tuple[list[Term], list[Any]]:
     """Each term after its operands, and the outputs. An argument is a term or an array."""
     terms: list[Term] = []
+    return terms, _run(terms, Origin(), jaxpr, arguments)
 
-    def run(body: Any, arguments: Sequence[Any], around: Origin) -> list[Any]:
-        jaxpr = getattr(body, "jaxpr", body)
-        values = dict(zip(jaxpr.constvars, getattr(body, "consts", ()), strict=True))
-        values |= zip(jaxpr.invars, arguments, strict=True)
 
-        def read(name: Any) -> Any:
-            is_literal = isinstance(name, core.Literal)
-            return np.asarray(name.val, name.aval.dtype) if is_literal else values[name]
+def _run(terms: list[Term], around: Origin, body: Any, arguments: Sequence[Any]) -> list[Any]:
+    jaxpr = getattr(body, "jaxpr", body)
+    values = dict(zip(jaxpr.constvars, getattr(body, "consts", ()), strict=True))
+    values |= zip(jaxpr.invars, arguments, strict=True)
 
-        for equation in jaxpr.eqns:
-            primitive, settings = equation.primitive, equation.params
-            operands, origin = tuple(map(read, equation.invars)), _origin(equation, around)
-            if primitive.name in _BODIES:
-                results = run(settings[_BODIES[primitive.name]], operands, origin)
-            elif primitive is MARK and not isinstance(operands[0], Term):
-                results = [operands[0]]
-            elif any(isinstance(operand, Term) for operand in operands):
-                operands = operands[1:] if primitive is MARK else operands
-                results = [
-                    Term(v.aval.shape, v.aval.dtype, primitive, operands, settings, i, origin)
-                    for i, v in enumerate(equation.outvars)
-                ]
-                terms.extend(results)
-            else:
-                results = jax.tree.leaves(primitive.bind(*operands, **settings))
-            values |= zip(equation.outvars, results, strict=True)
-        return list(map(read, jaxpr.outvars))
+    def read(name: Any) -> Any:
+        is_literal = isinstance(name, core.Literal)
+        return np.asarray(name.val, name.aval.dtype) if is_literal else values[name]
 
-    return terms, run(jaxpr, arguments, Origin())
+    for equation in jaxpr.eqns:
+        operands = tuple(map(read, equation.invars))
+        results = _results(terms, _origin(equation, around), equation, operands)
+        values |= zip(equation.outvars, results, strict=True)
+    return list(map(read, jaxpr.outvars))
+
+
+def _results(terms: list[Term], origin: Origin, equation: Any, operands: Any) -> list[Any]:
+    primitive, settings = equation.primitive, equation.params
+    run = functools.partial(_run, terms, origin)
+    if primitive.name in _BODIES:
+        return run(settings[_BODIES[primitive.name]], operands)
+    if primitive is MARK:
+        y, *operands = operands
+        if not isinstance(y, Term):
+            return [y]
+    elif not any(isinstance(operand, Term) for operand in operands):
+        return jax.tree.leaves(primitive.bind(*operands, **settings))
+    results = [
+        Term(v.aval.shape, v.aval.dtype, primitive, tuple(operands), settings, i, origin)
+        for i, v in enumerate(equation.outvars)
+    ]
+    carry = _unrolled(run, settings, operands, results) if primitive.name == "scan" else []
+    terms += results[len(carry) :]
+    return [*carry, *results[len(carry) :]]
+
+
+def _unrolled(
+    run: Callable[..., list[Any]], settings: Any, operands: Any, results: Sequence[Term]
+) -> list[Any]:
+    """The last carry of a scan over layers. One over steps of the input gives nothing.
+
+    Versions of JAX count the operands differently, but all stack along one more axis.
+    """
+    body, length = settings["jaxpr"], settings["length"]
+    whole = sum(x.ndim == v.ndim for x, v in zip(operands, body.in_avals, strict=True))
+    carried = sum(y.ndim == v.ndim for y, v in zip(results, body.out_avals, strict=True))
+    fixed, stacked = operands[: whole - carried], operands[whole:]
+    carry = operands[whole - carried : whole]
+    if length > _MOST_LAYERS or any(isinstance(x, Term) for x in stacked):
+        return []
+    for i in range(length)[:: -1 if settings["reverse"] else 1]:
+        carry = run(body, [*fixed, *carry, *(x[i] for x in stacked)])[:carried]
+    return list(carry)
 
 
 def _origin(equation: Any, around: Origin) -> Origin:

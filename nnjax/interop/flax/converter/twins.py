@@ -26,7 +26,8 @@ from nnjax.nn.flax_variables import intercept, is_plain, submodules
 def mark_layers(module: nnx.Module) -> None:
     """Make a trace of this copy say which module did what, and which layers have twins."""
     for path, inner in submodules(module):
-        if callable(inner):
+        # The bridge to Linen takes each of its attributes for a variable.
+        if callable(inner) and not isinstance(inner, nnx.bridge.ToNNX):
             twin = next((twin for kind, twin in _TWINS.items() if is_plain(inner, kind)), None)
             intercept(inner, _answering(".".join(path), twin))
 
