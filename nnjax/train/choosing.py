@@ -58,16 +58,25 @@ def most_useful(
     # The accounts only rank the choices. Compiling says which of them fits.
     whole = sum(own[-1].bytes for own in options if own) + sum(passing)
     frozen = sum(account.weights for account in everything.accounts)
-    low, high, best = (0.0, frozen), (whole, most), None
-    for _ in range(_TRIALS):
-        share = min(max((budget - low[1]) / max(high[1] - low[1], 1), 0.1), 0.9)
-        allowance = low[0] + share * (high[0] - low[0])
-        chosen = _best(everything.accounts, options, passing, allowance)
-        if (found := peak(chosen)) <= budget:
-            low, best = (allowance, found), chosen
-        else:
-            high = allowance, found
-    return best or _best(everything.accounts, options, passing, 0)
+
+    def search(depths: Sequence[int]) -> dict[str, str] | None:
+        low, high, best = (0.0, frozen), (whole, most), None
+        for _ in range(_TRIALS):
+            share = min(max((budget - low[1]) / max(high[1] - low[1], 1), 0.1), 0.9)
+            allowance = low[0] + share * (high[0] - low[0])
+            chosen = _best(everything.accounts, options, passing, allowance, depths)
+            if (found := peak(chosen)) <= budget:
+                low, best = (allowance, found), chosen
+            else:
+                high = allowance, found
+        return best
+
+    depths = [i for i, own in enumerate(options) if own]
+    least = _best(everything.accounts, options, passing, 0, depths)
+    # A deep backward pass has working memory that no account shows, and may never fit.
+    while not (best := search(depths)) and len(depths) > 1 and peak(least) <= budget:
+        depths = depths[len(depths) // 2 :]
+    return best or least
 
 
 def _magnitudes(planner: Planner, data: Dataset) -> dict[str, np.ndarray]:
@@ -127,12 +136,13 @@ def _best(
     options: Sequence[Sequence[_Option]],
     passing: Sequence[int],
     allowance: float,
+    depths: Sequence[int],
 ) -> dict[str, str]:
     """Each depth of the backward pass is filled greedily. The last layer's least always stays."""
     layers = [i for i, own in enumerate(options) if own]
     least = next(option for option in options[layers[-1]] if option.kind != "none")
     best = {layers[-1]: least}
-    for depth in layers:
+    for depth in depths:
         chosen = {i: options[i][0] for i in layers if i >= depth}
         left = allowance - sum(passing[depth:]) - sum(option.bytes for option in chosen.values())
         while left >= 0 and (

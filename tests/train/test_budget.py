@@ -1,6 +1,7 @@
 """Plans, and runs that keep to a budget."""
 
 import re
+from types import SimpleNamespace
 
 import numpy as np
 import optax
@@ -11,7 +12,7 @@ from nnjax import nn
 from nnjax.train import choosing, programs
 from nnjax.train.accounts import Account
 from nnjax.train.sizes import in_bytes
-from tests.support import assert_close, assert_identical, batches, fit, normal, two_layers
+from tests.support import assert_close, assert_identical, batches, blobs, fit, normal, two_layers
 
 X, Y = normal(300, 32), np.arange(300) % 3
 OPTIONS = {"loss": "cross_entropy", "optimizer": optax.sgd(0.1, momentum=0.9), "batch_size": 128}
@@ -121,11 +122,23 @@ def test_the_automatic_choice_fits_and_follows_the_gradients(held):
     assert 4 * 200 < run.plan.totals["gradients"] < run.plan.totals["weights"] / 2
 
 
+def test_the_automatic_choice_trains_the_head_where_no_deep_backward_pass_fits(monkeypatch):
+    def planned(planner, *_):  # as with a convolution's working memory, which no account shows
+        return SimpleNamespace(peak_bytes=2**20 + 1 if planner.accounts[0].gradients else 0)
+
+    monkeypatch.setattr(choosing, "Planned", planned)
+    plan = nnjax.plan(two_layers(), blobs(), **OPTIONS, trainable="auto", budget="1MiB")
+    assert plan.trainable == {"head": "all"}
+
+
 def test_the_automatic_choice_of_a_layer_leaves_its_namesake_frozen():
     names, costs = ["block/dense", "dense"], [100, 1]
     accounts = [Account(name, *[0] * 7) for name in names]
     options = [[choosing._Option("all", 1, cost)] for cost in costs]
-    assert choosing._best(accounts, options, [0, 0], 10) == {"block/dense": "none", "dense": "all"}
+    assert choosing._best(accounts, options, [0, 0], 10, [0, 1]) == {
+        "block/dense": "none",
+        "dense": "all",
+    }
 
 
 def test_the_command_plans_trains_and_resumes_under_a_budget(cli, tmp_path):
