@@ -1,6 +1,7 @@
 """A format and a layer from outside the package, as examples/extension.py adds them."""
 
 import ast
+import dataclasses
 import importlib
 import subprocess
 import sys
@@ -205,8 +206,15 @@ def test_a_run_resumes_to_the_same_bits(extension, tmp_path):
 
 
 def test_registering_again_leaves_old_weights_as_they_were():
+    @dataclasses.dataclass
+    class Unhashable:
+        factor: float
+
+        def __call__(self, arrays, shape):
+            return self.factor * arrays["m"]
+
     def scaled(factor):
-        nnjax.register_format("scaled", lambda m: {"m": m}, lambda a, _: factor * a["m"])
+        nnjax.register_format("scaled", lambda m: {"m": m}, Unhashable(factor))
         return nnjax.encode(normal(4, 3), "scaled")
 
     first, second = scaled(1), scaled(2)
@@ -247,6 +255,21 @@ def test_a_files_arrays_are_checked_against_what_encode_gives(change, message):
     arrays = nnjax.encode(normal(12, 3), "ternary").to_arrays()
     with pytest.raises(nnjax.NnjaxError, match=message):
         nnjax.from_arrays("ternary", (12, 3), arrays | change)
+
+
+def test_flags_must_come_as_flags():
+    register_signs()
+    arrays = {"words": [[0]], "zero": [[0, 1, 2, 3]], "scale": 1.0}
+    with pytest.raises(nnjax.NnjaxError, match=r"zero is int64\. It must be bool"):
+        nnjax.from_arrays("signs", (4, 1), arrays)
+
+
+@pytest.mark.slow
+def test_built_in_layers_compute_with_the_decoded_values():
+    x = normal(3, 6, 4)
+    model = nnjax.Model.create(nn.Sequential(nn.Conv(4, 3), nn.LSTM(4)), x)
+    rounded = jax.tree.map(lambda w: jnp.float32(ternary(w)) if w.ndim > 1 else w, model.params)
+    assert_close(nnjax.quantize(model, "ternary")(x), dataclasses.replace(model, params=rounded)(x))
 
 
 @pytest.mark.slow

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
@@ -18,8 +18,9 @@ Arrays = dict[str, jax.Array]
 _TYPES = ("bool", "int8", "uint8", "int16", "uint16", "int32", "uint32", *FLOAT_TYPES)
 
 
-class Codec(NamedTuple):
-    """A user's functions."""
+@dataclasses.dataclass(frozen=True, eq=False)
+class Codec:
+    """A user's functions. Caches know it by identity, since those need not be hashable."""
 
     name: str
     to_arrays: Callable[[jax.Array], Arrays]

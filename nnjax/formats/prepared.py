@@ -184,7 +184,7 @@ def checked_array(
         wanted = " or ".join(map(str, dict.fromkeys(shapes)))
         raise NnjaxError(f"{name} has shape {array.shape}. It must be {wanted}.")
     if array.dtype != dtype and array.size:
-        if is_float(array) != jnp.issubdtype(dtype, jnp.floating):
+        if dtype.kind == "b" or is_float(array) != jnp.issubdtype(dtype, jnp.floating):
             raise NnjaxError(f"{name} is {array.dtype}. It must be {dtype}.")
         if not is_float(array) and is_concrete(array):
             require_within(name, array, jnp.iinfo(dtype).min, jnp.iinfo(dtype).max)
