@@ -72,7 +72,7 @@ def main():
     rng, weights = np.random.default_rng(0), example.published_weights()
     lora = example.new_lora(weights, rng)
     wide = jax.tree.map(jnp.float32, lora)
-    shape = example.BATCH, example.CONTEXT + 1
+    shape = example.BATCH, example.CONTEXT
     windows = jnp.int32(rng.integers(len(weights["wte.weight"]), size=shape))
     steps = {
         "nnjax, Q4_0": compiled(

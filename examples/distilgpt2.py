@@ -58,6 +58,7 @@ def gpt2(frozen, lora, tokens):
 
 @jax.jit
 def loss_fn(lora, frozen, windows):
+    """Each token of a window but the first is predicted from those before it."""
     logits = gpt2(frozen, lora, windows[:, :-1])
     return optax.softmax_cross_entropy_with_integer_labels(logits, windows[:, 1:]).mean()
 
@@ -106,7 +107,7 @@ def tokens_of(path):
 
 
 def windows_at(starts, tokens):
-    return tokens[starts[..., None] + np.arange(CONTEXT + 1)]
+    return tokens[starts[..., None] + np.arange(CONTEXT)]
 
 
 def score(lora, frozen, tokens):
@@ -117,8 +118,8 @@ def score(lora, frozen, tokens):
 
 def main(path):
     training, held_out = tokens_of(path)
-    if len(held_out) <= 16 * CONTEXT:
-        sys.exit(f"{path} is too short: its last tenth needs more than {16 * CONTEXT} tokens.")
+    if len(held_out) < 16 * CONTEXT:
+        sys.exit(f"{path} is too short: its last tenth needs at least {16 * CONTEXT} tokens.")
     rng = np.random.default_rng(0)
     frozen = compressed(published_weights())
     lora = new_lora(frozen, rng)

@@ -9,9 +9,17 @@ from benchmarks.pretrained import plain_loss
 from examples import distilgpt2 as example
 from tests.support import assert_close, normal, quick_jit
 
-# With the matrices encoded by the `gguf` package, decoded again and run in plain JAX.
-Q4_0_LOSS = 4.482
+# In plain JAX: as published, and with the matrices encoded by the `gguf` package and decoded again.
+FLOAT32_LOSS, Q4_0_LOSS = 4.448, 4.482
 FLOAT32_BYTES = 4 * 6 * 12 * 768**2
+
+
+@pytest.mark.accuracy
+def test_the_model_is_the_published_one(reference):
+    _, held_out = example.tokens_of(reference / "data/tinyshakespeare.txt")
+    weights = example.published_weights()
+    lora = example.new_lora(weights, np.random.default_rng(0))
+    assert example.score(lora, weights, held_out) == pytest.approx(FLOAT32_LOSS, abs=0.001)
 
 
 @pytest.mark.accuracy
