@@ -1,4 +1,4 @@
-"""Install the last commit as users would, outside the checkout, and train the starter with it.
+"""Install the last commit as users would, outside the checkout, then train and export with it.
 
 python -m tests.installs                      every way
 python -m tests.installs wheel no-compiler    only these
@@ -76,9 +76,11 @@ class Machine:
         work.mkdir()
         train = json.loads(self.run("nnjax", "new", "start", "--json", cwd=work))["next"]
         result = json.loads(self.run(*shlex.split(train), "--json", cwd=work))
+        self.run("nnjax", "export", "start/run", "digits.h", "--format", "int8", cwd=work)
         found = json.loads(self.run("python", "-c", PROBE, cwd=work))
         checks = {
             "accuracy": result["val_accuracy"] > LEAST_ACCURACY,
+            "header": "digits_model" in (work / "digits.h").read_text("ascii"),
             "kernels": found["native"] == (way != "no-compiler"),
             "location": Path(found["home"]).is_relative_to(self.bin.parent),
             "files": SHIPPED.issubset(found["files"]),
