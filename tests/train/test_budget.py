@@ -12,7 +12,7 @@ from nnjax import nn
 from nnjax.train import choosing, programs
 from nnjax.train.accounts import Account
 from nnjax.train.sizes import in_bytes
-from tests.support import assert_close, assert_identical, batches, blobs, fit, normal, two_layers
+from tests.support import assert_close, assert_identical, batches, fit, normal, two_layers
 
 X, Y = normal(300, 32), np.arange(300) % 3
 OPTIONS = {"loss": "cross_entropy", "optimizer": optax.sgd(0.1, momentum=0.9), "batch_size": 128}
@@ -124,10 +124,12 @@ def test_the_automatic_choice_fits_and_follows_the_gradients(held):
 
 def test_the_automatic_choice_trains_the_head_where_no_deep_backward_pass_fits(monkeypatch):
     def planned(planner, *_):  # as with a convolution's working memory, which no account shows
-        return SimpleNamespace(peak_bytes=2**20 + 1 if planner.accounts[0].gradients else 0)
+        return SimpleNamespace(
+            peak_bytes=2**20 + 1 if any(a.gradients for a in planner.accounts[:-1]) else 0
+        )
 
     monkeypatch.setattr(choosing, "Planned", planned)
-    plan = nnjax.plan(two_layers(), blobs(), **OPTIONS, trainable="auto", budget="1MiB")
+    plan = nnjax.plan(deep(), (X, Y), **OPTIONS, trainable="auto", budget="1MiB")
     assert plan.trainable == {"head": "all"}
 
 
