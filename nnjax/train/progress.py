@@ -11,6 +11,10 @@ from nnjax.train.history import History, as_figure
 from nnjax.train.record import Sample
 
 _SECONDS_BETWEEN_DRAWINGS = 0.25
+_LINE = (
+    "display:flex;flex-wrap:wrap;align-items:center;gap:0 1em;"
+    "font-size:90%;font-variant-numeric:tabular-nums"
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -131,11 +135,11 @@ def _drawn(now: Progress, *times: str, is_over: bool = False) -> dict[str, str]:
     total = now.total_steps or (is_over and max(now.step, 1))
     # A bar without a value sweeps to and fro.
     share = f'value="{now.step}" max="{total}"' if total else ""
-    spans = "".join(f'<span style="margin-left:1em">{html.escape(part)}</span>' for part in parts)
+    spans = "".join(f"<span>{html.escape(part)}</span>" for part in parts)
     return {
         "text/plain": "  ".join(parts),
-        "text/html": '<div style="font-variant-numeric:tabular-nums">'
-        f'<progress {share} style="width:12em;vertical-align:middle"></progress>{spans}</div>',
+        "text/html": f'<div style="{_LINE}">'
+        f'<progress {share} style="width:8em"></progress>{spans}</div>',
     }
 
 
