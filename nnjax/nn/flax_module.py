@@ -1,9 +1,8 @@
 """A Flax NNX module as a layer. It runs Flax's own code, on a copy that each call makes."""
 
 import dataclasses
-import functools
 import inspect
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import jax
@@ -12,11 +11,9 @@ from flax import nnx
 
 from nnjax.errors import NnjaxError
 from nnjax.formats.encoded import decoded, is_encoded, is_float
-from nnjax.nn.arguments import compute_type
-from nnjax.nn.flax_variables import Blueprint, intercept, is_plain, submodules
+from nnjax.nn.flax_layers import adapt
+from nnjax.nn.flax_variables import Blueprint, is_plain, submodules
 from nnjax.nn.layer import Context, Layer, Params, State, WeightRole, key_for, snake_case
-from nnjax.nn.normalization import BatchNorm
-from nnjax.ops.masks import covers
 from nnjax.patterns import named_leaves
 
 # The arguments by which a `__call__` asks for the mode, and what each is in training.
@@ -55,10 +52,7 @@ class _FlaxModule(Layer):
         module = self.blueprint.built(params, state, ctx.key)
         module.train() if ctx.training else module.eval()
         for path, inner in submodules(module):
-            if is_plain(inner, nnx.BatchNorm):
-                intercept(inner, functools.partial(_batch_norm, ctx, self._is_frozen(path)))
-            elif _takes_dtype(inner):
-                inner.dtype = ctx.precision and jnp.dtype(ctx.precision)
+            adapt(inner, ctx, self._is_frozen(path))
         output = call(module, inputs, ctx)
         return output, self.blueprint.state(module) if ctx.training else state
 
@@ -122,54 +116,6 @@ def call(module: Any, inputs: tuple[Any, ...], ctx: Context) -> Any:
             f"for each argument of its __call__ other than {', '.join(_MODES)} and rngs."
         ) from None
     return module(*inputs, **options)
-
-
-def batch_norm_twin(norm: Any) -> tuple[Layer, Params, State]:
-    """nnjax's layer for one of Flax's."""
-    state = {"mean": norm.mean[...], "variance": norm.var[...]}
-    params = {
-        "scale": jnp.ones_like(state["mean"]) if norm.scale is None else norm.scale[...],
-        "bias": jnp.zeros_like(state["mean"]) if norm.bias is None else norm.bias[...],
-    }
-    (axis,) = jax.tree.leaves(norm.axis)
-    return BatchNorm(axis=axis, momentum=norm.momentum, epsilon=norm.epsilon), params, state
-
-
-def _batch_norm(
-    ctx: Context,
-    is_frozen: bool,
-    norm: Any,
-    flax_call: Callable[..., jax.Array],
-    x: jax.Array,
-    use_running_average: bool | None = None,
-    *,
-    mask: jax.Array | None = None,
-) -> jax.Array:
-    """Flax's would count filler rows, see one step at a time, and give float32 from there on."""
-    asked = norm.use_running_average if use_running_average is None else use_running_average
-    if asked or is_frozen or (ctx.rows is None and not ctx.time_axes):
-        y = flax_call(x, asked or is_frozen, mask=mask)
-    elif ctx.rows is not None and not covers(ctx.rows, x):
-        raise NnjaxError(
-            f"a BatchNorm gets an input of shape {x.shape} for {len(ctx.rows)} examples, and so "
-            "cannot leave padding out. Keep the batch as its first axis."
-        )
-    else:
-        layer, params, state = batch_norm_twin(norm)
-        real = None if mask is None else jnp.broadcast_to(mask, x.shape)
-        y, state = layer.apply(params, state, x, ctx=dataclasses.replace(ctx, mask=real))
-        norm.mean[...], norm.var[...] = state["mean"], state["variance"]
-    return y.astype(norm.dtype or compute_type(x, ctx))
-
-
-def _takes_dtype(module: Any) -> bool:
-    """A batch norm would round its statistics to it."""
-    is_flaxs = any(
-        base.__module__.startswith("flax.") and "__call__" in vars(base)
-        for base in type(module).__mro__
-    )
-    is_open = getattr(module, "dtype", False) is None
-    return is_flaxs and is_open and not isinstance(module, nnx.BatchNorm)
 
 
 def _in_precision(tree: Any, precision: str | None) -> Any:

@@ -15,7 +15,16 @@ import nnjax
 from nnjax import Model, nn, optim
 from nnjax.errors import NnjaxError
 from nnjax.patterns import named_leaves
-from tests.support import assert_close, assert_identical, blobs, fit, normal, quick_jit, two_layers
+from tests.support import (
+    assert_close,
+    assert_identical,
+    blobs,
+    fit,
+    normal,
+    primitives,
+    quick_jit,
+    two_layers,
+)
 
 TRAINING = nn.Context(key=jax.random.key(0), training=True)
 
@@ -101,6 +110,31 @@ def test_half_precision_lasts_through_a_batch_norm_and_learns(precision):
     trained.eval()
     assert {w.dtype.name for w in jax.tree.leaves(values(trained))} == {"float32"}
     assert_close(trained(x), run.model(x), 2e-2)
+
+
+@pytest.mark.slow
+def test_convolutions_train_on_nnjaxs_own_and_have_flaxs_gradients():
+    def conv(*arguments, **options):
+        return nnx.Conv(4, 4, *arguments, **options, kernel_init=numbers, rngs=nnx.Rngs(0))
+
+    module = nnx.Sequential(
+        conv((3, 2), (2, 1)),
+        conv((2, 2), kernel_dilation=(1, 2), padding=[(2, 0), (0, 1)], feature_group_count=2),
+        conv((3, 3), padding="CIRCULAR", feature_group_count=4),
+        conv(2, padding="CAUSAL"),
+    )
+    spaced = nnx.Sequential(conv((2, 2), input_dilation=2, padding=1))
+    x = normal(2, 6, 5, 4)
+    for own in (module, spaced):
+        model = Model.create(own, x)
+
+        def loss(params, model=model):
+            return model.network.apply(params, {}, x, ctx=TRAINING)[0].var()
+
+        expected = nnx.jit(nnx.grad(lambda module: module(x).var()))(own)
+        found = quick_jit(jax.grad(loss))(model.params)
+        assert_close(named_leaves(found), named_leaves(nnx.to_pure_dict(expected)))
+        assert ("conv_general_dilated" in primitives(loss, model.params)) == (own is spaced)
 
 
 def test_statistics_beyond_float16_survive_it():

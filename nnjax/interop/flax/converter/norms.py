@@ -9,7 +9,7 @@ import numpy as np
 
 from nnjax import nn
 from nnjax.interop.flax.converter.marks import refused, with_twin
-from nnjax.nn.flax_module import batch_norm_twin
+from nnjax.nn.flax_layers import batch_norm_twin
 
 
 def batch_norm(norm: Any, y: jax.Array, x: jax.Array, given: dict[str, Any]) -> jax.Array:
