@@ -261,6 +261,7 @@ def test_layers_compute_what_flax_does_and_can_be_saved(case, tmp_path):
     assert nnjax.load(tmp_path / "m.safetensors").network == model.network
 
 
+@pytest.mark.slow
 def test_a_scan_over_layers_is_unrolled():
     def stack(rngs):
         def block(key):
@@ -329,9 +330,9 @@ def test_modules_convert_where_they_stand_and_half_types_go():
 def test_a_model_refuses_the_lengths_at_which_it_would_differ():
     free = converted(net(lambda m, x: x[:, 1:].mean(1)), STEPS)
     assert_close(free(normal(2, 9, 4)), normal(2, 9, 4)[:, 1:].mean(1))
-    pinned = converted(net(lambda m, x: x.sum(1) / 5), STEPS)
-    with pytest.raises(NnjaxError, match=r"cannot reshape \(batch, 9, 4\) to \[5, 4\]"):
-        pinned(normal(2, 9, 4))
+    for function in (lambda m, x: x.sum(1) / 4, lambda m, x: x[:, : x.shape[1] // 2]):
+        with pytest.raises(NnjaxError, match=r"cannot reshape \(batch, 9, 4\) to \[4, 4\]"):
+            converted(net(function), (4, 4))(normal(2, 9, 4))
 
 
 def test_all_that_cannot_convert_is_named_at_once():

@@ -16,6 +16,8 @@ from nnjax.nn.model import Model
 TOLERANCE = 1e-4
 # Not as many as were traced, so that a constant that came from their number shows.
 _ROWS = 16
+# No usual stride divides it, and it shows in a half or a quarter of a length.
+_FURTHER = 13
 
 
 def require_agreement(original: Model, result: Model, inputs: tuple[Any, ...]) -> None:
@@ -57,7 +59,7 @@ def holds_at_other_sizes(original: Model, result: Model) -> bool:
 
 
 def _longer(x: jax.ShapeDtypeStruct, axis: int, size: int) -> jax.ShapeDtypeStruct:
-    shape = [n + ((i, n) == (axis, size)) for i, n in enumerate(x.shape)]
+    shape = [n + _FURTHER * ((i, n) == (axis, size)) for i, n in enumerate(x.shape)]
     return jax.ShapeDtypeStruct(shape, x.dtype)
 
 
