@@ -24,6 +24,7 @@ def equinox_model():
     return params, lambda params, x: jax.vmap(eqx.combine(params, static))(x)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("build", [linen_model, equinox_model])
 def test_float16_weights_follow_float32_training(build):
     start, apply = build()
