@@ -60,7 +60,7 @@ def test_a_model_shows_its_layers_and_what_it_remembers():
         "                                 bias 3 float32",
         "all                                                    268",
         "",
-        "67 parameters, computing in float32",
+        "67 parameters; floats are computed in float32",
         f"classes: {SHOWN}, b, c",
     ]
     rows, root = parsed(model)

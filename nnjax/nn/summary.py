@@ -67,7 +67,7 @@ def summary_table(summary: Mapping[str, Any]) -> Table:
         words=4,
         total={"layer": "all", "bytes": summary["bytes"]},
         notes=[
-            f"{summary['parameters']:,} parameters, computing in {summary['precision']}",
+            f"{summary['parameters']:,} parameters; floats are computed in {summary['precision']}",
             *(f"{what}: {listing(names)}" for what, names in lists.items() if names),
         ],
     )
