@@ -57,7 +57,9 @@ def confusion(
     figure = new_figure(side + 1 + 0.06 * longest, side + 1.7 + 0.08 * longest)
     axes = figure.subplots()
     shares = counts / np.maximum(counts.sum(1, keepdims=True), 1)
-    image = axes.imshow(shares, cmap="Blues", vmin=0, vmax=1, interpolation="nearest")
+    image = axes.imshow(
+        shares, cmap="Blues", vmin=0, vmax=1, interpolation="nearest", aspect="auto"
+    )
     for label, found in np.argwhere(counts) if size <= _MOST_WITH_COUNTS else ():
         color = "white" if shares[label, found] > 0.55 else "black"
         count = f"{counts[label, found]:,}"

@@ -74,6 +74,8 @@ def gradients(
         loss_scale: Draw the gradients as the backward pass would carry them at this scale.
     """
     require_number("loss_scale", loss_scale)
+    if not loss_scale:
+        raise NnjaxError("loss_scale is 0. Give a positive number, or 1 for no scaling.")
     require_integer("batch_size", batch_size)
     if data is None:
         leaves = named_leaves(source.params if isinstance(source, Model) else source).items()
@@ -116,6 +118,10 @@ def _drawn(spreads: dict[str, dict[str, _Spread]], scale: float) -> "Figure":
                 color=_COLORS[kind],
                 fontsize="small",
                 va="center",
+            )
+        if not kinds:
+            axes.annotate(
+                "all zero", (0, row), color=GREY, fontsize="small", ha="center", va="center"
             )
         axes.axhline(row + 0.45, color=GREY, linewidth=0.4)
     every = [spread.shares for kinds in spreads.values() for spread in kinds.values()]

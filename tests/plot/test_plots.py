@@ -41,6 +41,7 @@ def tallied(labels, predictions, classes):
     return np.bincount(labels * classes + predictions, minlength=classes**2).reshape(classes, -1)
 
 
+@pytest.mark.slow
 def test_the_loss_plot_has_each_step_of_the_same_loop_by_hand():
     x, _ = blobs()
     data = batches((x, 300 * x[:, :3]))
@@ -67,6 +68,7 @@ def test_a_history_alone_is_drawn_by_epoch():
     assert figure._repr_png_()[0].startswith(b"\x89PNG")
 
 
+@pytest.mark.slow
 def test_gradients_are_those_of_autodiff_in_float32():
     model, (x, y) = two_layers(), blobs(8)
     half = dataclasses.replace(
@@ -100,6 +102,7 @@ def test_the_shares_lost_follow_the_loss_scale():
     assert said(loss_scale=2**15) == ["25% overflow", "50% overflow"]
 
 
+@pytest.mark.slow
 def test_gradients_of_a_compressed_model_on_padded_sequences():
     network = nn.Sequential(
         nn.Standardize(),
@@ -143,6 +146,15 @@ def test_confusion_leaves_out_padded_and_unlabelled_steps(form):
     assert names(figure) == [NO_FORMULA, "b", "c"]
 
 
+@pytest.mark.slow
+def test_many_long_class_names_stay_in_the_picture():
+    x, y = normal(200, 4), np.arange(200) % 100
+    model = nnjax.Model.create(nn.FullyConnected(100), x)
+    figure = plot.confusion(model, (x, y), classes=[f"a rather long class {i}" for i in range(100)])
+    figure.draw_without_rendering()
+    assert all(figure.bbox_inches.contains(*corner) for corner in figure.get_tightbbox().corners())
+
+
 def test_a_single_output_has_two_classes():
     x, y = blobs()[0], blobs()[1] % 2
     model = nnjax.Model.create(nn.FullyConnected(1, activation="sigmoid"), x)
@@ -158,6 +170,7 @@ def test_a_single_output_has_two_classes():
         (lambda: plot.memory(None), "only under a budget"),
         (lambda: plot.gradients(two_layers()), "a model and its data"),
         (lambda: plot.gradients(two_layers(), blobs()), "remembers no loss"),
+        (lambda: plot.gradients(np.ones(3), loss_scale=0), "a positive number"),
         (lambda: plot.gradients({"w": np.zeros(3)}), "every gradient is zero"),
         (lambda: plot.confusion(two_layers(), blobs(), classes=["a"]), "1 names"),
         (lambda: plot.confusion(two_layers(), (blobs()[0], blobs()[1] + 1)), "from 0 to 2"),

@@ -122,6 +122,7 @@ def test_the_automatic_choice_fits_and_follows_the_gradients(held):
     assert 4 * 200 < run.plan.totals["gradients"] < run.plan.totals["weights"] / 2
 
 
+@pytest.mark.slow
 def test_the_automatic_choice_trains_the_head_where_no_deep_backward_pass_fits(monkeypatch):
     def planned(planner, *_):  # as with a convolution's working memory, which no account shows
         return SimpleNamespace(

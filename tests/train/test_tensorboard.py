@@ -25,6 +25,7 @@ def run(folder, **options):
     return fit(tensorboard=folder, **settings | options)
 
 
+@pytest.mark.slow
 def test_the_log_holds_the_history_and_each_batch(tmp_path):
     history = run(tmp_path / "new" / "logs").history
     found = scalars(tmp_path / "new" / "logs")
@@ -55,6 +56,7 @@ def test_a_resumed_run_has_one_value_for_each_step(saved_at, tmp_path):
     assert scalars(logs) == scalars(logs, left_running) == scalars(tmp_path / "unbroken")
 
 
+@pytest.mark.slow
 def test_another_runs_log_is_hidden_and_not_lost(tmp_path):
     run(tmp_path)
     (old,) = tmp_path.iterdir()
