@@ -15,6 +15,7 @@ from nnjax.nn.model import Model, forward
 from nnjax.nn.structure import checks_values, require_input_values
 from nnjax.ops.losses import UNLABELLED, are_class_indices
 from nnjax.ops.masks import Masks, common_mask
+from nnjax.train.logits import require_logits
 from nnjax.train.objective import Objective, Term, per_item_needed
 
 
@@ -35,7 +36,13 @@ def check_dataset(objective: Objective, model: Model, dataset: Dataset) -> bool:
         if checks_values(model.network):
             check = functools.partial(require_input_values, model.network)
             check_in_pieces(check, examples.inputs, examples.mask)
-        outputs, losses = _shapes.eval_shape(objective, model.params, model.state, _few(examples))
+        traced = _shapes.trace(objective, model.params, model.state, _few(examples))
+        outputs, losses = traced.out_info
+        jaxpr = traced.jaxpr.jaxpr
+        variables, _ = jax.tree.unflatten(jax.tree.structure(traced.out_info), jaxpr.outvars)
+        for term in objective.terms:
+            scored = variables if term.output is None else variables[term.output]
+            require_logits(term, jaxpr, scored)
         check_in_pieces(check_labels, examples.labels, examples.mask)
     return all(loss.ndim > 0 for loss in losses)
 

@@ -1,3 +1,4 @@
+import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
@@ -154,3 +155,26 @@ def test_a_users_code_never_sees_the_filler_of_a_short_batch(form):
             nnjax.Model.create(layer, x), form((x, 0 * x)), loss=loss, batch_size=8
         )
         assert scores["loss"] == pytest.approx(expected.mean())
+
+
+@pytest.mark.parametrize(
+    ("own", "loss", "labels", "found"),
+    [
+        (lambda z: jax.nn.softmax(z), "cross_entropy", CLASSES, "softmax"),
+        (lambda z: jnp.exp(z) / jnp.exp(z).sum(-1)[:, None], "cross_entropy", CLASSES, "softmax"),
+        (lambda z: jax.nn.sigmoid(z)[..., 0], "binary_cross_entropy", CLASSES > 0, "sigmoid"),
+    ],
+)
+def test_probabilities_from_ones_own_code_are_not_taken_for_logits(own, loss, labels, found):
+    model = outputs_are_inputs("none", nn.TimeDistributed(own))
+    for data in [(Z, labels), (Z, labels, MASK)]:
+        with pytest.raises(nnjax.NnjaxError, match=f"your own .* probabilities from {found}"):
+            nnjax.evaluate(model, data, loss=loss)
+
+
+def test_ones_own_code_may_use_probabilities_before_its_end_or_for_another_loss():
+    model = outputs_are_inputs("none", lambda z: (jax.nn.softmax(z), jnp.log(jax.nn.softmax(z))))
+    found = nnjax.evaluate(model, (Z, (SOFT, SOFT)), loss=["mse", "cross_entropy"])
+    assert found["output_1_loss"] == pytest.approx(-(SOFT * LOG_P).sum(-1).mean(), 1e-5)
+    with pytest.raises(nnjax.NnjaxError, match="cross_entropy of output 0 takes logits"):
+        nnjax.evaluate(model, (Z, SOFT), loss=["cross_entropy", None])
