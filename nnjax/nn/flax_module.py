@@ -2,6 +2,7 @@
 
 import dataclasses
 import inspect
+import re
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -21,6 +22,7 @@ _MODES = {
     **dict.fromkeys(["train", "training", "is_training"], True),
     **dict.fromkeys(["deterministic", "use_running_average"], False),
 }
+_LIKE_A_MODE = re.compile("(^|_)(train(ing)?|eval|test(ing)?|inference|deterministic)(_|$)")
 _OUTPUT_AXES = {"kernel": -1, "embedding": 0}
 
 
@@ -50,7 +52,7 @@ class _FlaxModule(Layer):
             )
         params, inputs = _in_precision((params, inputs), ctx.precision)
         module = self.blueprint.built(params, state, ctx.key)
-        module.train() if ctx.training else module.eval()
+        set_mode(module, ctx.training)
         for path, inner in submodules(module):
             adapt(inner, ctx, self._is_frozen(path))
         output = call(module, inputs, ctx)
@@ -99,6 +101,15 @@ def flax_layer(module: Any) -> Layer:
     return _FlaxModule(Blueprint.of(module))
 
 
+def set_mode(module: Any, training: bool) -> None:
+    """Flax's own methods pass over a flag such as `self.training`."""
+    module.train() if training else module.eval()
+    for _, inner in submodules(module):
+        for name, in_training in _MODES.items():
+            if isinstance(vars(inner).get(name), bool):
+                setattr(inner, name, training == in_training)
+
+
 def call(module: Any, inputs: tuple[Any, ...], ctx: Context) -> Any:
     """Call it, with the mode and random streams if it has arguments for them."""
     key = jax.random.key(0) if ctx.key is None else key_for(ctx.key, "rngs")
@@ -115,6 +126,14 @@ def call(module: Any, inputs: tuple[Any, ...], ctx: Context) -> Any:
             f"{type(module).__name__} cannot take {len(inputs)} inputs ({error}). Give an array "
             f"for each argument of its __call__ other than {', '.join(_MODES)} and rngs."
         ) from None
+    for name in sorted(free - _MODES.keys()):
+        # It would keep its default, in training and outside it alike.
+        if _LIKE_A_MODE.search(name) and isinstance(signature.parameters[name].default, bool):
+            raise NnjaxError(
+                f"{type(module).__name__} seems to take the mode as {name!r}, which nnjax does not "
+                f"set. Name that argument one of {', '.join(_MODES)}; or something else, if it is "
+                "no mode."
+            )
     return module(*inputs, **options)
 
 

@@ -113,6 +113,7 @@ def _from_plain(value: Any, place: str, types: Types) -> Any:
 
 
 def to_settings(layer: Layer) -> dict[str, Any]:
+    layer._require_rewritable()
     if Layer.types.get(layer._saved_name(), Layer).__qualname__ != type(layer).__qualname__:
         raise _not_data(layer._default_name())
     settings = {"type": layer._saved_name()}

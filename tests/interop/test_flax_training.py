@@ -269,7 +269,7 @@ def test_what_a_module_cannot_do_is_said(tmp_path):
     ):
         with pytest.raises(NnjaxError, match=r"classifier: Classifier is a Flax .*from_flax"):
             refused()
-    with pytest.raises(NnjaxError, match="holds Python code"):
+    with pytest.raises(NnjaxError, match=r"nnjax\.from_flax\(model\)"):
         nnjax.export(model, tmp_path / "m.safetensors")
     with pytest.raises(NnjaxError, match="Did you mean 'classifier'"):
         nnjax.to_flax(model, "clasifier")
@@ -348,3 +348,41 @@ nnjax.to_flax(model)
 """
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert "to_flax needs flax" in result.stderr and "nnjax[flax]" in result.stderr
+
+
+def test_a_final_softmax_inside_a_module_is_not_taken_for_logits():
+    x, _ = blobs()
+    module = nnx.Sequential(nnx.Linear(x.shape[1], 3, rngs=nnx.Rngs(0)), nnx.softmax)
+    with pytest.raises(NnjaxError, match="probabilities from softmax"):
+        fit(Model.create(module, x), precision="float16")
+
+
+def test_a_mode_under_another_name_is_refused():
+    class Unknown(nnx.Module):
+        def __call__(self, x, is_train=True):
+            return x
+
+    class Unrelated(nnx.Module):
+        def __call__(self, x, constrained=True, train_steps=3):
+            return x * train_steps
+
+    x, _ = blobs()
+    with pytest.raises(NnjaxError, match="the mode as 'is_train'"):
+        Model.create(Unknown(), x)
+    assert_close(Model.create(Unrelated(), x)(x), 3 * x)
+
+
+def test_a_flag_of_the_modules_own_follows_the_mode():
+    class Flagged(nnx.Module):
+        def __init__(self):
+            self.training = True
+
+        def __call__(self, x):
+            return 2 * x if self.training else nnx.relu(x)
+
+    x, _ = blobs()
+    model = Model.create(Flagged(), x)
+    assert_close(model(x), np.maximum(x, 0))
+    assert_close(nnjax.from_flax(model)(x), np.maximum(x, 0))
+    in_training, _ = model.network.apply({}, {}, x, ctx=nn.Context(training=True))
+    assert_close(in_training, 2 * x)

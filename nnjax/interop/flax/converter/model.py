@@ -18,7 +18,7 @@ from nnjax.interop.flax.converter.rules import steps_for
 from nnjax.interop.flax.converter.steps import as_network
 from nnjax.interop.flax.converter.terms import Term, terms_of
 from nnjax.interop.flax.converter.twins import mark_layers
-from nnjax.nn.flax_module import _FlaxModule, call
+from nnjax.nn.flax_module import _FlaxModule, call, set_mode
 from nnjax.nn.flax_variables import Blueprint, submodules
 from nnjax.nn.layer import Context, Layer
 from nnjax.nn.model import Model
@@ -98,7 +98,7 @@ def _as_layers(original: Any, shapes: Sequence[Any], pins: bool) -> Change:
 
     def run(*inputs: jax.Array) -> Any:
         module = original.layer.blueprint.built(original.params, original.state)
-        module.eval()
+        set_mode(module, training=False)
         mark_layers(module)
         return call(module, inputs, Context())
 
