@@ -20,6 +20,7 @@ from nnjax.config.python import names_function
 from nnjax.config.schema import Config
 from nnjax.config.sources import source_for
 from nnjax.data.dataset import Dataset, held_out_rows, split_rows
+from nnjax.data.ranges import warn_of_large_labels
 from nnjax.data.readers import is_table
 from nnjax.data.source import Selection, Source
 from nnjax.data.stream_feed import length_of
@@ -90,6 +91,8 @@ def job_from(start: Layer | Model, config: Config) -> Job:
         if is_table(source.path):
             _require_range(source, model, config, data if loss_name in ("mse", "mae") else None)
             _warn_if_sorted(data, model.task, config)
+            if loss_name in ("mse", "mae") and not isinstance(start, Model):
+                warn_of_large_labels(model.task.label, data.examples.labels)
 
     steps = total_steps(config, data)
     options = config.train.model_dump(exclude={"training_config", "tensorboard"}) | {

@@ -42,7 +42,8 @@ def class_indices(
             "model tells "
             f"{max(outputs, 2)} apart. "
             f"The rarest is {names[rarest]!r}, at {place(int(first[rarest]))}. "
-            f"Mend the labels, or give the last layer {len(classes)} units and use cross_entropy."
+            f"Mend the labels, or give the last layer {len(classes)} units and use cross_entropy. "
+            "To predict a number, use mse."
         )
     if len(classes) == 1:
         raise NnjaxError(f"every label is {classes[0]!r}. Give examples of at least two classes.")

@@ -1,4 +1,4 @@
-"""Whether a table's numbers survive the float types that they pass through."""
+"""Whether a table's numbers suit the float types and the layers that they pass through."""
 
 import warnings
 from collections.abc import Callable, Sequence
@@ -17,6 +17,8 @@ _FLOAT16_MOST = float(np.finfo(np.float16).max)
 
 # Rounding errors, as shares of a column's standard deviation.
 _NOTICEABLE, _RUINOUS = 0.01, 0.1
+# New layers give about 1, and Adam moves a weight by about its learning rate at each step.
+_FAR_FROM_NEW_OUTPUTS = 1000
 
 
 def require_told_apart(table: Table, name: str, values: np.ndarray) -> None:
@@ -47,6 +49,16 @@ def require_float16_labels(names: Sequence[str], labels: np.ndarray) -> None:
             f"the label {listing(map(repr, names))} reaches {largest:g}, which is beyond float16's "
             f"range ({_FLOAT16_MOST:g}). Give it in larger units, or set "
             'precision = "bfloat16" or "float32" under [train].'
+        )
+
+
+def warn_of_large_labels(names: Sequence[str], labels: np.ndarray) -> None:
+    if (usual := np.median(np.abs(labels))) >= _FAR_FROM_NEW_OUTPUTS:
+        warnings.warn(
+            f"the label {listing(map(repr, names))} is usually about {usual:.3g} in size, and new "
+            "layers give about 1, so training may never reach it. Labels are not standardised: "
+            f"divide it by {10 ** int(np.log10(usual)):,}.",
+            stacklevel=2,
         )
 
 

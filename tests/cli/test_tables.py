@@ -139,6 +139,15 @@ def test_values_beyond_float16_are_named(train):
     assert "the label 'mass' reaches" in refusal and "bfloat16" in refusal
 
 
+def test_labels_that_new_layers_would_not_reach_are_pointed_out(train, cli):
+    numbers = "inspect", "c.toml", "--set=train.loss=mse", "--set=train.precision=float32"
+    numbers += ("--set=model.layers=[{type='fully_connected', units=1}]",)
+    Path("t.csv").write_text("a,kind\n" + "1,250000\n2,410000\n" * 8)
+    assert "divide it by 100,000" in cli(*numbers).err
+    Path("t.csv").write_text("a,kind\n" + "1,2.5\n2,4.1\n" * 8)
+    assert "divide" not in cli(*numbers).err
+
+
 def test_sorted_rows_that_are_not_shuffled_are_pointed_out(train, cli):
     Path("t.csv").write_text("a,kind\n" + "1,cat\n" * 8 + "2,dog\n" * 8)
     assert "sorted by class" in cli("inspect", "c.toml").err
