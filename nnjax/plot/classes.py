@@ -1,6 +1,6 @@
 """Which classes a model confuses."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence, Set
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -40,6 +40,10 @@ def confusion(
         target: A device runtime to compute as.
     """
     require_model(model)
+    if isinstance(classes, Mapping | Set):
+        raise NnjaxError(
+            f"classes is a {type(classes).__name__}. Give a list of names, in the outputs' order."
+        )
     objective = objective_for(model, loss or model.task.loss or "cross_entropy", target=target)
     counts = confusion_matrix(objective, model, data)
     size = len(counts)

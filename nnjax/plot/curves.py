@@ -50,7 +50,8 @@ def _rows(history: object) -> tuple[dict[str, float], ...]:
     ):
         raise NnjaxError(
             f"found {type(history).__name__}. Give what fit returns, or its history: "
-            "a dict with step and loss for each epoch."
+            "a dict with step and loss for each epoch, as json.loads makes of each line of a run "
+            "folder's metrics.jsonl."
         )
     return tuple(map(dict, history))
 
@@ -85,8 +86,9 @@ def _draw_losses(axes: "Axes", run: Run) -> None:
         axes.yaxis.set_major_locator(
             ticker.LogLocator(subs=(1, 2, 5) if high < 300 * low else (1,))
         )
-        axes.yaxis.set_major_formatter(ticker.StrMethodFormatter("{x:g}"))
         axes.minorticks_off()
+    # A common factor or offset would be written where the legend stands.
+    axes.yaxis.set_major_formatter(ticker.StrMethodFormatter("{x:.7g}"))
     axes.set_ylabel("loss")
     axes.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=4, frameon=False, borderaxespad=0)
 

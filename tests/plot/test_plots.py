@@ -190,3 +190,19 @@ def test_only_drawing_needs_matplotlib():
     )
     error = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stderr
     assert "NnjaxError: plotting needs matplotlib" in error
+
+
+@pytest.mark.parametrize("classes", [{"b": 1, "a": 0, "c": 2}, {0: "a", 1: "b", 2: "c"}, {*"abc"}])
+def test_class_names_without_the_outputs_order_are_refused(classes):
+    model = nnjax.Model.create(nn.FullyConnected(3), blobs()[0])
+    with pytest.raises(nnjax.NnjaxError, match="in the outputs' order"):
+        plot.confusion(model, blobs(), classes=classes)
+
+
+def test_a_large_loss_is_written_out_at_each_tick():
+    figure = plot.loss([{"step": 1, "loss": 1.95e11}, {"step": 2, "loss": 1.81e11}])
+    figure.draw_without_rendering()
+    ticks = figure.axes[0].get_yticklabels()
+    assert [float(t.get_text()) for t in ticks] == pytest.approx(
+        [t.get_position()[1] for t in ticks]
+    )
