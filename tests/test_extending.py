@@ -233,7 +233,9 @@ def test_registering_again_leaves_old_weights_as_they_were():
         ("bad", lambda m: {"a/b": m}, abs, "must give a dict of arrays"),
         ("bad", lambda m: {"m": m.astype(jnp.int4)}, abs, "m as int4"),
         ("bad", lambda m: {"m": m}, lambda a, _: a["m"].T, r"of shape \(3, 4\)"),
-        ("bad", lambda m: {"m": m / 0}, lambda a, _: a["m"], "cannot hold"),
+        ("bad", lambda m: {"m": m / 0}, lambda a, _: a["m"], "cannot hold.*scale of 0"),
+        ("bad", lambda m: {"m": np.round(np.asarray(m))}, abs, "encode of bad.*jax.numpy"),
+        ("bad", lambda m: {"m": m}, lambda a, _: a["m"] * float(a["m"].max()), "decode.*under jit"),
     ],
 )
 def test_a_broken_contract_is_named(name, encode, decode, message):

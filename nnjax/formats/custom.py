@@ -64,6 +64,10 @@ class Custom(Prepared):
     def _of(cls, form: Form, arrays: Arrays) -> Self:
         return cls(form, {name: array.ravel() for name, array in arrays.items()})
 
+    @property
+    def limit(self) -> str:
+        return "finite, and so must what its functions give: look for a division by a scale of 0"
+
     def matrix(self) -> jax.Array:
         shape = self.form.units, self.form.width
         return self.codec.to_matrix(self._arrays(), shape).astype(jnp.float32)
@@ -98,7 +102,8 @@ def _encoded(codec: Codec, matrix: jax.Array) -> Arrays:
 def _layout(codec: Codec, units: int, width: int) -> dict[str, jax.ShapeDtypeStruct]:
     """The shapes and types of a weight's arrays, once both functions have kept their contract."""
     shape = units, width
-    arrays = jax.eval_shape(codec.to_arrays, jax.ShapeDtypeStruct(shape, jnp.float32))
+    values = jax.ShapeDtypeStruct(shape, jnp.float32)
+    arrays = _traced(f"the encode of {codec.name}", codec.to_arrays, values)
     if not _are_named_arrays(arrays):
         raise NnjaxError(
             f"the encode of {codec.name} gave {arrays}. It must give a dict of arrays, with names "
@@ -110,13 +115,23 @@ def _layout(codec: Codec, units: int, width: int) -> dict[str, jax.ShapeDtypeStr
                 f"the encode of {codec.name} gave {name} as {array.dtype}. Convert or view it as "
                 f"one of: {listing(_TYPES)}."
             )
-    matrix = jax.eval_shape(lambda arrays: codec.to_matrix(arrays, shape), arrays)
+    matrix = _traced(f"the decode of {codec.name}", lambda own: codec.to_matrix(own, shape), arrays)
     if getattr(matrix, "shape", None) != shape:
         raise NnjaxError(
             f"the decode of {codec.name} gave {matrix}. It must give one array with a row for each "
             f"unit, of shape {shape}."
         )
     return arrays
+
+
+def _traced(name: str, function: Callable[[Any], Any], argument: Any) -> Any:
+    try:
+        return jax.eval_shape(function, argument)
+    except (jax.errors.TracerArrayConversionError, jax.errors.ConcretizationTypeError) as error:
+        raise NnjaxError(
+            f"{name} needs its arrays' values, but it runs under jit. Write it in jax.numpy, "
+            "without NumPy, float() or an `if` on values."
+        ) from error
 
 
 def _are_named_arrays(arrays: Any) -> bool:
