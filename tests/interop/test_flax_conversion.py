@@ -1,5 +1,6 @@
 """`from_flax`, against Flax itself and the real runtimes."""
 
+import dataclasses
 import re
 
 import jax
@@ -444,3 +445,10 @@ def test_a_convolutional_net_trains_in_float16_and_ships_as_int8(tmp_path):
         program = read_program((tmp_path / "m.tflite").read_bytes())
         assert tolerance_of(program) == 0
         assert (small(x[test], target=target).argmax(1) == in_floats).mean() > 0.98
+
+
+def test_a_network_that_computed_in_float16_comes_back_from_flax():
+    model, (x, _) = two_layers(), blobs()
+    half = nnjax.to_flax(dataclasses.replace(model, precision="float16"))
+    assert_close(nnjax.from_flax(half, x)(x), model(x))
+    assert half.precision == "float16"

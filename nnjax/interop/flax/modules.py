@@ -71,6 +71,8 @@ def module_of(model: Model, name: str | None, rngs: nnx.Rngs | None) -> nnx.Modu
     require_fitted(model)
     if not isinstance(rngs, nnx.Rngs | None):
         raise NnjaxError(f"rngs is {rngs!r}. Give an nnx.Rngs, such as nnx.Rngs(0).")
+    if rngs is not None and not hasattr(rngs, "dropout"):
+        raise NnjaxError("rngs has no stream for dropout. Give nnx.Rngs(0) or nnx.Rngs(dropout=0).")
     merged = merge_lora(model)
     if name is None and not isinstance(merged.network, _FlaxModule):
         return Network(model, nnx.Rngs(0) if rngs is None else rngs)

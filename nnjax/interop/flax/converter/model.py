@@ -18,6 +18,7 @@ from nnjax.interop.flax.converter.rules import steps_for
 from nnjax.interop.flax.converter.steps import as_network
 from nnjax.interop.flax.converter.terms import Term, terms_of
 from nnjax.interop.flax.converter.twins import mark_layers
+from nnjax.interop.flax.modules import Network
 from nnjax.nn.flax_module import _FlaxModule, call, set_mode
 from nnjax.nn.flax_variables import Blueprint, submodules
 from nnjax.nn.layer import Context, Layer
@@ -86,6 +87,8 @@ def _in_float32(model: Model, place: Place, layer: _FlaxModule) -> Change:
         for name in ("dtype", "param_dtype", "preferred_element_type"):
             if any(vars(inner).get(name) == half for half in (jnp.float16, jnp.bfloat16)):
                 setattr(inner, name, jnp.float32)
+        if isinstance(inner, Network):
+            inner.precision = "float32"
     return Change(dataclasses.replace(layer, blueprint=Blueprint.of(module)), params, state)
 
 
