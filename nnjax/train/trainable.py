@@ -42,7 +42,7 @@ def select(trainable: Trainable, model: Model, seed: int = 0) -> tuple[Model, Pa
     with located("trainable"):
         weights = named_weights(model)
         kinds = {name: _Kind.of(text) for name, text in texts(trainable, weights).items()}
-        ranks = {weights[n].layer: k.numbers[0] for n, k in kinds.items() if k.name == "lora"}
+        ranks = _ranks(kinds, weights)
         _require_matrices(trainable, weights)
         model, listed = _with_lora(model, ranks, seed), assign(trainable, weights)
         names, ranges = set(), {}
@@ -103,6 +103,20 @@ def _range(kind: _Kind, weight: NamedWeight) -> UnitRange:
     if not start < stop <= units:
         raise NnjaxError(f'it has {units} units. Give a range within "units 0:{units}".')
     return UnitRange(start, stop, axis)
+
+
+def _ranks(kinds: Mapping[str, _Kind], weights: Mapping[str, NamedWeight]) -> dict[str, int]:
+    """That of each layer that gets LoRA."""
+    ranks: dict[str, int] = {}
+    for name, kind in kinds.items():
+        if kind.name == "lora":
+            (rank,) = kind.numbers
+            if (other := ranks.setdefault(weights[name].layer, rank)) != rank:
+                raise NnjaxError(
+                    f"{name} gets LoRA of rank {rank}, and another weight of its layer or Flax "
+                    f"module rank {other}. Give them one rank."
+                )
+    return ranks
 
 
 def _adapted_by(name: str, layer: str) -> str | None:

@@ -277,6 +277,8 @@ def test_what_a_module_cannot_do_is_said(tmp_path):
         Model.create(nnx.Module(), x)
     with pytest.raises(NnjaxError, match=r"Give an nnx\.Rngs"):
         nnjax.to_flax(model, rngs=0)
+    with pytest.raises(NnjaxError, match="no stream for dropout"):
+        nnjax.to_flax(model, rngs=nnx.Rngs(params=0))
 
 
 @pytest.mark.slow
@@ -386,3 +388,10 @@ def test_a_flag_of_the_modules_own_follows_the_mode():
     assert_close(nnjax.from_flax(model)(x), np.maximum(x, 0))
     in_training, _ = model.network.apply({}, {}, x, ctx=nn.Context(training=True))
     assert_close(in_training, 2 * x)
+
+
+def test_kernels_of_one_module_cannot_take_two_ranks():
+    x, _ = blobs()
+    module = nnx.Sequential(*(nnx.Linear(4, 4, rngs=nnx.Rngs(0)) for _ in range(2)))
+    with pytest.raises(NnjaxError, match=r"rank 3, and another weight .* rank 2"):
+        fit(Model.create(module, x), trainable={"layers/0": "lora 2", "layers/1": "lora 3"})
