@@ -18,7 +18,9 @@ from nnjax.patterns import named_leaves
 from tests.support import ROOT
 
 # Hundreds of tiny programs each run once, so compiling is all of their cost.
-_UNOPTIMISED = {"xla_backend_optimization_level": 0, "xla_cpu_use_fusion_emitters": False}
+_UNOPTIMISED = {"xla_backend_optimization_level": 0}
+if jax.__version_info__ < (0, 11):
+    _UNOPTIMISED["xla_cpu_use_fusion_emitters"] = False
 
 
 def case_names(kind):

@@ -74,7 +74,9 @@ def elu_by_exp(x: jax.Array) -> jax.Array:
 
 
 def gelu(x: jax.Array) -> jax.Array:
-    return multiply(0.5 * x, rounded_once(lax.erfc)(multiply(x, -math.sqrt(0.5))))
+    # JAX 0.12 expands its own erfc when it compiles, by when float64 is off again.
+    erfc = rounded_once(lambda z: 1 - lax.erf(z))
+    return multiply(0.5 * x, erfc(multiply(x, -math.sqrt(0.5))))
 
 
 def gelu_by_tanh(x: jax.Array) -> jax.Array:
