@@ -35,6 +35,7 @@ benchmark: $(VENV)/.benchmark
 	$(BIN)/python -m benchmarks.kernels
 	$(BIN)/python -m benchmarks.memory
 	$(BIN)/python -m benchmarks.plans
+	$(BIN)/python -m benchmarks.pretrained
 	$(BIN)/python -m benchmarks.scaling
 	$(BIN)/python -m benchmarks.export
 	$(BIN)/python -m benchmarks.simulation

@@ -18,6 +18,17 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """A sweep's first case is quick, and its others are slow."""
+    begun = set()
+    for item in items:
+        if item.get_closest_marker("sweep"):
+            if item.function in begun:
+                item.add_marker(pytest.mark.slow)
+            begun.add(item.function)
+
+
 @pytest.fixture(scope="session")
 def reference():
     folder = Path(os.environ.get("NNJAX_REFERENCE", ROOT.parent / "shared"))

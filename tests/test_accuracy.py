@@ -80,6 +80,7 @@ def require_within_a_point(model, training, validation):
     assert small >= full - 0.01
 
 
+@pytest.mark.slow
 def test_digits_in_float16_over_five_seeds(accuracy):
     half, full = (
         statistics.mean(
@@ -102,6 +103,7 @@ def test_penguins_with_their_text_and_gaps(accuracy, reference):
     assert accuracy("penguins.toml", f"data.train={reference}/data/penguins.csv") >= 0.97
 
 
+@pytest.mark.slow
 def test_japanese_vowels_in_float16(accuracy):
     assert accuracy("vowels.yaml") >= 0.96
 

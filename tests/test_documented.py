@@ -124,6 +124,7 @@ def test_the_readme_lists_every_page():
     assert [name_of(page) for page in PAGES[1:] if f"]({name_of(page)})" not in readme] == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["functions.py", "sequences.py"])
 def test_examples_learn(name, capsys):
     runpy.run_path(str(ROOT / "examples" / name))

@@ -45,6 +45,7 @@ def _own_folders(tmp_path, monkeypatch):
     monkeypatch.setenv("TMPDIR", str(tmp_path))
 
 
+@pytest.mark.slow
 def test_only_nnjaxs_own_errors_come_out():
     readers = ["config", "ini", "model", "data"]
     rows = list(map(json.loads, python("-m", "tests.fuzz", *readers, "--cases", "25")))

@@ -42,6 +42,7 @@ def types(path):
     return {tensor.type for tensor in read_program(Path(path).read_bytes()).tensors}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("out", "target"), [("m.tflite", "litert"), ("out/m.h", "tflm")])
 def test_a_run_becomes_a_verified_int8_file_in_one_command(cli, out, target):
     require_runtime(target)
@@ -67,6 +68,7 @@ def test_the_command_equals_the_call(cli):
     assert Path("m.tflite").read_bytes() == Path("call.tflite").read_bytes()
 
 
+@pytest.mark.slow
 def test_formats_by_pattern(cli):
     cli("export", "run", "m.tflite", "--format", "head=float32", "--format", "hybrid_int8")
     program = read_program(Path("m.tflite").read_bytes())
@@ -90,6 +92,7 @@ def test_a_mismatch_fails_and_writes_nothing(cli, monkeypatch):
     assert not Path("m.tflite").exists()
 
 
+@pytest.mark.slow
 def test_a_quantised_model_is_scored_and_run_as_its_target(cli):
     cli("export", "run", "small.safetensors", "--format", "int8", "--io", "integer")
     model, (x, y) = nnjax.load("small.safetensors"), blobs()

@@ -41,6 +41,7 @@ def test_overwrite_spares_another_programs_checkpoints(train):
     assert theirs.exists()
 
 
+@pytest.mark.slow
 def test_the_best_of_a_pruning_run_is_fully_pruned(train):
     early = "train.patience=1", "train.keep_best=true", "train.monitor=val_accuracy"
     result = train("run", "train.epochs=8", "prune.sparsity=0.5", "prune.end=18", *early).json
@@ -90,6 +91,7 @@ def test_a_loader_whose_length_raises_has_none(train):
     assert train("run", f"data={{train='{Path('own.py').absolute()}:Loader'}}").json["step"] == 20
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("every", [7, 1000], ids=["after a checkpoint", "before any"])
 def test_an_ini_resumes_although_it_saves_over_its_first_weights(every, train, monkeypatch):
     x, y = blobs()

@@ -15,6 +15,7 @@ def contents(folder):
     return {path.name: path.read_bytes() for path in Path(folder).iterdir()}
 
 
+@pytest.mark.slow
 def test_the_printed_command_trains_the_starter(cli):
     folder = Path("-it's new/$HOME")
     (folder / "run").mkdir(parents=True)

@@ -108,6 +108,7 @@ def test_a_resumed_or_loaded_model_keeps_it(train):
     assert nnjax.load("tuned").task == nnjax.load("run").task
 
 
+@pytest.mark.slow
 def test_the_device_gets_it(train, cli):
     require_runtime("tflm")
     train()

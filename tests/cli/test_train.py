@@ -57,6 +57,7 @@ def test_a_config_equals_the_python_call(cli, project):
     assert_identical(nnjax.load("again"), saved)
 
 
+@pytest.mark.slow
 def test_a_run_resumes_in_a_new_process_to_the_same_bytes(cli, project):
     cli("train", project / "c.toml", "--out", "whole")
     cli("train", project / "c.toml", "--out", RUN, "--set", "train.epochs=2", "--resume")
@@ -170,6 +171,7 @@ def broken():
 """
 
 
+@pytest.mark.slow
 def test_a_config_can_name_python_functions(cli, project):
     np.savez("d.npz", x=blobs()[0], y=blobs()[1])
     (project / "my code.py").write_text(CODE)

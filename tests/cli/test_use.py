@@ -93,6 +93,7 @@ def test_inspect_shows_a_config_as_it_will_be_stored(cli, project, table):
     )
 
 
+@pytest.mark.slow
 def test_a_label_for_each_step_gives_a_prediction_for_each_row(cli, project):
     table = project / "mes données.csv"
     cli("train", project / "c.toml", "--out", "run", "--set", "data.window=6")
@@ -101,6 +102,7 @@ def test_a_label_for_each_step_gives_a_prediction_for_each_row(cli, project):
     assert_close(np.load("p.npy"), nnjax.load("run")(blobs()[0][None])[0], 1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("loss", "header"),
     [("mse", ["d"]), ("binary_cross_entropy", ["prediction", "p(no)", "p(yes)"])],
@@ -133,6 +135,7 @@ def test_one_output(cli, project, loss, header):
     ).mean() > 0.85
 
 
+@pytest.mark.slow
 def test_padded_sequences_keep_their_lengths(cli, tmp_path):
     trained = cli("train", ROOT / "configs/vowels.yaml", "--out", tmp_path / "run", "--json").json
     test_part = (tmp_path / "run", ROOT / "configs/data/japanese_vowels.npz", "--inputs", "x_test")

@@ -27,6 +27,7 @@ def train(cli, tmp_path):
     return run
 
 
+@pytest.mark.slow
 def test_compressing_after_training_equals_the_python_calls(train, tmp_path):
     train("plain")
     settings = ("prune.sparsity=0.5", "prune.when=after", "quantize.format=int8")
@@ -39,6 +40,7 @@ def test_compressing_after_training_equals_the_python_calls(train, tmp_path):
     assert printed["stored_val_loss"] == nnjax.evaluate(expected, (x[60:], y[60:]))["loss"]
 
 
+@pytest.mark.slow
 def test_pruning_during_training_and_then_training_through_quantisation(train, tmp_path):
     assert (
         train("few", "prune.sparsity=0.75", "prune.structure=units").json["stored_val_accuracy"]

@@ -21,6 +21,7 @@ def zeros(model):
     return {name: np.asarray(widened(own["weight"]) == 0) for name, own in model.params.items()}
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("structure", "block"), [("weights", (1, 1)), ("16x1", (1, 16)), ("1x4", (4, 1))]
 )
@@ -36,6 +37,7 @@ def test_the_smallest_blocks_go_and_stay_gone(structure, block, tmp_path):
     assert_identical(zeros(nnjax.load(tmp_path / "m.safetensors")), zeros(pruned))
 
 
+@pytest.mark.slow
 def test_pruned_weights_stay_zero_through_quantisation_aware_training():
     pruned = nnjax.prune(wide(), 0.5)
     small = nnjax.quantize(pruned, "int8", calibration=X)
@@ -44,6 +46,7 @@ def test_pruned_weights_stay_zero_through_quantisation_aware_training():
     assert not np.allclose(*(widened(model.params["b"]["weight"]) for model in (trained, small)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("order", "axis"), [("hwc", -1), ("chw", 2)])
 def test_a_model_without_units_equals_one_whose_units_have_no_weights(order, axis):
     biased = {"bias_initializer": "normal"}
@@ -72,6 +75,7 @@ def test_a_model_without_units_equals_one_whose_units_have_no_weights(order, axi
     assert_close(pruned(x), dataclasses.replace(model, params=params)(x))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("structure", "precision"), [("1x4", "float16"), ("units", "float32")])
 def test_gradual_pruning_rises_to_its_share_and_storing_changes_nothing(structure, precision):
     model, settings = wide(), {"sparsity": {"a": 0.75}, "structure": structure}

@@ -51,6 +51,7 @@ def test_folding_batch_norm_changes_no_output(residual):
     assert_close(folded(x), model(x))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("format", "tolerance"), [("int8", 0.1), ("uint8", 0.1), ("int16", 0.03)])
 def test_integer_models_stay_close_and_the_report_lists_every_layer(
     residual, format, tolerance, tmp_path
@@ -170,6 +171,7 @@ def test_a_unit_with_vanished_weights_keeps_its_bias():
     assert_close(nnjax.quantize(model, "int8", calibration=X)(X), model(X), 0.02)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ranges", ["moving", "fixed"])
 def test_ranges_fit_the_data_after_20_steps_of_training_and_rest_in_evaluation(ranges):
     start = nnjax.quantize(two_layers(), "int8", calibration=100 * X, ranges=ranges)
@@ -203,6 +205,7 @@ def test_gradients_pass_straight_through_and_stop_where_values_are_clipped():
     assert_close(slopes.ravel(), np.array([0, 1, 1, 0]))
 
 
+@pytest.mark.slow
 def test_distribution_half_precision_partial_and_aware_training_and_export_together(tmp_path):
     body = nn.Sequential(
         nn.FullyConnected(8, activation="relu", name="a"), nn.FullyConnected(3, name="b")

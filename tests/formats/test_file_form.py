@@ -11,6 +11,7 @@ from tests.support import assert_identical, normal, weight_for
 every_format = pytest.mark.parametrize("format", FORMATS)
 
 
+@pytest.mark.sweep
 @every_format
 @pytest.mark.parametrize("size", [(3, 1), (403, 21)])
 def test_a_weight_comes_back_from_its_arrays_and_is_at_most_2_percent_larger(format, size):

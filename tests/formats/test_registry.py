@@ -9,6 +9,7 @@ import nnjax
 from tests.support import assert_identical, normal
 
 
+@pytest.mark.slow
 @given(
     st.sampled_from([("int8", 127), ("int4", 7)]),
     st.sampled_from([(5, 3), (8, 16), (1, 1), (3, 3, 5)]),

@@ -104,6 +104,7 @@ def test_every_activation_runs_everywhere(target):
     assert_files_match(target, [dataclasses.replace(model, params=params)])
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("target", TARGETS)
 def test_lstms_and_unusual_shapes(target):
     many = nn.Graph(
@@ -243,6 +244,7 @@ def test_a_unit_of_zeros_keeps_litert_exact():
     )
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("structure", "name", "layer", "shape"),
     [

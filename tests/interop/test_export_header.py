@@ -88,6 +88,7 @@ def model():
     return nnjax.quantize(model, "int8", calibration=normal(16, 9, 3) + extreme["mean"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("compiler", COMPILERS, ids=lambda compiler: compiler[1])
 def test_a_program_prints_what_the_model_holds(model, tmp_path, compiler):
     header, source, binary = (tmp_path / name for name in ("2 été.h", "print.c", "print"))
@@ -118,6 +119,7 @@ def test_a_float_model_with_several_inputs_and_a_state_compiles(tmp_path):
         compiler_runs(compiler, "-fsyntax-only", tmp_path / "int.h")
 
 
+@pytest.mark.slow
 def test_tflite_micro_runs_in_the_arena_measured_or_estimated(model, tmp_path, monkeypatch):
     require_runtime("tflm")
     nnjax.export(model, tmp_path / "measured.h")

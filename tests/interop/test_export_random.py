@@ -57,6 +57,7 @@ PAIRS = [
 ]
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(("format", "target"), PAIRS)
 def test_the_runtime_gives_the_models_numbers(format, target):
     # A format's targets share their seeds, and so most of what is compiled.

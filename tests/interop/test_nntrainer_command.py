@@ -79,6 +79,7 @@ def test_continue_train_goes_on_from_the_saved_moments_and_counters(train):
     assert_close(nnjax.load("rest").params, nnjax.load("whole").params)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("trainable", ["first half", "lora 1"])
 def test_save_path_holds_what_partial_training_made(train, trainable):
     part = f"train.trainable={trainable}"

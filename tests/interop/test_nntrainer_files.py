@@ -72,6 +72,7 @@ def test_a_bin_is_written_back_as_it_was(oracle, name, tmp_path):
     assert (tmp_path / name).read_bytes() == WeightsFile(saved.weights).to_bytes()
 
 
+@pytest.mark.sweep
 def test_three_steps_of_the_command_match_the_library(oracle, cli, tmp_path):
     changes = ["model.epochs=1", f"train_set.path={oracle}/train.dat", "data.shuffle=false"]
     changes.append(f"model.save_path={tmp_path}/saved.bin")
@@ -122,6 +123,7 @@ def test_a_stack_of_convolutions_is_transposed_only_at_its_ends(shipped):
     assert sum(isinstance(layer, nn.Permute) for _, layer in single_layers(network)) == 1
 
 
+@pytest.mark.slow
 def test_mnist_trains_from_the_command(shipped, cli, tmp_path):
     data, run = shipped / "mnist_trainingSet.dat", tmp_path / "run"
     changes = [f"data.train={data}", "train.epochs=8", "learningratescheduler.learning_rate=0.02"]

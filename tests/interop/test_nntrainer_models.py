@@ -26,6 +26,7 @@ def test_all_cases_are_there(cases):
     assert len(cases) == 180
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("name", case_names("models"))
 def test_model(name, cases, folder):
     case, golden = cases[name], dict(np.load(folder / name / "data.npz"))

@@ -217,6 +217,7 @@ def test_a_layer_may_have_its_own_type(tmp_path):
     assert [slot.dtype for slot in ini.blueprint.slots] == ["float16"] + ["float32"] * 7
 
 
+@pytest.mark.slow
 def test_every_layer_of_its_own_reloads_in_a_fresh_process(tmp_path):
     kinds = [
         "input|input_shape = 2:3:4|normalization = true",

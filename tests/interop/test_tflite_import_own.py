@@ -106,6 +106,7 @@ def classifier():
     return nnjax.quantize(model, "int8", calibration=normal(20, 6, 4))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("io", ["float", "integer"])
 def test_the_task_and_the_standardising_return(io, tmp_path):
     model, x = classifier(), normal(20, 6, 4)
@@ -166,7 +167,8 @@ ONE_ROW = Compressed(np.array([0, 1]), np.array([0]))
     [
         ((2**15, 2**15), None, "takes 4294967296 bytes, not 4"),
         ((2**30, 2**30), None, "has shape"),
-        ((1, 2**30), Sparsity((0, 1), (), (1, ONE_ROW)), "stores 1 values"),
+        ((1, 2**27), Sparsity((0, 1), (), (1, ONE_ROW)), "stores 1 values"),
+        ((1, 2**30), Sparsity((0, 1), (), (1, ONE_ROW)), "would unpack to 4,294,967,296"),
     ],
 )
 def test_a_shape_beyond_the_file_allocates_nothing(shape, sparsity, message, tmp_path):

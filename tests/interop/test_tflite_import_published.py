@@ -118,6 +118,7 @@ def check(name, target, count, folder, tmp_path):
         assert_matches(found, expected, tolerance)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("name", [name for name in MODELS if name != "person_detect"])  # slow
 def test_a_model_matches_a_runtime_before_and_after_exporting_again(name, folder, tmp_path):
     check(name, MODELS[name][1], 12, folder, tmp_path)
@@ -196,6 +197,7 @@ def test_a_classifier_fine_tunes_on_codes_from_a_config(folder, tmp_path, cli):
     assert report["accuracy"] == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["hello_world_float", "hello_world_int8"])
 def test_fine_tuning_learns_and_exports_again(name, folder, tmp_path):
     model, x = load(folder / f"{name}.tflite"), np.linspace(0, 6.2, 64, dtype=np.float32)[:, None]

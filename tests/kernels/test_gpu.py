@@ -35,6 +35,7 @@ def table(monkeypatch, tmp_path):
     tiles._table.cache_clear()
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("name", checks.CASES)
 def test_a_kernel_gives_the_definitions_numbers_and_lowers_for_cuda(name, monkeypatch):
     case = checks.CASES[name]
@@ -75,6 +76,7 @@ def test_asking_on_another_card_names_it(monkeypatch):
         products.takes(checks.normal(1, 256), weight)
 
 
+@pytest.mark.slow
 def test_training_and_products_need_only_jax_and_optax_and_no_pallas():
     absent = "rich pydantic orbax safetensors pyarrow yaml typer gguf flatbuffers psutil pytest"
     program = f"""

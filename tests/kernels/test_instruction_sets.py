@@ -28,6 +28,7 @@ def check(name, transform=lambda function: function):
     (band_cases if name.endswith(("amx", "bf16")) else cases).check_all(transform)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [*SETS.get(platform.machine(), []), "portable"])
 def test_through_xla(name, monkeypatch):
     if name not in library.instruction_sets():

@@ -113,6 +113,7 @@ def test_the_table_holds_every_layer():
     assert {type(case.layer) for case in CASES} == built_in - {nn.Node}
 
 
+@pytest.mark.sweep
 @cases()
 def test_any_batch_size_works_and_so_does_each_step_of_time_distributed(case):
     model, distributed = case.model(), nn.TimeDistributed(case.layer)
@@ -126,6 +127,7 @@ def test_any_batch_size_works_and_so_does_each_step_of_time_distributed(case):
     assert_close(*both(model, case.inputs))
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 @cases()
 def test_half_precision_stays_half_and_close_under_strict_promotion(case, dtype):
@@ -158,6 +160,7 @@ def test_half_precision_stays_half_and_close_under_strict_promotion(case, dtype)
         assert_close(*both(model.params, case.inputs), {"float16": 1e-2, "bfloat16": 6e-2}[dtype])
 
 
+@pytest.mark.sweep
 @cases(lambda case: case.is_sequence)
 def test_padding_changes_neither_outputs_nor_gradients(case):
     def loss(params, inputs):
@@ -184,6 +187,7 @@ def test_padding_changes_neither_outputs_nor_gradients(case):
         assert_close(y[1] if mask is None else y[1][np.asarray(mask[1])], expected[0])
 
 
+@pytest.mark.sweep
 @cases(
     lambda case: any(role.output_axis is not None for role in case.layer.weight_roles().values())
 )

@@ -104,6 +104,7 @@ def two_heads():
     return nnjax.Model.create(network, STEPS, X)
 
 
+@pytest.mark.slow
 def test_each_output_has_its_own_loss_weight_and_mask():
     # Widths equal the number of steps, so that a mask would fit the wrong arrays too.
     model, real = two_heads(), np.arange(4) < LENGTHS[:, None]
@@ -138,6 +139,7 @@ def test_an_output_may_have_no_loss():
     assert run.model.task.loss == ("mse", "none")
 
 
+@pytest.mark.slow
 def test_a_config_wires_trains_resumes_scores_and_predicts_several_outputs(cli, tmp_path):
     x, y = blobs()
     np.savez(tmp_path / "d.npz", a=x[:, :2] * 100, b=x[:, 2:], kind=y, size=x.sum(1))

@@ -20,6 +20,7 @@ def path(tmp_path):
     return tmp_path / "my modèle.safetensors"
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("storage", ["float16", "bfloat16", "int8", "int4"])
 def test_weights_are_kept_in_their_storage_format(storage, path):
     model = fit(precision={"compute": "float16", "weights": storage}, epochs=0).model
@@ -27,6 +28,7 @@ def test_weights_are_kept_in_their_storage_format(storage, path):
     assert_identical(nnjax.load(path), model)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("format", FORMATS)
 def test_every_format_is_stored_as_its_file_arrays(format, path):
     options = {"asymmetric": True, "scales": "per_tensor"} if "hybrid" in format else {}

@@ -38,6 +38,7 @@ def by_formula(layer, w, x, h, c=None):
     return (z * h + (1 - z) * jnp.tanh(a[:, 6:] + reset),)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     "layer",
     [nn.RNN(3), nn.LSTM(3, cell_clip=0.6), nn.GRU(3), nn.GRU(3, reset_after=False)],

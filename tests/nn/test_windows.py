@@ -33,6 +33,7 @@ def pairs(lengths, positions, size, stride, dilation, before):
             yield (slice(None), *at), tap, (slice(None), *cell)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("layer", "shape", "positions", "before"),
     [

@@ -22,6 +22,7 @@ def encoded(format, inputs=64, units=48):
     return nnjax.encode(weight_for(format, inputs, units), format)
 
 
+@pytest.mark.sweep
 @every_format
 def test_values_and_gradients_are_those_of_the_decoded_weight(format):
     weight, x, bias, g = encoded(format), normal(3, 5, 64), normal(48), normal(3, 5, 48)
@@ -35,6 +36,7 @@ def test_values_and_gradients_are_those_of_the_decoded_weight(format):
         assert_close(backward(g), (passed @ values.T, passed.sum((0, 1))))
 
 
+@pytest.mark.sweep
 @every_format
 def test_no_decoded_copy_is_kept_for_the_backward_pass(format, kernels):
     weight, x = encoded(format, 256, 256), normal(2, 256)
@@ -52,6 +54,7 @@ def test_no_decoded_copy_is_kept_for_the_backward_pass(format, kernels):
         assert temporaries(4) < weight.decode().nbytes / 8
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("format", ["int4", "hybrid_int8", "q4_0", "sparse_1x4", "bfloat16"])
 def test_second_order_scan_and_checkpoint(format):
     weight, x = encoded(format, 32, 32), normal(2, 32) / 8
@@ -86,6 +89,7 @@ def test_no_rows_and_no_batch_axis(format, shape):
     assert_close(y, x @ weight.decode(), 1e-2)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("format", ["int4", "hybrid_int8", "q4_0", "sparse"])
 @pytest.mark.parametrize("kind", [AxisType.Explicit, AxisType.Auto])
 @pytest.mark.parametrize("spec", [P("a"), P("a", "b")])

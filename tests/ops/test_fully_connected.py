@@ -101,6 +101,7 @@ def in_float64(function, *inputs):
         return jax.tree.map(np.asarray, jax.jit(function)(*wide))
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("dtype", TOLERANCES)
 @pytest.mark.parametrize("activation", ACTIVATIONS)
 def test_every_transformation_matches_float64_autodiff(activation, dtype):
@@ -122,6 +123,7 @@ def test_every_transformation_matches_float64_autodiff(activation, dtype):
     assert_close(found, expected, TOLERANCES[dtype])
 
 
+@pytest.mark.slow
 @given(
     st.sampled_from(list(ACTIVATIONS)),
     st.sampled_from(list(TOLERANCES)),

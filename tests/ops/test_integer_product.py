@@ -32,6 +32,7 @@ def test_it_is_the_real_product_to_half_a_step(dtype, format, kernels):
     assert np.abs(y - expected).max() <= 0.5001
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("target", [None, "tflm", "litert_reference"])
 @pytest.mark.parametrize("dtype", ["int8", "int16"])
 def test_every_transformation_gives_the_same_bits(target, dtype):

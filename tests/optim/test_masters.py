@@ -14,6 +14,7 @@ def loss(params):
     return jnp.square(y - normal(16, 5)).mean()
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("storage", ["float16", "bfloat16", "int8", "int4"])
 @pytest.mark.parametrize(
     "start", [normal(7, 5), np.zeros((7, 5), np.float32)], ids=["random", "zeros"]

@@ -72,6 +72,7 @@ def largest_error(found, expected):
     return np.max([np.abs(y - wanted).max() / np.abs(wanted).max() for y, wanted in pairs])
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("layer", LAYERS, ids="-".join)
 def test_float_inputs_match_the_runtime(layer, kernels):
     groups, expected = answered(*layer)

@@ -80,6 +80,7 @@ def flat(groups):
     return list(itertools.chain(*groups))
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("layer", LAYERS, ids="-".join)
 def test_traced_scales_give_the_runtimes_bits(layer, kernels):
     groups, expected = answered(*layer)
@@ -88,6 +89,7 @@ def test_traced_scales_give_the_runtimes_bits(layer, kernels):
     assert np.mean([np.mean((y.min() < y) & (y < y.max())) for y in expected]) > 0.3
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("layer", LAYERS, ids="-".join)
 def test_constant_scales_give_the_runtimes_bits(layer, kernels):
     """XLA folds constants, and might round them otherwise."""
@@ -113,6 +115,7 @@ def test_int16_takes_an_int64_bias(target, kernels):
     assert_equal(cases, with_constant_scales(cases, target), expected)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(("clamp", "bound"), [("relu6", 6), ("relu_n1_to_1", 1)])
 @pytest.mark.parametrize("target", TARGETS)
 def test_a_clamp_on_a_half_step_rounds_as_in_the_runtime(target, clamp, bound):

@@ -66,6 +66,7 @@ def assert_same(call, found, wanted):
     np.testing.assert_allclose(found, wanted, rtol=0, atol=tolerance, err_msg=place)
 
 
+@pytest.mark.sweep
 @pytest.mark.xdist_group("operators")
 @pytest.mark.parametrize("row", ROWS, ids="-".join)
 def test_every_row_of_a_table_gives_the_runtimes_bits(row):
@@ -76,6 +77,7 @@ def test_every_row_of_a_table_gives_the_runtimes_bits(row):
     assert max(len(np.unique(y)) for y in expected) > 20
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("operator", OPERATORS)
 def test_scales_may_be_constant_or_mapped_under_jit(operator):
     """XLA folds constants, and `vmap` meets the 64-bit steps after they were traced."""
@@ -94,6 +96,7 @@ def test_scales_may_be_constant_or_mapped_under_jit(operator):
         assert_same(calls[0], found, wanted)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("operator", OPERATORS)
 def test_without_a_target_results_are_within_a_step_of_the_reference(operator):
     key = next(row[1:] for row in ROWS if row[:2] == ("litert_reference", operator))

@@ -39,6 +39,7 @@ def held(monkeypatch):
     return sizes
 
 
+@pytest.mark.slow
 def test_a_plan_gives_each_layers_bytes_and_the_peak_of_the_real_step(held):
     model, options = deep(), OPTIONS | {"precision": "float16", "optimizer": optax.adam(1e-3)}
     data = X[:128], Y[:128]
@@ -52,6 +53,7 @@ def test_a_plan_gives_each_layers_bytes_and_the_peak_of_the_real_step(held):
     assert plan.peak_bytes + plan.held_data_bytes == max(held.values())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "precision", [None, {"compute": "float16", "loss_scale": 2**24, "overflow": "retry"}]
 )
@@ -70,6 +72,7 @@ def test_a_run_keeps_to_its_budget_and_equals_the_unplanned_one(held, precision)
     )
 
 
+@pytest.mark.slow
 def test_batch_statistics_are_recomputed_where_that_fits_and_else_it_says_so():
     model, data = deep(nn.BatchNorm(), nn.Dropout(0.1)), (X[:256], Y[:256])
     options = OPTIONS | {"batch_size": 256}
@@ -114,6 +117,7 @@ def test_batches_stream_in_and_a_larger_one_than_planned_for_is_refused():
         fit(model, short + long, budget="1MiB")
 
 
+@pytest.mark.slow
 def test_the_automatic_choice_fits_and_follows_the_gradients(held):
     model, options = deep(), OPTIONS | {"optimizer": optax.adam(1e-2)}
     run = nnjax.fit(model, (X, Y), **options, trainable="auto", budget="70KiB")
@@ -144,6 +148,7 @@ def test_the_automatic_choice_of_a_layer_leaves_its_namesake_frozen():
     }
 
 
+@pytest.mark.slow
 def test_the_command_plans_trains_and_resumes_under_a_budget(cli, tmp_path):
     np.savez(tmp_path / "d.npz", x=X, y=Y)
     (config := tmp_path / "c.toml").write_text("""

@@ -32,6 +32,7 @@ def stop_after(step):
     return stop
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "data", [None, batches((blobs(35)[0], 9 * blobs(35)[0][:, :3]))], ids=["arrays", "batches"]
 )

@@ -13,6 +13,7 @@ from tests.support import assert_close, assert_identical, blobs, fit, normal, tw
 from tests.train import device_cases, two_hosts
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("name", "count"),
     [("batch norm, dropout and a short batch", 8), ("a loss across rows", 2), ("an iterable", 8)],
@@ -36,6 +37,7 @@ def test_all_devices_are_the_default():
 _HALF = {"precision": "float16", "optimizer": optax.adam(0.01), "shuffle": False}
 
 
+@pytest.mark.slow
 def test_an_overflow_on_one_device_skips_the_step_on_all():
     x, y = blobs(24)
     x[23] = 3000  # on the last device, in the last step: only its gradient overflows
@@ -106,5 +108,6 @@ def test_bad_devices(devices, message):
         fit(devices=devices)
 
 
+@pytest.mark.slow
 def test_a_killed_host_stops_the_other_and_the_run_resumes(tmp_path):
     two_hosts.a_killed_host(tmp_path)

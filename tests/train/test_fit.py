@@ -28,6 +28,7 @@ def plain_training(optimizer, data, epochs):
     return params, np.reshape(losses, (epochs, -1)).mean(1)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("form", [tuple, batches])
 @pytest.mark.parametrize(
     "loss",
@@ -43,6 +44,7 @@ def test_it_equals_a_plain_jax_loop_short_last_batch_included(form, loss):
     assert [(row["epoch"], row["step"]) for row in run.history] == [(1, 5), (2, 10)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "value"), [("_SMALL_BATCH_BYTES", 0), ("BLOCK_BYTES", 400)])
 def test_how_batches_reach_the_device_changes_nothing(name, value, monkeypatch):
     def run():
@@ -111,6 +113,7 @@ def test_the_model_passed_in_stays_usable():
     assert_identical((model, run.model), (two_layers(), trained))
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     "optimizer",
     [

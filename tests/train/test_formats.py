@@ -32,6 +32,7 @@ def test_a_layer_trains_through_a_frozen_compressed_one():
     assert run.history[-1]["loss"] < 0.5 * run.history[0]["loss"]
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("format", ["uint8", "hybrid_int8", "q8_0", "sparse_1x4", "shuffled_16x1"])
 def test_a_compressed_weight_trains_and_resumes_to_the_same_bits(format, tmp_path):
     model = model_with(format)
@@ -46,6 +47,7 @@ def test_a_compressed_weight_trains_and_resumes_to_the_same_bits(format, tmp_pat
         np.testing.assert_array_equal(after.decode() == 0, before.decode() == 0)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("precision", "format"),
     [("float16", "sparse"), ({"loss_scale": 128}, "sparse"), ({"weights": "float16"}, "float16")],

@@ -35,6 +35,7 @@ def changes(model, **options):
     return named_leaves(jax.tree.map(np.subtract, trained.params, model.params))
 
 
+@pytest.mark.slow
 def test_each_partial_gradient_is_its_slice_of_the_full_one():
     model = mixed()
     kinds = {"conv": "first half", "up": "second half", "depth": "units 1:2", "each": "units 2:7"}
@@ -51,6 +52,7 @@ def test_each_partial_gradient_is_its_slice_of_the_full_one():
         assert_close(part[f"{layer}/bias"], full[f"{layer}/bias"])
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("format", ["float32", "float16", "int8", "uint8", "q4_0", "sparse"])
 def test_after_100_steps_the_other_half_is_bit_identical_and_slots_are_half_size(format):
     x = normal(8, 32)
@@ -79,6 +81,7 @@ def test_operations_fall_as_the_part_shrinks(monkeypatch):
     assert plan.operations == 4 * product
 
 
+@pytest.mark.slow
 def test_lora_trains_only_its_factors_and_merges(tmp_path):
     model = nnjax.quantize(mixed(), {"each": "int4", "conv": "int8"})
     run = fit(model, STEPS, trainable="lora 2", optimizer=optax.adam(0.03), epochs=15)
@@ -111,6 +114,7 @@ def test_lora_exports_merged(tmp_path):
     assert_close(nnjax.load(tmp_path / "m.tflite")(X), tuned(X))
 
 
+@pytest.mark.slow
 def test_half_of_an_integer_layer_trains_through_quantisation():
     small = nnjax.quantize(nnjax.prune(two_layers(), 0.5), "int8", calibration=X)
     trained = fit(small, trainable={"hidden": "first half"}, optimizer=optax.adam(0.05)).model
@@ -119,6 +123,7 @@ def test_half_of_an_integer_layer_trains_through_quantisation():
     assert (new != old).any() and not new[old == 0].any()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("between", "once"),
     [

@@ -28,6 +28,7 @@ def change(model=None, **options):
     )
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("weights", ["float32", "float16", "bfloat16", "int8", "int4"])
 def test_a_step_keeps_its_states_types_and_the_weights_follow_their_masters(weights):
     state, step = make_step(
@@ -91,6 +92,7 @@ def test_decay_follows_clipping_by_the_norm_of_the_chosen_weights():
     assert_close(change(model, clip_norm=1e3), change(model))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("loss", ["cross_entropy", lambda z, y: 1e-2 * jnp.square(z).sum(-1)])
 def test_the_loss_scale_does_not_change_the_update(loss):
     def masters(scale):
@@ -112,6 +114,7 @@ def test_a_users_tiny_loss_is_scaled():
     assert moved(2**20) == pytest.approx(-1e-8, rel=0.01)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("trainable", "trained", "products"),
     [
@@ -149,6 +152,7 @@ def test_a_frozen_encoded_weight_keeps_its_format():
     assert_identical(tuned.params["hidden"]["weight"], model.params["hidden"]["weight"])
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("weights", ["float32", "float16", "bfloat16", "int8"])
 def test_a_distributed_step_does_not_grow_with_time(weights):
     model = nnjax.Model.create(
