@@ -44,7 +44,7 @@ class _Norm(Activated):
         scale, bias = (_along(params[name], x, axes) for name in ("scale", "bias"))
         mean, variance = statistics
         # Padding may lie so far from the mean that it would overflow in half precision.
-        y = zero_padding(normalize(x, mean, variance, scale, bias, self.epsilon), ctx.mask)
+        y = zero_padding(normalize(x, mean, variance, scale, bias, float(self.epsilon)), ctx.mask)
         return activate(y, self._activation).astype(compute_type(x, ctx))
 
 

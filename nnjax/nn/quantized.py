@@ -22,7 +22,7 @@ from nnjax.formats.targets import Target, find_target
 from nnjax.nn import integer_forms
 from nnjax.nn.elementwise import Activation
 from nnjax.nn.integer_forms import Form, Operands, form_of
-from nnjax.nn.layer import Context, Layer, Params, State, mask_of_each, masks_in
+from nnjax.nn.layer import Context, Layer, Params, State, mask_of_each, masks_in, require_inputs
 from nnjax.nn.pooling import AveragePool, MaxPool, MeanOverTime, Reduce
 from nnjax.nn.standardize import Standardize
 from nnjax.nn.wrapper import Wrapper
@@ -71,6 +71,7 @@ class Quantized(Wrapper):
             require_flag(name, getattr(self, name))
 
     def init(self, key: jax.Array, *inputs: jax.Array) -> tuple[Params, State]:
+        require_inputs(self.layer, len(inputs))
         params, state = self.layer.init(key, *map(widened, inputs))
         return params, state | self._first_state(params, len(inputs))
 

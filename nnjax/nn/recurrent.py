@@ -97,13 +97,15 @@ class _Lstm(_Recurrent):
         if self.cell_clip is not None:
             require_number("cell_clip", self.cell_clip)
         gate = checked_activation(self.gate_activation, "gate_activation")
-        return cells.Lstm(checked_activation(self.activation), gate, self.cell_clip or None)
+        return cells.Lstm(
+            checked_activation(self.activation), gate, float(self.cell_clip or 0) or None
+        )
 
     def _adjusted(self, params: Params) -> Params:
         if not self.use_bias:
             return params
         forget_gate = slice(self.units, 2 * self.units)
-        return params | {"bias": params["bias"].at[forget_gate].add(self.forget_bias)}
+        return params | {"bias": params["bias"].at[forget_gate].add(float(self.forget_bias))}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

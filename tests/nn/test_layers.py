@@ -228,3 +228,21 @@ def test_state_inside_is_updated_once(steps):
 def test_mistakes_are_named(build, message):
     with pytest.raises(nnjax.NnjaxError, match=message):
         build()
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda number: nn.LayerNorm(epsilon=number),
+        lambda number: nn.Power(exponent=number),
+        lambda number: nn.LSTM(2, forget_bias=number, cell_clip=number),
+    ],
+)
+def test_a_whole_number_beyond_int32_serves_as_a_float_setting(make):
+    x = np.ones((1, 2, 3), np.float32)
+    assert_identical(*(Model.create(make(number), x)(x) for number in (2**31, 2.0**31)))
+
+
+def test_a_quantized_layer_counts_the_inputs_of_the_one_inside():
+    with pytest.raises(nnjax.NnjaxError, match="add cannot take 1 inputs"):
+        Model.create(nn.Quantized(nn.Add()), normal(1, 4))
