@@ -93,12 +93,14 @@ def test_digits_in_float16_over_five_seeds(accuracy):
     assert abs(half - full) <= 0.01
 
 
+@pytest.mark.slow
 def test_occupancy_with_a_label_for_each_step(accuracy, reference, cli, run):
     assert accuracy("occupancy.toml", *occupancy(reference)) >= 0.97
     second = cli("eval", run, reference / "data/occupancy/datatest2.txt", "--json")
     assert second.json["accuracy"] >= 0.97
 
 
+@pytest.mark.slow
 def test_penguins_with_their_text_and_gaps(accuracy, reference):
     assert accuracy("penguins.toml", f"data.train={reference}/data/penguins.csv") >= 0.97
 

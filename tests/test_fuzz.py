@@ -53,5 +53,6 @@ def test_only_nnjaxs_own_errors_come_out():
     assert all(row["read"] and row["refused"] and not row["faults"] for row in rows)
 
 
+@pytest.mark.slow
 def test_memory_time_and_foreign_errors_are_faults():
     assert python("-c", FAULTY) == ["faults", "faults", "faults", "refused", "read"]

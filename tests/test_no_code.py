@@ -43,6 +43,7 @@ def ran(tmp_path, monkeypatch):
     return (tmp_path / "ran").exists
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("command", "runs_code"),
     [

@@ -58,6 +58,7 @@ def test_a_run_becomes_a_verified_int8_file_in_one_command(cli, out, target):
     assert 0 < result["layers"][-1]["output_error"] < 0.05
 
 
+@pytest.mark.slow
 def test_the_command_equals_the_call(cli):
     arguments = "--calibration", DATA, "--method", "percentile", "--io", "integer"
     out = cli("export", "run", "m.tflite", "--format", "int8", "--target", "tflm", *arguments).out

@@ -25,6 +25,7 @@ def metrics(folder):
     return [json.loads(line) for line in Path(folder, "metrics.jsonl").read_text().splitlines()]
 
 
+@pytest.mark.slow
 def test_a_config_stops_early_and_writes_the_best_model(train):
     early = "train.patience=2", "train.keep_best=true", "train.monitor=val_accuracy"
     result = train("run", "train.epochs=50", *early, "train.keep_checkpoints=1").json
@@ -81,6 +82,7 @@ def test_the_checkpoints_alone_are_enough_to_resume(train):
     assert metrics("run") == metrics("whole")
 
 
+@pytest.mark.slow
 def test_a_loader_whose_length_raises_has_none(train):
     Path("own.py").write_text(
         "from tests.support import batches, blobs\n"

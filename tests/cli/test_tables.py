@@ -67,6 +67,7 @@ def train(cli, tmp_path, monkeypatch):
     return train
 
 
+@pytest.mark.slow
 def test_predict_and_eval_apply_what_the_training_part_gave(train, cli):
     trained = train()
     assert "missing values: 1 in 'mass'" in trained.err and trained.json["missing"] == 1

@@ -198,6 +198,7 @@ def test_a_config_can_name_python_functions(cli, project):
     assert "ZeroDivisionError at line 29" in failed.err
 
 
+@pytest.mark.slow
 def test_a_saved_model_is_tuned(cli, project):
     cli("train", project / "c.toml", "--out", RUN)
     overrides = [f"model={{ load = '../{RUN}' }}", "train.trainable=last 1", "train.epochs=1"]

@@ -58,6 +58,7 @@ def test_pruning_during_training_and_then_training_through_quantisation(train, t
     assert_identical(nnjax.load(tmp_path / "aware"), model)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("overrides", "message"),
     [

@@ -21,7 +21,7 @@ def zeros(model):
     return {name: np.asarray(widened(own["weight"]) == 0) for name, own in model.params.items()}
 
 
-@pytest.mark.sweep
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("structure", "block"), [("weights", (1, 1)), ("16x1", (1, 16)), ("1x4", (4, 1))]
 )

@@ -44,6 +44,7 @@ def residual():
     return fit(nnjax.Model.create(network, x), (x, Y), epochs=4).model, x
 
 
+@pytest.mark.slow
 def test_folding_batch_norm_changes_no_output(residual):
     model, x = residual
     folded = nnjax.quantize(model, "float32")
@@ -70,6 +71,7 @@ def test_integer_models_stay_close_and_the_report_lists_every_layer(
     assert_identical(nnjax.load(tmp_path / "m.safetensors"), small)
 
 
+@pytest.mark.slow
 def test_a_layer_equals_the_integer_formula():
     layer = nn.FullyConnected(5, activation="relu", bias_initializer="normal")
     model = nnjax.Model.create(layer, X)
@@ -87,6 +89,7 @@ def test_a_layer_equals_the_integer_formula():
         small(codes.astype(int))
 
 
+@pytest.mark.slow
 def test_with_integer_io_the_caller_standardises():
     network = nn.Sequential(nn.Standardize(), nn.FullyConnected(3, name="head"))
     x = X * [1, 10, 100, 1000]
@@ -123,6 +126,7 @@ def test_methods_clip_outliers_and_padding_has_no_say():
     assert error(*spans["least_error"]) < min(error(*spans["min_max"]), error(*spans["percentile"]))
 
 
+@pytest.mark.slow
 def test_formats_mix_and_none_stays_float_in_silence():
     network = nn.Sequential(*(nn.FullyConnected(n, name=name) for n, name in [(32, "a"), (3, "b")]))
     model = nnjax.Model.create(network, X)
@@ -141,6 +145,7 @@ def test_formats_mix_and_none_stays_float_in_silence():
         nnjax.quantize(two_layers(nn.LayerNorm()), "int8", calibration=X)
 
 
+@pytest.mark.slow
 def test_a_target_picks_the_scales_that_it_runs_and_refuses_what_it_lacks():
     small = nnjax.quantize(two_layers(), "int4", calibration=X, target="tflm")
     assert small.params["head"]["weight"].per_tensor
@@ -149,6 +154,7 @@ def test_a_target_picks_the_scales_that_it_runs_and_refuses_what_it_lacks():
         nnjax.quantize(two_layers(), "int8", calibration=X, target="onert")
 
 
+@pytest.mark.slow
 def test_joined_tensors_share_a_grid_unless_an_operator_imposes_one():
     network = nn.Graph(
         nn.FullyConnected(2, name="a"),

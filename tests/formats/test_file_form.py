@@ -22,6 +22,7 @@ def test_a_weight_comes_back_from_its_arrays_and_is_at_most_2_percent_larger(for
     assert in_file <= weight.nbytes <= 1.02 * in_file
 
 
+@pytest.mark.sweep
 @every_format
 def test_either_layout_gives_the_same_weight(format):
     values = weight_for(format, 32, 32)

@@ -82,6 +82,7 @@ def test_bad_options(options, message):
         nnjax.encode(normal(2, 2), "int8", **options)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("name", ["int8", "int4", "uint8"])
 def test_stacked_and_sharded_weights(name):
     weights = normal(4, 4, 3)

@@ -68,6 +68,7 @@ def test_a_distributed_dense_layer_is_one_operator_and_one_weight(exported, form
     assert_files_match("tflm", [model])
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("target", TARGETS)
 def test_square_weights_flattening_and_batch_norm_come_out_right(target):
     """A transposed weight, the other order or a forgotten statistic would each fit the shapes."""
@@ -87,6 +88,7 @@ def test_square_weights_flattening_and_batch_norm_come_out_right(target):
     assert names(channels_first).count("TRANSPOSE") == 1
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("target", TARGETS)
 def test_every_activation_runs_everywhere(target):
     lacking = {"sqrt", "tan"} | ({"gelu"} if target == "tflm" else set())
@@ -104,7 +106,7 @@ def test_every_activation_runs_everywhere(target):
     assert_files_match(target, [dataclasses.replace(model, params=params)])
 
 
-@pytest.mark.sweep
+@pytest.mark.slow
 @pytest.mark.parametrize("target", TARGETS)
 def test_lstms_and_unusual_shapes(target):
     many = nn.Graph(
@@ -149,6 +151,7 @@ def test_several_inputs_and_outputs_and_shared_weights(target):
     assert len({*program.inputs, *program.outputs}) == 6
 
 
+@pytest.mark.slow
 def test_codes_flow_between_integer_layers_and_through_moves():
     network = nn.Sequential(
         nn.Conv(4, 3, padding="causal"),
@@ -166,6 +169,7 @@ def test_codes_flow_between_integer_layers_and_through_moves():
     assert tolerance_of(program) == 0
 
 
+@pytest.mark.slow
 def test_codes_of_two_types_meet_through_floats():
     model = dense(nn.FullyConnected(8, name="a"), nn.FullyConnected(4, name="b"))
     (program,) = assert_files_match("tflm", [integer(model, {"a": "int8", "b": "int16"})])
@@ -266,6 +270,7 @@ def test_three_quarters_pruned_is_under_two_fifths_of_the_file(
     assert_files_match("onert" if name == "m.circle" else "litert", [pruned])
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("format", ["float16", "int8", "int4", "q4_0"])
 def test_a_file_is_little_larger_than_its_weights(tmp_path, format):
     layers = nn.FullyConnected(128, activation="relu"), nn.FullyConnected(10)

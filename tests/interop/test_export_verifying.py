@@ -30,7 +30,7 @@ def small(floats):
     return nnjax.quantize(floats, "int8", calibration=X)
 
 
-@pytest.mark.sweep
+@pytest.mark.slow
 @pytest.mark.parametrize("io", ["float", "integer"])
 @pytest.mark.parametrize("data", [True, X, jnp.asarray(X)], ids=lambda x: type(x).__name__)
 def test_it_takes_any_inputs_that_the_model_does(small, tmp_path, data, io):

@@ -92,6 +92,7 @@ def each(**layers):
     return net(lambda m, x: tuple(getattr(m, name)(x) for name in layers), **layers)
 
 
+@pytest.mark.slow
 def test_a_chain_is_a_sequential_of_fused_layers_under_flaxs_names():
     def call(m, x):
         x = nnx.max_pool(nnx.relu(m.norm(m.conv(x / 255))), (2, 2), (2, 2))

@@ -66,6 +66,7 @@ def test_a_weight_has_ggml_s_bytes(format, tmp_path):
     assert weight.data.tobytes() == gguf.quantize(rows, TYPES[format]).tobytes()
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("format", [*TYPES, "int4", "uint8", "hybrid_int8", "sparse_1x4"])
 def test_the_same_model_returns(format, tmp_path):
     model = dense_model(format)

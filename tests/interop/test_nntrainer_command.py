@@ -38,6 +38,7 @@ def train(cli):
     return run
 
 
+@pytest.mark.slow
 def test_a_run_folder_stands_on_its_own(train, cli):
     assert train("run", "hidden.unit=6", "seed=3").json["step"] == 10
     train("whole", "hidden.unit=6", "seed=3", "train.epochs=3")
@@ -58,6 +59,7 @@ def test_a_run_folder_stands_on_its_own(train, cli):
     assert Path("y.csv").read_text().startswith("prediction,p(0),p(1),p(2)\n0,")
 
 
+@pytest.mark.slow
 def test_arrays_and_class_indices_serve_as_a_dat_does(train, cli):
     np.savez("models/d.npz", x=X, y=Y)
     assert train("a").json["loss"] == train("b", "data.train=d.npz").json["loss"]
@@ -67,6 +69,7 @@ def test_arrays_and_class_indices_serve_as_a_dat_does(train, cli):
     assert "(batch, 3), but the .ini takes 1:1:4" in cli("eval", "a", "wrong.npz", status=2).err
 
 
+@pytest.mark.slow
 def test_continue_train_goes_on_from_the_saved_moments_and_counters(train):
     train("whole", "data.shuffle=false", "model.epochs=3")
     train("begun", "data.shuffle=false", "model.save_path=saved.bin")
@@ -141,6 +144,7 @@ def test_centroid_knn_learns_the_mean_of_each_class(train):
     assert_close(nnjax.load("run")(X[:, None, None])[:, 0, 0], -distances)
 
 
+@pytest.mark.slow
 def test_half_precision_trains_saves_and_resumes(train):
     norm = "[bn]|type = batch_normalization|[head]"
     write_ini(Path(), INI.replace("[head]", norm) + "[model]|model_tensor_type = FP16-FP16")

@@ -53,6 +53,7 @@ def oracle(request, reference):
     return reference / "reference/nntrainer/oracle" / request.param
 
 
+@pytest.mark.sweep
 def test_outputs_match_the_library(oracle):
     for weights, output in [("init.bin", "output.npy"), ("after3.bin", "output_after3.npy")]:
         model = nnjax.load(oracle / "model.ini", weights=oracle / weights)
@@ -72,7 +73,7 @@ def test_a_bin_is_written_back_as_it_was(oracle, name, tmp_path):
     assert (tmp_path / name).read_bytes() == WeightsFile(saved.weights).to_bytes()
 
 
-@pytest.mark.sweep
+@pytest.mark.slow
 def test_three_steps_of_the_command_match_the_library(oracle, cli, tmp_path):
     changes = ["model.epochs=1", f"train_set.path={oracle}/train.dat", "data.shuffle=false"]
     changes.append(f"model.save_path={tmp_path}/saved.bin")

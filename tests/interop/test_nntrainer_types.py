@@ -89,6 +89,7 @@ CASES = {
 }
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("keys", CASES)
 def test_a_layer_gives_the_same_in_any_layout(keys, layout, tmp_path):

@@ -157,6 +157,7 @@ def kind_of(layer):
     return layer.activation if isinstance(layer, nn.Activation) else layer.type_name
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("name", CASES)
 def test_a_file_becomes_these_layers_and_gives_litert_s_numbers(name, in_litert, tmp_path):
     sketch, kinds = CASES[name]

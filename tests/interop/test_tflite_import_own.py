@@ -67,6 +67,7 @@ FLOAT_NETWORKS = {
 }
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("name", FLOAT_NETWORKS)
 def test_layers_of_several_operators_return_with_their_numbers(name, tmp_path):
     x = normal(5, 6, 4)

@@ -132,6 +132,7 @@ def test_a_model_matches_every_runtime_on_a_thousand_inputs(name, target, folder
     check(name, target, 1000, folder, tmp_path)
 
 
+@pytest.mark.slow
 def test_person_detect_exported_again_runs_in_litert(folder, tmp_path):
     nnjax.export(load(folder / "person_detect.tflite"), tmp_path / "again.tflite")
     job = (tmp_path / "again.tflite").read_bytes(), [samples("person_detect", folder)]

@@ -27,6 +27,7 @@ def encoded(format, inputs=256, units=256):
     return nnjax.encode(weight_for(format, inputs, units), format)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("format", sorted(set(FORMATS) - {"float32"}))
 def test_time_distributed_is_one_call_forward_and_one_back(format):
     def loss(x, weight):

@@ -35,7 +35,7 @@ def table(monkeypatch, tmp_path):
     tiles._table.cache_clear()
 
 
-@pytest.mark.sweep
+@pytest.mark.slow
 @pytest.mark.parametrize("name", checks.CASES)
 def test_a_kernel_gives_the_definitions_numbers_and_lowers_for_cuda(name, monkeypatch):
     case = checks.CASES[name]

@@ -206,6 +206,7 @@ def test_integer_weights_act_and_learn_as_their_values_do(case):
     assert_close(measure(encoded), measure(jax.tree.map(decoded, encoded, is_leaf=is_encoded)))
 
 
+@pytest.mark.sweep
 @cases()
 def test_it_reloads_and_a_config_can_name_it(case, tmp_path):
     model = case.model()

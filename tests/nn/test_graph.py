@@ -60,6 +60,7 @@ def test_a_loss_takes_the_softmax_off_its_own_output_and_not_off_a_sharers():
     assert scores["output_1_loss"] < 1e-10
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("container", [nn.Sequential, nn.Graph])
 def test_a_subclass_of_a_container_keeps_its_apply_around_a_frozen_norm_and_in_a_file(
     container, tmp_path, monkeypatch

@@ -12,6 +12,7 @@ from tests.support import assert_close, assert_identical, normal
 TRAINING = nn.Context(key=jax.random.key(0), training=True)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("distribution", ["normal", "uniform"])
 @pytest.mark.parametrize(
     ("family", "variance"), [("lecun", 1 / 100), ("xavier", 2 / 2100), ("he", 2 / 100)]
@@ -102,6 +103,7 @@ def test_several_inputs_and_outputs_on_another_axis():
     assert_close(Model.create(nn.Sequential(both, jnp.multiply), a, b)(a, b), (a + b) * a.cumsum(1))
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("shared", [False, True])
 def test_dropout_inside_draws_a_mask_for_each_step_or_one_for_all(shared):
     layer = nn.TimeDistributed(nn.Dropout(0.25), shared_randomness=shared)

@@ -94,6 +94,7 @@ def test_the_input_product_is_outside_the_loop():
     assert [var.aval.shape for var in outer[0].invars[:2]] == [(5, 3, 4), (4, 12)]
 
 
+@pytest.mark.slow
 def test_recurrent_dropout_has_the_gradient_of_what_it_kept():
     layer = nn.GRU(3, dropout=0.4, return_sequences=True)
     params = random_params(layer, X)
@@ -164,6 +165,7 @@ def test_a_pooled_query_attends_to_the_real_steps_of_a_strided_key():
     assert_close(model(X, mask=LENGTHS)[2], model(X[2:, :3])[0])
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("steps", [1, 7, 64])
 def test_batch_norm_inside_time_distributed_updates_once(steps):
     layer, x = nn.TimeDistributed(nn.BatchNorm(momentum=0.9)), jnp.ones((2, steps, 3))

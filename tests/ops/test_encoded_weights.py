@@ -67,6 +67,7 @@ def test_second_order_scan_and_checkpoint(format):
     assert_close(curvature(nnjax.fully_connected), curvature(nnjax.plain_fully_connected), 1e-4)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("format", ROUNDS_ITS_INPUT)
 def test_a_trained_weight_multiplies_as_a_frozen_one(format):
     weight, x, g = encoded(format), normal(3, 64), normal(3, 48)
@@ -80,6 +81,7 @@ def test_a_trained_weight_multiplies_as_a_frozen_one(format):
     assert_close(gradient, x.T @ g)
 
 
+@pytest.mark.sweep
 @every_format
 @pytest.mark.parametrize("shape", [(0, 64), (2, 0, 64), (64,)])
 def test_no_rows_and_no_batch_axis(format, shape):

@@ -219,6 +219,7 @@ def test_the_compiled_backward_pass_holds_bits_and_not_floats():
     assert temporaries(12) - temporaries(4) < 8 * 1024 * 256 / 4
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("kind", [AxisType.Explicit, AxisType.Auto])
 @pytest.mark.parametrize(
     "specs",

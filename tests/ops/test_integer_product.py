@@ -17,6 +17,7 @@ def codes(*shape, dtype="int8"):
     return (normal(*shape) * 40 + (128 if dtype == "uint8" else 0)).clip(-128, 255).astype(dtype)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("dtype", "format"), [("int8", "int8"), ("int8", "int4"), ("uint8", "uint8"), ("int16", "int4")]
 )

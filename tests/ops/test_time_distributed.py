@@ -64,6 +64,7 @@ def test_the_program_and_its_temporaries_do_not_grow_with_weight_gradients(dtype
     assert temporaries < 16 * 512 * 512 * 4
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("padding", [7.0, np.nan, np.inf])
 def test_padding_reaches_neither_loss_nor_gradients(padding):
     x, mask = normal(3, 4, 5), np.arange(4) < np.array([0, 2, 4])[:, None]

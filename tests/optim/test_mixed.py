@@ -55,6 +55,7 @@ def test_the_master_keeps_small_updates():
     assert weight == np.float16(0.9)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     "initial", [1024, 1024.0, np.float16(1024), jnp.bfloat16(1024), np.float64(1024)]
 )
@@ -132,6 +133,7 @@ def test_a_loss_that_is_itself_infinite_leaves_the_scale():
     assert scales == [4, 8]
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("storage", ["float32", "float16", "int4"])
 def test_an_inf_in_one_micro_batch_skips_one_step(storage):
     tx = optim.mixed_precision(optax.adam(optax.linear_schedule(0.1, 0.01, 10)), micro_batches=4)
@@ -159,6 +161,7 @@ def test_an_inf_in_one_micro_batch_skips_one_step(storage):
     assert not np.array_equal(one_step(skipped)[0]["bias"], before[0]["bias"])
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-6), ("float16", 2e-4)])
 def test_four_micro_batches_equal_one_batch(dtype, tolerance):
     whole, _ = train(optax.sgd(1.0), regression, weights(jnp.float32), 1)

@@ -19,6 +19,7 @@ OPTIMIZERS = {
 }
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_a_run_with_a_skipped_step_equals_the_run_without_it(name):
     def train(tx, grads):

@@ -132,6 +132,7 @@ def test_memory_has_a_bar_for_each_part_of_each_layer():
     assert drawn == {part: [layer[part] for layer in plan.layers] for part in parts}
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("form", ["indices", "one-hot", "batches"])
 def test_confusion_leaves_out_padded_and_unlabelled_steps(form):
     x, lengths = normal(300, 5, 4), np.arange(300) % 6

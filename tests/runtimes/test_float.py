@@ -79,6 +79,7 @@ def test_float_inputs_match_the_runtime(layer, kernels):
     assert largest_error(outputs(groups, layer[0]), expected) <= tolerance(*layer[:2])
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("runtime", ["litert", "litert_reference", "onert"])
 def test_hybrid_ties_tell_the_targets_apart(runtime, kernels):
     groups, expected = answered(runtime, "hybrid_int8", "per_tensor", "symmetric")

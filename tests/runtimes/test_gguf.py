@@ -54,6 +54,7 @@ def loaded(data, format):
     return weight.to_arrays(), weight.decode()
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     "transform", [lambda f: f, jax.jit(static_argnums=1)], ids=["eager", "jit"]
 )

@@ -80,7 +80,7 @@ def flat(groups):
     return list(itertools.chain(*groups))
 
 
-@pytest.mark.sweep
+@pytest.mark.slow
 @pytest.mark.parametrize("layer", LAYERS, ids="-".join)
 def test_traced_scales_give_the_runtimes_bits(layer, kernels):
     groups, expected = answered(*layer)
@@ -100,6 +100,7 @@ def test_constant_scales_give_the_runtimes_bits(layer, kernels):
     assert_equal(cases, with_constant_scales(cases, layer[0]), expected)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("target", ["tflm", "litert", "litert_reference"])
 def test_int16_takes_an_int64_bias(target, kernels):
     rng = np.random.default_rng(0)

@@ -105,6 +105,7 @@ def test_without_a_target_results_are_within_a_step_of_the_reference(operator):
         assert np.abs(own - reference).max() <= 1
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("scales", ["per_tensor", "per_unit"])
 @pytest.mark.parametrize("target", ["litert", "litert_reference"])
 def test_a_hybrid_convolution_quantises_whole_images(target, scales):

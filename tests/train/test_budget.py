@@ -109,6 +109,7 @@ def test_a_plan_names_a_misspelt_argument():
         nnjax.plan(two_layers(), (X, Y), **OPTIONS, trainabel="biases")
 
 
+@pytest.mark.slow
 def test_batches_stream_in_and_a_larger_one_than_planned_for_is_refused():
     model = nnjax.Model.create(nn.Sequential(nn.FullyConnected(3), nn.MeanOverTime()), X[:, None])
     short, long = batches((X[:20, None], Y[:20])), batches((X.reshape(-1, 2, 32), Y[:150]))

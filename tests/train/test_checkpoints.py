@@ -50,6 +50,7 @@ def test_a_run_stopped_in_mid_epoch_resumes_to_the_same_bits(data, tmp_path, mon
     assert resumed.history == unbroken.history
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("every", [5, None])
 def test_a_finished_run_takes_more_epochs(every, tmp_path, capsys):
     options = {"epochs": 2, "checkpoint_every": every, "resume": True, "progress": True}
@@ -110,6 +111,7 @@ def begun(tmp_path_factory):
     return folder
 
 
+@pytest.mark.slow
 def test_a_copy_under_a_higher_number_costs_no_checkpoint(begun, tmp_path):
     folder = shutil.copytree(begun, tmp_path / "run")
 
@@ -196,6 +198,7 @@ def test_a_second_run_on_the_folder_is_refused(tmp_path):
     assert run(tmp_path, epochs=1, resume=True).history == first.history
 
 
+@pytest.mark.slow
 def test_an_optimiser_with_a_key_and_settings_from_numpy_resume(tmp_path):
     options = {"optimizer": optax.noisy_sgd(0.1, key=3), "seed": np.int64(1)}
     options["batch_size"] = np.int64(8)

@@ -13,7 +13,7 @@ from tests.support import assert_close, assert_identical, blobs, fit, normal, tw
 from tests.train import device_cases, two_hosts
 
 
-@pytest.mark.sweep
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "count"),
     [("batch norm, dropout and a short batch", 8), ("a loss across rows", 2), ("an iterable", 8)],
@@ -50,6 +50,7 @@ def test_an_overflow_on_one_device_skips_the_step_on_all():
     assert found.history[0]["loss_scale"] == before.history[0]["loss_scale"] / 2
 
 
+@pytest.mark.slow
 def test_a_checkpoint_resumes_on_another_number_of_devices(tmp_path):
     options = _HALF | {"data": blobs(24), "checkpoints": tmp_path, "resume": True}
     fit(**options, devices=8, shard_optimizer=True)

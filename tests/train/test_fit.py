@@ -79,6 +79,7 @@ def test_a_short_last_batch_needs_no_second_compile(form, compiles):
     assert len(compiles) <= 1
 
 
+@pytest.mark.slow
 def test_calling_again_compiles_nothing_but_notices_another_optimizer(compiles):
     def run(rate, **options):
         optimizer = optax.adamw(optax.warmup_cosine_decay_schedule(0, rate, 2, 50))
@@ -113,7 +114,7 @@ def test_the_model_passed_in_stays_usable():
     assert_identical((model, run.model), (two_layers(), trained))
 
 
-@pytest.mark.sweep
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "optimizer",
     [
@@ -138,6 +139,7 @@ def test_validation_is_held_out_and_scored_as_evaluate_does():
     assert run.history[-1]["val_accuracy"] == scores["accuracy"]
 
 
+@pytest.mark.slow
 def test_standardizing_is_fitted_once_on_the_real_steps_of_the_training_part():
     x, lengths = normal(20, 5, 3) * [1e6, 1, 0] + [1e7, 0, 0.1], 1 + np.arange(20) % 5
     mask = np.arange(5) < lengths[:, None]

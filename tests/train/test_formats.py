@@ -25,6 +25,7 @@ def model_with(format, **options):
     return dataclasses.replace(model, params=model.params | {"middle": middle})
 
 
+@pytest.mark.slow
 def test_a_layer_trains_through_a_frozen_compressed_one():
     model = model_with("q4_0")
     run = fit(model, trainable={"first": "all"}, optimizer=optax.adam(1e-2), epochs=15)
@@ -32,7 +33,7 @@ def test_a_layer_trains_through_a_frozen_compressed_one():
     assert run.history[-1]["loss"] < 0.5 * run.history[0]["loss"]
 
 
-@pytest.mark.sweep
+@pytest.mark.slow
 @pytest.mark.parametrize("format", ["uint8", "hybrid_int8", "q8_0", "sparse_1x4", "shuffled_16x1"])
 def test_a_compressed_weight_trains_and_resumes_to_the_same_bits(format, tmp_path):
     model = model_with(format)
@@ -47,7 +48,7 @@ def test_a_compressed_weight_trains_and_resumes_to_the_same_bits(format, tmp_pat
         np.testing.assert_array_equal(after.decode() == 0, before.decode() == 0)
 
 
-@pytest.mark.sweep
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("precision", "format"),
     [("float16", "sparse"), ({"loss_scale": 128}, "sparse"), ({"weights": "float16"}, "float16")],
@@ -57,6 +58,7 @@ def test_a_trained_weight_stays_compressed_unless_another_format_is_named(precis
     assert format_of(weight) == format
 
 
+@pytest.mark.slow
 def test_a_model_runs_under_a_target():
     model, x = model_with("hybrid_int8"), blobs()[0]
     as_litert = model(x, target="litert")
@@ -66,6 +68,7 @@ def test_a_model_runs_under_a_target():
         model(x, target="tflm")
 
 
+@pytest.mark.slow
 def test_zero_biases_are_dropped_for_inference_and_still_train():
     model, x = model_with("int8"), blobs()[0]
 

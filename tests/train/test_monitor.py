@@ -53,6 +53,7 @@ def test_small_gains_and_early_epochs_can_be_left_out(best):
     assert run(epochs=2, keep_best=True, monitor_from=11).best_epoch is None
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("every", [5, 7])
 def test_both_survive_a_resume_after_any_epoch(every, best, tmp_path):
     options = {"patience": 2, "keep_best": True}

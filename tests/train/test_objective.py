@@ -22,6 +22,7 @@ def outputs_are_inputs(activation="none", *after):
     )
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("loss", "labels", "values", "correct"),
     [
@@ -81,6 +82,7 @@ def test_one_output_takes_flat_labels_without_broadcasting():
     assert scores["loss"] == pytest.approx(((x[:, 0] - y) ** 2).mean())
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("precision", ["float32", "float16"])
 @pytest.mark.parametrize(
     "layer", [nn.FullyConnected(3), nn.TimeDistributed(nn.FullyConnected(3, activation="tanh"))]
@@ -101,6 +103,7 @@ def test_padded_values_change_nothing_in_training(precision, layer):
     assert spoilt.history == clean.history
 
 
+@pytest.mark.slow
 def test_micro_batches_equal_the_whole_batch_whatever_each_counts():
     def run(parts):
         model = nnjax.Model.create(nn.TimeDistributed(nn.FullyConnected(3)), Z)

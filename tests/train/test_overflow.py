@@ -17,7 +17,7 @@ def test_a_huge_loss_lowers_the_scale_and_trains():
     assert last["loss_scale"] == 2.0 ** (15 - last["skipped_steps"]) < 1
 
 
-@pytest.mark.sweep
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("options", "message"),
     [

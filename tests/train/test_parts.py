@@ -68,6 +68,7 @@ def test_after_100_steps_the_other_half_is_bit_identical_and_slots_are_half_size
     assert format_of(last.model.params["weight"]) == format
 
 
+@pytest.mark.slow
 def test_operations_fall_as_the_part_shrinks(monkeypatch):
     monkeypatch.setenv("NNJAX_KERNELS", "xla")  # whose operations XLA counts
     x = normal(256, 64)
@@ -159,6 +160,7 @@ def test_a_users_function_may_mix_rows_and_so_runs_at_every_step():
     assert nnjax.plan(model, (X, Y), **options).computed_once == ("hidden",)
 
 
+@pytest.mark.slow
 def test_onert_micros_training_config(cli, tmp_path):
     file, config = tmp_path / "m.circle", tmp_path / "training.bin"
     nnjax.export(fit(two_layers(nn.Activation("tanh"))).model, file)

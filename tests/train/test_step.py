@@ -76,6 +76,7 @@ def test_l2_is_in_the_loss_and_its_gradient():
     assert_close(change(regularizer={"l2": {"head": 0.2}}), expected)
 
 
+@pytest.mark.slow
 def test_decay_follows_clipping_by_the_norm_of_the_chosen_weights():
     model = fit().model
     expected, params = change(model), model.params
@@ -152,7 +153,7 @@ def test_a_frozen_encoded_weight_keeps_its_format():
     assert_identical(tuned.params["hidden"]["weight"], model.params["hidden"]["weight"])
 
 
-@pytest.mark.sweep
+@pytest.mark.slow
 @pytest.mark.parametrize("weights", ["float32", "float16", "bfloat16", "int8"])
 def test_a_distributed_step_does_not_grow_with_time(weights):
     model = nnjax.Model.create(
