@@ -56,7 +56,8 @@ def quantize(
         mask: Their lengths or mask, if they are padded.
         method: How a range is chosen: `min_max`; `percentile`, which clips one value in 10,000 at
             either end; or `least_error`, the least squared error.
-        scales: `per_unit` or `per_tensor`. The default is the finest that `target` runs.
+        scales: `per_unit` or `per_tensor`. The default is the finest that `target` runs, but for
+            `tflm`, or no target, a calibrated dense layer gets the one scale that boards need.
         target: The runtime that it is for. The model then rounds as that does, in training too.
         io: `integer` makes it take and give codes, as a file exported from it then does.
         ranges: Whether further training keeps them `moving` with the data, or `fixed`.
@@ -214,14 +215,21 @@ def _options(
     form = form_of(site.layer._without_activation()[0])
     operation = form.operator if form else "fully_connected", dtype or "float32", format
     if scales is None:
-        finest = format != "uint8" and (
-            target.runs(*operation, "per_unit") or not target.runs(*operation)
-        )
-        scales = "per_unit" if finest else "per_tensor"
+        scales = _default_scales(operation, target)
     # With a float input, any other format can be widened for a target that lacks it.
     if target.name and (dtype or format in ("hybrid_int8", "q4_0", "q8_0")):
         target.kernel(*operation, scales if has_scales else "per_tensor")
     return {"format": format} | ({"scales": scales} if has_scales else {})
+
+
+def _default_scales(operation: tuple[str, str, str], target: Target) -> str:
+    operator, dtype, format = operation
+    # The tflite-micro on many boards gives all units of a dense layer the first unit's scale.
+    is_for_boards = target.name in (None, "tflm") and dtype != "float32"
+    if format == "uint8" or (operator == "fully_connected" and is_for_boards):
+        return "per_tensor"
+    is_run = target.runs(*operation, "per_unit") or not target.runs(*operation)
+    return "per_unit" if is_run else "per_tensor"
 
 
 def _fitting_bias(weight: Any, model: Model, site: Site) -> Affine:
