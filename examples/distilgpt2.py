@@ -1,6 +1,6 @@
 """Teach distilgpt2 a text: frozen Q4_0 weights, LoRA on top, and a loop of our own.
 
-    pip install "nnjax[examples]"
+    pip install -e ".[examples]"
     python examples/distilgpt2.py TEXT
 
 The model comes from the Hugging Face hub. The last tenth of TEXT is held out.

@@ -104,9 +104,13 @@ def require_file(path: Path, advice: str) -> None:
 def require_extra(module: str, extra: str, purpose: str) -> None:
     if importlib.util.find_spec(module) is None:
         raise NnjaxError(
-            f"{purpose} needs {module}, which is not installed. "
-            f"Install it with: pip install 'nnjax[{extra}]'"
+            f"{purpose} needs {module}, which is not installed. {how_to_install(extra)}"
         )
+
+
+def how_to_install(extra: str) -> str:
+    """Advice that goes by path, since the name nnjax in a package index would be a stranger's."""
+    return f'In your clone of nnjax, run: pip install -e ".[{extra}]"'
 
 
 def require_version(found: object, newest: int) -> None:

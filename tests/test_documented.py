@@ -49,7 +49,7 @@ def blocks(page):
 def commands(script):
     lines = (re.sub(r"(^|\s+)#.*", "", line) for line in script.replace("\\\n", "").splitlines())
     for line in filter(None, lines):
-        if install := re.fullmatch(r'pip install "nnjax\[(.+)\]"', line):
+        if install := re.fullmatch(r'pip install -e "\.\[(.+)\]"', line):
             assert set(install[1].split(",")) <= EXTRAS.keys()
         elif line not in LEFT_OUT:
             yield line
@@ -117,6 +117,14 @@ def test_what_is_left_out_is_still_in_the_manual():
 def test_links_lead_somewhere(page):
     targets = re.findall(r"\]\((?!http)([^)#]+)", page.read_text("utf-8"))
     assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_nothing_installs_nnjax_by_name():
+    """It is in no package index, where that name could be a stranger's."""
+    files = [*PAGES, *ROOT.glob("nnjax/**/*.py"), *ROOT.glob("examples/*.*py*")]
+    by_name = re.compile(r"nnjax\[|pip install\W+nnjax")
+    texts = {name_of(file): file.read_text("utf-8") for file in files if file.is_file()}
+    assert [name for name, text in texts.items() if by_name.search(text)] == []
 
 
 def test_the_readme_lists_every_page():

@@ -91,7 +91,7 @@ def test_inputs_of_another_length_are_refused(tmp_path):
 )
 def test_a_missing_runtime_is_named_with_its_extra(floats, tmp_path, monkeypatch, name, extra):
     monkeypatch.setattr(runtimes, "is_installed", lambda _: False)
-    with pytest.raises(NnjaxError, match=rf"pip install 'nnjax\[{extra}\]'"):
+    with pytest.raises(NnjaxError, match=rf'pip install -e "\.\[{extra}\]"'):
         nnjax.export(floats, tmp_path / name, verify=True)
     assert list(tmp_path.iterdir()) == []
 

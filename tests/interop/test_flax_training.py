@@ -349,7 +349,7 @@ sys.modules["flax"] = None
 nnjax.to_flax(model)
 """
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
-    assert "to_flax needs flax" in result.stderr and "nnjax[flax]" in result.stderr
+    assert "to_flax needs flax" in result.stderr and '".[flax]"' in result.stderr
 
 
 def test_a_final_softmax_inside_a_module_is_not_taken_for_logits():

@@ -72,5 +72,5 @@ def test_mistakes_show_before_the_first_step(tmp_path, monkeypatch):
         with pytest.raises(nnjax.NnjaxError, match=message):
             run(folder, on_progress=lambda progress: progress.step and pytest.fail("it ran"))
     monkeypatch.setitem(sys.modules, "tensorboardX", None)
-    with pytest.raises(nnjax.NnjaxError, match=r"needs tensorboardX.*nnjax\[tensorboard\]"):
+    with pytest.raises(nnjax.NnjaxError, match=r"needs tensorboardX.*\.\[tensorboard\]"):
         run(tmp_path, on_progress=pytest.fail)

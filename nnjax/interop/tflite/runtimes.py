@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nnjax.errors import NnjaxError
+from nnjax.errors import NnjaxError, how_to_install
 from nnjax.interop.tflite.schema import IDENTIFIERS
 
 # Its module, and the extra of nnjax that installs it.
@@ -50,7 +50,7 @@ def require_installed(target: str) -> None:
     if not is_installed(target):
         raise NnjaxError(
             f"verifying runs {target} itself, which is not installed. "
-            f"Install it with: pip install 'nnjax[{_PACKAGES[target][1]}]'"
+            + how_to_install(_PACKAGES[target][1])
         )
 
 
