@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from nnjax.interop.flax import from_flax, to_flax
     from nnjax.interop.onert_micro import read_training_config, write_training_config
     from nnjax.nn.model import Model
+    from nnjax.nn.predict import predict
     from nnjax.ops.flatten import convert_flatten_order
     from nnjax.ops.fully_connected import fully_connected, plain_fully_connected
     from nnjax.ops.time_distributed import time_distributed
@@ -45,6 +46,7 @@ __all__ = [
     "plain_fully_connected",
     "plan",
     "plot",
+    "predict",
     "prune",
     "prune_gradually",
     "quantize",
@@ -73,6 +75,7 @@ _HOMES = {
     "plain_fully_connected": "ops.fully_connected",
     "merge_lora": "compress.merging",
     "plan": "train.plan",
+    "predict": "nn.predict",
     "prune": "compress.prune",
     "prune_gradually": "compress.prune",
     "quantize": "compress.quantize",

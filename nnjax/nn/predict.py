@@ -1,0 +1,80 @@
+"""A model's outputs for a whole data set, computed in batches."""
+
+import contextlib
+from typing import Any
+
+import jax
+import numpy as np
+
+from nnjax.errors import NnjaxError, listing, located, require_integer
+from nnjax.nn.arrays import as_array
+from nnjax.nn.model import Model, require_model
+
+
+def predict(
+    model: Model,
+    inputs: Any,
+    *,
+    batch_size: int = 256,
+    mask: Any = None,
+    target: str | None = None,
+) -> Any:
+    """Compute a model's outputs in batches, so that only one batch's activations are in memory.
+
+    Args:
+        model: It computes as in `model(x)`: without dropout, and in its own precision.
+        inputs: An array with the batch axis first, or a tuple of them for several inputs. A
+            memory-mapped array is read one batch at a time.
+        batch_size: How many examples to take at a time.
+        mask: (batch, time) booleans, or lengths.
+        target: A device runtime to compute as, as in `model(x, target=...)`.
+
+    Returns:
+        What `model(x)` gives, as NumPy arrays.
+
+    Raises:
+        NnjaxError: If the inputs do not fit the model, or an output is not finite.
+
+    >>> from nnjax import nn
+    >>> x = np.zeros((1000, 5))
+    >>> predict(Model.create(nn.FullyConnected(3), x[:1]), x).shape
+    (1000, 3)
+    """
+    require_model(model)
+    require_integer("batch_size", batch_size)
+    data = jax.tree.map(
+        lambda x: x if hasattr(x, "shape") else as_array(x),
+        (inputs if isinstance(inputs, tuple) else (inputs,), mask),
+        is_leaf=lambda node: isinstance(node, list),
+    )
+    count, outputs = _example_count(data), None
+    for start in range(0, count, batch_size):
+        rows = slice(start, min(start + batch_size, count))
+        place = f"the batch that starts at example {start}"
+        with located(place) if start else contextlib.nullcontext():
+            x, own_mask = jax.tree.map(lambda array, rows=rows: array[rows], data)
+            batch = jax.device_get(model(*x, mask=own_mask, target=target))
+        if outputs is None:
+            outputs = jax.tree.map(lambda y: np.empty((count, *y.shape[1:]), y.dtype), batch)
+        for whole, part in zip(jax.tree.leaves(outputs), jax.tree.leaves(batch), strict=True):
+            _require_finite(part, start, "float32" if target else model.precision)
+            whole[rows] = part
+    return outputs
+
+
+def _example_count(data: Any) -> int:
+    shapes = [x.shape for x in jax.tree.leaves(data)]
+    if len({shape[:1] for shape in shapes}) != 1 or shapes[0][:1] in [(), (0,)]:
+        raise NnjaxError(
+            f"the inputs and their mask have shape {listing(shapes)}. "
+            "Give each the same number of examples, one or more, on its first axis."
+        )
+    return shapes[0][0]
+
+
+def _require_finite(outputs: np.ndarray, start: int, precision: str) -> None:
+    for row in np.flatnonzero(~np.isfinite(outputs.reshape(len(outputs), -1)).all(1))[:1]:
+        raise NnjaxError(
+            f"example {start + row} gives outputs that are not finite in {precision}. "
+            "Check it for values far outside those seen in training."
+        )
