@@ -287,7 +287,7 @@ def test_the_example_learns_in_a_fraction_of_the_bytes(extension, capsys):
 def test_a_config_imports_both_and_so_does_its_run_folder(cli, tmp_path):
     trained = cli("train", ROOT / "examples/extension.toml", "--out", tmp_path / "run", "--json")
     assert trained.json["val_accuracy"] > 0.9
-    command = [sys.executable, "-m", "nnjax", "inspect", "run"]
+    command = [sys.executable, "-m", "nnjax", "inspect", "run", "--trust-code"]
     elsewhere = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True)
     assert "ternary" in elsewhere.stdout
 
@@ -303,9 +303,9 @@ def test_a_run_folders_format_is_imported_when_it_is_needed(source, cli, tmp_pat
     (tmp_path / "run/config.toml").write_text('data.train = "d.npz"\nmodel.imports = "../mine.py"')
     del FORMATS["halved"]
 
-    cli("inspect", "run")
+    cli("inspect", "run", "--trust-code")
     assert ("halved" in FORMATS) == (source == "halved")
-    cli("export", "run", "out.safetensors", "--format", "halved")
+    cli("export", "run", "out.safetensors", "--format", "halved", "--trust-code")
     assert nnjax.load("out.safetensors").params["head"]["weight"].format == "halved"
 
 

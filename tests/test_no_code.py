@@ -1,4 +1,4 @@
-"""A model file runs no code. A run folder's config does, only where docs/limits.md says so."""
+"""A model file runs no code. A run folder's config does, only with --trust-code."""
 
 import json
 from pathlib import Path
@@ -57,8 +57,12 @@ def ran(tmp_path, monkeypatch):
         ("export run m.tflite --format int8", True),
     ],
 )
-def test_a_run_folders_code_runs_only_where_it_is_needed(command, runs_code, ran, cli):
-    cli(*command.split())
+def test_a_run_folders_code_runs_only_if_it_is_needed_and_trusted(command, runs_code, ran, cli):
+    refusal = cli(*command.split(), status=2 if runs_code else 0).err
+    assert not ran()
+    if runs_code:
+        assert str(Path("code.py").resolve()) in refusal and "--trust-code" in refusal
+    cli(*command.split(), "--trust-code")
     assert ran() == runs_code
 
 
@@ -74,9 +78,16 @@ def test_only_the_command_imports_a_folders_code_for_an_unknown_layer(ran, cli):
     with pytest.raises(nnjax.NnjaxError, match="must be imported"):
         nnjax.load("run")
     cli("inspect", path, status=2)
+    for command in ["inspect run", "predict run d.npz --out p.npy", "export run m.tflite"]:
+        assert "code.py" in cli(*command.split(), status=2).err
     assert not ran()
-    cli("inspect", "run", status=2)
+    cli("inspect", "run", "--trust-code", status=2)
     assert ran()
+
+
+def test_an_unknown_format_does_not_bring_the_configs_code_in(ran, cli):
+    assert "code.py" in cli("export", "run", "m.gguf", "--format", "mine", status=2).err
+    assert not ran()
 
 
 @pytest.mark.parametrize("loss", ["code.py:loss", ["mse", "code:loss"]])

@@ -13,6 +13,7 @@ from nnjax.cli.options import (
     Lengths,
     ModelPath,
     Target,
+    TrustCode,
     Weights,
     selection,
     warn_if_untrained,
@@ -42,6 +43,7 @@ def command(
     coordinator: Coordinator = None,
     hosts: HostCount = None,
     host: HostIndex = None,
+    trust_code: TrustCode = False,
     as_json: AsJson = False,
 ) -> None:
     """Print a model's loss and accuracy on labelled data."""
@@ -54,9 +56,13 @@ def command(
 
     with joined(coordinator, hosts, host), stdout_kept_for_json(as_json):
         with Hosts.all().together():
-            model = open_model(model_path, weights)
+            model = open_model(model_path, weights, trust_code=trust_code)
             warn_if_untrained(model_path, weights)
-            chosen = named_loss(loss.split(",") if loss else remembered_loss(model_path, model))
+            chosen = named_loss(
+                loss.split(",")
+                if loss
+                else remembered_loss(model_path, model, trust_code=trust_code)
+            )
             scored = dataclasses.replace(selection(inputs, label, lengths, data), is_scored=True)
             source = source_for(model, data, scored, model.task)
             if model.precision == "float16" and not target:

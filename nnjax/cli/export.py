@@ -12,6 +12,8 @@ from nnjax.cli.options import (
     Inputs,
     Lengths,
     ModelPath,
+    Overwrite,
+    TrustCode,
     Weights,
     selection,
     warn_if_untrained,
@@ -66,19 +68,25 @@ def command(
     inputs: Inputs = None,
     lengths: Lengths = None,
     weights: Weights = None,
+    overwrite: Overwrite = False,
+    trust_code: TrustCode = False,
     as_json: AsJson = False,
 ) -> None:
     """Quantise a model if asked, and write it for a device."""
     from nnjax.compress.calibration import METHODS
     from nnjax.compress.report import report
+    from nnjax.config.exports import require_replaceable
     from nnjax.config.opening import open_model
     from nnjax.config.samples import at_most, file_samples
     from nnjax.interop.tflite.exporter.files import USUAL_TARGETS, target_for
 
     require_choice("method", method, METHODS)
     _require_fitting(out, model_path, calibration, is_used=bool(formats) or verify)
+    if not overwrite:
+        require_replaceable(out)
+    table = _table(formats or [])
     with stdout_kept_for_json(as_json):
-        original = open_model(model_path, weights, _table(formats or []).values())
+        original = open_model(model_path, weights, trust_code=trust_code, formats=table.values())
         warn_if_untrained(model_path, weights)
         if out.suffix.lower() in USUAL_TARGETS:
             with located(out):
@@ -88,7 +96,9 @@ def command(
             chosen = selection(inputs, None, lengths, calibration)
             samples = file_samples(model, calibration, chosen)
         if formats:
-            model, samples = _quantized(model, _table(formats), samples, model_path, method, target)
+            model, samples = _quantized(
+                model, table, samples, model_path, method, target, trust_code
+            )
         samples = samples and at_most(samples, _MOST_COMPARED)
         layers = report(model, original, None if model is original else samples)
         result = _written(model, out, target, io, verify and (samples or True))
@@ -119,7 +129,13 @@ def _table(formats: list[str]) -> dict[str, str]:
 
 
 def _quantized(
-    model: "Model", table: dict[str, str], samples: Any, folder: Path, method: str, target: Any
+    model: "Model",
+    table: dict[str, str],
+    samples: Any,
+    folder: Path,
+    method: str,
+    target: Any,
+    trust_code: bool,
 ) -> tuple["Model", Any]:
     """The model, and the samples that it was calibrated on."""
     from nnjax.compress.plan import CODES
@@ -130,7 +146,7 @@ def _quantized(
     if _integer_formats(model) == [format]:
         return model, samples
     if samples is None and CODES.keys() & table.values():
-        samples = training_samples(model, folder)
+        samples = training_samples(model, folder, trust_code=trust_code)
         if samples is None and "int16" not in table.values():
             warnings.warn(
                 "without --calibration only the weights become integers, and the layers still "
@@ -159,12 +175,12 @@ def _written(
 ) -> dict[str, Any]:
     """What there is to report. After a mismatch no file is written."""
     from nnjax.atomic import write_atomically
-    from nnjax.files import export
+    from nnjax.config.exports import write_weights
     from nnjax.interop.tflite.exporter.files import USUAL_TARGETS, for_device, with_io
     from nnjax.interop.tflite.exporter.verifying import MismatchError
 
     if out.suffix.lower() not in USUAL_TARGETS:
-        export(with_io(model, io), out, verify=verify)
+        write_weights(with_io(model, io), out, verify)
         return {"out": str(out), "bytes": out.stat().st_size}
     try:
         with located(out):

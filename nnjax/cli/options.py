@@ -42,6 +42,14 @@ Target = Annotated[
     str | None,
     typer.Option(help="Compute as this runtime does: tflm, litert, litert_reference or onert."),
 ]
+TrustCode = Annotated[
+    bool,
+    typer.Option("--trust-code", help="Allow running the Python that a run folder's config names."),
+]
+Overwrite = Annotated[
+    bool,
+    typer.Option("--overwrite", help="Replace the output file, even if it is not nnjax's own."),
+]
 
 
 def with_budget(overrides: list[str] | None, budget: str | None) -> list[str]:

@@ -10,7 +10,9 @@ from nnjax.cli.options import (
     Inputs,
     Lengths,
     ModelPath,
+    Overwrite,
     Target,
+    TrustCode,
     Weights,
     selection,
     warn_if_untrained,
@@ -34,6 +36,8 @@ def command(
     lengths: Lengths = None,
     target: Target = None,
     weights: Weights = None,
+    overwrite: Overwrite = False,
+    trust_code: TrustCode = False,
     as_json: AsJson = False,
 ) -> None:
     """Write a model's outputs for new data."""
@@ -43,8 +47,8 @@ def command(
     from nnjax.interop.nntrainer.model import fixed_batch
 
     with stdout_kept_for_json(as_json):
-        model = open_model(model_path, weights)
+        model = open_model(model_path, weights, trust_code=trust_code)
         warn_if_untrained(model_path, weights)
         source = source_for(model, data, selection(inputs, None, lengths, data), model.task)
-        rows = write_predictions(model, source, out, fixed_batch(model), target)
+        rows = write_predictions(model, source, out, fixed_batch(model), target, overwrite)
     print_result({"rows": rows, **source.counts, "out": str(out)}, as_json)

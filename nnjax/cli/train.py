@@ -20,7 +20,12 @@ def command(
         bool, typer.Option("--resume", help="Go on from the folder's newest checkpoint.")
     ] = False,
     overwrite: Annotated[
-        bool, typer.Option("--overwrite", help="Discard the run that the folder holds.")
+        bool,
+        typer.Option(
+            "--overwrite",
+            help="Discard the run that the folder holds, and replace any file at an .ini's "
+            "save_path and save_best_path.",
+        ),
     ] = False,
     coordinator: Coordinator = None,
     hosts: HostCount = None,

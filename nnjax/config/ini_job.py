@@ -7,18 +7,24 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
-from nnjax.atomic import write_atomically
 from nnjax.config.ini import SAVE_KEYS
 from nnjax.config.job import Job, job_from
 from nnjax.config.schema import Config
 from nnjax.data.dataset import Dataset
 from nnjax.data.hosts import Hosts
-from nnjax.errors import NnjaxError
+from nnjax.errors import NnjaxError, located
 from nnjax.interop.nntrainer.centroids import centroid_layers, with_centroids
 from nnjax.interop.nntrainer.model import Ini, to_bin
 from nnjax.interop.nntrainer.snapshots import continuing, snapshot
 from nnjax.interop.nntrainer.weights_file import Counters
 from nnjax.nn.model import Model
+from nnjax.receipts import (
+    has_receipt,
+    holds_data,
+    was_written_for,
+    would_be_lost,
+    write_with_receipt,
+)
 from nnjax.train.checkpoints import saved_steps
 from nnjax.train.evaluate import evaluate
 from nnjax.train.fit import Run
@@ -26,6 +32,8 @@ from nnjax.train.progress import Progress
 from nnjax.train.step import TrainState
 
 History = Sequence[Mapping[str, float]]
+
+_PURPOSE = "the saved weights of an .ini"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -138,9 +146,30 @@ def rewritten_weights(config: Config) -> Path | None:
     return Path(weights) if weights and Path(weights).resolve() in saved else None
 
 
+def require_free_save_paths(config: Config, *, is_resuming: bool) -> None:
+    """Refuse a run whose save_path or save_best_path would replace a file of the user's."""
+    sections = config.model.ini or {}
+    for key in SAVE_KEYS if config.data.validation else ["save_path"]:
+        path = Path(str(sections.get("model", {}).get(key, "")))
+        if path.suffix.lower() != ".bin" or not holds_data(path) or was_written_for(_PURPOSE, path):
+            continue
+        # A run that has ended an epoch has saved here, but a receipt may not have come with it.
+        if is_resuming and not has_receipt(path) and _holds_a_snapshot(path, Ini.of(sections)):
+            continue
+        with located(f"[model] {key}"):
+            raise would_be_lost(path, _PURPOSE)
+
+
+def _holds_a_snapshot(path: Path, ini: Ini) -> bool:
+    try:
+        return ini.read_weights(path).counters is not None
+    except NnjaxError:
+        return False
+
+
 def _write(path: Path, content: bytes) -> None:
     """The run folder gets the model either way, so a read-only folder need not stop the run."""
     try:
-        write_atomically(path, content)
+        write_with_receipt(path, content, _PURPOSE)
     except NnjaxError as error:
         warnings.warn(str(error), stacklevel=2)

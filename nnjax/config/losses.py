@@ -5,6 +5,7 @@ from typing import Any
 
 from nnjax.config.python import named_function, names_function
 from nnjax.config.reading import run_config
+from nnjax.config.trust import require_trust
 from nnjax.errors import NnjaxError, require_choice
 from nnjax.interop.nntrainer.model import loss_of
 from nnjax.nn.model import Model
@@ -29,8 +30,9 @@ def named_loss(name: str | Loss | list[Any] | tuple[Any, ...] | None) -> Any:
     return name
 
 
-def remembered_loss(path: Path, model: Model) -> Any:
+def remembered_loss(path: Path, model: Model, *, trust_code: bool) -> Any:
     """A model file knows only built-in losses, so a user's own comes from the run's config."""
     config = run_config(path)
-    has_code = config is not None and any(map(names_function, config.train.losses))
-    return config.train.loss if config and has_code else loss_of(model)
+    code = list(filter(names_function, config.train.losses)) if config else []
+    require_trust(path, code, trust_code, "computing the loss", "Or name another with --loss.")
+    return config.train.loss if config and code else loss_of(model)

@@ -8,7 +8,7 @@ import tomli_w
 
 from nnjax.atomic import append_atomically, write_atomically
 from nnjax.config.compression import Compressing
-from nnjax.config.ini_job import IniJob, rewritten_weights
+from nnjax.config.ini_job import IniJob, require_free_save_paths, rewritten_weights
 from nnjax.config.job import Job, build_job
 from nnjax.config.python import import_all
 from nnjax.config.reading import CONFIG_FILE, run_config
@@ -18,6 +18,7 @@ from nnjax.data.hosts import Hosts
 from nnjax.errors import NnjaxError, listing, located
 from nnjax.files import MODEL_FILE, export
 from nnjax.nn.model_file import describe
+from nnjax.receipts import holds_data
 from nnjax.train.checkpoints import (
     discard_checkpoints,
     require_own_checkpoints,
@@ -60,6 +61,10 @@ def train_into(
             require_own_checkpoints(folder / CHECKPOINTS)
             with located(folder):
                 _require_free(folder, config_path, config, resume=resume, overwrite=overwrite)
+            if not overwrite:
+                with located(config_path):
+                    is_resuming = resume and holds_data(folder / METRICS_FILE)
+                    require_free_save_paths(config, is_resuming=is_resuming)
 
         hosts.on_first(take_folder)
         with hosts.together(), located(config_path):

@@ -13,6 +13,7 @@ from nnjax.config.job import training_selection
 from nnjax.config.python import names_function
 from nnjax.config.reading import run_config
 from nnjax.config.sources import source_for
+from nnjax.config.trust import require_trust
 from nnjax.data.dataset import Dataset, as_batch
 from nnjax.data.mapped import take
 from nnjax.data.source import Selection
@@ -27,11 +28,13 @@ def file_samples(model: Model, path: Path, selection: Selection) -> Samples:
     return Samples.of(source.inputs, source.mask, model, str(path))
 
 
-def training_samples(model: Model, folder: Path) -> Samples | None:
+def training_samples(model: Model, folder: Path, *, trust_code: bool = False) -> Samples | None:
     """Without the rows that were held out. None, unless `folder` is a run's."""
     if (config := run_config(folder)) is None:
         return None
     train, held_out = config.data.train.path, config.data.validation
+    code = filter(names_function, [train])
+    require_trust(folder, code, trust_code, "calibrating", "Or give a file with --calibration.")
     try:
         if names_function(train):
             data = from_function(train)
