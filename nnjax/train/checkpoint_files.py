@@ -6,6 +6,7 @@ import json
 import logging
 import os
 import re
+import threading
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,8 @@ from nnjax.errors import NewerVersionError, NnjaxError, require_version
 VERSION = 2
 
 _CHECKSUMS = "checksums.json"  # from version 2
+# Orbax numbers its operations with one counter for the process, so two at once confuse each other.
+_ORBAX_LOCK = threading.Lock()
 
 
 class DamagedError(NnjaxError):
@@ -33,7 +36,7 @@ def write(folder: Path, account: Mapping[str, Any], arrays: Mapping[str, np.ndar
         run=ocp.args.JsonSave({"version": VERSION, **account}),
     )
     with atomic_folder(folder) as partial:
-        with _failing_as(OSError), _quietly(), _checkpointer() as checkpointer:
+        with _ORBAX_LOCK, _failing_as(OSError), _quietly(), _checkpointer() as checkpointer:
             checkpointer.save(partial.resolve(), args=items)
         (partial / _CHECKSUMS).write_text(json.dumps(_checksums(partial)))
 
@@ -62,7 +65,7 @@ def read_arrays(folder: Path, like: Mapping[str, np.ndarray]) -> dict[str, np.nd
     import orbax.checkpoint as ocp
 
     items = ocp.args.Composite(arrays=ocp.args.PyTreeRestore(_storable(like)))
-    with _failing_as(DamagedError), _checkpointer() as checkpointer:
+    with _ORBAX_LOCK, _failing_as(DamagedError), _checkpointer() as checkpointer:
         stored = checkpointer.restore(folder.resolve(), args=items)["arrays"]
         return {name: stored[_key(name)] if old.size else old for name, old in like.items()}
 
