@@ -26,7 +26,7 @@ from nnjax.train.accounts import Account, accounts
 from nnjax.train.diagnosis import ADVICE, first_nonfinite
 from nnjax.train.objective import Objective
 from nnjax.train.operations import operations
-from nnjax.train.programs import Program
+from nnjax.train.programs import DETERMINISTIC, Program
 from nnjax.train.runner import Runner
 from nnjax.train.sizes import as_size
 from nnjax.train.start import Start
@@ -266,7 +266,7 @@ class Planned:
         return Dataset(examples._replace(inputs=(x,), mask=mask), dataset.name)
 
 
-@functools.partial(jax.jit, static_argnums=0)
+@functools.partial(jax.jit, static_argnums=0, compiler_options=DETERMINISTIC)
 def _compiled_features(static: tuple[Objective, int], model: Model, sent: Any) -> Any:
     batch = received(sent)
     (objective, first), masks = static, input_masks(batch.inputs, batch.mask)

@@ -23,6 +23,7 @@ from nnjax.patterns import matching, named_leaves
 from nnjax.train.accounts import Account
 from nnjax.train.budget import Choice, Planned, Planner
 from nnjax.train.objective import Objective
+from nnjax.train.programs import DETERMINISTIC
 from nnjax.train.trainable import Trainable
 
 _SCORED_EXAMPLES, _USUAL_ROWS, _TRIALS = 256, 8, 6
@@ -91,7 +92,7 @@ def _magnitudes(planner: Planner, data: Dataset) -> dict[str, np.ndarray]:
     return {name: np.nan_to_num(np.abs(gradient)) for name, gradient in total.items()}
 
 
-@functools.partial(jax.jit, static_argnums=0)
+@functools.partial(jax.jit, static_argnums=0, compiler_options=DETERMINISTIC)
 def _gradient(objective: Objective, model: Model, batch: Batch) -> Any:
     def loss(params: Any) -> jax.Array:
         return objective(params, model.state, batch)[0]["loss"]

@@ -21,6 +21,7 @@ from nnjax.train.diagnosis import ADVICE, first_nonfinite
 from nnjax.train.labels import check_dataset, nothing_labelled
 from nnjax.train.objective import LossLike, Metrics, Objective, remembered
 from nnjax.train.placement import layout_of
+from nnjax.train.programs import DETERMINISTIC
 
 
 def evaluate(
@@ -104,7 +105,7 @@ def _dispatches(feed: Feed) -> Iterator[Steps]:
             yield Steps(block, start, min(start + totals.MOST_STEPS, last))
 
 
-@functools.partial(jax.jit, static_argnums=0)
+@functools.partial(jax.jit, static_argnums=0, compiler_options=DETERMINISTIC)
 def _score_steps(
     static: tuple[Objective, Devices],
     params: Params,

@@ -7,6 +7,10 @@ from typing import Any
 
 import jax
 
+# On a GPU, autotuning and atomic additions would give a resumed run other bits than an unbroken
+# one. Other backends ignore the option.
+DETERMINISTIC: dict[str, Any] = {"xla_gpu_deterministic_ops": True}
+
 
 @dataclasses.dataclass(frozen=True)
 class Program:
@@ -44,7 +48,7 @@ def bytes_held_by(compiled: Any) -> int:
 @functools.cache
 def _compiled(program: Program, only_to_measure: bool = False) -> Any:
     # XLA's default of 256 bits leaves half of an AVX-512 unit idle in the optimiser's loops.
-    options: dict[str, Any] = {"xla_cpu_prefer_vector_width": 512}
+    options = DETERMINISTIC | {"xla_cpu_prefer_vector_width": 512}
     if program.recomputes and jax.default_backend() == "cpu":
         # This pass drops `jax.checkpoint`'s barriers so early that XLA keeps the first results.
         options["xla_disable_hlo_passes"] = "cse_barrier_expander"

@@ -1,6 +1,9 @@
 import shutil
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import jax
 import numpy as np
 import optax
 import pytest
@@ -233,3 +236,33 @@ def test_a_url_is_not_taken_for_a_local_folder(tmp_path, monkeypatch):
     with pytest.raises(nnjax.NnjaxError, match="looks like a URL"):
         fit(checkpoints="gs://bucket/run")
     assert names(tmp_path) == []
+
+
+@pytest.mark.slow
+def test_runs_in_several_threads_save_and_resume(tmp_path):
+    together = threading.Barrier(4, timeout=120)
+
+    def in_two_calls(seed):
+        options = {"checkpoints": tmp_path / str(seed), "checkpoint_every": 1, "resume": True}
+        together.wait()
+        fit(seed=seed, **options)
+        return fit(seed=seed, epochs=2, **options).model
+
+    with ThreadPoolExecutor(4) as pool:
+        models = list(pool.map(in_two_calls, range(4)))
+    assert_identical(models, [fit(seed=seed, epochs=2).model for seed in range(4)])
+
+
+def test_training_and_scoring_ask_xla_for_deterministic_gpu_operations(monkeypatch):
+    """This sees what the compiler is asked for, and not what a GPU then does."""
+    asked, compile = {}, jax._src.compiler.compile_or_get_cached
+
+    def noting(backend, module, devices, options, *rest, **more):
+        asked[str(module.operation.attributes["sym_name"])] = dict(options.env_option_overrides)
+        return compile(backend, module, devices, options, *rest, **more)
+
+    monkeypatch.setattr(jax._src.compiler, "compile_or_get_cached", noting)
+    network = nn.Sequential(nn.FullyConnected(5, name="frozen"), nn.FullyConnected(7))
+    fit(nnjax.Model.create(network, blobs()[0]), trainable="last 1", validation=0.2)
+    for name in ("_many_steps", "_score_steps", "_compiled_features"):
+        assert asked[f'"jit_{name}"']["xla_gpu_deterministic_ops"]
