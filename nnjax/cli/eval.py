@@ -51,7 +51,6 @@ def command(
     from nnjax.config.opening import open_model
     from nnjax.config.sources import source_for
     from nnjax.data.hosts import Hosts
-    from nnjax.interop.nntrainer.model import fixed_batch
     from nnjax.train.evaluate import evaluate
 
     with joined(coordinator, hosts, host), stdout_kept_for_json(as_json):
@@ -68,8 +67,7 @@ def command(
             if model.precision == "float16" and not target:
                 source.require_within_float16(model)
             dataset, _ = source.labelled(model, chosen if isinstance(chosen, str) else None)
-        batch_size = fixed_batch(model) or 256
-        result = evaluate(model, dataset, loss=chosen, batch_size=batch_size, target=target)
+        result = evaluate(model, dataset, loss=chosen, target=target)
     arrays = {"inputs": ",".join(source.task.inputs)} if source.task.inputs else {}
     if not host:
         print_result({**result, **source.counts, **arrays}, as_json)

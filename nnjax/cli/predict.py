@@ -44,11 +44,10 @@ def command(
     from nnjax.config.opening import open_model
     from nnjax.config.sources import source_for
     from nnjax.data.predictions import write_predictions
-    from nnjax.interop.nntrainer.model import fixed_batch
 
     with stdout_kept_for_json(as_json):
         model = open_model(model_path, weights, trust_code=trust_code)
         warn_if_untrained(model_path, weights)
         source = source_for(model, data, selection(inputs, None, lengths, data), model.task)
-        rows = write_predictions(model, source, out, fixed_batch(model), target, overwrite)
+        rows = write_predictions(model, source, out, target, overwrite)
     print_result({"rows": rows, **source.counts, "out": str(out)}, as_json)

@@ -18,7 +18,6 @@ from nnjax.nn.structure import rewritten
 from nnjax.ops.masks import common_mask
 from nnjax.receipts import holds_data, was_written_for, would_be_lost, write_with_receipt
 
-_BATCH_SIZE = 256
 _PURPOSE = "predictions"
 
 
@@ -26,7 +25,6 @@ def write_predictions(
     model: Model,
     source: Source,
     path: Path,
-    batch_size: int | None = None,
     target: str | None = None,
     overwrite: bool = False,
 ) -> int:
@@ -46,8 +44,7 @@ def write_predictions(
         network = rewritten(model.network, lambda _, layer: layer._for_loss())
         model = dataclasses.replace(model, network=network)
     with located(source.path):
-        size = batch_size or _BATCH_SIZE
-        found = predict(model, source.inputs, batch_size=size, mask=source.mask, target=target)
+        found = predict(model, source.inputs, mask=source.mask, target=target)
     outputs = [_by_row(output, source) for output in jax.tree.leaves(found)]
     content = io.BytesIO()
     if path.suffix.lower() == ".npz":

@@ -162,6 +162,10 @@ class Layer:
     def _require_values(self, *inputs: Any, **_: Any) -> None:
         """Raise for inputs that compiled code could not refuse."""
 
+    def _fixed_batch_size(self) -> int | None:
+        """The batch size that defines its outputs, if an example's depends on its batch."""
+        return None
+
     def _for_inference(self, params: Params) -> Params:
         """The params without those that cannot change the output."""
         return params

@@ -9,13 +9,14 @@ import numpy as np
 from nnjax.errors import NnjaxError, listing, located, require_integer
 from nnjax.nn.arrays import as_array
 from nnjax.nn.model import Model, require_model
+from nnjax.nn.structure import single_layers
 
 
 def predict(
     model: Model,
     inputs: Any,
     *,
-    batch_size: int = 256,
+    batch_size: int | None = None,
     mask: Any = None,
     target: str | None = None,
 ) -> Any:
@@ -25,7 +26,8 @@ def predict(
         model: It computes as in `model(x)`: without dropout, and in its own precision.
         inputs: An array with the batch axis first, or a tuple of them for several inputs. A
             memory-mapped array is read one batch at a time.
-        batch_size: How many examples to take at a time.
+        batch_size: How many examples to take at a time. The default is 256, or the `batch_size`
+            of an NNTrainer .ini whose `normalization` spans the batch.
         mask: (batch, time) booleans, or lengths.
         target: A device runtime to compute as, as in `model(x, target=...)`.
 
@@ -41,7 +43,7 @@ def predict(
     (1000, 3)
     """
     require_model(model)
-    require_integer("batch_size", batch_size)
+    batch_size = inference_batch_size(model, batch_size)
     data = jax.tree.map(
         lambda x: x if hasattr(x, "shape") else as_array(x),
         (inputs if isinstance(inputs, tuple) else (inputs,), mask),
@@ -60,6 +62,15 @@ def predict(
             _require_finite(part, start, "float32" if target else model.precision)
             whole[rows] = part
     return outputs
+
+
+def inference_batch_size(model: Model, asked: int | None = None) -> int:
+    """The batch size outside training: the one asked for, else the model's own, else 256."""
+    if asked is not None:
+        require_integer("batch_size", asked)
+        return asked
+    fixed = (layer._fixed_batch_size() for _, layer in single_layers(model.network))
+    return next(filter(None, fixed), 256)
 
 
 def _example_count(data: Any) -> int:

@@ -12,10 +12,11 @@ from nnjax.data.blocks import Block, Steps, batch_at
 from nnjax.data.dataset import Batch
 from nnjax.data.devices import Devices, DevicesLike
 from nnjax.data.feeds import Feed, feed_of
-from nnjax.errors import NnjaxError, NonFiniteError, require_integer
+from nnjax.errors import NnjaxError, NonFiniteError
 from nnjax.formats.targets import find_target
 from nnjax.nn.layer import Params, State
 from nnjax.nn.model import Model, require_model
+from nnjax.nn.predict import inference_batch_size
 from nnjax.train import totals
 from nnjax.train.diagnosis import ADVICE, first_nonfinite
 from nnjax.train.labels import check_dataset, nothing_labelled
@@ -30,7 +31,7 @@ def evaluate(
     *,
     loss: LossLike | None = None,
     loss_weights: Sequence[float] | None = None,
-    batch_size: int = 256,
+    batch_size: int | None = None,
     target: str | None = None,
     devices: DevicesLike = None,
 ) -> dict[str, float]:
@@ -41,7 +42,7 @@ def evaluate(
         data: As in `fit`.
         loss: As in `fit`. The default is the built-in loss that the model was trained with.
         loss_weights: Likewise.
-        batch_size: How many rows of arrays to take at a time.
+        batch_size: How many rows of arrays to take at a time. The default is as in `predict`.
         target: A device runtime to compute as, as in `model(x, target=...)`.
         devices: As in `fit`. With several hosts, all must make this call.
 
@@ -50,7 +51,7 @@ def evaluate(
         how many were left out as `unlabelled`.
     """
     objective = objective_for(model, loss, loss_weights, target)
-    require_integer("batch_size", batch_size)
+    batch_size = inference_batch_size(model, batch_size)
     check = functools.partial(check_dataset, objective, model)
     chosen, may_fill = Devices.of(devices), objective.ignores_filler
     with chosen.in_use():

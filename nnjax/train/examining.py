@@ -17,6 +17,7 @@ from nnjax.errors import NnjaxError, NonFiniteError
 from nnjax.formats.encoded import is_encoded, is_float, widened
 from nnjax.nn.layer import Context, Layer, Params, State, key_for, with_masks
 from nnjax.nn.model import Model, forward
+from nnjax.nn.predict import inference_batch_size
 from nnjax.nn.structure import Place, subtree, trace
 from nnjax.ops.masks import Masks, common_mask, input_masks, spread, zero_padding
 from nnjax.optim.scaling import carried_by, carrier_for
@@ -25,8 +26,6 @@ from nnjax.train.diagnosis import ADVICE, first_nonfinite
 from nnjax.train.labels import check_dataset, nothing_labelled
 from nnjax.train.objective import Objective
 from nnjax.train.standardizing import standardized
-
-_ROWS_AT_A_TIME = 256
 
 
 def layer_gradients(
@@ -86,11 +85,12 @@ def _gradients(objective: Objective, params: Params, state: State, batch: Batch)
 def confusion_matrix(objective: Objective, model: Model, data: Any) -> np.ndarray:
     """How often each label (a row) got each prediction, of the items that `evaluate` counts."""
     feed, counts = _checked(objective, model, data), np.zeros((), np.int64)
+    batch_size = inference_batch_size(model)
     for dataset in feed.datasets():
         if isinstance(feed, StreamFeed):
             check_dataset(objective, model, dataset)
-        for start in range(0, dataset.examples.size, _ROWS_AT_A_TIME):
-            batch = take(dataset.examples, slice(start, start + _ROWS_AT_A_TIME))
+        for start in range(0, dataset.examples.size, batch_size):
+            batch = take(dataset.examples, slice(start, start + batch_size))
             own, is_finite = _counts(objective, model.params, model.state, batch)
             if not is_finite:
                 culprit = first_nonfinite(model, batch) or "an output"

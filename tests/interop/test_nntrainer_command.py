@@ -159,6 +159,18 @@ def test_half_precision_trains_saves_and_resumes(train):
     assert saved.params["hidden"]["weight"].dtype == np.float16
 
 
+def test_the_library_and_the_command_normalise_over_the_batch_size_of_the_ini(cli):
+    write_ini(Path(), INI.replace("input_shape = 4", "input_shape = 4|normalization = true"))
+    model, x = nnjax.load("model.ini"), X[:, None, None]
+    nnjax.export(model, "model.safetensors")
+    expected = np.concatenate([model(x[i : i + 8]) for i in range(0, len(x), 8)])
+    assert np.abs(expected - model(x)).max() > 1e-3
+    cli("predict", "model.safetensors", "train.dat", "--out", "y.npy")
+    assert_close([nnjax.predict(model, x), np.load("y.npy")], [expected] * 2)
+    loss = -np.log(expected[np.arange(len(x)), 0, 0, Y]).mean()
+    assert nnjax.evaluate(model, (x, ONE_HOT[:, None, None]))["loss"] == pytest.approx(loss, 1e-5)
+
+
 def test_inspect_needs_no_data(cli):
     Path("train.dat").unlink()
     summary = cli("inspect", "models/m.ini", "--set", "Hidden.Unit=2", "--json").json

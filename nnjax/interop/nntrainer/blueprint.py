@@ -29,7 +29,6 @@ class Blueprint:
         slots: The weights, in a .bin's order.
         compute: The type of the activations.
         storage: The type of the weights, unless a layer has its own.
-        fixed_batch: The batch size, if an example's output depends on the others in its batch.
     """
 
     network: nn.Graph
@@ -39,7 +38,6 @@ class Blueprint:
     slots: tuple[Slot, ...]
     compute: str
     storage: str
-    fixed_batch: int | None
 
     @property
     def loss(self) -> Any:

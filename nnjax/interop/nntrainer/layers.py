@@ -12,6 +12,7 @@ from jax.scipy.ndimage import map_coordinates
 from nnjax import nn
 from nnjax.errors import NnjaxError
 from nnjax.formats.encoded import widened
+from nnjax.interop.nntrainer.section import Section
 from nnjax.nn.layer import Context, Layer, Params, State, WeightRole, key_for
 from nnjax.ops.masks import spread
 
@@ -37,6 +38,12 @@ class NntrainerIni(Layer):
 
     def apply(self, params: Params, state: State, x: jax.Array, *, ctx: Context) -> Output:
         return x, state
+
+    def _fixed_batch_size(self) -> int | None:
+        sections = {name: dict(keys) for name, keys in self.sections}
+        if not any(keys.get("normalization") == "true" for keys in sections.values()):
+            return None
+        return Section("model", sections.get("model", {}), []).integer("batch_size", 1)
 
 
 @dataclasses.dataclass(frozen=True)

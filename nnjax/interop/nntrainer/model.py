@@ -102,11 +102,6 @@ def remembering(model: Model, loss: Any) -> Model:
     )
 
 
-def fixed_batch(model: Model) -> int | None:
-    blueprint = blueprint_of(model)
-    return blueprint.fixed_batch if blueprint else None
-
-
 def to_bin(model: Model) -> bytes:
     require_model(model)
     blueprint = blueprint_of(model)

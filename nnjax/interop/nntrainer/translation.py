@@ -73,7 +73,6 @@ class _Translation:
             nn.Node(layer, inputs, shares=shared.get(name))
             for name, (layer, inputs) in self.graph.nodes.items()
         )
-        normalizes = any(keys.get("normalization") == "true" for keys in self.layers.values())
         return Blueprint(
             nn.Graph(
                 *nodes,
@@ -86,7 +85,6 @@ class _Translation:
             tuple(self._stored_slots(owners)),
             self.compute,
             self.storage,
-            self.graph.batch_size if normalizes else None,
         )
 
     def _add_inputs(self) -> None:
