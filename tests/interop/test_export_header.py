@@ -10,14 +10,9 @@ import pytest
 
 import nnjax
 from nnjax import nn
-from nnjax.errors import NnjaxError
-from nnjax.interop.tflite import runtimes
-from nnjax.interop.tflite.exporter import verifying
-from nnjax.interop.tflite.reading import read_program
 from nnjax.nn.model import Task
 from tests.interop.random_networks import filled
-from tests.runtimes.runners import require_runtime, run_files
-from tests.support import normal, unavailable
+from tests.support import ROOT, normal, unavailable
 
 CLASSES = ('say "hi"\\', "zèbre1\n", "??/ */ %s", "日本語", "")
 STRICT = ["-Wall", "-Wextra", "-Wpedantic", "-Wconversion", "-Werror"]
@@ -65,18 +60,44 @@ int main(void) {
 }
 """
 
+# tflite-micro's headers are in no package. This has their interface, and insists on the order of
+# the calls. Its model copies the first ten inputs to the outputs.
+INTERPRETER = r"""
+#pragma once
+#include <cassert>
+#include <cstdio>
+#define MicroPrintf std::printf
+enum TfLiteStatus { kTfLiteOk, kTfLiteError };
+struct TfLiteTensor { union { void *data; } data; };
+namespace tflite {
+struct Model;
+inline void InitializeTarget() {}
+inline const Model *GetModel(const void *file) { return static_cast<const Model *>(file); }
+template <unsigned Count> struct MicroMutableOpResolver {
+  unsigned added = 0;
+  void AddFullyConnected() { added++; }
+};
+class MicroInterpreter {
+  float *values;
+  TfLiteTensor x{}, y{};
+ public:
+  template <unsigned Count>
+  MicroInterpreter(const Model *, const MicroMutableOpResolver<Count> &ops, uint8_t *arena, size_t)
+      : values(reinterpret_cast<float *>(arena)) { assert(ops.added == Count); }
+  TfLiteStatus AllocateTensors() { x.data.data = values; return kTfLiteOk; }
+  TfLiteStatus Reset() { return kTfLiteOk; }
+  TfLiteStatus Invoke() { y = *input(0); return kTfLiteOk; }
+  TfLiteTensor *input(size_t) { assert(x.data.data); return &x; }
+  TfLiteTensor *output(size_t) { assert(y.data.data); return &y; }
+};
+}
+"""
+
 
 def compiler_runs(compiler, *arguments):
     if not shutil.which(compiler[0]):
         unavailable(f"{compiler[0]} is not installed")
     subprocess.run([*compiler, *STRICT, *arguments], check=True)
-
-
-def contents(path):
-    """The model and the arena size."""
-    text = path.read_text("ascii")
-    content = bytes.fromhex("".join(re.findall(r"0x(\w\w),", text)))
-    return content, int(re.search(r"ARENA_SIZE (\d+)", text)[1])
 
 
 @pytest.fixture(scope="module")
@@ -119,23 +140,24 @@ def test_a_float_model_with_several_inputs_and_a_state_compiles(tmp_path):
         compiler_runs(compiler, "-fsyntax-only", tmp_path / "int.h")
 
 
-@pytest.mark.slow
-def test_tflite_micro_runs_in_the_arena_measured_or_estimated(model, tmp_path, monkeypatch):
-    require_runtime("tflm")
-    nnjax.export(model, tmp_path / "measured.h")
-    with monkeypatch.context() as patch:
-        patch.setattr(runtimes, "is_installed", lambda _: False)
-        nnjax.export(model, tmp_path / "estimated.h")
-    assert "safe estimate" in (tmp_path / "estimated.h").read_text()
-    (content, measured), (_, estimated) = (
-        contents(tmp_path / f"{name}.h") for name in ("measured", "estimated")
+@pytest.mark.parametrize("size", ["1234", "M_ARENA_FOR_CMSIS_NN"])
+def test_firmware_can_choose_the_arena_size(tmp_path, size):
+    nnjax.export(filled(nn.FullyConnected(2), (3,)), tmp_path / "m.h")
+    (source := tmp_path / "main.c").write_text(
+        f'#define M_ARENA_SIZE {size}\n#include "m.h"\n'
+        f"char arena[M_ARENA_SIZE == {size} ? M_ARENA_SIZE : -1];\n"
     )
-    assert measured < estimated
-    assert not any(tensor.is_variable for tensor in read_program(content).tensors)
-    inputs = verifying.random_inputs(model, 8)
-    jobs = [verifying.one_by_one(content, inputs)]
-    for arena in (measured, estimated):
-        ((found,),) = run_files("tflm", jobs, arena)
-        np.testing.assert_array_equal(found[:, 0], model(*inputs, target="tflm"))
-    with pytest.raises(NnjaxError):
-        run_files("tflm", jobs, measured // 2)
+    compiler_runs(COMPILERS[0], "-fsyntax-only", source)
+
+
+def test_the_firmware_in_the_manual_is_a_whole_program(tmp_path):
+    manual = (ROOT / "docs/export.md").read_text("utf-8")
+    (program,) = re.findall(r"(?s)```cpp\n(.*?)```", manual)
+    nnjax.export(filled(nn.FullyConnected(10), (64,)), tmp_path / "digits.h")
+    (tmp_path / "interpreter.h").write_text(INTERPRETER)
+    for name in re.findall(r'#include "(tensorflow/.+)"', program):
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text('#include "interpreter.h"\n')
+    (tmp_path / "main.cc").write_text(program)
+    compiler_runs(COMPILERS[1], f"-I{tmp_path}", tmp_path / "main.cc", "-o", tmp_path / "main")
+    assert subprocess.check_output([tmp_path / "main"]) == b"class 3"

@@ -1,48 +1,142 @@
-"""How much working memory tflite-micro needs for a program."""
+"""How much working memory tflite-micro needs for a program, with each library of kernels.
 
-import re
+One end of its arena holds persistent data: a record of each tensor and operator. The other end
+holds the activations and the kernels' scratch buffers, which share memory by a greedy plan. Records
+have their sizes on a 64-bit host, which also covers a 32-bit board.
+"""
+
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
 import numpy as np
 
-from nnjax.errors import NnjaxError
-from nnjax.interop.tflite.program import Program
-from nnjax.interop.tflite.runtimes import Job, run_files
+from nnjax.interop.tflite.exporter.scratch import KERNELS, Scratch, round_up
+from nnjax.interop.tflite.program import ABSENT, Operator, Program, Tensor
 
-_FIXED, _PER_TENSOR, _PER_OPERATOR, _PER_SCALE = 4096, 256, 512, 8
+_ALIGNMENT = 16
+_INTERPRETER, _TENSOR, _PORT, _OPERATOR = 768, 24, 160, 256
+# Records that are larger than most: with a lookup table of int8 values, or with four gates.
+_LARGER = {"ELU": 256, "LOGISTIC": 256, "QUANTIZE": 256, "UNIDIRECTIONAL_SEQUENCE_LSTM": 768}
+_INT16_SOFTMAX_TABLES = 2 * 1040
+# Before there is a plan, the same end holds a record of each operand, and then of each buffer.
+_PREPARING, _OPERAND, _PLANNED = 256, 128, 80
+
+
+class _Buffer(NamedTuple):
+    """Memory that is in use from one operator to another, both included."""
+
+    size: int
+    first: int
+    last: int
 
 
 def arena_bound(program: Program) -> int:
-    """Enough even if no two tensors share memory."""
-    total = _FIXED + _PER_OPERATOR * len(program.operators)
-    for tensor in program.tensors:
-        total += _PER_TENSOR
-        if tensor.data is None:
-            total += tensor.size * np.dtype(tensor.type).itemsize
-    for operator in program.operators:
-        output = program.tensors[operator.outputs[0]]
-        # Multipliers for each unit, and scratch: sums, an LSTM's gates, or int4 unpacked.
-        total += _PER_SCALE * output.shape[-1]
-        total += {"MEAN": 4, "UNIDIRECTIONAL_SEQUENCE_LSTM": 16}.get(operator.name, 0) * output.size
-        weights = (program.tensors[place] for place in operator.inputs[1:2])
-        total += sum(weight.size for weight in weights if weight.type == "int4")
-    return _rounded(total)
+    """The bytes of arena that are enough with any of the kernels."""
+    return max(arena_sizes(program).values())
 
 
-def measured_arena(program: Program, content: bytes) -> int:
-    """A size in which tflite-micro has run the file, close to the least."""
-    tensors = (program.tensors[place] for place in program.inputs)
-    jobs = [Job(content, [np.zeros((1, *tensor.shape), tensor.type) for tensor in tensors])]
-    bound = arena_bound(program)
-    used = re.search(r"allocation total (\d+) bytes", run_files("tflm", jobs, bound).log)
-    size = _rounded(int(used[1]) + 256) if used else bound
-    while size < bound:
-        try:
-            run_files("tflm", jobs, size)
-            return size
-        except NnjaxError:  # planning can take more than the plan does
-            size = _rounded(size + size // 4)
-    return bound
+def arena_sizes(program: Program) -> dict[str, int]:
+    """The bytes of arena that are enough with each library of kernels, by its name."""
+    persistent = round_up(_persistent_bytes(program), _ALIGNMENT)
+    sizes = {name: persistent + _shared_bytes(program, own) for name, own in KERNELS.items()}
+    sizes["cmsis_nn"] += _helium_sums_bytes(program)
+    return sizes
 
 
-def _rounded(size: int) -> int:
-    return size + -size % 16
+def _persistent_bytes(program: Program) -> int:
+    return (
+        _INTERPRETER
+        + _TENSOR * len(program.tensors)
+        + _PORT * len(program.inputs + program.outputs)
+        + sum(_bytes_of(tensor) for tensor in program.tensors if tensor.is_variable)
+        + sum(_record_bytes(program, operator) for operator in program.operators)
+    )
+
+
+def _record_bytes(program: Program, operator: Operator) -> int:
+    y, size = program.tensors[operator.outputs[0]], _OPERATOR + _LARGER.get(operator.name, 0)
+    match operator.name, y.type:
+        case "CONV_2D" | "DEPTHWISE_CONV_2D" | "TRANSPOSE_CONV", _:  # multipliers and shifts
+            return size + 2 * _int32_for_each_unit(y)
+        case "FULLY_CONNECTED", "int8" | "int16":
+            weight = program.tensors[operator.inputs[1]]
+            has_multipliers = _scale_count(weight) > 1 or len(y.shape) > 2
+            return size + 2 * has_multipliers * _int32_for_each_unit(y)
+        case "SOFTMAX", "int16":
+            return size + _INT16_SOFTMAX_TABLES
+    return size
+
+
+def _helium_sums_bytes(program: Program) -> int:
+    """Helium's int8 FULLY_CONNECTED keeps the sum of each unit's weights."""
+    dense = (op for op in program.operators if op.name == "FULLY_CONNECTED")
+    outputs = (program.tensors[operator.outputs[0]] for operator in dense)
+    return sum(_int32_for_each_unit(y) for y in outputs if y.type == "int8")
+
+
+def _int32_for_each_unit(y: Tensor) -> int:
+    return round_up(4 * y.shape[-1], _ALIGNMENT)
+
+
+def _shared_bytes(program: Program, scratch: Scratch) -> int:
+    activations = list(_activations(program))
+    requests = [
+        (size, step)
+        for step, operator in enumerate(program.operators)
+        for size in scratch(program, operator)
+        if size
+    ]
+    # A release that asks for less is planned in another order, which can leave larger gaps.
+    plans = (
+        _planned_bytes(
+            activations + [_Buffer(size * eighths // 8, step, step) for size, step in requests]
+        )
+        for eighths in range(9 if requests else 1)
+    )
+    planning = _PLANNED * (len(program.tensors) + len(requests))
+    preparing = (_operand_bytes(program, operator) for operator in program.operators)
+    return round_up(max(*plans, _PREPARING + planning + max(preparing, default=0)), _ALIGNMENT)
+
+
+def _operand_bytes(program: Program, operator: Operator) -> int:
+    """Each operand's record has an int32 zero point for each scale."""
+    places = (place for place in operator.inputs + operator.outputs if place != ABSENT)
+    return sum(_OPERAND + 4 * _scale_count(program.tensors[place]) for place in places)
+
+
+def _scale_count(tensor: Tensor) -> int:
+    return 0 if tensor.scales is None else len(tensor.scales)
+
+
+def _activations(program: Program) -> Iterator[_Buffer]:
+    first, last = dict.fromkeys(program.inputs, -1), dict.fromkeys(program.inputs, -1)
+    for step, operator in enumerate(program.operators):
+        first |= dict.fromkeys(operator.outputs, step)
+        last |= dict.fromkeys(operator.inputs + operator.outputs, step)
+    last |= dict.fromkeys(program.outputs, len(program.operators))
+    for place in sorted(first):
+        yield _Buffer(_bytes_of(program.tensors[place]), first[place], last[place])
+
+
+def _planned_bytes(buffers: Iterable[_Buffer]) -> int:
+    """tflite-micro's plan: from the largest down, each buffer takes the first gap that it fits."""
+    aligned = [buffer._replace(size=round_up(buffer.size, _ALIGNMENT)) for buffer in buffers]
+    placed: list[tuple[int, _Buffer]] = []
+    # Of two with the same size, it places the later one first.
+    for buffer in sorted(aligned, key=lambda buffer: buffer.size)[::-1]:
+        alive = (
+            (start, start + other.size)
+            for start, other in placed
+            if other.first <= buffer.last and buffer.first <= other.last
+        )
+        offset = 0
+        for start, stop in sorted(alive):
+            if start - offset >= buffer.size:
+                break
+            offset = max(offset, stop)
+        placed.append((offset, buffer))
+    return max(offset + buffer.size for offset, buffer in placed)
+
+
+def _bytes_of(tensor: Tensor) -> int:
+    return round_up(tensor.size * np.dtype(tensor.type).itemsize, _ALIGNMENT)

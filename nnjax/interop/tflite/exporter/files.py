@@ -12,10 +12,8 @@ from nnjax.errors import NnjaxError, listing, require_choice
 from nnjax.formats.targets import find_target
 from nnjax.interop.tflite import runtimes
 from nnjax.interop.tflite.exporter import USUAL_TARGETS, verifying
-from nnjax.interop.tflite.exporter.arena import arena_bound, measured_arena
-from nnjax.interop.tflite.exporter.header import Arena, to_header
+from nnjax.interop.tflite.exporter.header import to_header
 from nnjax.interop.tflite.exporter.lowering.model import inputs_of, to_program
-from nnjax.interop.tflite.program import Program
 from nnjax.interop.tflite.writing import write_program
 from nnjax.nn.layer import Layer
 from nnjax.nn.model import Example, Model, require_model
@@ -62,8 +60,7 @@ def for_device(
     exported = Exported(content, len(content), target, verifying.tolerance_of(program), examples)
     if suffix != ".h":
         return exported
-    arena = _arena(program, content) if target == "tflm" else None
-    text = to_header(path.stem, content, program, target, model.task, inputs_of(model), arena)
+    text = to_header(path.stem, content, program, target, model.task, inputs_of(model))
     return exported._replace(content=text)
 
 
@@ -96,9 +93,3 @@ def with_io(model: Model, io: str | None) -> Model:
     floats = tuple(x.update(dtype="float32") for x in model.example.arrays)
     example = Example(model.example.structure, floats)
     return dataclasses.replace(model, network=rewritten(model.network, on_values), example=example)
-
-
-def _arena(program: Program, content: bytes) -> Arena:
-    if runtimes.is_installed("tflm"):
-        return Arena(measured_arena(program, content), is_measured=True)
-    return Arena(arena_bound(program), is_measured=False)

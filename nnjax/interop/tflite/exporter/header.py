@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from nnjax.interop.tflite.exporter.arena import arena_sizes
 from nnjax.interop.tflite.exporter.lowering.model import Input
 from nnjax.interop.tflite.program import Program, Tensor
 from nnjax.nn.model import Task
@@ -31,11 +32,6 @@ _PREAMBLE = """\
 #endif"""
 
 
-class Arena(NamedTuple):
-    size: int
-    is_measured: bool
-
-
 def to_header(
     stem: str,
     content: bytes,
@@ -43,7 +39,6 @@ def to_header(
     target: str,
     task: Task,
     inputs: Sequence[Input],
-    arena: Arena | None,
 ) -> bytes:
     """Its names start with `stem`, as far as C allows."""
     c = _Names(_identifier(stem))
@@ -61,7 +56,8 @@ def to_header(
     parts: list[Iterable[str]] = [
         [f"/* A model for {target}, written by nnjax. */", f"#ifndef {guard}", f"#define {guard}"],
         [_PREAMBLE],
-        _resources(c, program, arena),
+        _arena(c, program) if target == "tflm" else [],
+        _resources(c, program),
         *ports,
         _names(c, "column", task.columns),
         _features(c, task),
@@ -90,14 +86,16 @@ class _Names(NamedTuple):
         return f"{qualified} {self.prefix}_{name}[] = {{\n{body}}};"
 
 
-def _resources(c: _Names, program: Program, arena: Arena | None) -> Iterator[str]:
-    if arena:
-        yield (
-            "/* Measured with the reference kernels on a 64-bit host. Others may need more. */"
-            if arena.is_measured
-            else "/* A safe estimate. Install nnjax[tflm] to have it measured. */"
-        )
-        yield c.macro("arena_size", arena.size)
+def _arena(c: _Names, program: Program) -> Iterator[str]:
+    sizes, macro = arena_sizes(program), f"{c.prefix.upper()}_ARENA_SIZE"
+    yield "/* Bytes of tensor arena, enough for the reference kernels, CMSIS-NN (with DSP or"
+    yield "   Helium) and ESP-NN. To use another size, define this before including the header. */"
+    yield from (f"#ifndef {macro}", f"#define {macro} {max(sizes.values())}", "#endif")
+    yield "/* Each of these is enough for one library of kernels. */"
+    yield from (c.macro(f"arena_for_{kernels}", size) for kernels, size in sizes.items())
+
+
+def _resources(c: _Names, program: Program) -> Iterator[str]:
     names = sorted({operator.name for operator in program.operators})
     yield c.macro("operator_count", len(names))
     yield f"/* For a tflite::MicroMutableOpResolver<{c.prefix.upper()}_OPERATOR_COUNT>. */"
