@@ -15,9 +15,10 @@ from nnjax.compress.calibration import METHODS, Samples, calibrate
 from nnjax.compress.folding import fold_batch_norm
 from nnjax.compress.merging import merge_lora
 from nnjax.compress.plan import CODES, Choice, Formats, choices_for, integer_types
+from nnjax.compress.scales import default_scales, is_for_boards, needing_unit_scales
 from nnjax.compress.survey import Change, Site, changed, current, survey
 from nnjax.errors import NnjaxError, listing, located, require_choice
-from nnjax.formats.affine import Affine
+from nnjax.formats.affine import Affine, short_scale
 from nnjax.formats.encoded import FLOAT_TYPES, Weight, is_encoded, widened
 from nnjax.formats.registry import FORMATS, encode, in_storage
 from nnjax.formats.sparse import Sparse
@@ -57,7 +58,8 @@ def quantize(
         method: How a range is chosen: `min_max`; `percentile`, which clips one value in 10,000 at
             either end; or `least_error`, the least squared error.
         scales: `per_unit` or `per_tensor`. The default is the finest that `target` runs, but for
-            `tflm`, or no target, a calibrated dense layer gets the one scale that boards need.
+            `tflm`, or no target, a calibrated dense layer gets the one scale that boards need,
+            unless that would spoil the outputs for `calibration`.
         target: The runtime that it is for. The model then rounds as that does, in training too.
         io: `integer` makes it take and give codes, as a file exported from it then does.
         ranges: Whether further training keeps them `moving` with the data, or `fixed`.
@@ -101,9 +103,18 @@ def quantize(
         )
         for path, dtype in types.items()
     }
+    kinds = dict.fromkeys(formats, scales)
     if samples and wrappers:
+        if scales is None and is_for_boards(runtime):
+            dense = [
+                path
+                for path in wrappers
+                if type(sites[path].layer) is nn.FullyConnected
+                and formats.get(path) in ("int8", "int16")
+            ]
+            kinds |= dict.fromkeys(needing_unit_scales(model, dense, samples), "per_unit")
         model = _on_integers(model, sites, wrappers, samples, method)
-    model = _stored(model, sites, choices, types, scales, runtime)
+    model = _stored(model, sites, choices, types, kinds, runtime)
     if wrappers or (isinstance(format, str) and format not in ("float16", "bfloat16")):
         # Devices compute the rest in float32.
         model = dataclasses.replace(model, precision="float32")
@@ -175,7 +186,7 @@ def _stored(
     sites: Mapping[Path, Site],
     choices: Mapping[str, Choice],
     types: Mapping[Path, str],
-    scales: str | None,
+    scales: Mapping[Path, str | None],
     target: Target,
 ) -> Model:
     weights, unfit = named_weights(model), {}
@@ -187,17 +198,22 @@ def _stored(
         if format in FLOAT_TYPES:
             with located(name):
                 return in_storage(weight, format)
-        dtype = types.get(site.place.path)
+        dtype, kind = types.get(site.place.path), scales[site.place.path]
         try:
             with located(name):
-                options = _options(site, format.replace("int16", "int8"), dtype, scales, target)
-                encoded = encode(weight, output_axis=weights[name].output_axis or 0, **options)
+                options = _options(site, format.replace("int16", "int8"), dtype, kind, target)
+                encoded: Any = encode(weight, output_axis=weights[name].output_axis or 0, **options)
         except NnjaxError as error:
             if choices[name].is_named or dtype:
                 raise
             unfit[name] = error
             return weight
-        return _fitting_bias(encoded, model, site) if dtype else encoded
+        if not dtype:
+            return encoded
+        if format == "int4" and target.name is None and type(site.layer) is nn.DepthwiseConv:
+            # Boards need these in int8, which LiteRT rounds differently from int4.
+            encoded = encoded.as_int8()
+        return _fitting_bias(encoded, weight, model, site)
 
     params = map_named(store, model.params, is_leaf=is_encoded)
     if unfit and len(unfit) == sum(choice.format not in FLOAT_TYPES for choice in choices.values()):
@@ -215,30 +231,22 @@ def _options(
     form = form_of(site.layer._without_activation()[0])
     operation = form.operator if form else "fully_connected", dtype or "float32", format
     if scales is None:
-        scales = _default_scales(operation, target)
+        scales = default_scales(operation, target)
     # With a float input, any other format can be widened for a target that lacks it.
     if target.name and (dtype or format in ("hybrid_int8", "q4_0", "q8_0")):
         target.kernel(*operation, scales if has_scales else "per_tensor")
     return {"format": format} | ({"scales": scales} if has_scales else {})
 
 
-def _default_scales(operation: tuple[str, str, str], target: Target) -> str:
-    operator, dtype, format = operation
-    # The tflite-micro on many boards gives all units of a dense layer the first unit's scale.
-    is_for_boards = target.name in (None, "tflm") and dtype != "float32"
-    if format == "uint8" or (operator == "fully_connected" and is_for_boards):
-        return "per_tensor"
-    is_run = target.runs(*operation, "per_unit") or not target.runs(*operation)
-    return "per_unit" if is_run else "per_tensor"
+def _fitting_bias(encoded: Affine, weight: Weight, model: Model, site: Site) -> Affine:
+    """`encoded`, with scales at which the bias fits int32 even if a unit's weights are tiny.
 
-
-def _fitting_bias(weight: Any, model: Model, site: Site) -> Affine:
-    """A unit whose weights have all but vanished gets a scale at which its bias fits int32."""
+    A scale that all units share also becomes a `short_scale`.
+    """
     _, params, state = current(model, site)
-    if "bias" not in params:
-        return weight
-    least = np.abs(params["bias"]) / np.float32(state["input_0"]["scale"] * 2**30)
-    least = least.max(keepdims=True) if weight.per_tensor else least
-    if (least <= weight.scale).all():
-        return weight
-    return weight.with_scale(np.maximum(least, weight.scale))
+    least = np.abs(params.get("bias", [0])) / np.float32(state["input_0"]["scale"] * 2**30)
+    least = least.max(keepdims=True) if encoded.per_tensor else least
+    scale = np.maximum(least, encoded.scale, dtype=np.float32)
+    if encoded.per_tensor and encoded.zero_point is None:
+        scale = np.asarray(short_scale(scale))
+    return encoded if (scale == encoded.scale).all() else encoded.with_scale(scale, widened(weight))

@@ -9,6 +9,7 @@ from typing import Any, ClassVar, Self
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.typing import ArrayLike
 
 from nnjax.errors import NnjaxError, require_choice
@@ -104,15 +105,20 @@ class Affine(Prepared):
     def matrix(self) -> jax.Array:
         return self.centred_codes().astype(jnp.float32) * self.scale[:, None]
 
-    def with_scale(self, scale: ArrayLike) -> Self:
-        """Its values in coarser steps."""
-        steps = round_away(divide(self.matrix(), jnp.asarray(scale)[:, None])).astype(jnp.int32)
-        raised = steps + _zero(self.zero_point, self.bits)
-        parts = _prepare(raised.astype(jnp.uint8), jnp.asarray(scale), self.zero_point, self.bits)
-        return type(self)(self.form, *parts)
+    def with_scale(self, scale: ArrayLike, values: jax.Array) -> Self:
+        """The `values` that this weight was encoded from, rounded with a larger scale."""
+        scale, matrix = jnp.asarray(scale), self.form.to_matrix(values)
+        return type(self)(self.form, *_rescaled(matrix, scale, self.zero_point, self.bits))
+
+    def as_int8(self) -> Self:
+        """An int4 weight with the same values and scales, stored in bytes."""
+        raised = (self.centred_codes() + _zero(None, 8)).astype(jnp.uint8)
+        return type(self)(self.form._replace(name="int8"), *_prepare(raised, self.scale, None, 8))
 
     def _with_matrix(self, matrix: jax.Array) -> Self:
-        cells, scale, zero_point, sums = _quantize(matrix, self.format, self.per_tensor)
+        """A shared scale that is a `short_scale` stays one."""
+        is_short = self.per_tensor and (short_scale(self.scale) == self.scale).all()
+        cells, scale, zero_point, sums = _quantize(matrix, self.format, self.per_tensor, is_short)
         return dataclasses.replace(self, cells=cells, scale=scale, zero_point=zero_point, sums=sums)
 
     def _with_units(self, matrix: jax.Array, moving: jax.Array) -> Self:
@@ -145,6 +151,15 @@ def scales_of(weight: Weight) -> str:
     return "per_unit" if isinstance(weight, Affine) and not weight.per_tensor else "per_tensor"
 
 
+def short_scale(scale: ArrayLike) -> jax.Array:
+    """`scale` rounded up to 12 significant bits, so that float32 holds the product of two exactly.
+
+    Some builds of a runtime multiply a dense layer's scales in float32, and others in float64.
+    """
+    bits = lax.bitcast_convert_type(jnp.asarray(scale, jnp.float32), jnp.int32)
+    return lax.bitcast_convert_type((bits + 0xFFF) & ~0xFFF, jnp.float32)
+
+
 def _bits(name: str) -> int:
     return 4 if name == "int4" else 8
 
@@ -158,7 +173,9 @@ def _zero(zero_point: jax.Array | None, bits: int) -> Any:
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2))
-def _quantize(matrix: jax.Array, name: str, per_tensor: bool) -> tuple[Any, ...]:
+def _quantize(
+    matrix: jax.Array, name: str, per_tensor: bool, is_short: ArrayLike = False
+) -> tuple[Any, ...]:
     """Ranges include zero, and halves round away from it, as in the TFLite converter."""
     matrix = to_be_rounded(matrix)
     axis, bits = None if per_tensor else 1, _bits(name)
@@ -171,9 +188,18 @@ def _quantize(matrix: jax.Array, name: str, per_tensor: bool) -> tuple[Any, ...]
         zero_point = zero.ravel().astype(jnp.int32)
     else:
         scale = jnp.maximum(divide(jnp.maximum(high, -low), middle - 1), tiny)
+        scale = jnp.where(is_short, short_scale(scale), scale)
         zero, least, zero_point = jnp.float32(middle), 1, None
     raised = jnp.clip(round_away(divide(matrix, scale)) + zero, least, 2**bits - 1)
     return _prepare(raised.astype(jnp.uint8), scale.ravel(), zero_point, bits)
+
+
+@functools.partial(jax.jit, static_argnums=3)
+def _rescaled(
+    matrix: jax.Array, scale: jax.Array, zero_point: jax.Array | None, bits: int
+) -> tuple[Any, ...]:
+    raised = round_away(divide(matrix, scale[:, None])).astype(jnp.int32) + _zero(zero_point, bits)
+    return _prepare(jnp.clip(raised, 0, 2**bits - 1).astype(jnp.uint8), scale, zero_point, bits)
 
 
 @functools.partial(jax.jit, static_argnums=3)

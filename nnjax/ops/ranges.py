@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from nnjax.formats.affine import short_scale
 from nnjax.formats.exact import divide, round_away
 
 Range = dict[str, jax.Array]  # low, high and steps; scale and zero_point
@@ -18,10 +19,10 @@ def grid_for(low: jax.Array, high: jax.Array, dtype: str) -> Range:
     low, high, ends = jnp.minimum(low, 0), jnp.maximum(high, 0), jnp.iinfo(dtype)
     if dtype == "int16":
         scale = divide(_usable(jnp.maximum(high, -low)), ends.max)
-        return {"scale": scale, "zero_point": jnp.zeros(scale.shape, jnp.int32)}
+        return {"scale": short_scale(scale), "zero_point": jnp.zeros(scale.shape, jnp.int32)}
     scale = divide(_usable(high - low), ends.max - ends.min)
     zero_point = jnp.clip(ends.min - round_away(divide(low, scale)), ends.min, ends.max)
-    return {"scale": scale, "zero_point": zero_point.astype(jnp.int32)}
+    return {"scale": short_scale(scale), "zero_point": zero_point.astype(jnp.int32)}
 
 
 def _usable(span: jax.Array) -> jax.Array:

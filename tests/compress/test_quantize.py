@@ -208,7 +208,7 @@ def test_gradients_pass_straight_through_and_stop_where_values_are_clipped():
     model = nnjax.Model.create(nn.FullyConnected(1, weight_initializer="ones"), X[:, :1])
     small = nnjax.quantize(model, "int8", calibration=np.float32([[-1], [1]]))
     slopes = jax.grad(lambda x: small(x).sum())(np.float32([[-2], [-0.3], [0.9], [1.5]]))
-    assert_close(slopes.ravel(), np.array([0, 1, 1, 0]))
+    assert_close(slopes.ravel(), np.array([0, 1, 1, 0]) * small.params["weight"].decode().item())
 
 
 @pytest.mark.slow
