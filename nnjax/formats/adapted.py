@@ -64,13 +64,19 @@ _zeros_moving_as.defjvp(lambda primals, tangents: (_zeros_moving_as(*primals), t
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class LowRanked(Adapted):
-    """`base + down @ up`, for (..., in, rank) and (rank, out)."""
+    """`base + down @ up`, for (..., in, rank) and (rank, out). A pruned base keeps its zeros."""
 
     down: jax.Array
     up: jax.Array
+    is_pruned: bool = dataclasses.field(default=False, metadata=_STATIC)
 
     def decode(self) -> jax.Array:
-        return widened(self.base) + widened(self.down) @ widened(self.up)
+        return widened(self.base) + self.change()
+
+    def change(self) -> jax.Array:
+        """What is added to the base."""
+        change = widened(self.down) @ widened(self.up)
+        return jnp.where(widened(self.base) == 0, 0, change) if self.is_pruned else change
 
 
 @jax.tree_util.register_dataclass

@@ -22,6 +22,7 @@ from nnjax.formats.ggml import Ggml
 from nnjax.formats.registry import from_arrays
 from nnjax.nn.model import Model, require_model
 from nnjax.nn.model_file import describe, filled, reporting_damage, template_of
+from nnjax.nn.pruned import marked, pruned_weights
 from nnjax.nn.walk import named_weights
 from nnjax.patterns import map_named, named_leaves
 
@@ -81,7 +82,8 @@ def read_gguf(path: Path) -> Model:
 def with_gguf_weights(model: Model, path: Path) -> Model:
     """Each weight takes the file's format. State that the file lacks stays as it is."""
     file, wanted, axes = _Reader.open(path), _entries(model), _unit_axes(model)
-    own = _entries(_described(file)) if _KEY in file.fields else None
+    source = _described(file) if _KEY in file.fields else None
+    own = None if source is None else _entries(source)
     given = {_tensor_name(k): v for k, v in own.items()} if own is not None else _by_name(file)
     known, found, problems = set(map(_tensor_name, wanted)), {}, []
     for name, old in wanted.items():
@@ -108,7 +110,9 @@ def with_gguf_weights(model: Model, path: Path) -> Model:
 
     params = map_named(taken, model.params, is_leaf=is_encoded)
     state = map_named(lambda name, old: taken(f"state/{name}", old), model.state)
-    return dataclasses.replace(model, params=params, state=state)
+    pruned = set(map(_tensor_name, () if source is None else pruned_weights(source)))
+    names = (name for name in wanted if _tensor_name(name) in pruned)
+    return marked(dataclasses.replace(model, params=params, state=state), names)
 
 
 class _Reader(gguf.GGUFReader):

@@ -8,9 +8,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from nnjax.errors import NnjaxError, require_integer
+from nnjax.errors import NnjaxError, require_choice, require_integer
 from nnjax.formats.adapted import LowRanked
 from nnjax.formats.encoded import is_encoded
+from nnjax.nn.arguments import settle
 from nnjax.nn.layer import Context, Layer, Params, State, key_for
 from nnjax.nn.wrapper import Wrapper
 from nnjax.patterns import map_named, named_leaves
@@ -25,14 +26,22 @@ class LowRank(Wrapper):
     Attributes:
         layer: The one to adapt.
         rank: The width between the two factors.
+        pruned: The names of the layer's weights whose zeros the factors leave as they are.
     """
 
     rank: int
+    _: dataclasses.KW_ONLY
+    pruned: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         require_integer("rank", self.rank)
         if not isinstance(self.layer, Layer) or not self._adapted_names():
             raise NnjaxError(f"{self.layer!r} has no matrix or kernel of its own to adapt.")
+        if not isinstance(self.pruned, list | tuple):
+            raise NnjaxError(f"pruned is {self.pruned!r}. Give a list of weights' names.")
+        for name in self.pruned:
+            require_choice("pruned weight", name, self._adapted_names())
+        settle(self, pruned=self.pruned)
 
     def init(self, key: jax.Array, *inputs: Any) -> tuple[Params, State]:
         params, state = self.layer.init(key, *inputs)
@@ -64,7 +73,8 @@ class LowRank(Wrapper):
         def adapted(name: str, weight: Any) -> Any:
             if f"{name}/up" not in factors:
                 return weight
-            return LowRanked(weight, factors[f"{name}/down"], factors[f"{name}/up"])
+            down, up = factors[f"{name}/down"], factors[f"{name}/up"]
+            return LowRanked(weight, down, up, name in self.pruned)
 
         own = {name: value for name, value in params.items() if name != "lora"}
         return map_named(adapted, own, is_leaf=is_encoded)

@@ -73,6 +73,7 @@ class Model(Tabular):
         example: Shape and type of each input, with a batch of one.
         precision: The float type that it computes in.
         task: The loss, columns and class names that it was trained with.
+        pruned: The names of the weights whose zeros stay zero in training, in any format.
 
     >>> from nnjax import nn
     >>> model = Model.create(nn.FullyConnected(3), jnp.zeros((1, 5)), seed=0)
@@ -86,6 +87,7 @@ class Model(Tabular):
     example: "Example" = dataclasses.field(metadata={"static": True})
     precision: str = dataclasses.field(default="float32", metadata={"static": True})
     task: Task = dataclasses.field(default=Task(), metadata={"static": True})
+    pruned: tuple[str, ...] = dataclasses.field(default=(), metadata={"static": True})
 
     @classmethod
     def create(cls, network: Layer, *inputs: Any, seed: int = 0) -> Self:

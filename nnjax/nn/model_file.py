@@ -45,9 +45,10 @@ def to_safetensors(model: Model) -> bytes:
 
 def describe(model: Model) -> dict[str, Any]:
     """All of a model but its arrays, as JSON values."""
+    weights = named_leaves(model.params, is_encoded)
     encoded = {
         name: {"format": weight.format, **weight.options}
-        for name, weight in named_leaves(model.params, is_encoded).items()
+        for name, weight in weights.items()
         if is_encoded(weight)
     }
     network = to_settings(model.network)
@@ -55,6 +56,7 @@ def describe(model: Model) -> dict[str, Any]:
     require_few_layers(model.network)
     fields = dataclasses.asdict(model.task).items()
     task = {name: value for name, value in fields if value or name not in _SINCE_VERSION_2}
+    pruned = [name for name in model.pruned if name in weights]
     return {
         "version": 2 if task.keys() & _SINCE_VERSION_2 else 1,
         "network": network,
@@ -62,7 +64,7 @@ def describe(model: Model) -> dict[str, Any]:
         "precision": model.precision,
         "encoded": encoded,
         "task": task,
-    }
+    } | ({"pruned": pruned} if pruned else {})
 
 
 def read_safetensors(path: Path) -> Model:
@@ -116,7 +118,11 @@ def template_of(description: dict[str, Any]) -> Model:
         model = Model.create(network, *Example(structure, tuple(arrays)).zeros())
         return dataclasses.replace(model, precision=description["precision"], task=task)
 
-    return jax.eval_shape(create)
+    template = jax.eval_shape(create)
+    weights, pruned = named_leaves(template.params), tuple(description.get("pruned", ()))
+    if strangers := [repr(name) for name in pruned if name not in weights]:
+        raise NnjaxError(f"it lists {listing(strangers)} as pruned weights. Export it again.")
+    return dataclasses.replace(template, pruned=pruned)
 
 
 def filled(template: Model, tensors: dict[str, Any], encoded: dict[str, Any]) -> Model:

@@ -34,6 +34,9 @@ def adapted_product(
     if isinstance(weight, Sliced):
         # The value of this product goes unused, so it is never computed.
         z += weight.placed(product(lax.stop_gradient(x), weight.part, None), -1)
+    elif weight.is_pruned:
+        # With the pruned places cleared, the change is no longer of low rank.
+        z += product(x, weight.change(), None)
     else:
         z += dense(product(x, weight.down, None), weight.up, None)
     clamp = FUSED.get(activation)

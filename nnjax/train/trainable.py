@@ -12,6 +12,7 @@ from nnjax import nn
 from nnjax.errors import NnjaxError, listing, located, unknown
 from nnjax.nn.layer import key_for
 from nnjax.nn.model import Model
+from nnjax.nn.pruned import pruned_weights
 from nnjax.nn.structure import Place, placed, rewritten, subtree
 from nnjax.nn.walk import NamedWeight, named_weights
 from nnjax.patterns import assign, matching
@@ -138,7 +139,7 @@ def _require_matrices(trainable: Trainable, weights: Mapping[str, NamedWeight]) 
 
 
 def _with_lora(model: Model, ranks: Mapping[str, int], seed: int) -> Model:
-    params = model.params
+    params, pruned = model.params, pruned_weights(model)
 
     def wrapped(place: Place, layer: nn.Layer) -> nn.Layer:
         nonlocal params
@@ -158,6 +159,8 @@ def _with_lora(model: Model, ranks: Mapping[str, int], seed: int) -> Model:
                     f'it has LoRA already. Ask for "lora {layer.rank}", or merge that.'
                 )
             layer = nn.LowRank(layer, ranks[name])
+        with_zeros = (w for w in layer._adapted_names() if "/".join((*place.home, w)) in pruned)
+        layer = dataclasses.replace(layer, pruned=tuple(with_zeros))
         own = layer._with_factors(
             key_for(jax.random.key(seed), name), subtree(model.params, place.home)
         )

@@ -13,9 +13,15 @@ KEY = "nnjax"
 
 
 def to_metadata(
-    task: Task, standardizing: Sequence[Mapping[str, np.ndarray] | None]
+    task: Task, standardizing: Sequence[Mapping[str, np.ndarray] | None], pruned: Sequence[int]
 ) -> dict[str, bytes]:
-    """`standardizing` has, for each input, the `mean` and `scale` that the caller must apply."""
+    """The metadata entries of a file. There are none if there is nothing to say.
+
+    Args:
+        task: What the model remembers of its training.
+        standardizing: For each input, the `mean` and `scale` that the caller must apply.
+        pruned: The indices of the dense tensors that hold pruned weights.
+    """
     content: dict[str, Any] = {}
     if own := {field: value for field, value in dataclasses.asdict(task).items() if value}:
         content["task"] = own
@@ -24,6 +30,8 @@ def to_metadata(
             {name: _shortest(values) for name, values in constants.items()} if constants else None
             for constants in standardizing
         ]
+    if pruned:
+        content["pruned"] = list(pruned)
     return {KEY: json.dumps(content, separators=(",", ":")).encode()} if content else {}
 
 

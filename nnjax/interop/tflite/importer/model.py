@@ -19,6 +19,8 @@ from nnjax.interop.tflite.program import ABSENT, Operator, Program, Tensor
 from nnjax.interop.tflite.reading import damaged, read_program
 from nnjax.limits import require_plausible_unpacking
 from nnjax.nn.model import Example, Model
+from nnjax.nn.pruned import marked, with_zeros
+from nnjax.nn.walk import named_weights
 from nnjax.ops.activations import CLAMPS
 
 _ACTIVATIONS = {"LOGISTIC": "sigmoid", "NEG": "negative"} | {
@@ -83,6 +85,8 @@ def to_model(program: Program) -> Model:
     inputs = [_input(program.tensors[at], i, network) for i, at in enumerate(program.inputs)]
     operators, uses = _needed(program)
     known: dict[int, Value | Constant] = {}
+    pruned = {*notes.pruned, *(at for at, t in enumerate(program.tensors) if t.sparsity)}
+    pruned_layers = set()
 
     def keep(place: int, made: Value | Constant) -> None:
         if place in known:
@@ -103,6 +107,11 @@ def to_model(program: Program) -> Model:
             output = program.tensors[operator.outputs[0]]
             call = Call(list(map(operand, operator.inputs)), operator.options, output, network)
             keep(operator.outputs[0], _checked(_translation(operator, program)(call), output))
+        if not pruned.isdisjoint(operator.inputs):
+            if isinstance(made := known[operator.outputs[0]], Value):
+                pruned_layers.add(made.source)
+            else:  # the same weight, dequantised or made dense
+                pruned.update(operator.outputs)
     with located("outputs"):
         # Read as one more operator, so that a constant or a PAD is refused there too.
         last = Call(list(map(operand, program.outputs)), {}, Tensor("", ()), network)
@@ -113,8 +122,11 @@ def to_model(program: Program) -> Model:
         )
         for part in ("params", "state")
     )
-    wired = network.wired(outputs)
-    return Model(wired, params, state, Example.of(tuple(map(example_of, inputs))), task=notes.task)
+    example = Example.of(tuple(map(example_of, inputs)))
+    model = Model(network.wired(outputs), params, state, example, task=notes.task)
+    weights = named_weights(model).items()
+    names = [name for name, w in weights if w.layer in pruned_layers and w.output_axis is not None]
+    return marked(model, with_zeros(model, names))
 
 
 def _require_known(program: Program) -> None:

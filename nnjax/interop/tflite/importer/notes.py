@@ -1,4 +1,4 @@
-"""What nnjax's own files keep in their metadata: the task, and how to standardise each input."""
+"""What nnjax's own files keep in their metadata: the task, standardising and what is pruned."""
 
 import dataclasses
 import json
@@ -24,6 +24,7 @@ _VERSION = 1  # which a file need not spend bytes on saying
 class Notes(NamedTuple):
     task: Task
     standardizing: dict[int, State]
+    pruned: frozenset[int]
 
     @classmethod
     def of(cls, program: Program) -> Self:
@@ -31,7 +32,11 @@ class Notes(NamedTuple):
             content = json.loads(program.metadata.get(KEY, b"{}"))
             require_version(content.get("version", 1), _VERSION)
             listed = enumerate(content.get("standardize", ()))
-            return cls(_task(content.get("task", {})), {i: _state(own) for i, own in listed if own})
+            return cls(
+                _task(content.get("task", {})),
+                {i: _state(own) for i, own in listed if own},
+                frozenset(map(int, content.get("pruned", ()))),
+            )
         except NewerVersionError:
             raise
         except (

@@ -15,10 +15,11 @@ from nnjax.formats.encoded import format_of
 from nnjax.interop.tflite.exporter.lowering.builder import Builder, Grid, Step, Value
 from nnjax.interop.tflite.exporter.lowering.layers import first_grid, lowered, passes_on, values_of
 from nnjax.interop.tflite.metadata import to_metadata
-from nnjax.interop.tflite.program import Program
+from nnjax.interop.tflite.program import Program, Tensor
 from nnjax.nn.grids import passed_on
 from nnjax.nn.layer import Layer
 from nnjax.nn.model import Model
+from nnjax.nn.pruned import pruned_weights
 from nnjax.nn.structure import (
     Place,
     require_plain_containers,
@@ -27,7 +28,7 @@ from nnjax.nn.structure import (
     trace,
     undistributed,
 )
-from nnjax.nn.walk import layer_values
+from nnjax.nn.walk import layer_values, named_weights
 
 
 class Input(NamedTuple):
@@ -104,7 +105,26 @@ def to_program(model: Model, target: str, kind: str = "tflite") -> Program:
     for note, layers in builder.notes.items():
         warnings.warn(f"{listing(dict.fromkeys(layers))}: {note}.", stacklevel=4)
     constants = [own.standardizing if own.is_codes else None for own in inputs]
-    return builder.program(starts, ends, to_metadata(model.task, constants))
+    program = builder.program(starts, ends, {})
+    metadata = to_metadata(model.task, constants, _pruned_tensors(model, program))
+    return dataclasses.replace(program, metadata=metadata)
+
+
+def _pruned_tensors(model: Model, program: Program) -> list[int]:
+    """The dense tensors that hold pruned weights. A sparse one shows by itself that it does."""
+    weights, layers = named_weights(model), set()
+    owners = {weights[name].layer for name in pruned_weights(model)}
+
+    def visit(place: Place, layer: Layer, *_: Any) -> None:
+        if "/".join(place.home) in owners:
+            layers.add("/".join(place.path) or layer._default_name())
+
+    def is_pruned(tensor: Tensor) -> bool:
+        layer, _, role = tensor.name.rpartition("/")
+        return layer in layers and "weight" in role and not tensor.sparsity
+
+    trace(model.network, None, visit)
+    return [index for index, tensor in enumerate(program.tensors) if is_pruned(tensor)]
 
 
 def _start(builder: Builder, own: Input) -> Value:
