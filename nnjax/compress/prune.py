@@ -29,7 +29,7 @@ from nnjax.formats.registry import encode
 from nnjax.nn.model import Model, require_model
 from nnjax.nn.walk import named_weights
 from nnjax.patterns import PyTree, assign, map_named, named_leaves
-from nnjax.train.identity import Optimizer
+from nnjax.train.optimizer import require_optimizer
 
 Sparsity = float | Mapping[str, float]
 
@@ -106,7 +106,8 @@ def prune_gradually(
     require_integer("begin", begin, least=0)
     require_integer("end", end, least=begin + 1)
     shares = _shares(model, sparsity, structure)
-    inner = optax.with_extra_args_support(Optimizer.of(optimizer).transformation)
+    require_optimizer(optimizer)
+    inner = optax.with_extra_args_support(optimizer)
     every = max((end - begin) // _STAGES, 1)
 
     def init(params: PyTree) -> PruningState:

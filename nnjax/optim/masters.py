@@ -11,7 +11,7 @@ from jax import lax
 from nnjax.errors import NnjaxError, located, require_choice
 from nnjax.formats.encoded import FLOAT_TYPES, Encoded, is_encoded, is_float, widened
 from nnjax.formats.registry import FORMATS, in_storage
-from nnjax.optim.trees import is_differentiable, map_weights
+from nnjax.optim.trees import find_state, is_differentiable, map_weights
 from nnjax.patterns import PyTree, assign, map_named, named_leaves
 
 
@@ -69,7 +69,7 @@ def master_weights(
     ) -> tuple[PyTree, MasterState]:
         if params is None:
             raise NnjaxError("master weights need the params: call update(grads, state, params).")
-        masters = map_weights(lambda w, m: widened(w) if m is None else m, params, state.masters)
+        masters = masters_of(params, state)
         steps, stepped = inner.update(jax.tree.map(widened, grads), state.inner, masters, **extra)
         results = map_weights(_step, params, masters, steps)
         updates = map_weights(lambda _, pair: pair[0], params, results)
@@ -94,6 +94,23 @@ def starting_from(values: PyTree, opt_state: PyTree) -> PyTree:
         )
 
     return jax.tree.map(exact, opt_state, is_leaf=lambda node: isinstance(node, MasterState))
+
+
+def masters_of(params: PyTree, opt_state: PyTree) -> PyTree:
+    """The float32 values that the optimiser steps, whether or not the weights have masters."""
+    state = find_state(opt_state, MasterState)
+    if state is None:
+        return params
+    return map_weights(lambda w, m: widened(w) if m is None else m, params, state.masters)
+
+
+def rounded_like(params: PyTree, values: PyTree) -> PyTree:
+    """Float32 `values` in the storage formats of `params`."""
+    return map_weights(
+        lambda w, value: w.refilled(value) if is_encoded(w) else value.astype(w.dtype),
+        params,
+        values,
+    )
 
 
 def _is_narrow(weight: Any) -> bool:

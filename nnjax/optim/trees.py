@@ -23,7 +23,7 @@ def is_differentiable(array: Any) -> bool:
     return jnp.issubdtype(jnp.result_type(array), jnp.inexact)
 
 
-def find_states(opt_state: PyTree, kind: type[State]) -> list[State]:
+def find_states(opt_state: PyTree, kind: type[State] | tuple[type, ...]) -> list[State]:
     """The outermost states of this kind, however the transformations were combined."""
     nodes = jax.tree.leaves(opt_state, is_leaf=lambda node: isinstance(node, kind))
     return [node for node in nodes if isinstance(node, kind)]

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-import optax
 
 from nnjax.data.blocks import Block, bytes_a_row
 from nnjax.data.dataset import Batch, Dataset, resized
@@ -20,7 +19,6 @@ from nnjax.nn.layer import Context, with_masks
 from nnjax.nn.model import Model
 from nnjax.nn.structure import single_layers, subtree, undistributed
 from nnjax.ops.masks import are_several, input_masks, zero_padding
-from nnjax.optim.trees import find_state
 from nnjax.train import staging
 from nnjax.train.accounts import Account, accounts
 from nnjax.train.diagnosis import ADVICE, first_nonfinite
@@ -38,7 +36,6 @@ from nnjax.train.trainable import Trainable
 _MOST_FEATURE_BYTES = 2**28
 # What a micro-batch costs besides its rows, in operations: a dispatch, and a pass for each weight.
 _DISPATCH, _FOR_A_WEIGHT = 2e7, 100
-_LINE_SEARCHES = optax.ScaleByZoomLinesearchState, optax.ScaleByBacktrackingLinesearchState
 
 
 class Choice(NamedTuple):
@@ -105,14 +102,14 @@ class Planner:
 
     def choices(self) -> Iterator[Choice]:
         size, step = self.batch.size, self.start.step
-        # A line search runs the whole batch again, inside the optimiser's step.
-        searches = any(find_state(self.start.shapes.opt_state, kind) for kind in _LINE_SEARCHES)
-        if searches and step.micro_batches > 1:
+        is_whole = step.optimizer.takes_whole_batch
+        if is_whole and step.micro_batches > 1:
             raise NnjaxError(
-                "under a budget a line search cannot take a batch in parts. "
+                "under a budget, an optimizer that runs the batch again, such as a line search, "
+                "cannot take it in parts. "
                 "Leave micro_batches out, and use a smaller batch_size."
             )
-        splits = self.is_per_item and len(step.objective.terms) == 1 and not searches
+        splits = self.is_per_item and len(step.objective.terms) == 1 and not is_whole
         parts = [2**i for i in range(size.bit_length() + 1)] if splits else [1]
         parts = parts if step.micro_batches == 1 else [step.micro_batches]
         has_stages = staging.staged(step.objective.network, 0, True) != step.objective.network

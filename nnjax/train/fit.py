@@ -256,7 +256,7 @@ def _require_hosts_agree(planned: Planned, feed: Feed, scored: Feed | None, sche
     own = {
         "validation": scored and scored.signature(),
         "model or optimizer": layout_of(start.shapes),
-        "the optimizer's settings": start.step.optimizer.numbers,
+        "the optimizer's settings": start.step.optimizer.fingerprint.digest,
         "decay or clipping": [rules.l2, rules.decay, rules.clip_norm],
         "plan": planned.choice,
         "epochs, stopping or checkpoints": schedule,

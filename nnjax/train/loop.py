@@ -14,7 +14,7 @@ from nnjax.data.blocks import Steps
 from nnjax.data.feeds import Feed
 from nnjax.errors import NnjaxError
 from nnjax.nn.model import Model
-from nnjax.train import totals
+from nnjax.train import plateau, totals
 from nnjax.train.checkpoints import Checkpoints, Snapshot, host_copy, saved_steps
 from nnjax.train.interruption import Interruption
 from nnjax.train.labels import nothing_labelled
@@ -79,6 +79,8 @@ class Loop:
 
     def _train(self) -> None:
         skip = self.record.step_in_epoch
+        self.state = plateau.paused(self.runner.step, self.state)
+        reads_epochs = self.monitor.is_used or plateau.has_plateau_schedule(self.state)
         for epoch in range(len(self.record.history), self.epochs):
             if not skip and self.monitor.gives_up(self._wait):
                 break
@@ -90,7 +92,7 @@ class Loop:
                 ):
                     self._save()
             skip = 0
-            if self.validate or self.after_epoch or self.monitor.is_used:
+            if self.validate or self.after_epoch or reads_epochs:
                 self._catch_up()
                 self._close_epoch()
             else:
@@ -157,6 +159,8 @@ class Loop:
         )
         row = self.record.history[-1]
         self._wait = self.monitor.waited(self._wait, row)
+        loss = row.get("val_loss", row["loss"])
+        self.state = plateau.after_epoch(self.runner.step, self.state, loss)
         if self.monitor.is_best(row, self.record.best_row):
             require_finite_weights(self.state, self.record)
             self.best = host_copy(self.state.model)

@@ -92,6 +92,10 @@ class Rules:
             optax.stateless(self._clipped), optax.stateless(self._decayed), optimizer
         )
 
+    def applied(self, grads: PyTree, masters: PyTree) -> PyTree:
+        """The gradients as the optimiser gets them."""
+        return self._decayed(self._clipped(grads, masters), masters)
+
     def _clipped(self, grads: PyTree, _: Any) -> PyTree:
         # One norm is taken over all gradients that have a limit; each then meets its own.
         limits = dict(self.clip_norm)

@@ -10,16 +10,19 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from nnjax.errors import NnjaxError, require_integer
+from nnjax.errors import NnjaxError, listing, require_integer
 from nnjax.nn.layer import Params, key_for
 from nnjax.nn.model import Model, require_model
+from nnjax.nn.structure import single_layers, undistributed
 from nnjax.nn.walk import named_weights
 from nnjax.optim.masters import starting_from
-from nnjax.train.identity import Optimizer
+from nnjax.optim.trees import map_weights
 from nnjax.train.objective import LossLike, Objective, remembered
+from nnjax.train.optimizer import Optimizer
 from nnjax.train.placement import Placement
 from nnjax.train.precision import Precision, PrecisionLike
 from nnjax.train.rules import Rules, Strength
+from nnjax.train.staging import mixes_rows
 from nnjax.train.standardizing import require_fitted
 from nnjax.train.step import Step, TrainState
 from nnjax.train.trainable import Trainable, select, with_frozen_layers
@@ -122,7 +125,7 @@ class Start:
         scale = types.scale_for(parts.of(model.params))
         step = Step(
             objective,
-            Optimizer.of(optimizer),
+            Optimizer.of(optimizer, map_weights(_float32_shape, unrounded)),
             rules,
             parts,
             scale,
@@ -130,6 +133,8 @@ class Start:
             types.overflow == "retry",
             placement,
         )
+        if step.optimizer.per_example:
+            _require_separate_examples(step)
         return cls(step, model, unrounded, seed)
 
     def state(self) -> TrainState:
@@ -142,10 +147,33 @@ class Start:
         return self.step.placement.shapes(state)
 
 
+def _float32_shape(weight: Any) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(weight.shape, jnp.float32)
+
+
+def _require_separate_examples(step: Step) -> None:
+    """Differential privacy holds only if no example can change another's gradient."""
+    mixing = [
+        "/".join(path) or layer._default_name()
+        for path, layer in single_layers(step.objective.network)
+        if mixes_rows(undistributed(layer))
+    ]
+    problem = None
+    if mixing:
+        problem = f"{listing(mixing)} take statistics from the whole batch. Freeze or replace them"
+    elif step.rules.clip_norm:
+        problem = "clip_norm takes one norm over all. Use only the optimizer's l2_norm_clip"
+    elif step.micro_batches > 1:
+        problem = "micro_batches would add them up. Use a smaller batch_size instead"
+    if problem:
+        raise NnjaxError(
+            f"the optimizer needs a separate gradient for each example, but {problem}."
+        )
+
+
 @functools.partial(jax.jit, static_argnums=0)
 def _first_state(step: Step, model: Model, unrounded: Params, seed: jax.Array) -> TrainState:
-    opt_state = step.transformation().init(step.parts.of(model.params))
-    opt_state = starting_from(unrounded, opt_state)
+    opt_state = starting_from(unrounded, step.first_opt_state(model.params))
     key = key_for(jax.random.key(seed), "/training")
     # With buffers of its own, the state can be donated and the model passed in stays usable.
     state = jax.tree.map(jnp.copy, TrainState(model, opt_state, jnp.zeros((), jnp.int32), key))

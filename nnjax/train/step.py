@@ -14,12 +14,13 @@ from nnjax.data.dataset import Batch, as_batch
 from nnjax.nn.grids import after_training_step
 from nnjax.nn.layer import Params, State
 from nnjax.nn.model import Model
+from nnjax.optim.masters import masters_of, rounded_like
 from nnjax.optim.scaling import SMALLEST_SCALE, LossScaleState
 from nnjax.optim.skipping import SkipState
-from nnjax.optim.trees import all_true, find_state, finite_leaves
-from nnjax.train.identity import Optimizer
+from nnjax.optim.trees import all_true, find_state, finite_leaves, map_weights
 from nnjax.train.micro_batches import Result, in_parts
 from nnjax.train.objective import Metrics, Objective
+from nnjax.train.optimizer import Optimizer, evaluation_weights, twice_differentiable
 from nnjax.train.parts import Parts
 from nnjax.train.placement import Placement
 from nnjax.train.rules import Rules
@@ -32,6 +33,15 @@ class TrainState(NamedTuple):
     opt_state: optax.OptState
     step: jax.Array
     key: jax.Array
+
+
+class TrainingWeights(NamedTuple):
+    """The last entry of `opt_state` if gradients are taken at other weights than the model's.
+
+    The model then holds the weights to evaluate, so whatever reads or saves it gets those.
+    """
+
+    training_weights: Params
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,19 +60,11 @@ class Step:
     def __call__(self, state: TrainState, batch: Any) -> tuple[TrainState, Metrics]:
         batch = as_batch(batch)
         state, result = self.until_finite(state, lambda state: self.gradients(state, batch))
-
-        def value_fn(masters: Params) -> jax.Array:
-            params = (
-                self.parts.stored(state.model.params, masters)
-                if self.parts.ranges
-                else state.model.params
-            )
-            params = jax.lax.stop_gradient(params)
-            return self._loss(params, masters, state.model.state, batch, self.key(state))[0]
-
-        return self.applied(state, result, value_fn=value_fn)
+        return self.applied(state, result, **self._functions_of_masters(state, batch))
 
     def gradients(self, state: TrainState, batch: Batch) -> Result:
+        if self.optimizer.per_example:
+            return self._gradients_by_example(state, batch)
         of = functools.partial(self.gradients_of_part, state)
         whole = of if self.micro_batches == 1 else in_parts(of, self.micro_batches)
         return whole(state.model.state, batch, self.key(state))
@@ -70,12 +72,30 @@ class Step:
     def gradients_of_part(
         self, state: TrainState, layer_state: State, batch: Batch, key: jax.Array
     ) -> Result:
-        params, batch = state.model.params, self.placement.devices.by_rows(batch)
+        return self._differentiated(state, layer_state, self.placement.devices.by_rows(batch), key)
+
+    def _differentiated(
+        self, state: TrainState, layer_state: State, batch: Batch, key: jax.Array
+    ) -> Result:
+        params = self.for_training(state).model.params
         differentiate = optim.scaled_value_and_grad(
             functools.partial(self._loss, params), state.opt_state, has_aux=True
         )
         (_, aux), grads = differentiate(self.parts.of(params), layer_state, batch, key)
         return Result(grads, *aux)
+
+    def _gradients_by_example(self, state: TrainState, batch: Batch) -> Result:
+        """Gradients with a leading axis of rows. Those of batch padding are zero."""
+
+        def of_row(row: Batch, key: jax.Array) -> Params:
+            alone = jax.tree.map(lambda x: x[None], row)
+            grads = self._differentiated(state, state.model.state, alone, key).grads
+            is_real = True if row.rows is None else row.rows
+            return jax.tree.map(lambda g: jnp.where(is_real, g, 0), grads)
+
+        batch, key = self.placement.devices.by_rows(batch), self.key(state)
+        grads = jax.vmap(of_row)(batch, jax.random.split(key, batch.size))
+        return self._differentiated(state, state.model.state, batch, key)._replace(grads=grads)
 
     def until_finite(
         self, state: TrainState, gradients: Callable[[TrainState], Result]
@@ -102,13 +122,15 @@ class Step:
     def applied(
         self, state: TrainState, result: Result, **extra: Any
     ) -> tuple[TrainState, Metrics]:
-        """The optimiser's step. Line searches and plateau schedules read `extra` and the loss."""
+        """The optimiser's step. Some optimisers read the loss, or call functions in `extra`."""
+        state = self.for_training(state)
         model, (grads, metrics, layer_state) = state.model, result
         trained, extra = (
             self.parts.of(model.params),
             extra | {"value": metrics["loss"], "grad": grads},
         )
         layer_state = after_training_step(model.network, model.example.symbols(), layer_state)
+        extra = {name: extra[name] for name in self.optimizer.extra_args if name in extra}
         updates, opt_state = self.transformation().update(grads, state.opt_state, trained, **extra)
         if (scaling := find_state(opt_state, LossScaleState)) is not None:
             metrics["loss_scale"] = scaling.loss_scale
@@ -120,7 +142,63 @@ class Step:
             )
         params = self.parts.stored(model.params, optax.apply_updates(trained, updates))
         model = dataclasses.replace(model, params=params, state=layer_state)
-        return self.placement.kept(TrainState(model, opt_state, state.step + 1, state.key)), metrics
+        state = self._for_evaluation(TrainState(model, opt_state, state.step + 1, state.key))
+        return self.placement.kept(state), metrics
+
+    def first_opt_state(self, params: Params) -> optax.OptState:
+        return self._with_training_weights(
+            self.transformation().init(self.parts.of(params)), params
+        )
+
+    def for_training(self, state: TrainState) -> TrainState:
+        """The state whose model holds the weights at which gradients are taken."""
+        if not self.optimizer.averages:
+            return state
+        *opt_state, (weights,) = state.opt_state
+        params = map_weights(lambda w, own: w if own is None else own, state.model.params, weights)
+        model = dataclasses.replace(state.model, params=params)
+        return state._replace(model=model, opt_state=tuple(opt_state))
+
+    def _for_evaluation(self, state: TrainState) -> TrainState:
+        """The inverse of `for_training`."""
+        if not self.optimizer.averages:
+            return state
+        params = state.model.params
+        trained = self.parts.of(params)
+        values = evaluation_weights(state.opt_state, masters_of(trained, state.opt_state))
+        evaluated = self.parts.stored(params, rounded_like(trained, values))
+        return state._replace(
+            model=dataclasses.replace(state.model, params=evaluated),
+            opt_state=self._with_training_weights(state.opt_state, params),
+        )
+
+    def _with_training_weights(self, opt_state: Any, params: Params) -> optax.OptState:
+        if not self.optimizer.averages:
+            return opt_state
+        return (*opt_state, TrainingWeights(Parts(self.parts.names).of(params)))
+
+    def _functions_of_masters(self, state: TrainState, batch: Batch) -> dict[str, Any]:
+        """The batch's loss and gradient, for optimisers that probe them at other weights."""
+        model = self.for_training(state).model
+
+        def loss(step: Step, masters: Params) -> jax.Array:
+            params = self.parts.stored(model.params, masters) if self.parts.ranges else model.params
+            params = jax.lax.stop_gradient(params)
+            return step._loss(params, masters, model.state, batch, self.key(state))[0]
+
+        # These derivatives are taken inside the optimiser, where no loss scale protects them.
+        objective = dataclasses.replace(self.objective, precision="float32")
+
+        def in_float32(masters: Params) -> jax.Array:
+            return loss(dataclasses.replace(self, objective=objective), masters)
+
+        return {
+            "value_fn": lambda masters: loss(self, masters),
+            "obj_fn": twice_differentiable(in_float32),
+            "grad_fn": lambda masters, _: self.rules.applied(
+                jax.grad(in_float32)(masters), masters
+            ),
+        }
 
     def transformation(self) -> optax.GradientTransformationExtraArgs:
         inner = self.rules.before(self.optimizer.transformation)
