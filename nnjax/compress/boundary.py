@@ -11,19 +11,20 @@ from nnjax.compress.survey import Change, Site, changed, current, survey
 from nnjax.errors import NnjaxError
 from nnjax.nn.grids import keeps_grid, passed_on
 from nnjax.nn.model import Example, Model
+from nnjax.nn.quantized import VALUE_TYPES
 from nnjax.nn.structure import Path, trace
 
 
 def with_integer_io(model: Model) -> Model:
-    """Given floats, it still standardises and quantises them itself."""
+    """Given raw data, in floats or its own integer type, it still standardises and quantises it."""
     sites = survey(model)
     changes = {site.place: current(model, site) for site in sites.values()}
 
-    def flag(site: Site, **flags: bool) -> None:
+    def flag(site: Site, **flags: Any) -> None:
         layer, params, state = changes[site.place]
         if not isinstance(layer, nn.Quantized):
             raise _not_integer(site.name)
-        changes[site.place] = Change(dataclasses.replace(layer, **flags), params, state)  # type: ignore[arg-type]
+        changes[site.place] = Change(dataclasses.replace(layer, **flags), params, state)
 
     for site in sites.values():
         if type(site.layer) is nn.Standardize and site.sources == (None,):
@@ -40,7 +41,7 @@ def with_integer_io(model: Model) -> Model:
         if keeps_grid(site.layer, len(inputs)):
             return passed_on(site.layer, inputs[0])
         for index in jax.tree.leaves(inputs):
-            flag(site, takes_codes=True)
+            flag(site, takes_codes=True, value_types=_value_types(model, site, inputs))
             types[index] = changes[site.place].layer.dtype  # type: ignore[attr-defined]
         return None
 
@@ -51,6 +52,16 @@ def with_integer_io(model: Model) -> Model:
     )
     example = Example(model.example.structure, arrays)
     return dataclasses.replace(changed(model, changes), example=example)
+
+
+def _value_types(model: Model, site: Site, inputs: tuple[int | None, ...]) -> tuple[Any, ...]:
+    """The integer type of the raw data at each of a layer's inputs that is the model's."""
+    layer = site.layer
+    if isinstance(layer, nn.Quantized) and (layer.takes_codes or layer.value_types):
+        return layer.value_types
+    types = [None if index is None else model.example.arrays[index].dtype.name for index in inputs]
+    raw = tuple(name if name in VALUE_TYPES else None for name in types)
+    return raw if any(raw) else ()
 
 
 def _standardizing_codes(model: Model, site: Site, sites: Mapping[Path, Site]) -> Change:

@@ -33,7 +33,7 @@ _BATCH_SIZE, _BINS = 128, 4096
 _KEPT_SHARE = 0.9999
 _CANDIDATES = np.geomspace(1 / 64, 1, 49)
 
-Ranges = dict[Path, tuple[float, float]]
+Ranges = dict[Path, Any]  # the two ends of each
 
 
 @dataclasses.dataclass(frozen=True)
@@ -75,11 +75,19 @@ class Samples:
 
 def calibrate(
     model: Model, integer: Mapping[Path, Quantized], samples: Samples, method: str
-) -> Ranges:
-    """The range of each tensor of the `integer` layers, as the float model computes it."""
+) -> tuple[Ranges, Ranges]:
+    """The range of each tensor of the `integer` layers, and the extremes that reach it.
+
+    Ranges come from the float model's values. The extremes are those that are left once the
+    tensors before have been clipped to their ranges, and are what training compares with.
+    """
     plan = tuple(integer.items())
-    extremes = [_extremes(model, plan, *batch) for batch in samples.batches()]
-    ends = jax.tree.map(lambda *each: np.array([np.min(each), np.max(each)]), *extremes)
+
+    def extremes(limits: Ranges) -> Ranges:
+        each = [_extremes(model, plan, limits, *batch) for batch in samples.batches()]
+        return jax.tree.map(lambda *parts: np.array([np.min(parts), np.max(parts)]), *each)
+
+    ends = extremes({})
     for path, (low, high) in ends.items():
         if not np.isfinite([low, high]).all():
             raise NnjaxError(
@@ -87,7 +95,7 @@ def calibrate(
                 "not finite. Check the data and the weights."
             )
     if method == "min_max":
-        return {path: (low, high) for path, (low, high) in ends.items()}
+        return ends, ends
     each = [jax.device_get(_counts(model, plan, ends, *batch)) for batch in samples.batches()]
     counts = jax.tree.map(lambda *parts: np.sum(parts, 0, np.float64), *each)
     ranges = {}
@@ -97,20 +105,22 @@ def calibrate(
             ranges[path] = _without_outliers(edges, counts[path])
         else:
             ranges[path] = _with_least_error(edges, counts[path], dtype)
-    return ranges
+    limits = {path: np.float32([min(low, 0), max(high, 0)]) for path, (low, high) in ranges.items()}
+    reached = {path: [*own, *limits[path]] for path, own in extremes(limits).items()}
+    return limits, {path: (min(values), max(values)) for path, values in reached.items()}
 
 
 Plan = tuple[tuple[Path, Quantized], ...]
 
 
 @functools.partial(jax.jit, static_argnums=1)
-def _extremes(model: Model, plan: Plan, *batch: Any) -> dict[Path, jax.Array]:
+def _extremes(model: Model, plan: Plan, limits: Ranges, *batch: Any) -> dict[Path, jax.Array]:
     def ends(x: jax.Array, real: jax.Array) -> jax.Array:
         # A vectorised maximum can miss a NaN.
         found = jnp.stack([x.min(initial=0, where=real), x.max(initial=0, where=real)])
         return jnp.where(jnp.isnan(x).any(where=real), jnp.nan, found)
 
-    tensors = _tensors(model, dict(plan), *batch).items()
+    tensors = _tensors(model, dict(plan), limits, *batch).items()
     return {path: jnp.stack([ends(*use) for use in uses]) for path, uses in tensors}
 
 
@@ -124,7 +134,7 @@ def _counts(model: Model, plan: Plan, ends: Any, *batch: Any) -> dict[Path, jax.
         counted = (real & (x != 0)).astype(jnp.int32)
         return jnp.zeros(_BINS, jnp.int32).at[bins.astype(jnp.int32).ravel()].add(counted.ravel())
 
-    tensors = _tensors(model, dict(plan), *batch).items()
+    tensors = _tensors(model, dict(plan), {}, *batch).items()
     return {
         path: jnp.stack([histogram(ends[path], *use) for use in uses]).sum(0)
         for path, uses in tensors
@@ -132,9 +142,17 @@ def _counts(model: Model, plan: Plan, ends: Any, *batch: Any) -> dict[Path, jax.
 
 
 def _tensors(
-    model: Model, integer: Mapping[Path, Quantized], inputs: Any, mask: Any, rows: jax.Array
+    model: Model,
+    integer: Mapping[Path, Quantized],
+    limits: Ranges,
+    inputs: Any,
+    mask: Any,
+    rows: jax.Array,
 ) -> dict[Path, list[tuple[jax.Array, jax.Array]]]:
-    """Each tensor's values and where they are real, once for each layer that shares it."""
+    """Each tensor's values and where they are real, once for each layer that shares it.
+
+    A tensor that has `limits` is passed on clipped to them.
+    """
     found: dict[Path, list[tuple[jax.Array, jax.Array]]] = {}
 
     def visit(place: Place, layer: Layer, inputs: Sequence[jax.Array], masks: Masks) -> Any:
@@ -142,18 +160,23 @@ def _tensors(
         ctx, wrapper = with_masks(Context(precision="float32"), masks), integer.get(place.path)
         if wrapper is None:
             return layer.apply(params, state, *inputs, ctx=ctx)[0]
-        core = layer if wrapper._unfused == "none" else layer._without_activation()[0]
-        result = core.apply(params, state, *inputs, ctx=ctx)[0]
-        values = {"result": result, "activated": activate(result, wrapper._unfused)}
-        given = {f"input_{i}": x for i, x in enumerate(inputs)}
-        for name in wrapper._tensors(len(inputs)):
-            x = widened((given | values)[name])
-            own = common_mask(masks if name in given else layer._output_masks(masks))
+        names = wrapper._tensors(len(inputs))
+
+        def noted(name: str, x: jax.Array, masks: Masks) -> jax.Array:
+            if name not in names:
+                return x
+            x, own, path = widened(x), common_mask(masks), (*place.home, name)
             real = spread(rows, x) & (
                 spread(own, x) if own is not None and covers(own, x) else True
             )
-            found.setdefault((*place.home, name), []).append((x, real))
-        return values["activated"]
+            found.setdefault(path, []).append((x, real))
+            return jnp.clip(x, *limits[path]) if path in limits else x
+
+        core = layer if wrapper._unfused == "none" else layer._without_activation()[0]
+        inputs = [noted(f"input_{i}", x, masks) for i, x in enumerate(inputs)]
+        after = layer._output_masks(masks)
+        result = noted("result", core.apply(params, state, *inputs, ctx=ctx)[0], after)
+        return noted("activated", activate(result, wrapper._unfused), after)
 
     masks = input_masks(inputs, mask)
     trace(model.network, zero_padding(inputs, masks), visit, masks)

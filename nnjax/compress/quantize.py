@@ -11,7 +11,7 @@ import numpy as np
 
 from nnjax import nn
 from nnjax.compress.boundary import with_integer_io
-from nnjax.compress.calibration import METHODS, Samples, calibrate
+from nnjax.compress.calibration import METHODS, Ranges, Samples, calibrate
 from nnjax.compress.folding import fold_batch_norm
 from nnjax.compress.merging import merge_lora
 from nnjax.compress.plan import CODES, Choice, Formats, choices_for, integer_types
@@ -19,14 +19,16 @@ from nnjax.compress.scales import default_scales, is_for_boards, needing_unit_sc
 from nnjax.compress.survey import Change, Site, changed, current, survey
 from nnjax.errors import NnjaxError, listing, located, require_choice
 from nnjax.formats.affine import Affine, short_scale
-from nnjax.formats.encoded import FLOAT_TYPES, Weight, is_encoded, widened
+from nnjax.formats.encoded import FLOAT_TYPES, Weight, is_encoded, is_float, widened
 from nnjax.formats.registry import FORMATS, encode, in_storage
-from nnjax.formats.sparse import Sparse
 from nnjax.formats.targets import Target, find_target
 from nnjax.nn.grids import groups_of, with_grids
 from nnjax.nn.integer_forms import form_of
+from nnjax.nn.layer import State
 from nnjax.nn.model import Model
-from nnjax.nn.structure import Path, subtree
+from nnjax.nn.pruned import marked, pruned_weights, require_zeros_kept
+from nnjax.nn.quantized import CODE_TYPES, least_scale
+from nnjax.nn.structure import Path, placed, subtree
 from nnjax.nn.walk import named_weights
 from nnjax.patterns import map_named
 from nnjax.train.standardizing import require_fitted
@@ -61,8 +63,10 @@ def quantize(
             `tflm`, or no target, a calibrated dense layer gets the one scale that boards need,
             unless that would spoil the outputs for `calibration`.
         target: The runtime that it is for. The model then rounds as that does, in training too.
-        io: `integer` makes it take and give codes, as a file exported from it then does.
-        ranges: Whether further training keeps them `moving` with the data, or `fixed`.
+        io: `integer` makes it take and give quantised values, as a file exported from it then
+            does. Data in floats, or in the integer type of `calibration`, still counts as raw.
+        ranges: Whether further training keeps them `fixed`, or `moving`: widened to cover the
+            values that it meets, and never narrowed.
 
     >>> x = jnp.linspace(-1, 1, 64).reshape(8, 8)
     >>> small = quantize(Model.create(nn.FullyConnected(2), x), "int8", calibration=x)
@@ -85,7 +89,9 @@ def quantize(
             "int16 is a type of activations, whose ranges need data. Give calibration."
         )
 
-    original, sites = model, survey(model)
+    model = marked(model, pruned_weights(model))
+    model = _taking_integers_like(model, samples) if samples else model
+    sites = survey(model)
     _require_float_layers(sites, _by_layer(model, choices))
     everywhere = CODES.get(format) if samples and isinstance(format, str) else None
     model, choices = _folded(model, choices, everywhere and format)
@@ -97,9 +103,7 @@ def quantize(
             dtype=dtype,
             target=target,
             ranges=ranges,
-            pruned=isinstance(
-                subtree(original.params, sites[path].place.home).get("weight"), Sparse
-            ),
+            pruned="/".join((*sites[path].place.home, "weight")) in model.pruned,
         )
         for path, dtype in types.items()
     }
@@ -119,6 +123,21 @@ def quantize(
         # Devices compute the rest in float32.
         model = dataclasses.replace(model, precision="float32")
     return with_integer_io(model) if io == "integer" else model
+
+
+def _taking_integers_like(model: Model, samples: Samples) -> Model:
+    """The model with the integer types of its calibration data noted in its example.
+
+    With integer inputs and outputs, data of those types must not pass for quantised values.
+    """
+    inputs, _, _ = next(samples.batches())
+    arrays = tuple(
+        like
+        if is_float(x) or like.dtype.name in CODE_TYPES
+        else like.update(dtype=jax.dtypes.result_type(x))
+        for like, x in zip(model.example.arrays, jax.tree.leaves(inputs), strict=True)
+    )
+    return dataclasses.replace(model, example=dataclasses.replace(model.example, arrays=arrays))
 
 
 def _by_layer(model: Model, choices: Mapping[str, Choice]) -> dict[Path, str]:
@@ -161,14 +180,11 @@ def _on_integers(
     samples: Samples,
     method: str,
 ) -> Model:
-    ranges, changes = calibrate(model, wrappers, samples, method), {}
+    (ranges, extremes), changes = calibrate(model, wrappers, samples, method), {}
     for path, wrapper in wrappers.items():
         site = sites[path]
         _, params, state = current(model, site)
         state = state | wrapper._first_state(params, len(site.sources))
-        for name in wrapper._tensors(len(site.sources)):
-            low, high = jnp.array(ranges[(*site.place.home, name)], jnp.float32)
-            state[name] |= {"low": low, "high": high}
         if wrapper.pruned:
             state["kept"] = jnp.packbits(widened(params["weight"]) != 0)
         changes[site.place] = Change(
@@ -178,7 +194,15 @@ def _on_integers(
     homes = {place.home for place in changes}
     groups = groups_of(model.network, model.example.symbols())
     fresh = [group for group in groups if any(t.path[:-1] in homes for t in group.members)]
-    return dataclasses.replace(model, state=with_grids(model.state, fresh))
+    state = _with_ends(with_grids(_with_ends(model.state, ranges), fresh), extremes)
+    return dataclasses.replace(model, state=state)
+
+
+def _with_ends(state: State, ranges: Ranges) -> State:
+    for path, ends in ranges.items():
+        low, high = jnp.array(ends, jnp.float32)
+        state = placed(state, path, subtree(state, path) | {"low": low, "high": high})
+    return state
 
 
 def _stored(
@@ -203,6 +227,8 @@ def _stored(
             with located(name):
                 options = _options(site, format.replace("int16", "int8"), dtype, kind, target)
                 encoded: Any = encode(weight, output_axis=weights[name].output_axis or 0, **options)
+                if name in model.pruned:
+                    require_zeros_kept(weight, encoded)
         except NnjaxError as error:
             if choices[name].is_named or dtype:
                 raise
@@ -244,8 +270,7 @@ def _fitting_bias(encoded: Affine, weight: Weight, model: Model, site: Site) -> 
     A scale that all units share also becomes a `short_scale`.
     """
     _, params, state = current(model, site)
-    least = np.abs(params.get("bias", [0])) / np.float32(state["input_0"]["scale"] * 2**30)
-    least = least.max(keepdims=True) if encoded.per_tensor else least
+    least = least_scale(encoded, params.get("bias", jnp.zeros(1)), state["input_0"]["scale"])
     scale = np.maximum(least, encoded.scale, dtype=np.float32)
     if encoded.per_tensor and encoded.zero_point is None:
         scale = np.asarray(short_scale(scale))

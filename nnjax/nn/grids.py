@@ -4,6 +4,7 @@ import dataclasses
 import functools
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 
 from nnjax.nn.axes import Split
@@ -12,7 +13,7 @@ from nnjax.nn.layer import Layer, State
 from nnjax.nn.quantized import Quantized
 from nnjax.nn.standardize import Standardize
 from nnjax.nn.structure import Path, Place, placed, subtree, trace, undistributed
-from nnjax.ops.ranges import grid_for
+from nnjax.ops.ranges import Ends, grid_for, stretched
 
 
 # Not a tuple, which a Graph would take for several outputs.
@@ -106,10 +107,8 @@ def with_grids(state: State, groups: list[Group]) -> State:
     """The state with each group's grid made from the ranges of its sources."""
     for group in groups:
         imposed = [subtree(state, tensor.path) for tensor in group.members if tensor.is_imposed]
-        ranges = [subtree(state, tensor.path) for tensor in group.sources]
-        low = functools.reduce(jnp.minimum, (own["low"] for own in ranges))
-        high = functools.reduce(jnp.maximum, (own["high"] for own in ranges))
-        grid = imposed[0] if imposed else grid_for(low, high, group.members[0].layer.dtype)
+        dtype = group.members[0].layer.dtype
+        grid = imposed[0] if imposed else grid_for(*_ends(state, group), dtype)
         for tensor in group.members:
             own = subtree(state, tensor.path) | {key: grid[key] for key in ("scale", "zero_point")}
             state = placed(state, tensor.path, own)
@@ -120,6 +119,33 @@ def after_training_step(network: Layer, inputs: tuple[Any, ...], state: State) -
     """Grids follow their moving ranges, except where the caller gives or gets the codes."""
     groups = groups_of(network, inputs)
     return with_grids(state, [group for group in groups if not any(map(_is_pinned, group.members))])
+
+
+def widened_ranges(groups: list[Group], old: State, seen: State, widens: jax.Array) -> State:
+    """The state `seen` in a training step, with ranges that cover its extremes if `widens`.
+
+    Otherwise the ranges are the `old` ones, as those that must not move always are.
+    """
+    state = seen
+    for group in groups:
+        first = group.members[0]
+        is_free = not any(tensor.is_imposed or _is_pinned(tensor) for tensor in group.members)
+        if is_free:
+            ends = _ends(old, group), _ends(seen, group)
+            grid = stretched(subtree(old, first.path), *ends, first.layer.dtype)
+        for tensor in group.members:
+            own = subtree(old, tensor.path)
+            if is_free:
+                wider = subtree(seen, tensor.path) | grid
+                own = jax.tree.map(functools.partial(jnp.where, widens), wider, own)
+            state = placed(state, tensor.path, own)
+    return state
+
+
+def _ends(state: State, group: Group) -> Ends:
+    ranges = [subtree(state, tensor.path) for tensor in group.sources]
+    low = functools.reduce(jnp.minimum, (own["low"] for own in ranges))
+    return low, functools.reduce(jnp.maximum, (own["high"] for own in ranges))
 
 
 def _is_pinned(tensor: Tensor) -> bool:

@@ -15,11 +15,13 @@ from jax import lax
 
 from nnjax.errors import NnjaxError, require_choice, require_flag
 from nnjax.formats.adapted import Sliced, base_of
+from nnjax.formats.affine import Affine
 from nnjax.formats.encoded import Carried, is_encoded, is_float, uncarried, widened
 from nnjax.formats.exact import divide, multiply, round_away, straight_through
 from nnjax.formats.registry import encode
 from nnjax.formats.targets import Target, find_target
 from nnjax.nn import integer_forms
+from nnjax.nn.arguments import settle
 from nnjax.nn.elementwise import Activation
 from nnjax.nn.integer_forms import Form, Operands, form_of
 from nnjax.nn.layer import Context, Layer, Params, State, mask_of_each, masks_in, require_inputs
@@ -29,9 +31,10 @@ from nnjax.nn.wrapper import Wrapper
 from nnjax.ops import integer
 from nnjax.ops.activations import CLAMPS, activate
 from nnjax.ops.masks import zero_padding
-from nnjax.ops.ranges import first_range, followed
+from nnjax.ops.ranges import first_range, observed
 
 CODE_TYPES = ("int8", "uint8", "int16")
+VALUE_TYPES = ("bool", "int8", "uint8", "int16", "uint16", "int32", "uint32")
 BIAS_LIMIT = 2.0**31 - 128
 
 
@@ -47,8 +50,10 @@ class Quantized(Wrapper):
         layer: The float layer that it stands for.
         dtype: The type of the codes: `int8`, `uint8` or `int16`.
         target: The runtime to round as, unless a call names another.
-        ranges: Whether training keeps them `fixed`, or `moving` with the data.
+        ranges: Whether training keeps them `fixed`, or `moving`: widened as the weights move.
         takes_codes: Whether an input of type `dtype` holds codes, and not values.
+        value_types: With `takes_codes`, the integer type of each input's raw data, or None. An
+            input of that type holds values, such as pixels, even if the type is `dtype`.
         gives_codes: Whether the output is codes.
         pruned: Whether the state marks which weights are `kept`. The others get no gradient.
     """
@@ -60,6 +65,7 @@ class Quantized(Wrapper):
     takes_codes: bool = False
     gives_codes: bool = False
     pruned: bool = False
+    value_types: tuple[str | None, ...] = ()
 
     def __post_init__(self) -> None:
         if type(self.layer) is not Standardize and form_of(self.layer) is None:
@@ -69,6 +75,11 @@ class Quantized(Wrapper):
         find_target(self.target)
         for name in ("takes_codes", "gives_codes", "pruned"):
             require_flag(name, getattr(self, name))
+        if not isinstance(self.value_types, list | tuple):
+            raise NnjaxError(f"value_types is {self.value_types!r}. Give a list of integer types.")
+        for name in filter(None, self.value_types):
+            require_choice("integer type", name, VALUE_TYPES)
+        settle(self, value_types=self.value_types)
 
     def init(self, key: jax.Array, *inputs: jax.Array) -> tuple[Params, State]:
         require_inputs(self.layer, len(inputs))
@@ -81,10 +92,11 @@ class Quantized(Wrapper):
         run = _Run(self, dict(state), find_target(ctx.target or self.target), ctx)
         if isinstance(self.layer, Standardize):
             (x,) = inputs
-            x = x if self._holds_codes(x) else self.layer.apply({}, state, x, ctx=ctx)[0]
+            x = x if self._holds_codes(x, 0) else self.layer.apply({}, state, x, ctx=ctx)[0]
             return run.enter("result", x, ctx.mask)[1], run.state
         names = self._tensors(len(inputs))
         masks = mask_of_each(inputs, ctx)
+        inputs = tuple(x if self._holds_codes(x, i) else widened(x) for i, x in enumerate(inputs))
         codes, values = zip(*map(run.enter, names, inputs, masks), strict=False)
         last, y, value = names[0], codes[0], values[0]
         if "result" in names:
@@ -140,13 +152,20 @@ class Quantized(Wrapper):
     def _fixed_output(self) -> tuple[float, int] | None:
         return find_target(self.target).fixed_output(self._unfused, self.dtype)
 
-    def _holds_codes(self, x: jax.Array) -> bool:
-        if self.takes_codes and not is_float(x) and x.dtype != self.dtype:
+    def _value_type(self, position: int) -> str | None:
+        return dict(enumerate(self.value_types)).get(position)
+
+    def _holds_codes(self, x: jax.Array, position: int) -> bool:
+        """Whether an input holds quantised values, and not real ones."""
+        raw = self._value_type(position)
+        if not self.takes_codes or is_float(x) or raw in (self.dtype, x.dtype.name):
+            return False
+        if x.dtype != self.dtype:
             raise NnjaxError(
-                f"the input is {x.dtype}. Give the device's {self.dtype} codes, or the values that "
-                "they stand for as floats."
+                f"the input is {x.dtype}, which could hold raw or quantised values. Give raw "
+                f"values as {raw or 'floats'}, or quantised ones as {self.dtype}."
             )
-        return self.takes_codes and not is_float(x)
+        return True
 
     def _integer_weights(self, params: Params, state: State) -> tuple[Any, jax.Array | None]:
         """The weight as codes, and the bias in steps of the input's scale times the weight's."""
@@ -201,6 +220,12 @@ class Quantized(Wrapper):
         return dataclasses.replace(self, layer=layer), activation
 
 
+def least_scale(weight: Affine, bias: jax.Array, input_scale: jax.Array) -> jax.Array:
+    """The weight's smallest scales at which the bias takes no more than half of int32's range."""
+    least = jnp.abs(widened(bias)) / (input_scale * 2**30)
+    return least.max(keepdims=True) if weight.per_tensor else least
+
+
 @jax.jit
 def _in_steps(
     bias: jax.Array, input_scale: jax.Array, weight_scale: jax.Array, remainder: jax.Array
@@ -212,7 +237,7 @@ def _in_steps(
 
 @dataclasses.dataclass
 class _Run:
-    """One call: values come onto their grids and leave them, and in training ranges follow."""
+    """One call: values come onto their grids and leave them, and training notes their extremes."""
 
     layer: Quantized
     state: State
@@ -223,8 +248,8 @@ class _Run:
         return self.state[tensor]["scale"], self.state[tensor]["zero_point"]
 
     def enter(self, tensor: str, x: jax.Array, mask: Any) -> tuple[jax.Array, jax.Array]:
-        """An input's codes, and the values that they stand for."""
-        if self.layer._holds_codes(x):
+        """An input's quantised and dequantised values. Integers are quantised already."""
+        if not is_float(x):
             x = integer.dequantize(x, self.quant(tensor), self.target)
         x = zero_padding(widened(x), mask)
         # Between integer layers a device takes no such step, so it need not have one.
@@ -247,7 +272,7 @@ class _Run:
             real = smooth
             for flags in (mask, self.ctx.rows):
                 real = zero_padding(real, flags)
-            self.state[tensor] = followed(self.state[tensor], real, self.ctx.time_axes)
+            self.state[tensor] = observed(self.state[tensor], real, self.ctx.time_axes)
         scale, zero_point = self.quant(tensor)
         ends, steps = jnp.iinfo(codes.dtype), smooth / scale + zero_point.astype(scale.dtype)
         inside = (steps > ends.min - 1) & (steps < ends.max + 1)

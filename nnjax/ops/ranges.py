@@ -7,10 +7,11 @@ from jax import lax
 from nnjax.formats.affine import short_scale
 from nnjax.formats.exact import divide, round_away
 
-Range = dict[str, jax.Array]  # low, high and steps; scale and zero_point
+# `low` and `high` are the extremes seen in calibration and in `steps` steps of training. `scale`
+# and `zero_point` cover them, except for the outliers that calibration chose to clip.
+Range = dict[str, jax.Array]
+Ends = tuple[jax.Array, jax.Array]
 
-# A range is the mean of all batches' so far, until it follows the last hundred or so.
-_SLOWEST = 0.01
 _NARROWEST = 1e-6
 
 
@@ -35,10 +36,27 @@ def first_range(dtype: str) -> Range:
     return {"low": low, "high": high, "steps": jnp.int32(0), **grid_for(low, high, dtype)}
 
 
-def followed(old: Range, x: jax.Array, mapped_axes: tuple[str, ...] = ()) -> Range:
-    """The range after one more batch. Its grid stays for now."""
-    x, steps = lax.stop_gradient(x), old["steps"] + 1
-    seen = {"low": lax.pmin(x.min(), mapped_axes), "high": lax.pmax(x.max(), mapped_axes)}
-    rate = jnp.maximum(1 / steps.astype(jnp.float32), _SLOWEST)
-    moved = {end: (1 - rate) * old[end] + rate * value for end, value in seen.items()}
-    return old | moved | {"steps": steps}
+def observed(old: Range, x: jax.Array, mapped_axes: tuple[str, ...] = ()) -> Range:
+    """The range with one more batch's extremes. Its scale and zero point stay for now."""
+    x = lax.stop_gradient(x)
+    seen = jnp.stack([lax.pmin(x.min(), mapped_axes), lax.pmax(x.max(), mapped_axes)])
+    low, high = jnp.where(jnp.isfinite(seen), seen, 0)  # float16 may have overflowed
+    ends = {"low": jnp.minimum(old["low"], low), "high": jnp.maximum(old["high"], high)}
+    return old | ends | {"steps": old["steps"] + 1}
+
+
+def stretched(own: Range, old: Ends, new: Ends, dtype: str) -> Range:
+    """The scale and zero point of `own`, widened in proportion as its extremes have widened.
+
+    So those that covered the old extremes cover the new ones, and those that clipped outliers
+    still clip them.
+    """
+    then, now = grid_for(*old, dtype), grid_for(*new, dtype)
+    covered, ends = jnp.minimum(divide(own["scale"], then["scale"]), 1), jnp.iinfo(dtype)
+    zero_point = own["zero_point"] + now["zero_point"] - then["zero_point"]
+    wider = {
+        "scale": short_scale(covered * now["scale"]),
+        "zero_point": jnp.clip(zero_point, ends.min, ends.max),
+    }
+    has_grown = (new[0] < old[0]) | (new[1] > old[1])
+    return {key: jnp.where(has_grown, value, own[key]) for key, value in wider.items()}

@@ -85,7 +85,7 @@ def test_a_layer_equals_the_integer_formula():
     expected = np.clip(np.round(sums * step / sy) + zy, zy, 127).astype(np.int8)
     assert_identical(small(codes, target="litert_reference"), expected)
     assert_identical(small(X, target="litert_reference"), expected)
-    with pytest.raises(nnjax.NnjaxError, match=r"int32\. Give the device's int8 codes"):
+    with pytest.raises(nnjax.NnjaxError, match=r"int32.*as floats, or quantised ones as int8"):
         small(codes.astype(int))
 
 
@@ -178,13 +178,12 @@ def test_a_unit_with_vanished_weights_keeps_its_bias():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("ranges", ["moving", "fixed"])
-def test_ranges_fit_the_data_after_20_steps_of_training_and_rest_in_evaluation(ranges):
-    start = nnjax.quantize(two_layers(), "int8", calibration=100 * X, ranges=ranges)
-    run = fit(start, batch_size=40, epochs=20, optimizer=optax.sgd(0.01), validation=(9 * X, Y))
-    expected = np.array([X.min(), X.max()]) * (1 if ranges == "moving" else 100)
-    assert_close(span(run.model, "hidden", "input_0"), expected, 0.01)
-    assert grid(run.model, "hidden", "result") == grid(run.model, "head", "input_0")
+def test_tensors_that_share_a_range_widen_together():
+    start = nnjax.quantize(two_layers(), "int8", calibration=X / 10)
+    model = fit(start).model
+    assert_close(span(model, "hidden", "input_0"), np.array([X.min(), X.max()]), 0.01)
+    assert grid(model, "hidden", "result") == grid(model, "head", "input_0")
+    assert grid(model, "hidden", "result") != grid(start, "hidden", "result")
 
 
 def test_training_chooses_the_targets_integers_on_half_steps_and_odd_zero_points():
