@@ -4,6 +4,7 @@ A tensor has its weight's name with dots for slashes, and its units on its first
 """
 
 import dataclasses
+import hashlib
 import json
 import math
 import tempfile
@@ -28,6 +29,7 @@ from nnjax.patterns import map_named, named_leaves
 
 _KEY = "nnjax.model"
 _MOST_AXES = 4
+_LONGEST_NAME = 63  # in bytes: ggml refuses a file with a longer one
 _PLAIN = (Type.F32, Type.F16, Type.F64, Type.I8, Type.I16, Type.I32, Type.I64)
 _AGAIN = "Copy or export it again."
 
@@ -210,7 +212,7 @@ def _storable(array: np.ndarray) -> tuple[np.ndarray, Type | None]:
 
 
 def _by_name(file: gguf.GGUFReader) -> dict[str, Any]:
-    return {tensor.name: tensor for tensor in file.tensors}
+    return {_shortened(tensor.name): tensor for tensor in file.tensors}
 
 
 def _shape_of(tensor: gguf.ReaderTensor) -> tuple[int, ...]:
@@ -224,4 +226,13 @@ def _bits(tensor: gguf.ReaderTensor) -> np.ndarray:
 
 
 def _tensor_name(name: str) -> str:
-    return name.replace("/", ".")
+    return _shortened(name.replace("/", "."))
+
+
+def _shortened(name: str) -> str:
+    """A name that ggml accepts. A long one keeps its end, after a hash of the whole."""
+    encoded = name.encode()
+    if len(encoded) <= _LONGEST_NAME:
+        return name
+    start = hashlib.sha256(encoded).hexdigest()[:12] + "~"
+    return start + encoded[len(start) - _LONGEST_NAME :].decode(errors="ignore")

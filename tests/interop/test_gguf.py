@@ -101,6 +101,32 @@ def test_nnjax_s_own_file_serves_as_weights(saved, tmp_path):
     assert_identical(nnjax.load(saved, weights=written(model, tmp_path)), model)
 
 
+def long_names(format):
+    """Its weights' names end alike, and have 63 bytes, 64, and more in fewer characters."""
+    names = "a" * 56, "b" + "a" * 56, "c" + "é" * 40, "d" + "é" * 40
+    model = filled(nn.Sequential(*(nn.FullyConnected(32, name=name) for name in names)), (32,))
+    return dataclasses.replace(model, params=nnjax.optim.store(model.params, format))
+
+
+@pytest.mark.parametrize("format", ["float32", "q8_0", "int8"])
+def test_every_name_is_short_enough_for_ggml(format, tmp_path):
+    path = written(model := long_names(format), tmp_path)
+    names = [tensor.name for tensor in gguf.GGUFReader(path).tensors]
+    assert max(len(name.encode()) for name in names) == 63
+    assert "a" * 56 + ".bias" in names
+    assert_identical(nnjax.load(path), model)
+
+
+def test_files_with_longer_names_load(tmp_path, monkeypatch):
+    model, saved = long_names("q8_0"), tmp_path / "model.safetensors"
+    nnjax.export(long_names("float32"), saved)
+    with monkeypatch.context() as patch:
+        patch.setattr("nnjax.interop.gguf._LONGEST_NAME", 1000)
+        path = written(model, tmp_path)
+    assert_identical(nnjax.load(path), model)
+    assert_identical(nnjax.load(saved, weights=path), model)
+
+
 def test_a_config_trains_from_such_weights(saved, tmp_path, cli):
     np.savez(tmp_path / "data.npz", x=normal(8, 32), y=normal(8, 16))
     (tmp_path / "run.toml").write_text(
