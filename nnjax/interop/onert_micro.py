@@ -2,11 +2,15 @@
 
 import os
 import struct
+from collections.abc import Iterator, Mapping
 from pathlib import Path
+
+import numpy as np
 
 from nnjax.atomic import write_atomically
 from nnjax.errors import NnjaxError, listing, located
 from nnjax.interop.tflite.importer.model import to_model
+from nnjax.interop.tflite.program import ABSENT, Operator, Program
 from nnjax.interop.tflite.reading import read_program
 from nnjax.nn.model import Model
 from nnjax.nn.structure import single_layers, undistributed
@@ -21,6 +25,14 @@ _WITH_WEIGHTS = (
     *("FULLY_CONNECTED", "CONV_2D", "DEPTHWISE_CONV_2D"),
     *("TRANSPOSE_CONV", "UNIDIRECTIONAL_SEQUENCE_LSTM"),
 )
+_WITH_BACKWARD = (
+    "FULLY_CONNECTED",
+    "CONV_2D",
+    "MAX_POOL_2D",
+    "RESHAPE",
+    "SOFTMAX",
+    "STRIDED_SLICE",
+)
 
 
 def read_training_config(path: File, model_file: File) -> dict[str, str]:
@@ -33,7 +45,8 @@ def read_training_config(path: File, model_file: File) -> dict[str, str]:
     Returns:
         A kind for each layer of `nnjax.load(model_file)` that trains and has weights.
     """
-    _, layers, count = _operators(model_file)
+    program, _, layers = _operators(model_file)
+    count = len(program.operators)
     with located(path):
         content = _bytes_of(path)
         magic, version, entries = _HEADER.unpack_from(content.ljust(_HEADER.size, b"\xff"))
@@ -70,27 +83,109 @@ def write_training_config(path: File, model_file: File, trainable: Trainable) ->
         model_file: The .circle or .tflite that it is for.
         trainable: As in `fit`, with the names of `nnjax.load(model_file)`. The file knows only
             `all`, `biases`, `first half` and `second half`.
+
+    Raises:
+        NnjaxError: If onert-micro would fail on those layers, or learn other weights than `fit`.
     """
-    model, layers, _ = _operators(model_file)
+    program, model, layers = _operators(model_file)
     select(trainable, model)
     weights = named_weights(model)
     asked, listed = texts(trainable, weights), dict[int, int]()
     for index, layer in layers.items():
         kinds = {w.role: asked[name] for name, w in weights.items() if (w.layer or "*") == layer}
-        kind, bias = kinds["weight"], kinds.get("bias", kinds["weight"])
+        kind = kinds.get("weight", next(iter(kinds.values())))  # an LSTM has several
+        bias = kinds.get("bias", kind)
         kind = "biases" if kind == "none" and bias != "none" else kind
         if kind != "none" and (kind not in _KINDS or bias == "none"):
             raise NnjaxError(
                 f"{layer}: onert-micro cannot train its weight as {kind!r} and its bias as "
                 f"{bias!r}. Give the layer one of: {listing(_KINDS)}."
             )
+        if kind == "biases" and "bias" not in kinds:
+            raise NnjaxError(
+                f"{layer}: it has no bias in {model_file}, so onert-micro cannot learn one. Export "
+                "the model again with a bias there, or leave the layer out of trainable."
+            )
         listed |= {} if kind == "none" else {index: _KINDS.index(kind)}
+    if not listed:
+        raise NnjaxError(
+            f"{trainable!r} selects no layer that onert-micro can train. It trains dense layers "
+            f"and convolutions, of: {listing(layers.values())}."
+        )
+    with located(model_file):
+        _require_trainable(program, {index: _KINDS[kind] for index, kind in listed.items()}, layers)
     body = struct.pack(f"<{len(listed)}H{len(listed)}B", *listed, *listed.values())
     write_atomically(Path(path), _HEADER.pack(_MAGIC, _VERSION, len(listed)) + body)
 
 
-def _operators(model_file: File) -> tuple[Model, dict[int, str], int]:
-    """The model, the layer of each operator that has weights, and the number of operators."""
+def _require_trainable(
+    program: Program, kinds: Mapping[int, str], layers: Mapping[int, str]
+) -> None:
+    """The backward pass runs every operator from the last to the first that trains."""
+    first = min(kinds)
+    for index in reversed(range(first, len(program.operators))):
+        for obstacle in _obstacles(program, index, kinds.get(index), is_first=index == first):
+            later = [name for place, name in layers.items() if place > index]
+            raise NnjaxError(
+                f"onert-micro cannot train {layers[first]}: operator {index}, "
+                f"{layers.get(index, program.operators[index].name)}, {obstacle}. Change the model"
+                + (f", or train only layers after it: {listing(later)}." if later else ".")
+            )
+
+
+def _obstacles(program: Program, index: int, kind: str | None, *, is_first: bool) -> Iterator[str]:
+    """Why an operator's backward kernel would fail, or give a wrong gradient."""
+    operator = program.operators[index]
+    tensors = [program.tensors[p] for p in operator.inputs + operator.outputs if p != ABSENT]
+    if operator.name not in _WITH_BACKWARD:
+        yield f"is {operator.name}, which has no backward kernel"
+    is_product = operator.name in _WITH_WEIGHTS
+    for tensor in tensors if is_product else tensors[:1]:
+        if tensor.type != "float32" or tensor.sparsity:
+            yield f"has {'sparse' if tensor.sparsity else tensor.type} values, not dense float32"
+    fused = operator.options.get("fused_activation_function", "none")
+    if fused != "none" and not (is_product and fused == "relu"):
+        yield f"has a fused {fused}, which has no backward kernel"
+    following = program.operators[index + 1 :]
+    if operator.outputs != (following[0].inputs[:1] if following else program.outputs):
+        yield "is not part of one chain that leads to the only output"
+    if is_product:
+        yield from _product_obstacles(program, operator, kind, is_first=is_first)
+
+
+def _product_obstacles(
+    program: Program, operator: Operator, kind: str | None, *, is_first: bool
+) -> Iterator[str]:
+    x, weight, y = (program.tensors[p] for p in (*operator.inputs[:2], operator.outputs[0]))
+    if weight.data is None:
+        yield "has compressed weights, not dense float32"
+    # Constants are updated in place, so one that two operators share would stay tied.
+    others = [place for op in program.operators if op is not operator for place in op.inputs]
+    for role, place in zip(["weight", "bias"], operator.inputs[1:], strict=False):
+        is_trained = kind is not None and (kind != "biases" or role == "bias")
+        if is_trained and any(_are_one_constant(program, place, other) for other in others):
+            yield f"shares its {role} with another operator"
+    if (kind and y.shape[0] > 1) or (operator.name == "FULLY_CONNECTED" and len(x.shape) > 2):
+        yield "is applied at several steps, and only the first would count"
+    if operator.name == "CONV_2D" and not (is_first and kind == "biases"):
+        is_plain = x.shape[3] == weight.shape[3] and all(
+            operator.options.get(f"stride_{name}", 1) == 1
+            and operator.options.get(f"dilation_{name}_factor", 1) == 1
+            and y.shape[axis] == x.shape[axis] - weight.shape[axis] + 1
+            for axis, name in [(1, "h"), (2, "w")]
+        )
+        if not is_plain:
+            yield "has padding, a stride, dilation or groups, for which its gradient is wrong"
+
+
+def _are_one_constant(program: Program, *places: int) -> bool:
+    """Two tensors can also name one buffer, and their data is then a view of the same bytes."""
+    first, second = (None if place == ABSENT else program.tensors[place].data for place in places)
+    return first is not None and second is not None and np.shares_memory(first, second)
+
+
+def _operators(model_file: File) -> tuple[Program, Model, dict[int, str]]:
+    """The file, its model, and the layer of each operator that has weights."""
     with located(model_file):
         program = read_program(_bytes_of(model_file))
         model = to_model(program)
@@ -102,7 +197,7 @@ def _operators(model_file: File) -> tuple[Model, dict[int, str], int]:
         ]
         if len(names) != len(indices):
             raise NnjaxError("some of its operators reach no output. Export it again without them.")
-    return model, dict(zip(indices, names, strict=True)), len(program.operators)
+    return program, model, dict(zip(indices, names, strict=True))
 
 
 def _bytes_of(path: File) -> bytes:

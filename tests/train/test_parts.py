@@ -163,7 +163,7 @@ def test_a_users_function_may_mix_rows_and_so_runs_at_every_step():
 @pytest.mark.slow
 def test_onert_micros_training_config(cli, tmp_path):
     file, config = tmp_path / "m.circle", tmp_path / "training.bin"
-    nnjax.export(fit(two_layers(nn.Activation("tanh"))).model, file)
+    nnjax.export(fit(two_layers(nn.Activation("softmax"))).model, file)
     params = nnjax.load(file).params
     first, last = sorted(params, key=lambda name: -params[name]["bias"].size)
     table = {first: "second half", last: "biases"}

@@ -1,7 +1,7 @@
 """From a `Program` to the bytes of a .tflite or .circle file."""
 
 from collections.abc import Callable, Hashable, Iterable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import flatbuffers
 import numpy as np
@@ -19,10 +19,10 @@ def write_program(program: Program, kind: str = "tflite") -> bytes:
     """`kind` is `tflite` or `circle`."""
     file = _File()
     description = file.string(_DESCRIPTION)
-    stored = [b"" if t.data is None else t.data.tobytes() for t in program.tensors]
+    stored = [_buffer_of(tensor, place) for place, tensor in enumerate(program.tensors)]
     # Buffer 0 is the empty one, which all computed tensors share.
-    buffers = _numbered([b"", *stored, *program.metadata.values()])
-    buffer_tables = file.tables(map(file.buffer, buffers))
+    buffers = _numbered([_Buffer(b""), *stored, *map(_Buffer, program.metadata.values())])
+    buffer_tables = file.tables(file.buffer(buffer.content) for buffer in buffers)
     codes = _numbered((op.name, op.version) for op in program.operators)
     graph = file.table(
         "SubGraph",
@@ -38,7 +38,7 @@ def write_program(program: Program, kind: str = "tflite") -> bytes:
         name=file.string("main"),
     )
     metadata = [
-        file.table("Metadata", name=file.string(name), buffer=buffers[content])
+        file.table("Metadata", name=file.string(name), buffer=buffers[_Buffer(content)])
         for name, content in program.metadata.items()
     ]
     root = file.table(
@@ -52,6 +52,20 @@ def write_program(program: Program, kind: str = "tflite") -> bytes:
     )
     file.builder.Finish(root, schema.IDENTIFIERS[kind])
     return bytes(file.builder.Output())
+
+
+class _Buffer(NamedTuple):
+    """Equal buffers are written once. One with an `owner` belongs to that tensor alone."""
+
+    content: bytes
+    owner: int | None = None
+
+
+def _buffer_of(tensor: Tensor, place: int) -> _Buffer:
+    """onert-micro trains float32 constants in place, so two that are equal must not share."""
+    if tensor.data is None:
+        return _Buffer(b"")
+    return _Buffer(tensor.data.tobytes(), place if tensor.type == "float32" else None)
 
 
 class _File:
