@@ -1,7 +1,11 @@
 """Loading and exporting. The suffix picks the kind of file."""
 
+import contextlib
+import dataclasses
 import importlib
+import operator
 import os
+import tomllib
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -10,6 +14,7 @@ from nnjax.atomic import write_atomically
 from nnjax.errors import NnjaxError, listing, located, require_choice, require_file
 from nnjax.interop.nntrainer.model import read_ini, to_bin
 from nnjax.interop.tflite.exporter import USUAL_TARGETS
+from nnjax.nn.holdout import Holdout, Section
 from nnjax.nn.model import Model
 from nnjax.nn.model_file import read_safetensors, to_safetensors
 
@@ -57,7 +62,22 @@ def load(path: str | os.PathLike[str], *, weights: str | os.PathLike[str] | None
             if file.suffix.lower() != ".ini":
                 raise NnjaxError("it holds its own weights. Give a .bin only beside an .ini.")
             return read_ini(file, Path(weights))
-        return _READERS[file.suffix.lower()](file)
+        model = _READERS[file.suffix.lower()](file)
+    return _with_holdout_of_run(model, file)
+
+
+def _with_holdout_of_run(model: Model, file: Path) -> Model:
+    """An older run says what it held out only in its config, which may have been lost."""
+    if file.name != MODEL_FILE or model.task.holdout:
+        return model
+    with contextlib.suppress(OSError, KeyError, RecursionError, TypeError, ValueError):
+        if (path := file.with_name("config.toml")).is_file():
+            config = tomllib.loads(path.read_text("utf-8"))
+            data, seed = config["data"], operator.index(config.get("seed", 0))
+            section = Section(0, data["validation"], seed if data.get("shuffle", True) else None)
+            holdout = Holdout((section,)) if section.fraction else None
+            return dataclasses.replace(model, task=dataclasses.replace(model.task, holdout=holdout))
+    return model
 
 
 def export(

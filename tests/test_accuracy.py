@@ -13,7 +13,7 @@ from nnjax.config.job import build_job
 from nnjax.config.reading import read_config
 from nnjax.interop.tflite import runtimes
 from nnjax.interop.tflite.exporter.files import for_device
-from nnjax.train.setting import held_out
+from nnjax.train.setting import divided
 from tests.support import ROOT, fit, unavailable
 
 
@@ -52,10 +52,10 @@ def occupancy(reference):
     return f"data.train={folder}/datatraining.txt", f"data.validation={folder}/datatest.txt"
 
 
-def parts_of(run, seed=0):
+def parts_of(run):
     """Its training and validation data, each as inputs, labels and mask."""
     job = build_job(read_config(run / "config.toml"))
-    parts = held_out(job.data, job.options["validation"], bool, seed=seed, shuffle=True)
+    parts = divided(job.data, job.options["validation"])
     return [(part.examples.inputs[0], part.examples.labels, part.examples.mask) for part in parts]
 
 
@@ -125,7 +125,7 @@ def test_penguins_in_int8_over_five_seeds(accuracy, reference, run):
         full = accuracy(
             "penguins.toml", f"data.train={reference}/data/penguins.csv", f"seed={seed}"
         )
-        training, validation = parts_of(run, seed)
+        training, validation = parts_of(run)
         small = nnjax.quantize(nnjax.load(run), "int8", calibration=training[0], target="tflm")
         scores.append([full, on_device(small, validation)])
     full, small = np.mean(scores, 0)

@@ -78,7 +78,7 @@ class Compressing:
 
     def _gradually(self, settings: Prune) -> dict[str, Any]:
         """The options of `fit` that change."""
-        steps = total_steps(self.config, self.job.data)
+        steps = total_steps(self.config, self.job.data, self.job.options["validation"])
         end = settings.end or (steps and max(round(_SHARE_SPENT_PRUNING * steps), 1))
         with located("prune"), warnings.catch_warnings(action="ignore"):  # `prune` warns later
             if end is None or (steps and end > steps):

@@ -52,7 +52,7 @@ class IniJob(Job):
     tagged: bool
 
     @classmethod
-    def of(cls, config: Config) -> Self:
+    def of(cls, config: Config, as_released: bool = False) -> Self:
         others = config.model.model_dump(exclude_none=True, exclude={"ini", "weights", "imports"})
         if others:
             raise NnjaxError(f"[model] has an .ini and {' and '.join(others)}. Give only one.")
@@ -69,7 +69,7 @@ class IniJob(Job):
                 f"{weights} has had {start.epoch} epochs, and continue_train counts them. "
                 f"Ask for more than {start.epoch}, or set continue_train = false."
             )
-        job = job_from(model, config)
+        job = job_from(model, config, as_released)
         given = {key: value for key, value in job.options.items() if value is not None}
         options = job.options | defaults | given | {"epochs": config.train.epochs - start.epoch}
         tagged = config.optimizer is None and ini.recipe.optimizer.kind == "adam"

@@ -1,14 +1,10 @@
 """A config as a call of `fit`."""
 
 import dataclasses
-import functools
 import math
-import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
-
-import numpy as np
 
 import nnjax
 from nnjax.config.data_functions import first_inputs, from_function, require_no_selection
@@ -19,7 +15,7 @@ from nnjax.config.optimizers import build_optimizer
 from nnjax.config.python import names_function
 from nnjax.config.schema import Config
 from nnjax.config.sources import source_for
-from nnjax.data.dataset import Dataset, held_out_rows, split_rows
+from nnjax.data.dataset import Dataset
 from nnjax.data.ranges import warn_of_large_labels
 from nnjax.data.readers import is_table
 from nnjax.data.source import Selection, Source
@@ -27,11 +23,12 @@ from nnjax.data.stream_feed import length_of
 from nnjax.errors import NnjaxError
 from nnjax.interop.nntrainer.model import loss_of, remembering
 from nnjax.nn import Layer
+from nnjax.nn.holdout import Holdout
 from nnjax.nn.model import Model, Task
 from nnjax.train.fit import Run, fit
 from nnjax.train.plan import Plan, plan
 from nnjax.train.precision import Precision
-from nnjax.train.setting import held_out
+from nnjax.train.setting import Batching, divided, holdout_for
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,8 +51,7 @@ class Job:
 
     def parts(self) -> tuple[Any, Any]:
         """The training and validation data, as `fit` divides them."""
-        order = {key: self.options[key] for key in ("seed", "shuffle")}
-        return held_out(self.data, self.options["validation"], bool, **order)
+        return divided(self.data, self.options["validation"])
 
     def plan(self) -> Plan:
         return plan(self.model, self.data, **self.options)
@@ -67,69 +63,60 @@ class Job:
         return dataclasses.replace(run, model=model, history=history)
 
 
-def build_job(config: Config) -> Job:
-    return job_from(network_or_model(config.model), config)
+def build_job(config: Config, as_released: bool = False) -> Job:
+    return job_from(network_or_model(config.model), config, as_released)
 
 
-def job_from(start: Layer | Model, config: Config) -> Job:
+def job_from(start: Layer | Model, config: Config, as_released: bool = False) -> Job:
+    """`as_released` is for resuming a run that `began_as_released`."""
+    earlier = start.task.holdout if isinstance(start, Model) else None
+    batching = Batching(
+        config.train.batch_size, False, config.data.shuffle, config.seed, is_plain=as_released
+    )
+
+    def divide(data: Any, task: Task) -> Holdout | None:
+        task = dataclasses.replace(task, holdout=earlier)
+        return holdout_for(data, config.data.validation, task, batching)
+
     remembered = start.task if isinstance(start, Model) and start.task != Task() else None
     loss = named_loss(config.train.loss or (loss_of(start) if isinstance(start, Model) else None))
     loss_name = loss if isinstance(loss, str) else None
     train = config.data.train
     if names_function(train.path):
         require_no_selection(config.data)
-        data, counts = from_function(train.path), {}
+        data, counts, holdout = from_function(train.path), {}, None
         model = model_for(start, first_inputs(data, train.path), config)
     else:
-        selection = dataclasses.replace(
-            training_selection(config.data), training_part=functools.partial(_training_part, config)
-        )
+        selection = dataclasses.replace(training_selection(config.data), divide=divide)
         source = source_for(start, Path(train.path), selection, remembered, config.data.shape)
         model = model_for(start, tuple(x[:1] for x in source.inputs), config)
         data, task = source.labelled(model, loss_name)
         model, counts = dataclasses.replace(model, task=task), dict(source.counts)
+        holdout = source.holdout
         if is_table(source.path):
             _require_range(source, model, config, data if loss_name in ("mse", "mae") else None)
-            _warn_if_sorted(data, model.task, config)
             if loss_name in ("mse", "mae") and not isinstance(start, Model):
                 warn_of_large_labels(model.task.label, data.examples.labels)
 
-    steps = total_steps(config, data)
+    validation = holdout or divide(data, model.task) or _validation(config, model, loss_name)
+    steps = total_steps(config, data, validation)
     options = config.train.model_dump(exclude={"training_config", "tensorboard"}) | {
         "trainable": _trainable(config),
         "loss": loss,
         "optimizer": config.optimizer and build_optimizer(config.optimizer, steps),
-        "validation": _validation(config, model, loss_name),
+        "validation": validation,
         "shuffle": config.data.shuffle,
         "seed": config.seed,
     }
-    return Job(model, data, options, counts=counts)
-
-
-def _training_part(config: Config, size: int) -> np.ndarray:
-    """The examples that `fit` will not hold out."""
-    share = config.data.validation
-    if not isinstance(share, float) or not 0 < held_out_rows(size, share) < size:
-        return np.arange(size)
-    return split_rows(size, share, seed=config.seed, shuffle=config.data.shuffle)[0]
+    return Job(
+        model, data, options | ({"_as_released": True} if as_released else {}), counts=counts
+    )
 
 
 def _require_range(source: Source, model: Model, config: Config, goals: Dataset | None) -> None:
     """`goals` has labels that the outputs themselves must reach."""
     if Precision.of(config.train.precision, model).compute == "float16":
         source.require_within_float16(model, goals.examples.labels if goals else None)
-
-
-def _warn_if_sorted(data: Dataset, task: Task, config: Config) -> None:
-    labels, classes = data.examples.labels, task.classes
-    if config.data.shuffle or not classes or labels.ndim > 1 or task.window:
-        return
-    if np.count_nonzero(np.diff(labels)) < len(classes) < len(labels) / 2:
-        warnings.warn(
-            f"{data.name}: the rows are sorted by class and shuffle is false, so training meets "
-            "one class at a time, and a held-out share has only the last. Remove shuffle = false.",
-            stacklevel=2,
-        )
 
 
 def _trainable(config: Config) -> Any:
@@ -178,11 +165,11 @@ def training_selection(data: Data) -> Selection:
     return Selection(inputs, label, train.lengths or data.lengths, drop, data.window, categories)
 
 
-def total_steps(config: Config, data: Any) -> int | None:
+def total_steps(config: Config, data: Any, validation: Any) -> int | None:
     if not isinstance(data, Dataset):
         steps = length_of(data)
         return steps and steps * config.train.epochs
-    fraction = config.data.validation if isinstance(config.data.validation, float) else 0
-    rows = data.examples.size - held_out_rows(data.examples.size, fraction)
+    size = data.examples.size
+    rows = len(validation.rows(size)[0]) if isinstance(validation, Holdout) else size
     steps = (math.floor if config.train.drop_last else math.ceil)(rows / config.train.batch_size)
     return max(steps, 1) * config.train.epochs

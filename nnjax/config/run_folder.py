@@ -20,6 +20,7 @@ from nnjax.files import MODEL_FILE, export
 from nnjax.nn.model_file import describe
 from nnjax.receipts import holds_data
 from nnjax.train.checkpoints import (
+    began_as_released,
     discard_checkpoints,
     require_own_checkpoints,
     saved_config,
@@ -35,9 +36,9 @@ METRICS_FILE, CHECKPOINTS, LOGS = "metrics.jsonl", "checkpoints", "tensorboard"
 _FIRST_WEIGHTS = f"{CHECKPOINTS}/start.bin"  # of an .ini's run that saves over them
 
 
-def job_of(config: Config) -> Job | Compressing:
+def job_of(config: Config, as_released: bool = False) -> Job | Compressing:
     import_all(config.model.imports or ())
-    job = build_job(config) if config.model.ini is None else IniJob.of(config)
+    job = (build_job if config.model.ini is None else IniJob.of)(config, as_released)
     return Compressing(job, config) if config.prune or config.quantize else job
 
 
@@ -67,8 +68,9 @@ def train_into(
                     require_free_save_paths(config, is_resuming=is_resuming)
 
         hosts.on_first(take_folder)
+        as_released = resume and began_as_released(folder / CHECKPOINTS, hosts)
         with hosts.together(), located(config_path):
-            job = job_of(_as_begun(folder, config) if resume else config)
+            job = job_of(_as_begun(folder, config) if resume else config, as_released)
             describe(job.model)  # a network that cannot be saved is refused before it trains
         writer = _Writer(folder, config, resume)
         run = job.train(

@@ -17,6 +17,7 @@ from nnjax.config.trust import require_trust
 from nnjax.data.dataset import Dataset, as_batch
 from nnjax.data.mapped import take
 from nnjax.data.source import Selection
+from nnjax.data.splitting import training_rows
 from nnjax.errors import NnjaxError
 from nnjax.nn.model import Model
 
@@ -32,7 +33,7 @@ def training_samples(model: Model, folder: Path, *, trust_code: bool = False) ->
     """Without the rows that were held out. None, unless `folder` is a run's."""
     if (config := run_config(folder)) is None:
         return None
-    train, held_out = config.data.train.path, config.data.validation
+    train = config.data.train.path
     code = filter(names_function, [train])
     require_trust(folder, code, trust_code, "calibrating", "Or give a file with --calibration.")
     try:
@@ -45,8 +46,8 @@ def training_samples(model: Model, folder: Path, *, trust_code: bool = False) ->
         raise NnjaxError(
             f"the run's training data cannot be read to calibrate on. Pass --calibration. ({error})"
         ) from None
-    if isinstance(data, Dataset) and isinstance(held_out, float) and held_out:
-        data, _ = data.split(held_out, seed=config.seed, shuffle=config.data.shuffle)
+    if isinstance(data, Dataset):
+        data = data.take(training_rows(data.examples, model.task.holdout))
     return at_most(samples_of(data, model), _MOST_EXAMPLES)
 
 

@@ -87,31 +87,9 @@ class Dataset:
 
         return dataclasses.replace(self, examples=jax.tree.map(of, on_host(self.examples)))
 
-    def split(self, fraction: float, *, seed: int, shuffle: bool) -> tuple[Self, Self]:
-        size = self.examples.size
-        if not 0 < held_out_rows(size, fraction) < size:
-            raise NnjaxError(
-                f"{self.name}: validation = {fraction} of {size} examples leaves one part empty. "
-                "Give a fraction between 0 and 1 that leaves examples on both sides."
-            )
-        training, validation = split_rows(size, fraction, seed=seed, shuffle=shuffle)
-        return self.take(training), self.take(validation)
-
-
-def split_rows(size: int, fraction: float, *, seed: int, shuffle: bool) -> list[np.ndarray]:
-    """Those that train, and those held out: a seeded random share, or the last."""
-    order = row_numbers(size)
-    if shuffle:
-        np.random.default_rng(seed).shuffle(order)
-    return [np.sort(part) for part in np.split(order, [size - held_out_rows(size, fraction)])]
-
 
 def row_numbers(count: int) -> np.ndarray:
     return np.arange(count, dtype=np.int32 if count < 2**31 else np.int64)
-
-
-def held_out_rows(size: int, fraction: float) -> int:
-    return round(size * fraction) if 0 < fraction < 1 else 0
 
 
 def require_finite_inputs(inputs: Any, mask: Any) -> None:

@@ -15,6 +15,7 @@ import numpy as np
 
 from nnjax.data.dataset import Dataset
 from nnjax.errors import located
+from nnjax.nn.holdout import Holdout
 from nnjax.nn.model import Model, Task
 
 
@@ -29,8 +30,8 @@ class Selection:
         drop: Columns to leave out.
         window: How many rows of a table make one sequence.
         categories: Columns to take as categories, whatever they hold.
-        training_part: If the file is to be trained on, gives those of so many examples that are.
-            A table's categories and fill values come from them.
+        divide: If the file is to be trained on, says which examples are held out, if any. A
+            table's categories and fill values come from the others.
         is_scored: Whether labels will be read, even though none are named here.
     """
 
@@ -41,7 +42,7 @@ class Selection:
     window: int | None = None
     categories: tuple[str, ...] = ()
     # These say what the file is for, and select nothing.
-    training_part: Callable[[int], np.ndarray] | None = field(default=None, compare=False)
+    divide: Callable[[Dataset, Task], Holdout | None] | None = field(default=None, compare=False)
     is_scored: bool = field(default=False, compare=False)
 
 
@@ -52,6 +53,7 @@ class Source(abc.ABC):
         task: The names that were used, and what was fitted to a table.
         counts: How many values were `missing` or `unseen`, and how many rows were left out as
             `unlabelled`, where any were.
+        holdout: How the examples were divided, if that had to be settled to read them.
     """
 
     path: Path
@@ -59,6 +61,7 @@ class Source(abc.ABC):
     mask: np.ndarray | None = None
     task: Task
     counts: Mapping[str, int] = {}
+    holdout: Holdout | None = None
 
     def require_within_float16(self, model: Model, labels: np.ndarray | None = None) -> None:  # noqa: B027
         """Name a value that would overflow, if the file can. An activation might hide it later."""

@@ -6,7 +6,9 @@ from pathlib import Path
 
 import numpy as np
 
+from nnjax.data.categories import Words
 from nnjax.data.classes import class_indices
+from nnjax.data.dataset import Batch, Dataset
 from nnjax.data.delimited import read_delimited
 from nnjax.data.features import Columns, text_columns
 from nnjax.data.header import spelt_loosely
@@ -84,7 +86,7 @@ class TableSource(Source):
         table, names = self._table, self.task.columns
         declared = list(map(table.find, selection.categories))
         texts = {name for name, own in zip(names, known.categories, strict=False) if own}
-        if selection.training_part and not known.columns:
+        if selection.divide and not known.columns:
             texts = text_columns(table, names, declared, selection.drop)
         if others := [name for name in declared if name not in texts]:
             raise NnjaxError(
@@ -94,18 +96,32 @@ class TableSource(Source):
         columns = Columns.read(table, names, texts)
         columns.warn_of_totals()
         self.task = dataclasses.replace(self.task, categories=known.categories, fills=known.fills)
-        if selection.training_part:
+        if selection.divide:
             columns.check_numbers(are_chosen=bool(selection.inputs or known.columns))
             if not known.fills:
-                window = self.task.window or 1
-                examples = selection.training_part(-(-self.rows // window))
-                rows = np.flatnonzero(np.isin(np.arange(self.rows) // window, examples))
-                self.task = columns.fitted(self.task, rows)
+                self.holdout = selection.divide(self._as_read(columns), self.task)
+                self.task = columns.fitted(self.task, self._training_rows())
         features = columns.features(self.task, self.path)
         self.counts = {kind: n for kind, n in (features.counts | dict(self.counts)).items() if n}
         for remark in features.remarks():
             warnings.warn(f"{self.path}: {remark}", stacklevel=2)
         return features.rows
+
+    def _as_read(self, columns: Columns) -> Dataset:
+        """The examples before anything is fitted to them, with a number for each different text."""
+        values = [own.codes if isinstance(own, Words) else own for own in columns.values]
+        inputs = self._windows(np.stack(values, -1, dtype=np.float32))
+        names = self._label_columns()[:1]
+        labels = [self._table.text(name).dictionary_encode().indices.to_numpy() for name in names]
+        examples = Batch((inputs,), [own[:: self.task.window] for own in labels])
+        return Dataset(examples, "training data")
+
+    def _training_rows(self) -> np.ndarray:
+        if self.holdout is None:
+            return np.arange(self.rows)
+        window = self.task.window or 1
+        examples, _ = self.holdout.rows(-(-self.rows // window))
+        return np.flatnonzero(np.isin(np.arange(self.rows) // window, examples))
 
     def _leave_out_unlabelled(self) -> None:
         """A row of a window stays, as a step of its sequence."""

@@ -12,6 +12,7 @@ from nnjax.formats.encoded import is_float, widened
 from nnjax.formats.targets import find_target
 from nnjax.nn.adapters import as_layer
 from nnjax.nn.arrays import as_arrays
+from nnjax.nn.holdout import Holdout
 from nnjax.nn.layer import Context, Layer, Params, State, require_inputs, run_layer, with_masks
 from nnjax.nn.structure import require_input_values
 from nnjax.ops.masks import Masks, as_input_mask, input_masks, zero_padding
@@ -34,6 +35,8 @@ class Task:
         categories: For each column, the values of text that are features of their own; none for
             a column of numbers. Empty if all are numbers.
         fills: For each column, the number that stands in for a missing one.
+        holdout: Which examples were held out for validation. Models that differ only in this are
+            the same kind of pytree, and share compiled code.
     """
 
     loss: Any = None
@@ -46,6 +49,7 @@ class Task:
     loss_weights: tuple[float, ...] = ()
     categories: tuple[tuple[str, ...], ...] = ()
     fills: tuple[float, ...] = ()
+    holdout: Holdout | None = dataclasses.field(default=None, compare=False, repr=False)
 
     def __post_init__(self) -> None:
         if {len(self.categories), len(self.fills)} - {0, len(self.columns)}:

@@ -28,7 +28,7 @@ from nnjax.formats.registry import FORMATS, from_arrays, in_file_form
 from nnjax.limits import require_modest, require_shallow
 from nnjax.nn.model import Example, Model
 from nnjax.nn.settings import from_settings, require_few_layers, to_settings
-from nnjax.nn.stored_task import task_from
+from nnjax.nn.stored_task import task_fields, task_from
 from nnjax.patterns import map_named, named_leaves
 
 VERSION = 2
@@ -54,9 +54,11 @@ def describe(model: Model) -> dict[str, Any]:
     network = to_settings(model.network)
     require_shallow(network)  # so that what is written can be read
     require_few_layers(model.network)
-    fields = dataclasses.asdict(model.task).items()
+    fields = task_fields(model.task).items()
     task = {name: value for name, value in fields if value or name not in _SINCE_VERSION_2}
     pruned = [name for name in model.pruned if name in weights]
+    holdout = model.task.holdout and dataclasses.asdict(model.task.holdout)
+    optional = {"pruned": pruned, "holdout": holdout}
     return {
         "version": 2 if task.keys() & _SINCE_VERSION_2 else 1,
         "network": network,
@@ -64,7 +66,7 @@ def describe(model: Model) -> dict[str, Any]:
         "precision": model.precision,
         "encoded": encoded,
         "task": task,
-    } | ({"pruned": pruned} if pruned else {})
+    } | {name: value for name, value in optional.items() if value}
 
 
 def read_safetensors(path: Path) -> Model:
@@ -97,7 +99,7 @@ def template_of(description: dict[str, Any]) -> Model:
     try:
         network = from_settings(description["network"], saved=True)
         require_choice("precision", description["precision"], FLOAT_TYPES)
-        task = task_from(description["task"])
+        task = task_from(description["task"], description.get("holdout"))
     except UnregisteredError as error:
         raise UnregisteredError(
             f"{error} A layer of your own must be imported before loading."

@@ -9,17 +9,22 @@ from typing import Any
 from nnjax.errors import NnjaxError, located, require_choice, require_integer
 from nnjax.nn.model import Task
 
-FIELDS = tuple(field.name for field in dataclasses.fields(Task))
+# The holdout is stored apart: a reader may ignore it, and a device has no use for it.
+FIELDS = tuple(field.name for field in dataclasses.fields(Task) if field.name != "holdout")
 
 
-def task_from(fields: Mapping[str, Any]) -> Task:
+def task_fields(task: Task) -> dict[str, Any]:
+    return {name: getattr(task, name) for name in FIELDS}
+
+
+def task_from(fields: Mapping[str, Any], holdout: Any = None) -> Task:
     import pydantic
 
     with located("task"):
         for name in fields:
             require_choice("key", name, FIELDS)
         try:
-            task = _adapter().validate_json(json.dumps(fields), strict=True)
+            task = _adapter().validate_json(json.dumps({**fields, "holdout": holdout}), strict=True)
         except pydantic.ValidationError as failure:
             error = failure.errors()[0]
             raise NnjaxError(f"{'.'.join(map(str, error['loc']))}: {error['msg']}.") from None

@@ -18,6 +18,7 @@ import numpy as np
 
 from nnjax.atomic import remove_atomically, writing
 from nnjax.data.devices import is_key
+from nnjax.data.hosts import Hosts
 from nnjax.errors import NnjaxError, listing, located, require_integer
 from nnjax.formats.encoded import is_encoded
 from nnjax.formats.registry import from_arrays, in_file_form
@@ -30,6 +31,9 @@ from nnjax.train.checkpoint_files import DamagedError
 from nnjax.train.placement import Placement, layout_of
 from nnjax.train.record import Record
 from nnjax.train.step import TrainState
+
+# Part of a run's signature: the version of the rules by which data is split and standardised.
+DATA_RULES = {"data rules": 2}
 
 _SECONDS_BETWEEN = 60.0
 _STEP, _DAMAGED = re.compile(r"[1-9][0-9]*"), ".damaged"
@@ -60,10 +64,20 @@ def require_own_checkpoints(folder: Path) -> None:
 
 def saved_config(folder: Path) -> dict[str, Any] | None:
     """That of the newest whole checkpoint, if its run came from a config."""
+    return _newest_account(folder).get("config")
+
+
+def began_as_released(folder: Path, hosts: Hosts) -> bool:
+    """Whether its run has no `DATA_RULES`: it split its data plainly, and left labels unscaled."""
+    signature = hosts.on_first(lambda: _newest_account(folder).get("signature"))
+    return hosts.gathered(isinstance(signature, dict) and not DATA_RULES.keys() & signature)[0]
+
+
+def _newest_account(folder: Path) -> dict[str, Any]:
     for step in reversed(saved_steps(folder)):
         with located(folder / str(step)), contextlib.suppress(DamagedError):
-            return checkpoint_files.read_account(folder / str(step)).get("config")
-    return None
+            return checkpoint_files.read_account(folder / str(step))
+    return {}
 
 
 def discard_checkpoints(folder: Path) -> None:

@@ -6,6 +6,7 @@ import functools
 import os
 import warnings
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -19,7 +20,7 @@ from nnjax.nn.model import Model
 from nnjax.tables import Table, Tabular
 from nnjax.train import totals
 from nnjax.train.budget import Planned
-from nnjax.train.checkpoints import Checkpoints, Snapshot, host_copy
+from nnjax.train.checkpoints import DATA_RULES, Checkpoints, Snapshot, began_as_released, host_copy
 from nnjax.train.evaluate import score
 from nnjax.train.history import history_table
 from nnjax.train.locking import exclusive
@@ -99,6 +100,7 @@ def fit(
     tensorboard: str | os.PathLike[str] | None = None,
     _after_epoch: Callable[..., None] | None = None,
     _config: Mapping[str, Any] | None = None,
+    _as_released: bool = False,
 ) -> Run:
     """Train a model. The one passed in stays as it is.
 
@@ -116,8 +118,10 @@ def fit(
         epochs: Passes over the data. A resumed run counts those already done.
         batch_size: For arrays. A short last batch counts too.
         drop_last: Leave a short last batch of arrays out of each epoch's training instead.
-        validation: A fraction of the arrays to hold out, or data of its own.
-        shuffle: Whether arrays get a new order each epoch. If not, the last rows are held out.
+        validation: Data of its own, or a fraction of the arrays to hold out: a random one, or of
+            a recording's windows the last. A model that has trained on them keeps its split.
+        shuffle: Whether arrays get a new order each epoch. If not, the last rows are held out,
+            or the last of each class if they are sorted by class.
         seed: For the order, the held-out part and dropout.
         trainable: `all`, `biases`, `none`, `first half`, `second half`, `units A:B` or `lora RANK`,
             or a dict from pattern to one of these; `last N` layers; or with a budget, `auto`.
@@ -159,9 +163,11 @@ def fit(
         raise NnjaxError("resume and checkpoint_every need a folder. Give one as checkpoints=.")
     log = None if tensorboard is None else TensorBoardLog(tensorboard, resume)
 
-    batching = Batching(batch_size, drop_last, shuffle, seed)
     placement = Placement.of(devices, shard_optimizer)
     hosts = placement.devices.hosts
+    if resume and checkpoints is not None:
+        _as_released = began_as_released(Path(checkpoints), hosts)
+    batching = Batching(batch_size, drop_last, shuffle, seed, is_plain=_as_released)
     with placement.devices.in_use(), contextlib.ExitStack() as stack:
         setting = Setting(model, data, validation, loss, loss_weights, batching, budget, placement)
         feed = setting.feed
@@ -195,6 +201,7 @@ def fit(
             signature = feed.signature() | _signature(planned.start)
             if keep_best:
                 signature |= {"keep_best": monitor, "validation": scored and scored.signature()}
+            signature |= {} if _as_released else DATA_RULES
             saved = Checkpoints(
                 checkpoints, checkpoint_every, keep_checkpoints, signature, placement, _config
             )
@@ -228,6 +235,8 @@ def fit(
         tell(f"stopped early after epoch {len(record.history)}: {monitor} no longer improves")
     last = placement.devices.ordinary(loop.state.model)
     trained = jax.tree.map(jnp.asarray, loop.best) if record.best_epoch else last
+    holdout = setting.holdout if epochs else model.task.holdout
+    trained = dataclasses.replace(trained, task=dataclasses.replace(trained.task, holdout=holdout))
     return Run(trained, record.history, plan, record.best_epoch, record.samples)
 
 

@@ -3,13 +3,16 @@
 import dataclasses
 import functools
 import numbers
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from nnjax.data.dataset import Dataset
 from nnjax.data.feeds import Feed, feed_of
-from nnjax.errors import NnjaxError, require_flag, require_integer
-from nnjax.nn.model import Model
+from nnjax.data.splitting import choose_holdout, remembered_holdout, sorted_class_sizes
+from nnjax.errors import NnjaxError, located, require_flag, require_integer
+from nnjax.nn.holdout import Holdout
+from nnjax.nn.model import Model, Task
 from nnjax.train.budget import Planned, Planner
 from nnjax.train.choosing import most_useful
 from nnjax.train.labels import check_dataset
@@ -21,16 +24,22 @@ from nnjax.train.start import Start
 
 @dataclasses.dataclass(frozen=True)
 class Batching:
-    """How arrays are cut into steps."""
+    """How arrays are cut into steps.
+
+    Attributes:
+        is_plain: Whether validation takes a random or the last fraction, whatever the data is.
+    """
 
     size: int
     drops_last: bool
     shuffles: bool
     seed: int
+    is_plain: bool = False
 
     def __post_init__(self) -> None:
         require_integer("batch_size", self.size)
         require_flag("drop_last", self.drops_last)
+        require_flag("shuffle", self.shuffles)
         require_integer("seed", self.seed, least=0, most=2**32 - 1)
 
 
@@ -40,6 +49,7 @@ class Setting:
     Attributes:
         feed: The training data, without what is held out.
         budget: In bytes.
+        holdout: What the model will remember of how its data was divided.
     """
 
     def __init__(
@@ -67,10 +77,17 @@ class Setting:
             Start.of, loss=loss, loss_weights=loss_weights, seed=batching.seed, placement=placement
         )
         with placement.devices.hosts.together():
-            data, self._validation = held_out(
-                data, validation, self._check, seed=batching.seed, shuffle=batching.shuffles
-            )
-        self.feed = self.training_feed(data, self._check)
+            data = Dataset.of(data, "training data") if isinstance(data, tuple) else data
+            if isinstance(data, Dataset):
+                self._check(data)  # before the split, while rows have the numbers that users know
+            holdout = holdout_for(data, validation, model.task, batching)
+            self.holdout = model.task.holdout
+            if isinstance(data, Dataset):
+                self.holdout = remembered_holdout(data.examples, holdout)
+                if not batching.shuffles:
+                    _warn_if_sorted(data, objective, model.task)
+            data, self._validation = divided(data, holdout or validation)
+        self.feed = self.training_feed(data, bool if isinstance(data, Dataset) else self._check)
 
     def training_feed(self, data: Any, check: Callable[[Dataset], bool] = bool) -> Feed:
         """Arrays with as many rows as those of `feed` come in the same order."""
@@ -109,17 +126,40 @@ class Setting:
         return Planner(start, options.get("trainable", "all"), self.feed, bool(splits))
 
 
-def held_out(
-    data: Any, validation: Any, check: Callable[[Dataset], bool], *, seed: int, shuffle: bool
-) -> tuple[Any, Any]:
-    if not isinstance(validation, numbers.Real):
-        return data, validation
-    if validation == 0:
-        return data, None
-    if not isinstance(data, Dataset | tuple):
+def holdout_for(data: Any, validation: Any, task: Task, batching: Batching) -> Holdout | None:
+    """How `data` is divided, if `validation` is a fraction of it or says so itself."""
+    if isinstance(validation, Holdout):
+        return validation
+    if not isinstance(validation, numbers.Real) or validation == 0:
+        return None
+    if not isinstance(data, Dataset):
         raise NnjaxError(
             "validation is a fraction, which needs arrays. With batches, give data of its own."
         )
-    dataset = data if isinstance(data, Dataset) else Dataset.of(data, "training data")
-    check(dataset)  # before the split, while rows have the numbers that the user knows
-    return dataset.split(float(validation), seed=seed, shuffle=shuffle)
+    with located(data.name):
+        return choose_holdout(
+            data.examples,
+            task,
+            float(validation),
+            seed=batching.seed,
+            shuffle=batching.shuffles,
+            plain=batching.is_plain,
+        )
+
+
+def divided(data: Any, validation: Any) -> tuple[Any, Any]:
+    """The training and validation data. `validation` is a `Holdout`, data of its own, or none."""
+    if isinstance(validation, Holdout):
+        training, held_out = validation.rows(data.examples.size)
+        return data.take(training), data.take(held_out)
+    return data, None if isinstance(validation, numbers.Real) else validation
+
+
+def _warn_if_sorted(data: Dataset, objective: Objective, task: Task) -> None:
+    has_classes = objective.terms[0].loss in ("cross_entropy", "binary_cross_entropy")
+    if (has_classes or task.classes) and sorted_class_sizes(data.examples.labels):
+        warnings.warn(
+            f"{data.name}: the examples are sorted by class and shuffle is false, so training "
+            "meets one class at a time, and may forget the earlier ones. Let it shuffle.",
+            stacklevel=4,
+        )

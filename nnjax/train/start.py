@@ -120,7 +120,10 @@ class Start:
                 f"{len(objective.terms)} losses. Use a smaller batch_size instead."
             )
         weighting = tuple(map(float, loss_weights or ()))
-        task = dataclasses.replace(model.task, loss=remembered(loss), loss_weights=weighting)
+        # Compiled code would give back the holdout of whichever equal model it was traced for.
+        task = dataclasses.replace(
+            model.task, loss=remembered(loss), loss_weights=weighting, holdout=None
+        )
         model = dataclasses.replace(model, task=task)
         scale = types.scale_for(parts.of(model.params))
         step = Step(

@@ -11,6 +11,7 @@ import pytest
 from nnjax import NnjaxError
 from nnjax.data.readers import open_source
 from nnjax.data.source import Selection
+from nnjax.nn.holdout import Holdout, Section
 from nnjax.nn.model import Task
 
 PETS = "size,coat,kind\n1,short,cat\n2,long,dog\n10,short,cat\n4,none,dog\n"
@@ -25,7 +26,7 @@ def opened(tmp_path):
             path.write_text(content, "utf-8")
         else:
             pq.write_table(pa.table(content), path, row_group_size=3)
-        training = {} if task else {"label": ("kind",), "training_part": np.arange}
+        training = {} if task else {"label": ("kind",), "divide": lambda *_: None}
         return open_source(path, Selection(**training | selection), task)
 
     return opened
@@ -44,10 +45,11 @@ def test_text_gives_a_feature_for_each_category_in_the_columns_place(opened):
 
 def test_only_the_rows_that_train_are_fitted_to(opened):
     with pytest.warns(UserWarning, match="1 in 'coat', such as 'none'"):
-        task = opened(PETS, training_part=lambda n: np.arange(n - 1)).task
+        task = opened(PETS, divide=lambda *_: Holdout((Section(4, 0.25),))).task
     assert (task.categories[1], task.fills[0]) == (("long", "short"), 2)
     with pytest.warns(UserWarning, match="1 in 'coat', such as 'long'"):
-        task = opened(PETS, window=2, training_part=lambda n: np.array([n - 1])).task
+        first_held_out = Holdout((Section(1, 0.9), Section(1, 0)))
+        task = opened(PETS, window=2, divide=lambda *_: first_held_out).task
     assert (task.categories[1], task.fills[0]) == (("none", "short"), 7)
 
 

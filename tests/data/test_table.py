@@ -18,7 +18,7 @@ def read(tmp_path):
     def read(text, loss="cross_entropy", layers=TWO_CLASSES, **selection):
         path = tmp_path / "mes données.CSV"
         path.write_bytes(text if isinstance(text, bytes) else text.encode())
-        defaults = {"label": ("kind",), "training_part": np.arange}
+        defaults = {"label": ("kind",), "divide": lambda *_: None}
         source = open_source(path, Selection(**defaults | selection))
         dataset, task = source.labelled(
             nnjax.Model.create(nn.Sequential(*layers), *source.inputs), loss

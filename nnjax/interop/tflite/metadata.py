@@ -1,6 +1,5 @@
 """What nnjax keeps in a file besides its operators: JSON, in the metadata entry `nnjax`."""
 
-import dataclasses
 import json
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -8,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from nnjax.nn.model import Task
+from nnjax.nn.stored_task import task_fields
 
 KEY = "nnjax"
 
@@ -23,7 +23,7 @@ def to_metadata(
         pruned: The indices of the dense tensors that hold pruned weights.
     """
     content: dict[str, Any] = {}
-    if own := {field: value for field, value in dataclasses.asdict(task).items() if value}:
+    if own := {field: value for field, value in task_fields(task).items() if value}:
         content["task"] = own
     if any(standardizing):
         content["standardize"] = [
