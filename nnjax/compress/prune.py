@@ -3,7 +3,7 @@
 import dataclasses
 import warnings
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -27,7 +27,9 @@ from nnjax.formats.encoded import Weight, is_encoded, widened
 from nnjax.formats.prepared import Form
 from nnjax.formats.registry import encode
 from nnjax.nn.model import Model, require_model
+from nnjax.nn.pruned import marked, pruned_weights, with_zeros
 from nnjax.nn.walk import named_weights
+from nnjax.optim.pruning import PruningState
 from nnjax.patterns import PyTree, assign, map_named, named_leaves
 from nnjax.train.optimizer import require_optimizer
 
@@ -38,7 +40,9 @@ _STAGES = 32
 
 
 def prune(model: Model, sparsity: Sparsity, *, structure: str = "weights") -> Model:
-    """A model without the smallest weights of each layer. What is pruned stays so in training.
+    """A model without the smallest weights of each layer.
+
+    Pruned weights stay zero in training, in every format, under LoRA and in saved files.
 
     Args:
         model: It stays as it is.
@@ -63,7 +67,7 @@ def prune(model: Model, sparsity: Sparsity, *, structure: str = "weights") -> Mo
         }
         for path, keep in reversed(keeps.items()):
             model = without_units(model, path, keep)
-        return model
+        return marked(model, with_zeros(model, pruned_weights(model)))
 
     def pruned(name: str, weight: Weight) -> Weight:
         if name not in shares:
@@ -72,13 +76,8 @@ def prune(model: Model, sparsity: Sparsity, *, structure: str = "weights") -> Mo
         values = jnp.where(kept(values, form, structure, share), values, 0)
         return encode(values, _FORMATS[structure], output_axis=form.output_axis)
 
-    return dataclasses.replace(model, params=map_named(pruned, model.params, is_leaf=is_encoded))
-
-
-class PruningState(NamedTuple):
-    step: jax.Array
-    kept: dict[str, jax.Array]
-    inner: optax.OptState
+    model = dataclasses.replace(model, params=map_named(pruned, model.params, is_leaf=is_encoded))
+    return marked(model, pruned_weights(model))
 
 
 def prune_gradually(

@@ -115,12 +115,6 @@ def with_grids(state: State, groups: list[Group]) -> State:
     return state
 
 
-def after_training_step(network: Layer, inputs: tuple[Any, ...], state: State) -> State:
-    """Grids follow their moving ranges, except where the caller gives or gets the codes."""
-    groups = groups_of(network, inputs)
-    return with_grids(state, [group for group in groups if not any(map(_is_pinned, group.members))])
-
-
 def widened_ranges(groups: list[Group], old: State, seen: State, widens: jax.Array) -> State:
     """The state `seen` in a training step, with ranges that cover its extremes if `widens`.
 

@@ -1,5 +1,6 @@
 """Weights stored in few bits, stepped through float32 masters."""
 
+import functools
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -104,13 +105,20 @@ def masters_of(params: PyTree, opt_state: PyTree) -> PyTree:
     return map_weights(lambda w, m: widened(w) if m is None else m, params, state.masters)
 
 
-def rounded_like(params: PyTree, values: PyTree) -> PyTree:
-    """Float32 `values` in the storage formats of `params`."""
-    return map_weights(
-        lambda w, value: w.refilled(value) if is_encoded(w) else value.astype(w.dtype),
-        params,
-        values,
-    )
+def rounded_like(params: PyTree, masters: PyTree, values: PyTree) -> PyTree:
+    """Float32 `values` in the storage formats of `params`, which are rounded from `masters`."""
+
+    def rounded(weight: Any, master: jax.Array, value: jax.Array) -> Any:
+        if is_encoded(weight):
+            return _refilled(weight, value, (value != master).any())
+        return value.astype(weight.dtype)
+
+    return map_weights(rounded, params, masters, values)
+
+
+def _refilled(weight: Encoded, values: jax.Array, has_moved: jax.Array) -> Encoded:
+    """A weight that has not moved keeps its bits: encoding its values again may change them."""
+    return jax.tree.map(functools.partial(jnp.where, has_moved), weight.refilled(values), weight)
 
 
 def _is_narrow(weight: Any) -> bool:
@@ -128,7 +136,8 @@ def _step(weight: Any, master: jax.Array, step: jax.Array) -> tuple[Any, jax.Arr
         return step if is_differentiable(weight) else jnp.zeros_like(weight), None
     master = master + step
     if isinstance(weight, Encoded):
-        return jax.tree.map(_difference, weight.refilled(master), weight), master
+        refilled = _refilled(weight, master, step.any())
+        return jax.tree.map(_difference, refilled, weight), master
     # When a weight all but cancels, no float32 update reaches the rounded master. The master then
     # follows the weight, which costs it less than one float32 rounding of its last value.
     reached = widened(weight) + _to_rounded(master, weight)

@@ -10,6 +10,7 @@ from nnjax.errors import NnjaxError, located, require_choice
 from nnjax.formats.encoded import FLOAT_TYPES, format_of, is_encoded, is_float
 from nnjax.formats.registry import FORMATS, in_storage
 from nnjax.nn.model import Model
+from nnjax.nn.pruned import marked, pruned_weights, require_zeros_kept
 from nnjax.nn.walk import named_weights
 from nnjax.patterns import assign, map_named
 
@@ -60,7 +61,7 @@ class Precision:
         """The model with its weights in storage. A frozen, encoded weight stays as it is."""
         if self.weights is None:
             return model
-        weights = named_weights(model)
+        weights, pruned = named_weights(model), pruned_weights(model)
         with located("precision.weights"):
             formats = assign(self.weights, weights)
             for format in formats.values():
@@ -77,10 +78,13 @@ class Precision:
             with located(name):
                 if axis is None:
                     return in_storage(weight, format if format in FLOAT_TYPES else self.compute)
-                return in_storage(weight, format, axis)
+                stored = in_storage(weight, format, axis)
+                if name in pruned and stored is not weight:
+                    require_zeros_kept(weight, stored)
+                return stored
 
         params = map_named(store, model.params, is_leaf=is_encoded)
-        return dataclasses.replace(model, params=params, precision=self.compute)
+        return marked(dataclasses.replace(model, params=params, precision=self.compute), pruned)
 
     def scale_for(self, trained: Any) -> float | str | None:
         """A fixed scale or `dynamic`; None where all is float32 and needs no mixed precision."""

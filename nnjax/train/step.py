@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
 import jax
@@ -11,13 +11,15 @@ import optax
 
 from nnjax import optim
 from nnjax.data.dataset import Batch, as_batch
-from nnjax.nn.grids import after_training_step
 from nnjax.nn.layer import Params, State
 from nnjax.nn.model import Model
+from nnjax.nn.pruned import pruned_weights
 from nnjax.optim.masters import masters_of, rounded_like
+from nnjax.optim.pruning import keep_zeros
 from nnjax.optim.scaling import SMALLEST_SCALE, LossScaleState
 from nnjax.optim.skipping import SkipState
 from nnjax.optim.trees import all_true, find_state, finite_leaves, map_weights
+from nnjax.train.integer_layers import with_scales_following
 from nnjax.train.micro_batches import Result, in_parts
 from nnjax.train.objective import Metrics, Objective
 from nnjax.train.optimizer import Optimizer, evaluation_weights, twice_differentiable
@@ -129,9 +131,9 @@ class Step:
             self.parts.of(model.params),
             extra | {"value": metrics["loss"], "grad": grads},
         )
-        layer_state = after_training_step(model.network, model.example.symbols(), layer_state)
         extra = {name: extra[name] for name in self.optimizer.extra_args if name in extra}
-        updates, opt_state = self.transformation().update(grads, state.opt_state, trained, **extra)
+        transformation = self.transformation(pruned_weights(model))
+        updates, opt_state = transformation.update(grads, state.opt_state, trained, **extra)
         if (scaling := find_state(opt_state, LossScaleState)) is not None:
             metrics["loss_scale"] = scaling.loss_scale
         if (skipping := find_state(opt_state, SkipState)) is not None:
@@ -141,7 +143,8 @@ class Step:
                 functools.partial(jnp.where, skipped), model.state, layer_state
             )
         params = self.parts.stored(model.params, optax.apply_updates(trained, updates))
-        model = dataclasses.replace(model, params=params, state=layer_state)
+        stepped = dataclasses.replace(model, params=params, state=layer_state)
+        model = with_scales_following(model, stepped)
         state = self._for_evaluation(TrainState(model, opt_state, state.step + 1, state.key))
         return self.placement.kept(state), metrics
 
@@ -165,10 +168,11 @@ class Step:
             return state
         params = state.model.params
         trained = self.parts.of(params)
-        values = evaluation_weights(state.opt_state, masters_of(trained, state.opt_state))
-        evaluated = self.parts.stored(params, rounded_like(trained, values))
+        masters = masters_of(trained, state.opt_state)
+        rounded = rounded_like(trained, masters, evaluation_weights(state.opt_state, masters))
+        evaluated = dataclasses.replace(state.model, params=self.parts.stored(params, rounded))
         return state._replace(
-            model=dataclasses.replace(state.model, params=evaluated),
+            model=with_scales_following(state.model, evaluated),
             opt_state=self._with_training_weights(state.opt_state, params),
         )
 
@@ -200,8 +204,8 @@ class Step:
             ),
         }
 
-    def transformation(self) -> optax.GradientTransformationExtraArgs:
-        inner = self.rules.before(self.optimizer.transformation)
+    def transformation(self, pruned: Collection[str] = ()) -> optax.GradientTransformationExtraArgs:
+        inner = keep_zeros(self.rules.before(self.optimizer.transformation), pruned)
         if self.loss_scale is None:
             return inner
         if isinstance(self.loss_scale, str):

@@ -13,7 +13,7 @@ from nnjax.errors import NnjaxError, listing, located, unknown
 from nnjax.nn.layer import key_for
 from nnjax.nn.model import Model
 from nnjax.nn.pruned import pruned_weights
-from nnjax.nn.structure import Place, placed, rewritten, subtree
+from nnjax.nn.structure import Place, placed, rewritten, single_layers, subtree, undistributed
 from nnjax.nn.walk import NamedWeight, named_weights
 from nnjax.patterns import assign, matching
 from nnjax.train.parts import Parts, UnitRange
@@ -172,7 +172,15 @@ def _with_lora(model: Model, ranks: Mapping[str, int], seed: int) -> Model:
 
 
 def with_frozen_layers(model: Model, trains: Collection[str]) -> Model:
-    """A layer none of whose weights train may also hold its state still."""
+    """A layer none of whose weights train may also hold its state still.
+
+    So does a batch norm before an integer layer, whose range was calibrated on its statistics.
+    """
+    layers = [(path, undistributed(layer)) for path, layer in single_layers(model.network)]
+    ends = [i for i, (_, layer) in enumerate(layers) if isinstance(layer, nn.Quantized)]
+    calibrated = {
+        path for path, layer in layers[: max(ends, default=0)] if isinstance(layer, nn.BatchNorm)
+    }
     learning = collections.defaultdict(list)
     for name, weight in named_weights(model).items():
         if name in trains:
@@ -180,6 +188,6 @@ def with_frozen_layers(model: Model, trains: Collection[str]) -> Model:
 
     def in_training(place: Place, layer: nn.Layer) -> nn.Layer:
         own = learning["/".join(place.home)]
-        return layer._training(own) if own else layer._frozen()
+        return layer._training(own) if own and place.home not in calibrated else layer._frozen()
 
     return dataclasses.replace(model, network=rewritten(model.network, in_training))

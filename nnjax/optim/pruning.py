@@ -1,0 +1,48 @@
+"""Pruning, as an optimiser sees it."""
+
+from collections.abc import Collection
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from nnjax.optim.trees import find_states
+from nnjax.patterns import PyTree, map_named
+
+
+class PruningState(NamedTuple):
+    """That of `prune_gradually`. `kept` has a mask for each weight that it prunes, by name."""
+
+    step: jax.Array
+    kept: dict[str, jax.Array]
+    inner: optax.OptState
+
+
+def gradually_pruned(opt_state: optax.OptState) -> set[str]:
+    """The names of the weights that an optimiser prunes."""
+    return {name for state in find_states(opt_state, PruningState) for name in state.kept}
+
+
+def keep_zeros(
+    optimizer: optax.GradientTransformationExtraArgs, names: Collection[str]
+) -> optax.GradientTransformationExtraArgs:
+    """`optimizer`, for which the zeros of the named weights have no gradient and no update.
+
+    It needs no mask: of float32 master weights, only those that were pruned are exactly zero.
+    """
+
+    def cleared(tree: PyTree, params: PyTree) -> PyTree:
+        def clear(name: str, x: jax.Array, weight: jax.Array) -> jax.Array:
+            return jnp.where(jnp.broadcast_to(weight == 0, x.shape), 0, x) if name in names else x
+
+        return map_named(clear, tree, params)
+
+    def update(
+        grads: PyTree, state: optax.OptState, params: PyTree = None, **extra: Any
+    ) -> tuple[PyTree, optax.OptState]:
+        updates, state = optimizer.update(cleared(grads, params), state, params, **extra)
+        # An optimiser may add noise, or mix a matrix's entries, and so move what has no gradient.
+        return cleared(updates, params), state
+
+    return optax.GradientTransformationExtraArgs(optimizer.init, update)
