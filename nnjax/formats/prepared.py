@@ -168,6 +168,14 @@ def _refuse_gradient(primals: Any, tangents: Any) -> Any:
     )
 
 
+def require_unstacked(weight: Any) -> None:
+    if isinstance(weight, Prepared) and weight.shape != weight.form.dims:
+        raise NnjaxError(
+            f"it is a stack of {weight.format} weights of shape {weight.form.dims}, but a file "
+            "holds one weight. Use nnjax.quantize, or pass stacked=0 to nnjax.optim.store."
+        )
+
+
 def require_names(arrays: Mapping[str, Any], *names: str) -> None:
     if set(arrays) != set(names):
         raise NnjaxError(f"found the arrays {listing(arrays)}. Give exactly: {listing(names)}.")

@@ -24,6 +24,7 @@ from nnjax.errors import (
     unknown,
 )
 from nnjax.formats.encoded import FLOAT_TYPES, is_encoded, is_float
+from nnjax.formats.prepared import require_unstacked
 from nnjax.formats.registry import FORMATS, from_arrays, in_file_form
 from nnjax.limits import require_modest, require_shallow
 from nnjax.nn.model import Example, Model
@@ -46,6 +47,9 @@ def to_safetensors(model: Model) -> bytes:
 def describe(model: Model) -> dict[str, Any]:
     """All of a model but its arrays, as JSON values."""
     weights = named_leaves(model.params, is_encoded)
+    for name, weight in weights.items():
+        with located(name):
+            require_unstacked(weight)
     encoded = {
         name: {"format": weight.format, **weight.options}
         for name, weight in weights.items()

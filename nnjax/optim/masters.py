@@ -1,7 +1,6 @@
 """Weights stored in few bits, stepped through float32 masters."""
 
 import functools
-from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -9,40 +8,10 @@ import jax.numpy as jnp
 import optax
 from jax import lax
 
-from nnjax.errors import NnjaxError, located, require_choice
-from nnjax.formats.encoded import FLOAT_TYPES, Encoded, is_encoded, is_float, widened
-from nnjax.formats.registry import FORMATS, in_storage
+from nnjax.errors import NnjaxError
+from nnjax.formats.encoded import Encoded, is_encoded, is_float, widened
 from nnjax.optim.trees import find_state, is_differentiable, map_weights
-from nnjax.patterns import PyTree, assign, map_named, named_leaves
-
-
-def store(params: PyTree, storage: str | Mapping[str, str], *, output_axis: int = -1) -> PyTree:
-    """Put weights in a storage format, ready for `mixed_precision`.
-
-    Args:
-        params: Any pytree.
-        storage: A format of `nnjax.encode`, or a table from name pattern to one. Float formats
-            give plain arrays. The others pass over vectors and scalars, such as biases.
-        output_axis: The axis of the output units, along which integer weights keep their scales.
-
-    >>> params = {"body": jnp.ones((4, 4)), "head": jnp.ones((4, 2))}
-    >>> stored = store(params, {"*": "int4", "head": "float16"})
-    >>> stored["body"].format, stored["head"].dtype.name
-    ('int4', 'float16')
-    """
-    formats = assign(storage, named_leaves(params, is_encoded))
-
-    def convert(name: str, weight: Any) -> Any:
-        if name not in formats or not (is_encoded(weight) or is_float(weight)):
-            return weight
-        weight = weight if is_encoded(weight) else jnp.asarray(weight)
-        with located(name):
-            require_choice("format", formats[name], FORMATS)
-            if formats[name] not in FLOAT_TYPES and len(weight.shape) < 2:
-                return weight
-            return in_storage(weight, formats[name], output_axis)
-
-    return map_named(convert, params, is_leaf=is_encoded)
+from nnjax.patterns import PyTree
 
 
 class MasterState(NamedTuple):

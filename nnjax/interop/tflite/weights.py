@@ -15,6 +15,7 @@ import numpy as np
 
 from nnjax.errors import NnjaxError
 from nnjax.formats.encoded import FLOAT_TYPES, Encoded, Weight, format_of, uncarried
+from nnjax.formats.prepared import require_unstacked
 from nnjax.formats.registry import from_arrays
 from nnjax.interop.tflite import sparsity
 from nnjax.interop.tflite.program import Compressed, Tensor
@@ -40,6 +41,7 @@ def to_tensor(name: str, weight: Weight, layout: str) -> Tensor:
         values = weight.to_arrays()["values"] if isinstance(weight, Encoded) else weight
         return Tensor(name, shape, format, np.asarray(values).reshape(own).transpose(axes))
     assert isinstance(weight, Encoded)
+    require_unstacked(weight)
     if weight.options["output_axis"] != len(weight.shape) - 1:
         raise NnjaxError(
             f"its {format} weight has its units on axis {weight.options['output_axis']}, and a "
