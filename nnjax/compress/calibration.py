@@ -11,6 +11,7 @@ import numpy as np
 
 from nnjax.data.dataset import Dataset, as_examples_mask, require_finite_inputs
 from nnjax.data.mapped import as_examples, check_in_pieces, take
+from nnjax.data.rounding import blurs_in, require_digits
 from nnjax.errors import NnjaxError, located
 from nnjax.formats.encoded import widened
 from nnjax.nn.layer import Context, Layer, with_masks
@@ -61,6 +62,7 @@ class Samples:
                 raise NnjaxError("give each input the same number of examples, and at least one.")
             mask = None if mask is None else as_examples_mask(mask, inputs)
             require_finite_inputs(inputs, mask)
+            require_digits(model, blurs_in(data, mask=mask))
             check_in_pieces(functools.partial(require_input_values, model.network), inputs, mask)
         return cls(inputs, mask)
 

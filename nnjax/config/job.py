@@ -108,9 +108,9 @@ def job_from(start: Layer | Model, config: Config, as_released: bool = False) ->
         "shuffle": config.data.shuffle,
         "seed": config.seed,
     }
-    return Job(
-        model, data, options | ({"_as_released": True} if as_released else {}), counts=counts
-    )
+    if as_released:
+        options["_as_released"] = True
+    return Job(model, data, options, counts=counts)
 
 
 def _require_range(source: Source, model: Model, config: Config, goals: Dataset | None) -> None:

@@ -11,6 +11,7 @@ from nnjax.data.array_files import archive_names, is_idx, read_array, read_from_
 from nnjax.data.classes import class_indices
 from nnjax.data.dataset import as_examples_mask
 from nnjax.data.mapped import as_examples
+from nnjax.data.rounding import blurs_in
 from nnjax.data.source import Selection, Source
 from nnjax.errors import NnjaxError, listing, located, require_file
 from nnjax.nn.model import Task
@@ -32,7 +33,8 @@ class ArraySource(Source):
         self._names = selection.inputs or remembered.inputs or ("x",) if self._is_archive else ()
         if self._is_archive and not selection.inputs and len(archive_names(path)) == 1:
             self._names = tuple(archive_names(path))
-        self.inputs = as_examples(tuple(map(self._read, self._names)) or (read_array(path),))
+        arrays = tuple(map(self._read, self._names)) or (read_array(path),)
+        self.inputs = as_examples(arrays)
         if any(x.ndim == 0 or len(x) == 0 for x in self.inputs):
             raise NnjaxError(
                 f"there are no examples (shape {listing(x.shape for x in self.inputs)}). "
@@ -41,6 +43,7 @@ class ArraySource(Source):
         lengths = self._lengths_name()
         if lengths:
             self.mask = as_examples_mask(as_examples(self._read(lengths)), self.inputs)
+        self.blurs = blurs_in(arrays, mask=self.mask)
         self.task = Task(
             inputs=self._names, lengths=lengths and Path(lengths).name, classes=remembered.classes
         )

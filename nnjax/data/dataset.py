@@ -7,6 +7,7 @@ import jax
 import numpy as np
 
 from nnjax.data.mapped import Mapped, any_mapped, as_examples, check_in_pieces, on_host
+from nnjax.data.rounding import Blur, blurs_in
 from nnjax.errors import NnjaxError, listing, located
 from nnjax.formats.encoded import is_float
 from nnjax.ops.masks import as_input_mask, covers, is_sequence, spread
@@ -69,17 +70,18 @@ def resized(tree: Any, *leading: int) -> Any:
 
 @dataclasses.dataclass(frozen=True)
 class Dataset:
-    """Examples with finite inputs, and a name for messages."""
+    """Examples with finite inputs, a name for messages, and what rounding them has blurred."""
 
     examples: Batch
     name: str
+    blurs: tuple[Blur, ...] = ()
 
     @classmethod
     def of(cls, data: Any, name: str) -> Self:
         with located(name):
             examples = as_batch(data)
             require_finite_inputs(examples.inputs, examples.mask)
-        return cls(examples, name)
+        return cls(examples, name, blurs_in(data[0], data[1], examples.mask))
 
     def take(self, rows: np.ndarray) -> Self:
         def of(x: Any) -> Any:

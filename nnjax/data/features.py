@@ -10,7 +10,7 @@ import numpy as np
 
 from nnjax.data.categories import ABSENT, MOST_DECLARED, UNSEEN, Words
 from nnjax.data.numbers import holds_numbers, read_numbers
-from nnjax.data.ranges import require_told_apart
+from nnjax.data.rounding import Blur, blur_of, require_told_apart
 from nnjax.data.table import Table, config_line, leave_out
 from nnjax.errors import NnjaxError, listing
 from nnjax.limits import require_plausible_unpacking
@@ -40,13 +40,22 @@ class Columns:
         for name, own in zip(self.names, self.values, strict=True):
             if isinstance(own, Words):
                 continue
-            require_told_apart(self.table, name, own)
+            require_told_apart(column_blur(self.table, name, own))
             if not are_chosen and len(own) >= _TELLING_ROWS and (np.diff(own) == 1).all():
                 warnings.warn(
                     f"column {name!r} counts the rows, so a model may learn the file's order from "
                     f"it. If it is an id, {leave_out([name])}.",
                     stacklevel=2,
                 )
+
+    def blurs(self, task: Task) -> tuple[Blur, ...]:
+        """The columns whose differences float32 blurs, each with its place among the features."""
+        blurs = {
+            feature: column_blur(self.table, self.names[column], values)
+            for feature, (column, _) in enumerate(task.features())
+            if not isinstance(values := self.values[column], Words)
+        }
+        return tuple(blur._replace(place=(0, i)) for i, blur in blurs.items() if blur)
 
     def warn_of_totals(self) -> None:
         """A spreadsheet's last row often sums the others, and would outweigh them all."""
@@ -140,6 +149,15 @@ class Features:
                 "categories."
             )
         return remarks
+
+
+def column_blur(table: Table, name: str, values: np.ndarray) -> Blur | None:
+    known = ~np.isnan(values)
+    # Long ids may differ where float64 sees no difference.
+    is_long = np.abs(values[known]).max(initial=0) >= 1e14
+    differ = bool(is_long and len(table.columns[name].filter(known).unique()) > 1)
+    advice = f" or, if it is an id or a time, {leave_out([name])}"
+    return blur_of(f"column {name!r}", values[known], advice, differ)
 
 
 def text_columns(

@@ -7,6 +7,7 @@ from pathlib import Path
 import jax
 import numpy as np
 
+from nnjax.data.rounding import require_digits
 from nnjax.data.source import Source
 from nnjax.data.spreadsheet import as_csv
 from nnjax.data.table_source import TableSource
@@ -38,6 +39,8 @@ def write_predictions(
     find_target(target)
     if isinstance(source, TableSource):
         source.warn_of_empty_rows()
+    with located(source.path):
+        require_digits(model, source.blurs)
     if model.precision == "float16" and not target:
         source.require_within_float16(model)
     if path.suffix.lower() == ".csv":  # probabilities come from values, and never from codes

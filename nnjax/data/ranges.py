@@ -1,46 +1,27 @@
-"""Whether a table's numbers suit the float types and the layers that they pass through."""
+"""Whether data fits the float types that a model computes in."""
 
 import warnings
 from collections.abc import Callable, Sequence
+from typing import Any
 
+import jax
 import numpy as np
 
 from nnjax import nn
-from nnjax.data.table import Table, leave_out
-from nnjax.errors import NnjaxError, listing
+from nnjax.data.dataset import Dataset
+from nnjax.data.mapped import check_in_pieces, on_host
+from nnjax.data.rounding import require_digits
+from nnjax.errors import NnjaxError, NonFiniteError, listing, located
 from nnjax.nn.dense import Product
-from nnjax.nn.layer import Layer, State
+from nnjax.nn.layer import Layer
 from nnjax.nn.model import Model
-from nnjax.nn.structure import single_layers, subtree, undistributed
+from nnjax.nn.structure import Path, single_layers, subtree, undistributed
+from nnjax.ops.masks import covers, spread
 
 _FLOAT16_MOST = float(np.finfo(np.float16).max)
 
-# Rounding errors, as shares of a column's standard deviation.
-_NOTICEABLE, _RUINOUS = 0.01, 0.1
 # New layers give about 1, and Adam moves a weight by about its learning rate at each step.
 _FAR_FROM_NEW_OUTPUTS = 1000
-
-
-def require_told_apart(table: Table, name: str, values: np.ndarray) -> None:
-    """Standardising cannot bring back what float32 has lost of a timestamp or a long id."""
-    known = ~np.isnan(values)
-    values = values[known]
-    error = np.abs(values - values.astype(np.float32)).max(initial=0)
-    if not error or error <= _NOTICEABLE * (deviation := values.std()):
-        return
-    # 0.3 beside 0.30000000000000004 is a constant, but ids may differ where float64 sees none.
-    if np.ptp(values) <= 1e-14 * abs(values[0]) and (
-        abs(values[0]) < 1e14 or len(table.columns[name].filter(known).unique()) == 1
-    ):
-        return
-    message = (
-        f"column {name!r} runs from {values.min():.17g} to {values.max():.17g}, and float32 would "
-        f"move such values by up to {error:.3g}, which blurs their differences. Subtract a "
-        f"constant from it or, if it is an id or a time, {leave_out([name])}."
-    )
-    if error > _RUINOUS * deviation:
-        raise NnjaxError(message)
-    warnings.warn(message, stacklevel=2)
 
 
 def require_float16_labels(names: Sequence[str], labels: np.ndarray) -> None:
@@ -62,28 +43,58 @@ def warn_of_large_labels(names: Sequence[str], labels: np.ndarray) -> None:
         )
 
 
-def require_float16_inputs(model: Model, rows: np.ndarray, cell: Callable[[int, int], str]) -> None:
-    """`cell` says where the value at a row and a feature came from."""
-    layer, state = _first_to_compute(model)
+def require_within_types(model: Model, dataset: Dataset, target: str | None = None) -> None:
+    """Refuse inputs whose digits or size the model's float types cannot hold."""
+    with located(dataset.name):
+        require_digits(model, dataset.blurs)
+        if model.precision == "float16" and not target:
+            require_float16_inputs(model, dataset.examples.inputs, dataset.examples.mask)
+
+
+def require_float16_inputs(
+    model: Model, inputs: Any, mask: Any, cell: Callable[..., str] | None = None
+) -> None:
+    """Refuse a value that would overflow on its way in, since an activation might hide that.
+
+    Args:
+        cell: Says where the value at an index came from, if that was no array.
+    """
+    path, layer = _first_to_compute(model)
+    x, *others = jax.tree.leaves(inputs)
     # Others, such as a norm or a user's own, may bring their input down in float32.
-    if not isinstance(layer, nn.Standardize | Product | nn.RNN | nn.LSTM | nn.GRU):
+    if others or not isinstance(layer, nn.Standardize | Product | nn.RNN | nn.LSTM | nn.GRU):
         return
-    mean, reach = np.zeros(()), np.array(_FLOAT16_MOST)
-    advice = 'or train with standardize = true under [data], or with precision = "bfloat16"'
+    mean, reach, name = np.zeros(()), np.array(_FLOAT16_MOST), "/".join(path) or layer.type_name
+    outcome = (
+        f"the input of {name}, in float16, is not finite. Correct it, standardise the inputs "
+        '(nn.Standardize, or standardize = true under [data]), or use precision "bfloat16"'
+    )
     if isinstance(layer, nn.Standardize):
-        if not state["fitted"] or state["mean"].shape != rows.shape[1:]:
+        state = subtree(model.state, path)
+        if not state["fitted"] or state["mean"].shape != x.shape[-1:]:
             return
-        mean, reach = np.asarray(state["mean"], float), reach * np.asarray(state["scale"])
-        advice = "since it lies that far out even when standardised"
-    for row, feature in np.argwhere((rows < mean - reach) | (rows > mean + reach))[:1]:
-        raise NnjaxError(
-            f"{cell(int(row), int(feature))}, which is beyond float16's range "
-            f"({_FLOAT16_MOST:g}). Mend it, {advice}."
-        )
+        mean, reach = np.asarray(state["mean"], float), reach * np.asarray(state["scale"], float)
+        outcome = "it lies that far out even when standardised. Correct it"
+    low, high = mean - reach, mean + reach
+
+    def refuse(x: np.ndarray, mask: Any) -> None:
+        if not x.size or low.max() <= x.min() <= x.max() <= high.min():
+            return
+        wrong = (x < low) | (x > high)
+        if mask is not None and covers(mask, x):
+            wrong &= spread(np.asarray(mask), x)
+        if wrong.any():
+            first = tuple(map(int, np.unravel_index(wrong.argmax(), wrong.shape)))
+            value = cell(*first) if cell else f"inputs[{listing(first)}] is {x[first]!s}"
+            raise NonFiniteError(
+                f"{value}, which is beyond float16's range ({_FLOAT16_MOST:g}): {outcome}."
+            )
+
+    check_in_pieces(refuse, on_host(x), mask)
 
 
-def _first_to_compute(model: Model) -> tuple[Layer | None, State]:
+def _first_to_compute(model: Model) -> tuple[Path, Layer | None]:
     for path, outer in single_layers(model.network):
         if not isinstance(layer := undistributed(outer), nn.Dropout | nn.Flatten | nn.Reshape):
-            return layer, subtree(model.state, path)
-    return None, {}
+            return path, layer
+    return (), None

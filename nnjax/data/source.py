@@ -14,6 +14,7 @@ import jax
 import numpy as np
 
 from nnjax.data.dataset import Dataset
+from nnjax.data.rounding import Blur
 from nnjax.errors import located
 from nnjax.nn.holdout import Holdout
 from nnjax.nn.model import Model, Task
@@ -53,6 +54,7 @@ class Source(abc.ABC):
         task: The names that were used, and what was fitted to a table.
         counts: How many values were `missing` or `unseen`, and how many rows were left out as
             `unlabelled`, where any were.
+        blurs: The features whose differences were blurred when they became float32.
         holdout: How the examples were divided, if that had to be settled to read them.
     """
 
@@ -61,6 +63,7 @@ class Source(abc.ABC):
     mask: np.ndarray | None = None
     task: Task
     counts: Mapping[str, int] = {}
+    blurs: tuple[Blur, ...] = ()
     holdout: Holdout | None = None
 
     def require_within_float16(self, model: Model, labels: np.ndarray | None = None) -> None:  # noqa: B027
@@ -72,7 +75,9 @@ class Source(abc.ABC):
             outputs = jax.eval_shape(model, *(x[:1] for x in self.inputs))
             labels, classes = self._labels(jax.tree.leaves(outputs)[0].shape, loss)
         data = (self.inputs, labels) if self.mask is None else (self.inputs, labels, self.mask)
-        return Dataset.of(data, str(self.path)), dataclasses.replace(self.task, classes=classes)
+        dataset = Dataset.of(data, str(self.path))
+        dataset = dataclasses.replace(dataset, blurs=self.blurs + dataset.blurs)
+        return dataset, dataclasses.replace(self.task, classes=classes)
 
     @abc.abstractmethod
     def _labels(

@@ -10,11 +10,12 @@ from nnjax.data.categories import Words
 from nnjax.data.classes import class_indices
 from nnjax.data.dataset import Batch, Dataset
 from nnjax.data.delimited import read_delimited
-from nnjax.data.features import Columns, text_columns
+from nnjax.data.features import Columns, column_blur, text_columns
 from nnjax.data.header import spelt_loosely
 from nnjax.data.numbers import read_numbers
 from nnjax.data.parquet import read_parquet
-from nnjax.data.ranges import require_float16_inputs, require_float16_labels, require_told_apart
+from nnjax.data.ranges import require_float16_inputs, require_float16_labels
+from nnjax.data.rounding import require_told_apart
 from nnjax.data.source import Selection, Source
 from nnjax.data.table import MISSING, is_missing
 from nnjax.errors import NnjaxError, listing, located, unknown
@@ -101,6 +102,8 @@ class TableSource(Source):
             if not known.fills:
                 self.holdout = selection.divide(self._as_read(columns), self.task)
                 self.task = columns.fitted(self.task, self._training_rows())
+        else:
+            self.blurs = columns.blurs(self.task)
         features = columns.features(self.task, self.path)
         self.counts = {kind: n for kind, n in (features.counts | dict(self.counts)).items() if n}
         for remark in features.remarks():
@@ -174,7 +177,7 @@ class TableSource(Source):
         with located(self.path):
             if labels is not None:
                 require_float16_labels(self.task.label, labels)
-            require_float16_inputs(model, self._rows, self._cell)
+            require_float16_inputs(model, self._rows, None, self._cell)
 
     def _cell(self, row: int, feature: int) -> str:
         column, _ = self.task.features()[feature]
@@ -216,7 +219,7 @@ class TableSource(Source):
     def _numbers(self, names: list[str], scored: np.ndarray, may_lack: bool) -> np.ndarray:
         columns = read_numbers(self._table, names)
         for name, values in zip(names, columns, strict=True):
-            require_told_apart(self._table, name, values)
+            require_told_apart(column_blur(self._table, name, values))
             for row in () if may_lack else scored[np.isnan(values[scored])][:1]:
                 raise NnjaxError(
                     f"{self._table.cell(int(row), name)}, a missing label, which this loss cannot "

@@ -9,9 +9,10 @@ import jax
 import numpy as np
 
 from nnjax.data.blocks import Block, Steps, batch_at
-from nnjax.data.dataset import Batch
+from nnjax.data.dataset import Batch, Dataset
 from nnjax.data.devices import Devices, DevicesLike
 from nnjax.data.feeds import Feed, feed_of
+from nnjax.data.ranges import require_within_types
 from nnjax.errors import NnjaxError, NonFiniteError
 from nnjax.formats.targets import find_target
 from nnjax.nn.layer import Params, State
@@ -52,7 +53,7 @@ def evaluate(
     """
     objective = objective_for(model, loss, loss_weights, target)
     batch_size = inference_batch_size(model, batch_size)
-    check = functools.partial(check_dataset, objective, model)
+    check = functools.partial(check_for_scoring, objective, model)
     chosen, may_fill = Devices.of(devices), objective.ignores_filler
     with chosen.in_use():
         feed = feed_of(
@@ -61,6 +62,11 @@ def evaluate(
         if chosen.hosts.count > 1:
             chosen.hosts.require_same(feed.signature() | {"model": layout_of(model)})
         return score(objective, chosen.copied(model), feed)
+
+
+def check_for_scoring(objective: Objective, model: Model, dataset: Dataset) -> None:
+    check_dataset(objective, model, dataset)
+    require_within_types(model, dataset, objective.target)
 
 
 def objective_for(

@@ -9,6 +9,8 @@ from typing import Any
 
 from nnjax.data.dataset import Dataset
 from nnjax.data.feeds import Feed, feed_of
+from nnjax.data.ranges import require_within_types
+from nnjax.data.rounding import require_digits
 from nnjax.data.splitting import choose_holdout, remembered_holdout, sorted_class_sizes
 from nnjax.errors import NnjaxError, located, require_flag, require_integer
 from nnjax.nn.holdout import Holdout
@@ -80,6 +82,11 @@ class Setting:
             data = Dataset.of(data, "training data") if isinstance(data, tuple) else data
             if isinstance(data, Dataset):
                 self._check(data)  # before the split, while rows have the numbers that users know
+                if batching.is_plain:  # a run that is under way goes on with the data that it had
+                    data = dataclasses.replace(data, blurs=())
+                with located(data.name):
+                    require_digits(model, data.blurs, is_training_set=True)
+            self._whole = data
             holdout = holdout_for(data, validation, model.task, batching)
             self.holdout = model.task.holdout
             if isinstance(data, Dataset):
@@ -115,7 +122,11 @@ class Setting:
                 self.budget,
             )
         planner = self._planner(model, options)
-        return planner.as_it_is() if self.budget is None else planner.within(self.budget)
+        planned = planner.as_it_is() if self.budget is None else planner.within(self.budget)
+        # Only now is the model standardised, and in the run's precision.
+        at_hand = self._whole if isinstance(self._whole, Dataset) else self.feed.first
+        require_within_types(planned.start.model, at_hand)
+        return planned
 
     @functools.cached_property
     def _is_per_item(self) -> bool:

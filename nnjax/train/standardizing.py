@@ -13,6 +13,7 @@ from nnjax.data.dataset import Dataset
 from nnjax.data.feeds import Feed, StreamFeed
 from nnjax.data.hosts import Hosts
 from nnjax.data.mapped import on_host
+from nnjax.data.rounding import is_constant
 from nnjax.errors import NnjaxError
 from nnjax.nn.layer import Layer
 from nnjax.nn.model import Model
@@ -66,14 +67,14 @@ def _fitted(model: Model, path: Path, index: int, feed: Feed) -> Model:
         raise NnjaxError("every step of the training data is padding. Check the lengths.")
     count, origin, sums, squares = functools.reduce(_joined, shares)
     deviation = np.sqrt(np.maximum(squares / count - (sums / count) ** 2, 0)).astype(np.float32)
-    mean, varies = origin + sums / count, deviation >= np.finfo(np.float32).tiny
+    mean, varies = origin + sums / count, ~is_constant(origin + sums / count, deviation)
     # Categories stay 0 or 1: scaled up, a rare one would take most of an integer input's range.
     is_category = np.array([category is not None for _, category in model.task.features()])
     if is_category.shape == mean.shape:
         mean, varies = np.where(is_category, 0, mean), varies & ~is_category
     fitted = {
         "mean": jnp.asarray(mean, jnp.float32),
-        "scale": jnp.asarray(np.where(varies, deviation, 1)),
+        "scale": jnp.asarray(np.where(varies, deviation, np.maximum(deviation, 1))),
         "fitted": jnp.array(True),
     }
     return dataclasses.replace(model, state=placed(model.state, path, fitted))

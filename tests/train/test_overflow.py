@@ -3,7 +3,7 @@ import optax
 import pytest
 
 import nnjax
-from tests.support import assert_close, blobs, fit, two_layers
+from tests.support import assert_close, batches, blobs, fit, two_layers
 
 X, Y = blobs()
 
@@ -43,10 +43,12 @@ def test_overflow_that_persists_stops_the_run_and_names_the_tensor(options, mess
 
 def test_one_row_that_overflows_is_reported_and_does_not_drag_the_scale_down():
     x = X.copy()
-    x[3] = 1e6
+    x[-1] = 1e6
     with pytest.warns(UserWarning, match="batches were skipped because the input of hidden"):
         last = fit(
-            data=(x, Y), precision={"compute": "float16", "loss_scale": "dynamic"}, epochs=40
+            data=batches((x, Y)),
+            precision={"compute": "float16", "loss_scale": "dynamic"},
+            epochs=40,
         ).history[-1]
     assert last["skipped_steps"] >= 40
     assert last["loss_scale"] >= 2**12

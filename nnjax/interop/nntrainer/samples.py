@@ -24,6 +24,7 @@ class FourAxes(Source):
     def __init__(self, source: Source, blueprint: Blueprint) -> None:
         self._source, self._blueprint = source, blueprint
         self.path, self.task = source.path, source.task
+        self.blurs, self.holdout = source.blurs, source.holdout
         shapes = [port.shape for port in blueprint.inputs]
         with located(self.path):
             if source.mask is not None:
