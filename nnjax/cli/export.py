@@ -51,11 +51,19 @@ def command(
     method: Annotated[
         str, typer.Option(help="How ranges are chosen: min_max, percentile or least_error.")
     ] = "min_max",
+    scales: Annotated[
+        str | None,
+        typer.Option(
+            metavar="per_tensor|per_unit",
+            help="One scale for each weight, or one for each unit (output channel). Default: "
+            "per_unit, but per_tensor for calibrated dense layers that may run in tflm.",
+        ),
+    ] = None,
     target: Annotated[
         str | None,
         typer.Option(
-            help="tflm, litert, litert_reference or onert. Default: litert for a .tflite, onert "
-            "for a .circle, tflm for a .h."
+            help="tflm, litert, litert_reference or onert. Default: both litert and tflm for a "
+            ".tflite, onert for a .circle, tflm for a .h."
         ),
     ] = None,
     io: Annotated[
@@ -74,17 +82,26 @@ def command(
 ) -> None:
     """Quantise a model if asked, and write it for a device."""
     from nnjax.compress.calibration import METHODS
+    from nnjax.compress.plan import CODES
+    from nnjax.compress.quantize import quantize
     from nnjax.compress.report import report
     from nnjax.config.exports import require_replaceable
     from nnjax.config.opening import open_model
-    from nnjax.config.samples import at_most, file_samples
+    from nnjax.config.samples import at_most, file_samples, training_samples
     from nnjax.interop.tflite.exporter.files import USUAL_TARGETS, target_for
 
     require_choice("method", method, METHODS)
     _require_fitting(out, model_path, calibration, is_used=bool(formats) or verify)
+    if scales and not formats:
+        raise NnjaxError("--scales has no use here. Add --format int8, or another integer format.")
     if not overwrite:
         require_replaceable(out)
     table = _table(formats or [])
+    if out.suffix.lower() == ".bin" and (unfit := set(table.values()) - {"float32", "float16"}):
+        raise NnjaxError(
+            f"{out}: a .bin holds only floats, and not {min(unfit)}. Export to a .tflite or a "
+            ".safetensors."
+        )
     with stdout_kept_for_json(as_json):
         original = open_model(model_path, weights, trust_code=trust_code, formats=table.values())
         warn_if_untrained(model_path, weights)
@@ -95,13 +112,18 @@ def command(
         if calibration:
             chosen = selection(inputs, None, lengths, calibration)
             samples = file_samples(model, calibration, chosen)
-        if formats:
-            model, samples = _quantized(
-                model, table, samples, model_path, method, target, trust_code
-            )
+        is_weight_only = False
+        if formats and not _is_quantized_so(model, table, scales):
+            if samples is None and (integers := [f for f in table.values() if f in CODES]):
+                samples = training_samples(model, model_path, trust_code=trust_code)
+                if is_weight_only := samples is None and "int16" not in integers:
+                    _require_kept_as_integers(out, integers[0], target)
+            format = table["*"] if list(table) == ["*"] else table
+            options: dict[str, Any] = {"method": method, "scales": scales, "target": target}
+            model = quantize(model, format, calibration=samples, **options)
         samples = samples and at_most(samples, _MOST_COMPARED)
         layers = report(model, original, None if model is original else samples)
-        result = _written(model, out, target, io, verify and (samples or True))
+        result = _written(model, out, target, io, verify and (samples or True), is_weight_only)
     if as_json:
         result["layers"] = layers.rows
     else:
@@ -128,50 +150,45 @@ def _table(formats: list[str]) -> dict[str, str]:
     return table
 
 
-def _quantized(
-    model: "Model",
-    table: dict[str, str],
-    samples: Any,
-    folder: Path,
-    method: str,
-    target: Any,
-    trust_code: bool,
-) -> tuple["Model", Any]:
-    """The model, and the samples that it was calibrated on."""
-    from nnjax.compress.plan import CODES
-    from nnjax.compress.quantize import quantize
-    from nnjax.config.samples import training_samples
+def _require_kept_as_integers(out: Path, format: str, target: str | None) -> None:
+    """Without calibration, refuse a file that would hold the weights in float32 after all."""
+    from nnjax.interop.tflite.exporter.lowering.limits import LIMITS
 
-    format = table["*"] if list(table) == ["*"] else table
-    if _integer_formats(model) == [format]:
-        return model, samples
-    if samples is None and CODES.keys() & table.values():
-        samples = training_samples(model, folder, trust_code=trust_code)
-        if samples is None and "int16" not in table.values():
-            warnings.warn(
-                "without --calibration only the weights become integers, and the layers still "
-                "compute in floats.",
-                stacklevel=2,
-            )
-    return quantize(model, format, calibration=samples, method=method, target=target), samples
+    if target and format not in LIMITS[target].expands:
+        raise NnjaxError(
+            f"{out}: --format {format} needs data to calibrate on, since {target} runs integer "
+            "weights only with integer activations. Pass --calibration with typical inputs, or "
+            "export a run folder."
+        )
+    warnings.warn(
+        "without --calibration only the weights become integers, and the layers still compute in "
+        "floats. LiteRT runs such a model, and tflite-micro does not.",
+        stacklevel=2,
+    )
 
 
-def _integer_formats(model: "Model") -> list[str]:
-    """Those in which a model, such as one trained through quantisation, already computes."""
+def _is_quantized_so(model: "Model", table: dict[str, str], scales: str | None) -> bool:
+    """Whether a model, such as one trained through quantisation, is already as asked."""
+    from nnjax import nn
+    from nnjax.formats.affine import scales_of
     from nnjax.formats.encoded import format_of
-    from nnjax.nn import Quantized
     from nnjax.nn.structure import single_layers, subtree, undistributed
 
-    found = set()
+    found = []
     for path, outer in single_layers(model.network):
         layer, weight = undistributed(outer), subtree(model.params, path).get("weight")
-        if isinstance(layer, Quantized) and weight is not None:
-            found.add("int16" if layer.dtype == "int16" else format_of(weight))
-    return list(found)
+        if not isinstance(layer, nn.Quantized) or weight is None:
+            continue
+        formats = {"int16" if layer.dtype == "int16" else format_of(weight)}
+        if formats == {"int8"} and type(layer.layer) is nn.DepthwiseConv:
+            formats.add("int4")  # whose values it holds in bytes
+        has_scales = scales in (None, scales_of(weight)) or weight.shape[-1] == 1
+        found.append(has_scales and table.get("*") in formats)
+    return list(table) == ["*"] and bool(found) and all(found)
 
 
 def _written(
-    model: "Model", out: Path, target: str | None, io: str | None, verify: Any
+    model: "Model", out: Path, target: str | None, io: str | None, verify: Any, is_weight_only: bool
 ) -> dict[str, Any]:
     """What there is to report. After a mismatch no file is written."""
     from nnjax.atomic import write_atomically
@@ -184,13 +201,18 @@ def _written(
         return {"out": str(out), "bytes": out.stat().st_size}
     try:
         with located(out):
-            file = for_device(model, out, target, io, verify)
+            file = for_device(model, out, target, io, verify, upcasts=not is_weight_only)
     except MismatchError as error:
         print(f"error: {error}", file=sys.stderr)
-        return {"target": target, "mismatches": error.count}
+        return {"target": error.target, "mismatches": error.count}
     write_atomically(out, file.content)
-    result = {"out": str(out), "target": target, "bytes": len(file.content)}
+    result: dict[str, Any] = {"out": str(out), "target": file.targets[0]}
+    if len(file.targets) > 1:
+        result["also_for"] = file.targets[1]
+    result["bytes"] = len(file.content)
     if file.model_bytes != len(file.content):
         result["model_bytes"] = file.model_bytes
-    verdict = {"examples": file.verified, "tolerance": file.tolerance, "mismatches": 0}
-    return result | verdict if verify else result
+    if verify:
+        result |= {"verified_in": ", ".join(file.verified_in), "examples": file.verified}
+        result |= {"tolerance": file.tolerance, "mismatches": 0}
+    return result

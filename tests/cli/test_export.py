@@ -81,6 +81,35 @@ def test_a_model_file_without_data_gets_integer_weights_and_a_warning(cli):
     result = cli("export", "run/model.safetensors", "m.tflite", "--format", "int8", "--json")
     assert "without --calibration only the weights" in result.err
     assert {row["activations"] for row in result.json["layers"]} == {"float32"}
+    assert (result.json["target"], "also_for" in result.json) == ("litert", False)
+    program = read_program(Path("m.tflite").read_bytes())
+    assert [t.type for t in program.tensors if t.name.endswith("weight")] == ["int8", "int8"]
+    assert program.operators[0].name == "RANK"  # so that tflite-micro refuses it
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        ["m.h", "--format", "int8"],
+        ["m.h", "--format", "head=int4"],
+        ["m.tflite", "--format", "int8", "--target", "tflm"],
+        ["m.circle", "--format", "uint8"],
+    ],
+)
+def test_an_integer_format_that_the_file_would_hold_in_floats_is_refused(cli, arguments):
+    assert "Pass --calibration" in cli("export", "run/model.safetensors", *arguments, status=2).err
+    assert not list(Path().glob("m.*"))
+
+
+@pytest.mark.slow
+def test_dense_layers_get_one_scale_unless_more_are_asked_for(cli):
+    def scales(*arguments):
+        cli("export", "run", "m.tflite", "--format", "int8", *arguments)
+        tensors = read_program(Path("m.tflite").read_bytes()).tensors
+        return {len(t.scales) > 1 for t in tensors if t.name.endswith("weight")}
+
+    assert scales() == scales("--target", "litert", "--scales", "per_tensor") == {False}
+    assert scales("--scales", "per_unit") == scales("--target", "litert") == {True}
 
 
 def test_a_mismatch_fails_and_writes_nothing(cli, monkeypatch):
@@ -113,6 +142,8 @@ def test_a_quantised_model_is_scored_and_run_as_its_target(cli):
 
     cli("export", "small.safetensors", "again.tflite", "--format", "int8")
     assert types("again.tflite") == {"int8", "int32"}
+    other = "--format", "int8", "--scales", "per_unit", "--calibration", DATA
+    assert "already compute" in cli("export", "small.safetensors", "m.h", *other, status=2).err
 
 
 def test_training_data_may_come_from_a_function(tmp_path):
@@ -142,6 +173,9 @@ def test_lost_training_data_asks_for_calibration(cli):
         (["m.tflite", "--format", "int8", "--format", "int4"], "given twice"),
         (["m.tflite", "--format", "q4_0"], "q4_0"),
         (["m.tflite", "--method", "best"], "unknown method"),
+        (["m.tflite", "--scales", "per_unit"], "--scales has no use"),
+        (["m.tflite", "--format", "int8", "--scales", "per_row"], "unknown kind of scales"),
+        (["m.bin", "--format", "int8"], "holds only floats"),
         (["m.tflite", "--calibration", DATA], "no use here"),
         (["m.tflite", "--format", "int8", "--calibration", "none.csv"], "no such file"),
         (["m.tflite", "--io", "integer"], "computes in floats"),

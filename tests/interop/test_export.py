@@ -62,7 +62,7 @@ def test_a_distributed_dense_layer_is_one_operator_and_one_weight(exported, form
     layer = nn.TimeDistributed(nn.FullyConnected(6, activation="relu"), axis=axis)
     model = filled(layer, (7, 2, 5))
     model = integer(model, io="integer") if format == "int8" else model
-    program = exported(model)
+    program = exported(model, target="litert")
     assert names(program) == ["FULLY_CONNECTED"]
     assert len(constants(program, (6, 5))) == 1
     assert_files_match("tflm", [model])
@@ -265,9 +265,10 @@ def test_three_quarters_pruned_is_under_two_fifths_of_the_file(
     model, file = filled(layer, shape), tmp_path / name
     nnjax.export(model, file)
     whole, pruned = file.stat().st_size, nnjax.prune(model, 0.75, structure=structure)
-    nnjax.export(pruned, file)
+    target = "onert" if name == "m.circle" else "litert"
+    nnjax.export(pruned, file, target=target)
     assert file.stat().st_size < 0.4 * whole
-    assert_files_match("onert" if name == "m.circle" else "litert", [pruned])
+    assert_files_match(target, [pruned])
 
 
 @pytest.mark.sweep
@@ -277,7 +278,7 @@ def test_a_file_is_little_larger_than_its_weights(tmp_path, format):
     model = dense(*layers, shape=(256,))
     model = integer(model) if format == "int8" else nnjax.quantize(model, format)
     file = tmp_path / ("m.circle" if format == "q4_0" else "m.tflite")
-    nnjax.export(model, file)
+    nnjax.export(model, file, target="onert" if format == "q4_0" else "litert")
     weights = sum(bytes_of(weight.value) for weight in named_weights(model).values())
     assert 0.97 * weights < file.stat().st_size <= 1.05 * weights + 4096
 
@@ -341,9 +342,9 @@ def test_an_integer_format_that_a_target_lacks_is_refused_with_alternatives(expo
 
 
 def test_the_default_target_is_the_one_quantised_for(exported):
-    model = nnjax.quantize(dense(), "float16")
-    assert names(exported(model)) == ["DEQUANTIZE", "FULLY_CONNECTED"]
     layers = nn.FullyConnected(8, name="a"), nn.FullyConnected(4, name="b")
+    mixed = integer(dense(*layers), {"a": "int8", "b": "float16"}, target="litert")
+    assert "float16" in {tensor.type for tensor in exported(mixed).tensors}
     mixed = integer(dense(*layers), {"a": "int8", "b": "float16"}, target="tflm")
     with pytest.warns(UserWarning, match="b: tflm does not run"):
         exported(mixed)

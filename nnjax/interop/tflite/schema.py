@@ -66,6 +66,7 @@ OPERATORS: dict[str, Options] = {
     "REVERSE_V2": _options("ReverseV2"),
     "STRIDED_SLICE": _options("StridedSlice", *_MASKS, "offset"),
     "SHAPE": _options("Shape", "out_type"),
+    "RANK": _options("Rank"),
     "GATHER": _options("Gather", "axis", "batch_dims"),
     "REDUCE_PROD": _REDUCER,
     "PACK": _options("Pack", "values_count", "axis"),

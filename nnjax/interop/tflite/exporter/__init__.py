@@ -1,3 +1,4 @@
 """From a Model to a file that gives its numbers on a device."""
 
-USUAL_TARGETS = {".tflite": "litert", ".circle": "onert", ".h": "tflm"}
+# None stands for both LiteRT and tflite-micro.
+USUAL_TARGETS = {".tflite": None, ".circle": "onert", ".h": "tflm"}

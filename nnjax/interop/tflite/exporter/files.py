@@ -8,12 +8,14 @@ from typing import Any, NamedTuple
 from nnjax import nn
 from nnjax.compress.boundary import with_integer_io
 from nnjax.compress.merging import merge_lora
-from nnjax.errors import NnjaxError, listing, require_choice
+from nnjax.errors import NnjaxError, how_to_install, listing, require_choice
 from nnjax.formats.targets import find_target
 from nnjax.interop.tflite import runtimes
 from nnjax.interop.tflite.exporter import USUAL_TARGETS, verifying
 from nnjax.interop.tflite.exporter.header import to_header
+from nnjax.interop.tflite.exporter.lowering.boards import for_litert_alone, is_for_litert_alone
 from nnjax.interop.tflite.exporter.lowering.model import inputs_of, to_program
+from nnjax.interop.tflite.program import Program
 from nnjax.interop.tflite.writing import write_program
 from nnjax.nn.layer import Layer
 from nnjax.nn.model import Example, Model, require_model
@@ -25,46 +27,60 @@ class Exported(NamedTuple):
 
     Attributes:
         model_bytes: The size of the model, which for a header is not that of its text.
-        tolerance: As a share of the largest output. 0 means bit for bit.
-        verified: On how many examples the runtime gave the model's outputs.
+        targets: The runtimes in which it gives the model's outputs.
+        tolerance: As a fraction of the largest output. 0 means bit for bit.
+        verified: On how many examples that was checked.
+        verified_in: The targets in which it was checked.
     """
 
     content: bytes
     model_bytes: int
-    target: str
+    targets: tuple[str, ...]
     tolerance: float
     verified: int = 0
+    verified_in: tuple[str, ...] = ()
 
 
 def for_device(
-    model: Model, path: Path, target: str | None = None, io: str | None = None, verify: Any = False
+    model: Model,
+    path: Path,
+    target: str | None = None,
+    io: str | None = None,
+    verify: Any = False,
+    upcasts: bool = True,
 ) -> Exported:
-    """`verify` is a flag, or the inputs to verify on."""
+    """The content of a .tflite, .circle or .h file.
+
+    `verify` is a flag, or the inputs to verify on. With no target, weights that tflite-micro
+    cannot run are stored as float32 if it `upcasts`; otherwise the file is for LiteRT alone.
+    """
     require_model(model)
-    suffix, verifies = path.suffix.lower(), verify is not False and verify is not None
+    suffix = path.suffix.lower()
     target, kind = target_for(model, suffix, target), "circle" if suffix == ".circle" else "tflite"
-    if verifies:
-        runtimes.require_installed(target)
     model = with_io(merge_lora(model), io)
-    program = to_program(model, target, kind)
+    if target or upcasts:
+        program = to_program(model, target, kind)
+    else:
+        program = for_litert_alone(to_program(model, "litert"))
     if model.task.lengths:
         warnings.warn(
             "the model was trained with sequence lengths, but devices have no masks. The file "
             f"takes every step of {listing(x.shape for x in model.example.arrays)} as real.",
             stacklevel=3,
         )
-    content, examples = write_program(program, kind), 0
-    if verifies:
-        data = None if verify is True else verify
-        examples = verifying.verify(model, program, content, target, data)
-    exported = Exported(content, len(content), target, verifying.tolerance_of(program), examples)
+    content, targets = write_program(program, kind), _targets_of(program, target)
+    exported = Exported(content, len(content), targets, verifying.tolerance_of(program))
+    if verify is not False and verify is not None:
+        data, installed = None if verify is True else verify, _installed(targets)
+        counts = [verifying.verify(model, program, content, own, data) for own in installed]
+        exported = exported._replace(verified=counts[0], verified_in=installed)
     if suffix != ".h":
         return exported
-    text = to_header(path.stem, content, program, target, model.task, inputs_of(model))
+    text = to_header(path.stem, content, program, targets[0], model.task, inputs_of(model))
     return exported._replace(content=text)
 
 
-def target_for(model: Model, suffix: str, asked: str | None) -> str:
+def target_for(model: Model, suffix: str, asked: str | None) -> str | None:
     """That asked for, else the one that the model was quantised for, else the usual one."""
     find_target(asked)
     if suffix == ".circle":
@@ -93,3 +109,23 @@ def with_io(model: Model, io: str | None) -> Model:
     floats = tuple(x.update(dtype="float32") for x in model.example.arrays)
     example = Example(model.example.structure, floats)
     return dataclasses.replace(model, network=rewritten(model.network, on_values), example=example)
+
+
+def _targets_of(program: Program, target: str | None) -> tuple[str, ...]:
+    if target:
+        return (target,)
+    return ("litert",) if is_for_litert_alone(program) else ("litert", "tflm")
+
+
+def _installed(targets: tuple[str, ...]) -> tuple[str, ...]:
+    """The targets that can verify a file. There must be one."""
+    installed = tuple(filter(runtimes.is_installed, targets))
+    if not installed:
+        runtimes.require_installed(targets[0])
+    for missing in set(targets) - set(installed):
+        warnings.warn(
+            f"the file is verified in {installed[0]}, but not in {missing}, which is not "
+            f"installed. {how_to_install(missing)}",
+            stacklevel=4,
+        )
+    return installed

@@ -26,9 +26,9 @@ _ROUNDED_TYPES = ("int8", "q4_0", "q8_0")
 class MismatchError(NnjaxError):
     """The runtime gave other numbers than the model."""
 
-    def __init__(self, message: str, count: int = 0) -> None:
+    def __init__(self, message: str, count: int = 0, target: str = "") -> None:
         super().__init__(message)
-        self.count = count
+        self.count, self.target = count, target
 
 
 def verify(model: Model, program: Program, content: bytes, target: str, data: Any = None) -> int:
@@ -49,7 +49,8 @@ def require_match(
     count, worst, total = 0, 0.0, sum(y.size for y in expected)
     kinds = [[f"{y.dtype} {y.shape[1:]}" for y in outputs] for outputs in (found, expected)]
     if kinds[0] != kinds[1]:
-        raise MismatchError(f"{target} gives {kinds[0]}, where the model gives {kinds[1]}.", total)
+        message = f"{target} gives {kinds[0]}, where the model gives {kinds[1]}."
+        raise MismatchError(message, total, target)
     for y, wanted in zip(found, expected, strict=True):
         a, b = y.astype(np.float64), wanted.astype(np.float64)
         limit = tolerance * np.abs(b[np.isfinite(b)]).max(initial=0)
@@ -63,6 +64,7 @@ def require_match(
             f"by up to {worst:g}, where {allowed} is allowed. Nothing was written. Check that the "
             "runtime's version is the tested one, and the processor x86-64.",
             count,
+            target,
         )
 
 

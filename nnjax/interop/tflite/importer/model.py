@@ -36,6 +36,7 @@ TRANSLATIONS: dict[str, Translation] = {
     "TRANSPOSE_CONV": products.transposed_convolution,
     "UNIDIRECTIONAL_SEQUENCE_LSTM": recurrent.lstm,
     "REVERSE_V2": recurrent.reverse,
+    "GATHER": recurrent.gather,
     "PAD": windows.pad,
     "MAX_POOL_2D": partial(windows.pool, nn.MaxPool),
     "AVERAGE_POOL_2D": partial(windows.pool, nn.AveragePool),

@@ -44,6 +44,16 @@ def reverse(call: Call) -> Value:
     return dataclasses.replace(x, is_backwards=not x.is_backwards)
 
 
+def gather(call: Call) -> Value:
+    """A GATHER that reverses time, as in a bidirectional LSTM for tflite-micro."""
+    x = call.value(backwards=True)
+    call.require_same_grid(x)
+    is_on_time = len(x.shape) == 3 and (call.options["axis"], call.options["batch_dims"]) == (1, 0)
+    if not is_on_time or list(call.integers(1, "indices")) != [*reversed(range(x.shape[1]))]:
+        raise unsupported("this GATHER", "It takes only those of a bidirectional LSTM.")
+    return dataclasses.replace(x, is_backwards=not x.is_backwards)
+
+
 def last_step(network: Network, x: Value, index: Sequence[range]) -> Value | None:
     """If `index` takes just that of an LSTM's output, the layer can leave the others out."""
     layer = network.private_layer(x)

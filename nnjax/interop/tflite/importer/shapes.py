@@ -44,6 +44,7 @@ def _pair(function: Callable[..., np.ndarray]) -> Callable[[Call], np.ndarray]:
 
 FORMULAS: dict[str, Callable[[Call], np.ndarray | tuple[int, ...]]] = {
     "SHAPE": lambda call: call.shape,
+    "RANK": lambda call: np.array(len(call.shape)),
     "STRIDED_SLICE": _slice,
     "REDUCE_PROD": _product,
     "PACK": lambda call: np.stack(_operands(call), call.options["axis"]),

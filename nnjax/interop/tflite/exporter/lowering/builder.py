@@ -71,11 +71,20 @@ class Step(NamedTuple):
 
 
 class Builder:
-    """Whatever is asked for twice is made once. Tensors are named after the current `layer`."""
+    """Identical operators and constants are emitted once.
 
-    def __init__(self, target: str, kind: str) -> None:
+    Attributes:
+        targets: The runtimes that must accept each integer operator: `target`, and those in `also`.
+        layer: The current layer, after which tensors are named.
+        notes: For each warning, the layers that it is about.
+        board_only: Layers written for boards in a form that LiteRT rounds differently.
+    """
+
+    def __init__(self, target: str, kind: str, also: Sequence[str] = ()) -> None:
         self.target, self.limits, self.kind = find_target(target), LIMITS[target], kind
+        self.targets = [self.target, *map(find_target, also)]
         self.layer = ""
+        self.board_only: list[str] = []
         self.notes: dict[str, list[str]] = collections.defaultdict(list)
         self._tensors: list[Tensor] = []
         self._operators: list[Operator] = []

@@ -1,6 +1,7 @@
 """One layer of any kind: through TimeDistributed and Quantized, to the function that lowers it."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -150,7 +151,7 @@ def _operated(builder: Builder, step: Step, codes: Sequence[Value]) -> Value:
     fused, quants = getattr(core, "activation", None) or "none", [_quant(x.grid) for x in codes]
     operands = Operands((), quants, _quant(result), builder.target, fused, weight, bias)
     compute = layer._form(len(codes)).compute
-    _check(lambda *codes: compute(core, operands._replace(codes=codes)), *codes)
+    _check(builder, lambda t, *x: compute(core, operands._replace(codes=x, target=t)), *codes)
     if weight is not None:
         products.require_no_overflow(weight, bias, codes[0].grid, result)
     own = Step(core, {"weight": weight, "bias": bias}, {}, result)
@@ -161,13 +162,16 @@ def _activated(builder: Builder, x: Value, name: str, grid: Grid) -> Value:
     if builder.target.shares_quant(name, x.dtype) and x.grid != grid:
         # Such a relu6 cannot change the grid, so a relu does that first.
         x = _activated(builder, x, "relu", grid)
-    _check(lambda codes: activate(codes, name, _quant(x.grid), _quant(grid), builder.target), x)
+    quants = _quant(x.grid), _quant(grid)
+    _check(builder, lambda target, codes: activate(codes, name, *quants, target), x)
     return elementwise.activated(builder, x, name, grid)
 
 
-def _check(compute: Callable[..., Any], *codes: Value) -> None:
-    """The model's own operator refuses the types and scales that the target cannot take."""
-    jax.eval_shape(compute, *(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in codes))
+def _check(builder: Builder, compute: Callable[..., Any], *codes: Value) -> None:
+    """The model's own operator refuses the types and scales that a target cannot take."""
+    inputs = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in codes]
+    for target in builder.targets:
+        jax.eval_shape(functools.partial(compute, target), *inputs)
 
 
 def _quant(grid: Any) -> Quant:

@@ -19,6 +19,9 @@ class Limits(NamedTuple):
         has_groups: Whether CONV_2D takes a kernel with fewer channels than its input.
         has_transposed: Whether it has TRANSPOSE_CONV.
         has_variables: Whether an LSTM's state is in variable tensors, or starts from constants.
+        has_reverse: Whether every copy of it has REVERSE_V2.
+        on_boards: Whether boards run old copies of it, or optimised kernels. Operators on integers
+            are then written only in the forms that all of those compute correctly.
     """
 
     expands: tuple[str, ...] = ()
@@ -30,6 +33,8 @@ class Limits(NamedTuple):
     has_groups: bool = True
     has_transposed: bool = True
     has_variables: bool = True
+    has_reverse: bool = True
+    on_boards: bool = False
 
 
 _LITERT = Limits(
@@ -37,7 +42,7 @@ _LITERT = Limits(
 )
 
 LIMITS = {
-    "tflm": Limits(),
+    "tflm": Limits(has_reverse=False, on_boards=True),
     "litert": _LITERT,
     "litert_reference": _LITERT,
     "onert": Limits(

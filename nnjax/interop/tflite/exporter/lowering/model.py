@@ -12,6 +12,7 @@ from nnjax import nn
 from nnjax.compress.folding import fold_batch_norm
 from nnjax.errors import NnjaxError, listing
 from nnjax.formats.encoded import format_of
+from nnjax.interop.tflite.exporter.lowering.boards import for_litert_alone
 from nnjax.interop.tflite.exporter.lowering.builder import Builder, Grid, Step, Value
 from nnjax.interop.tflite.exporter.lowering.layers import first_grid, lowered, passes_on, values_of
 from nnjax.interop.tflite.metadata import to_metadata
@@ -71,10 +72,38 @@ def inputs_of(model: Model) -> list[Input]:
     return found
 
 
-def to_program(model: Model, target: str, kind: str = "tflite") -> Program:
-    """For one example at a time. Every layer that the target cannot run is named in one error."""
+def to_program(model: Model, target: str | None, kind: str = "tflite") -> Program:
+    """The model's operators, for one example at a time.
+
+    With no target, they are right in both LiteRT and tflite-micro, or else `for_litert_alone`.
+    Every layer that cannot be exported is named in one error.
+    """
     require_plain_containers(model.network)
-    model, builder, refusals = _folded(model), Builder(target, kind), list[str]()
+    model = _folded(model)
+    if target is None:
+        builder = Builder("tflm", kind, also=["litert"])
+        try:
+            program = _built(model, builder)
+        except NnjaxError:
+            return for_litert_alone(to_program(model, "litert"))
+        if builder.board_only:
+            warnings.warn(
+                f"{listing(builder.board_only)}: boards need these layers in a form that LiteRT "
+                "rounds differently, so the file is for LiteRT, and tflite-micro will not load "
+                "it. For a board, name the target tflm.",
+                stacklevel=4,
+            )
+            return for_litert_alone(to_program(model, "litert"))
+    else:
+        builder = Builder(target, kind)
+        program = _built(model, builder)
+    for note, layers in builder.notes.items():
+        warnings.warn(f"{listing(dict.fromkeys(layers))}: {note}.", stacklevel=4)
+    return program
+
+
+def _built(model: Model, builder: Builder) -> Program:
+    refusals = list[str]()
     paths = [path for path, _ in single_layers(model.network)]
 
     @functools.cache
@@ -98,12 +127,10 @@ def to_program(model: Model, target: str, kind: str = "tflite") -> Program:
     )
     if refusals:
         raise NnjaxError(
-            f"these layers cannot be exported for {target}:\n  " + "\n  ".join(refusals)
+            f"these layers cannot be exported for {builder.target}:\n  " + "\n  ".join(refusals)
         )
     builder.layer = "output"
     ends = [y if y.is_codes else values_of(builder, y) for y in outputs]
-    for note, layers in builder.notes.items():
-        warnings.warn(f"{listing(dict.fromkeys(layers))}: {note}.", stacklevel=4)
     constants = [own.standardizing if own.is_codes else None for own in inputs]
     program = builder.program(starts, ends, {})
     metadata = to_metadata(model.task, constants, _pruned_tensors(model, program))

@@ -11,8 +11,10 @@ from nnjax.formats.ggml import Ggml
 from nnjax.formats.hybrid import Hybrid
 from nnjax.formats.runnable import runnable
 from nnjax.formats.sparse import Sparse
+from nnjax.interop.tflite.exporter.lowering.boards import is_misread
 from nnjax.interop.tflite.exporter.lowering.builder import Builder, Step, Value
 from nnjax.interop.tflite.exporter.lowering.elementwise import activated, combined, fusing
+from nnjax.interop.tflite.exporter.lowering.limits import LIMITS
 from nnjax.interop.tflite.program import ABSENT, Compressed, Sparsity, Tensor
 from nnjax.interop.tflite.weights import to_tensor
 
@@ -20,6 +22,10 @@ from nnjax.interop.tflite.weights import to_tensor
 def fully_connected(builder: Builder, step: Step, x: Value) -> Value:
     weight: Any = uncarried(step.params["weight"])
     rows, units = _rows(builder, x), weight.shape[1]
+    if x.grid and step.result and builder.limits.on_boards:
+        if is_misread(weight, x.grid, step.result):
+            return _as_convolution(builder, step, x)
+        rows = x.reshape(-1, x.shape[-1])  # CMSIS-NN can abort on more axes
     if step.result:
         place = builder.stored(to_tensor("weight", weight, "dense"))
     else:
@@ -70,11 +76,16 @@ def as_floats(builder: Builder, weight: Weight, layout: str, role: str = "weight
 
 
 def note_widening(builder: Builder, weight: Weight, size: int) -> None:
-    if size > bytes_of(weight):
-        builder.note(
-            f"{builder.target} does not run these {format_of(weight)} weights, so the file holds "
-            "them in float32. Its numbers are the same, but it is larger"
-        )
+    if size <= bytes_of(weight):
+        return
+    format = format_of(weight)
+    is_smaller_in_litert = len(builder.targets) > 1 and format in LIMITS["litert"].expands
+    builder.note(
+        f"{builder.target} does not run these {format} weights, so the file holds them in "
+        "float32. Its numbers are the same, but it is larger"
+        + ". If only LiteRT will run it, name the target litert"
+        * is_smaller_in_litert
+    )
 
 
 def refuse_rounding_inputs(weight: Weight) -> None:
@@ -95,6 +106,25 @@ def require_no_overflow(weight: Any, bias: Any, grid: Any, result: Any) -> None:
             f"its output has the scale {result.scale:g}, so small that a device's sums could "
             "overflow. Calibrate on data for which its outputs are not all close to zero."
         )
+
+
+def _as_convolution(builder: Builder, step: Step, x: Value) -> Value:
+    """An integer dense layer as a 1x1 CONV_2D, which tflite-micro rounds in the same way."""
+    weight, (fused, _) = step.params["weight"], fusing(step.layer)
+    if (x.dtype, format_of(weight)) != ("int8", "int8"):
+        builder.board_only.append(builder.layer)
+    image, units = x.reshape(1, 1, -1, x.shape[-1]), weight.shape[1]
+    kernel = builder.stored(to_tensor("weight", weight, "convolution"))
+    y = builder.emit(
+        "CONV_2D",
+        [image, kernel, bias_of(builder, step, x)],
+        (*image.shape[:-1], units),
+        step.result,
+        padding="valid",
+        fused_activation_function=fused,
+        **dict.fromkeys(["stride_h", "stride_w", "dilation_h_factor", "dilation_w_factor"], 1),
+    )
+    return y.reshape(*x.shape[:-1], units)
 
 
 def _rows(builder: Builder, x: Value) -> Value:

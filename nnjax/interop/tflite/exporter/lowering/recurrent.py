@@ -86,4 +86,7 @@ def _gates(builder: Builder, role: str, params: Params) -> list[int]:
 
 
 def _reversed(builder: Builder, x: Value) -> Value:
-    return builder.emit("REVERSE_V2", [x, builder.constant("axes", 1, "int32")], x.shape)
+    if builder.limits.has_reverse:
+        return builder.emit("REVERSE_V2", [x, builder.constant("axes", 1, "int32")], x.shape)
+    steps = builder.constant("steps", np.arange(x.shape[1])[::-1], "int32")
+    return builder.emit("GATHER", [x, steps], x.shape, axis=1)

@@ -8,7 +8,7 @@ import numpy as np
 
 from nnjax import nn
 from nnjax.errors import NnjaxError
-from nnjax.formats.encoded import uncarried, widened
+from nnjax.formats.encoded import format_of, uncarried, widened
 from nnjax.formats.hybrid import Hybrid
 from nnjax.formats.runnable import runnable
 from nnjax.interop.tflite.exporter.lowering.builder import Builder, Step, Value
@@ -19,7 +19,7 @@ from nnjax.interop.tflite.exporter.lowering.products import (
     note_widening,
     refuse_rounding_inputs,
 )
-from nnjax.interop.tflite.exporter.lowering.shaping import joined, padded, sliced
+from nnjax.interop.tflite.exporter.lowering.shaping import joined, padded, sliced, transposed
 from nnjax.interop.tflite.weights import to_tensor
 from nnjax.ops import windows
 from nnjax.ops.windows import Window
@@ -29,7 +29,7 @@ POOLS = {nn.MaxPool: "MAX_POOL_2D", nn.AveragePool: "AVERAGE_POOL_2D"}
 
 def convolution(builder: Builder, step: Step, x: Value) -> Value:
     image, window = _planar(step.layer, x)
-    weight = uncarried(step.params["weight"])
+    weight: Any = uncarried(step.params["weight"])
     groups, units = x.shape[-1] // weight.shape[-2], weight.shape[-1]
     # The model's own choice, on which its rounding depends.
     is_depthwise = (
@@ -44,6 +44,10 @@ def convolution(builder: Builder, step: Step, x: Value) -> Value:
     layout = "depthwise" if is_depthwise else "convolution"
     if not step.result:
         runnable(weight, "depthwise_convolution" if is_depthwise else layout, builder.target)
+    elif is_depthwise and format_of(weight) == "int4" and builder.limits.on_boards:
+        # CMSIS-NN's int4 kernels are wrong for most depth multipliers.
+        weight = weight.as_int8()
+        builder.board_only.append(builder.layer)
     if step.result or (isinstance(weight, Hybrid) and not is_grouped):
         place = builder.stored(to_tensor("weight", weight, layout))
     else:
@@ -96,7 +100,23 @@ def transposed_convolution(builder: Builder, step: Step, x: Value) -> Value:
 
 
 def pool(builder: Builder, step: Step, x: Value) -> Value:
-    return _like(x, _pooled(builder, POOLS[type(step.layer)], *_planar(step.layer, x)))
+    is_batched = x.grid and x.shape[0] > 1 and builder.limits.on_boards
+    pooled = _pooled_as_one_image if is_batched else _pooled
+    return _like(x, pooled(builder, POOLS[type(step.layer)], *_planar(step.layer, x)))
+
+
+def _pooled_as_one_image(builder: Builder, name: str, images: Value, window: Window) -> Value:
+    """The Arduino library's integer pools compute only the first image of a batch."""
+    count, height, width, channels = images.shape
+    positions, stride = window.positions((height, width)), window.stride[0]
+    if window.size[0] <= stride and height % stride == 0 and not any(window.padding[0]):
+        # No window crosses from one image into the next, so they can be stacked.
+        y = _pooled(builder, name, images.reshape(1, count * height, width, channels), window)
+    else:
+        side_by_side = transposed(builder, images.reshape(1, count, -1, channels), (0, 2, 1, 3))
+        y = _pooled(builder, name, side_by_side.reshape(1, height, width, -1), window)
+        y = transposed(builder, y.reshape(1, -1, count, channels), (0, 2, 1, 3))
+    return y.reshape(count, *positions, channels)
 
 
 def _pooled(builder: Builder, name: str, image: Value, window: Window) -> Value:
