@@ -96,8 +96,9 @@ def export(
     Args:
         model: Its formats become the file's; `nnjax.quantize` changes them.
         path: The file.
-        target: The default is the one that the model was quantised for; else `litert` for a
-            .tflite and `tflm` for a .h. Only `onert` reads a .circle.
+        target: The default is the one that the model was calibrated for; else `tflm` for a .h,
+            and both `litert` and `tflm` for a .tflite. If tflite-micro cannot run the model, it
+            refuses to load that .tflite. Only `onert` reads a .circle.
         io: With `integer` the file takes and gives codes, and with `float` values. The default
             is as the model does.
         verify: True, to run the file in the real runtime on random inputs; or the inputs to run
