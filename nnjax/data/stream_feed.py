@@ -76,6 +76,14 @@ class StreamFeed:
                 "Give a list, or an iterable that starts again."
             )
 
+    @property
+    def is_list(self) -> bool:
+        return type(self._batches) in (list, tuple)
+
+    def first_of_new_pass(self) -> Dataset:
+        self._begun = None
+        return next(self.datasets())
+
     def epoch(self, number: int, skip: int = 0) -> Iterator[Steps]:
         filling, is_alone = None, self.devices.hosts.count == 1
         for batch, rows in itertools.islice(self._with_rows(), skip, None):

@@ -22,13 +22,13 @@ from nnjax.data.hosts import Hosts
 from nnjax.errors import NnjaxError, listing, located, require_integer
 from nnjax.formats.encoded import is_encoded
 from nnjax.formats.registry import from_arrays, in_file_form
-from nnjax.nn.layer import Layer
 from nnjax.nn.model import Model
 from nnjax.nn.settings import from_settings, to_settings
 from nnjax.patterns import map_named, named_leaves
-from nnjax.train import checkpoint_files
+from nnjax.train import checkpoint_files, weight_migrations
 from nnjax.train.checkpoint_files import DamagedError
 from nnjax.train.placement import Placement, layout_of
+from nnjax.train.provenance import Provenance, described
 from nnjax.train.record import Record
 from nnjax.train.step import TrainState
 
@@ -100,6 +100,7 @@ class Checkpoints:
         every: int | None,
         kept: int,
         signature: Mapping[str, Any],
+        provenance: Provenance,
         placement: Placement,
         config: Mapping[str, Any] | None,
     ) -> None:
@@ -116,7 +117,8 @@ class Checkpoints:
                 f"{folder}: this looks like a URL, and would become a folder on this machine. "
                 "Mount the storage, and give its path."
             )
-        self._config = config
+        self._config, self._provenance = config, provenance
+        self._began_with = provenance.record  # now, as a loader may reuse its buffers
         self._signature = json.loads(json.dumps(signature, default=int))  # of NumPy's integers
         self._saved_at, self._placement = time.monotonic(), placement
 
@@ -151,9 +153,10 @@ class Checkpoints:
             arrays = _named_arrays(snapshot)
             account = {
                 "signature": self._signature,
+                "provenance": self._began_with,
                 "layout": layout_of(arrays),
                 "position": dataclasses.asdict(snapshot.record),
-                "network": _described(snapshot.state.model.network),
+                "network": described(snapshot.state.model),
                 "config": self._config,
             }
             checkpoint_files.write(self.folder / str(step), account, arrays)
@@ -189,7 +192,7 @@ class Checkpoints:
     def _read(self, path: Path, like: Snapshot) -> Snapshot:
         account, arrays = checkpoint_files.read_account(path), _named_arrays(like)
         try:
-            then = account["signature"] | account["layout"]
+            signature, layout = dict(account["signature"]), dict(account["layout"])
             record = Record.of(account["position"])
         except (KeyError, TypeError) as error:  # version 1 has no checksums
             raise DamagedError(f"its account is not complete: {error}") from None
@@ -197,16 +200,21 @@ class Checkpoints:
             raise NnjaxError(
                 f"it holds step {record.step}. Rename it to that, or move it out of the folder."
             )
-        now = self._signature | layout_of(arrays)  # Orbax would cast on restore without a word
-        changed = [name for name in then | now if then.get(name) != now.get(name)]
-        if not _may_be_same(account.get("network"), _described(like.state.model.network)):
+        is_old = "provenance" not in account
+        expected = weight_migrations.as_stored(arrays, account) if is_old else arrays
+        changed = _differing(signature, self._signature)
+        changed += [] if is_old else self._provenance.differences(account["provenance"])
+        changed += _differing(layout, layout_of(expected))  # Orbax would cast without a word
+        if not _may_be_same(account.get("network"), described(like.state.model)):
             changed.insert(0, "the layers or their settings")
         if changed:
             raise NnjaxError(
                 f"it comes from a run that differs in: {listing(changed, most=8)}. "
-                "Resume with the same data and settings, or train in another folder."
+                "Resume with the model, data and settings that it began with, "
+                "or train in another folder."
             )
-        stored, parts = checkpoint_files.read_arrays(path, arrays), _saved_parts(like)
+        stored, parts = checkpoint_files.read_arrays(path, expected), _saved_parts(like)
+        stored = weight_migrations.upgraded(stored, arrays, account) if is_old else stored
 
         def load(name: str, old: Any) -> Any:
             if is_key(old):
@@ -226,11 +234,8 @@ def host_copy(model: Model | None) -> Model | None:
     return jax.tree.map(np.array, model)
 
 
-def _described(network: Layer) -> dict[str, Any] | None:
-    """None for one that holds Python code."""
-    with contextlib.suppress(NnjaxError):
-        return to_settings(network)
-    return None
+def _differing(then: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
+    return [name for name in {**then, **now} if then.get(name) != now.get(name)]
 
 
 def _may_be_same(then: dict[str, Any] | None, now: dict[str, Any] | None) -> bool:

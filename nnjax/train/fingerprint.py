@@ -9,6 +9,7 @@ from typing import Any, Self
 import jax
 import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
+from jax.extend.linear_util import WrappedFun
 
 from nnjax.data.devices import is_key
 
@@ -96,6 +97,8 @@ class _Reader:
             yield "end"
         elif isinstance(setting, np.ndarray | jax.Array):
             yield self._text(self._value(setting))
+        elif callable(setting) or isinstance(setting, WrappedFun):
+            yield getattr(setting, "__name__", type(setting).__name__)
         else:
             yield _ADDRESS.sub("", repr(setting))
 

@@ -31,6 +31,7 @@ from nnjax.train.placement import Placement, layout_of
 from nnjax.train.plan import Plan
 from nnjax.train.precision import PrecisionLike
 from nnjax.train.progress import Progress, is_watched, progress_display, tell
+from nnjax.train.provenance import OPTIMIZER, Provenance, described
 from nnjax.train.record import Record, Sample
 from nnjax.train.rules import Strength
 from nnjax.train.setting import Batching, Setting
@@ -38,6 +39,8 @@ from nnjax.train.standardizing import standardized, unfitted_layers
 from nnjax.train.start import Start
 from nnjax.train.tensorboard import TensorBoardLog
 from nnjax.train.trainable import Trainable
+
+_MONITOR = "monitor and monitor_from"
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -112,7 +115,8 @@ def fit(
             labels) that gives a value for each example or step. For several outputs, a list with
             one of these or None for each; the labels are then a tuple, one array for each loss.
         loss_weights: What to multiply each of several losses by, before they are added.
-        optimizer: Any Optax transformation. It sees float32 masters and unscaled gradients.
+        optimizer: Any Optax transformation. It sees float32 masters and unscaled gradients. If it
+            keeps averaged or slow weights for evaluation, those are validated and returned.
         precision: `float32`, `float16` or `bfloat16`; or a dict of `compute`, `weights` (a format,
             or formats by pattern), `loss_scale` and `overflow`. The default keeps the model's own.
         epochs: Passes over the data. A resumed run counts those already done.
@@ -145,7 +149,8 @@ def fit(
             Ctrl-C or SIGTERM stops the run.
         checkpoint_every: Steps between checkpoints. The default is once a minute.
         keep_checkpoints: How many of the newest to keep.
-        resume: Go on from the newest checkpoint that is whole, if any has been saved.
+        resume: Go on from the newest checkpoint that is whole, if any has been saved. `model`, the
+            data and all settings that change the result must be those that the run began with.
         progress: Whether to show progress. The default does in a terminal or notebook.
         on_progress: Called once all checks have passed, then about once a second and after
             each epoch, with `step`, `total_steps`, `loss`, `loss_scale`, `skipped_steps` and
@@ -188,9 +193,13 @@ def fit(
             _require_passes(scored, "validation data", epochs)
             validate = functools.partial(score, objective, feed=planned.runner.for_scoring(scored))
 
+        # The command compares configs, and lets more epochs stretch a schedule or a pruning.
+        unchecked = (OPTIMIZER, _MONITOR) if _config else ()
+        settings = _settings(planned, judge)
+        provenance = Provenance(model, planned.start, feed, scored, settings, unchecked)
         if hosts.count > 1:
             schedule = epochs, judge, checkpoints is None, checkpoint_every, resume
-            _require_hosts_agree(planned, feed, scored, schedule)
+            _require_hosts_agree(planned, provenance, schedule)
         state = planned.start.state()
         if judge.is_used:
             judge.require_among(_figures(objective, state.model, feed), validates=bool(validate))
@@ -203,7 +212,13 @@ def fit(
                 signature |= {"keep_best": monitor, "validation": scored and scored.signature()}
             signature |= {} if _as_released else DATA_RULES
             saved = Checkpoints(
-                checkpoints, checkpoint_every, keep_checkpoints, signature, placement, _config
+                checkpoints,
+                checkpoint_every,
+                keep_checkpoints,
+                signature,
+                provenance,
+                placement,
+                _config,
             )
 
         plan = None if budget is None else Plan.of(planned)
@@ -259,14 +274,27 @@ def _signature(start: Start) -> dict[str, Any]:
     } | {f"the units of {name} that train": units for name, units in start.step.parts.ranges}
 
 
-def _require_hosts_agree(planned: Planned, feed: Feed, scored: Feed | None, schedule: Any) -> None:
+def _settings(planned: Planned, judge: Monitor) -> dict[str, Any]:
+    """The others that change a run's result, which a resume compares only if they were saved."""
+    step = planned.start.step
+    return {
+        "decay or clipping": [step.rules.l2, step.rules.decay, step.rules.clip_norm],
+        "trainable": sorted(step.parts.names),
+        "loss_scale or overflow": [step.loss_scale, step.retries],
+        "micro_batches or budget": [step.micro_batches, planned.budget],
+        _MONITOR: [judge.figure, judge.from_step] if judge.keeps_best else None,
+    }
+
+
+def _require_hosts_agree(planned: Planned, provenance: Provenance, schedule: Any) -> None:
     """Each host steps its own copy of the weights, so they would drift apart without a word."""
-    start, rules = planned.start, planned.start.step.rules
+    start, feed, scored = planned.start, provenance.feed, provenance.validation
     own = {
         "validation": scored and scored.signature(),
         "model or optimizer": layout_of(start.shapes),
-        "the optimizer's settings": start.step.optimizer.fingerprint.digest,
-        "decay or clipping": [rules.l2, rules.decay, rules.clip_norm],
+        "the layers or the loss": [described(start.model), provenance.user_code],
+        OPTIMIZER: start.step.optimizer.fingerprint.digest,
+        **provenance.settings,
         "plan": planned.choice,
         "epochs, stopping or checkpoints": schedule,
     }

@@ -1,7 +1,7 @@
 """The `precision` setting: the types that a run computes in and stores."""
 
 import dataclasses
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
 import jax
@@ -13,6 +13,7 @@ from nnjax.nn.model import Model
 from nnjax.nn.pruned import marked, pruned_weights, require_zeros_kept
 from nnjax.nn.walk import named_weights
 from nnjax.patterns import assign, map_named
+from nnjax.train.parts import Parts
 
 PrecisionLike = str | Mapping[str, Any] | None
 
@@ -24,7 +25,7 @@ class Precision:
     Attributes:
         compute: The float type of activations and products.
         weights: Storage formats by pattern. Float weights that it does not name take the compute
-            type, and compressed ones keep their format. None leaves all as they are.
+            type if they train whole; all others keep their format. None leaves all as they are.
         loss_scale: "dynamic", a fixed number, or None for dynamic wherever float16 is in use.
         overflow: `skip` the step; or `retry` its batch at half the scale, which is then dynamic.
     """
@@ -57,8 +58,11 @@ class Precision:
             require_choice("overflow", overflow, ["skip", "retry"])
             return cls(compute, setting.get("weights", {}), loss_scale, overflow)
 
-    def applied_to(self, model: Model, trains: Collection[str]) -> Model:
-        """The model with its weights in storage. A frozen, encoded weight stays as it is."""
+    def applied_to(self, model: Model, parts: Parts) -> Model:
+        """The model with its weights in storage.
+
+        What is frozen keeps its bits, unless it is a plain array that `weights` gives a format.
+        """
         if self.weights is None:
             return model
         weights, pruned = named_weights(model), pruned_weights(model)
@@ -70,11 +74,15 @@ class Precision:
         def store(name: str, weight: Any) -> Any:
             if is_encoded(weight):
                 stays = name not in formats and weight.format not in FLOAT_TYPES
-                if stays or name not in trains:
+                if stays or name not in parts.names:
                     return weight
             elif not is_float(weight):
                 return weight
             format, axis = _name(formats.get(name, self.compute)), weights[name].output_axis
+            is_asked_for = name in formats and (axis is not None or format in FLOAT_TYPES)
+            is_partly_frozen = name in dict(parts.ranges) and format != "float32"
+            if not is_asked_for and (name not in parts.names or is_partly_frozen):
+                return weight
             with located(name):
                 if axis is None:
                     return in_storage(weight, format if format in FLOAT_TYPES else self.compute)

@@ -112,7 +112,7 @@ class Start:
         # Its weights may come sharded over a mesh of the caller's.
         model, parts = select(trainable, placement.devices.ordinary(model), seed)
         rules = Rules.of(named_weights(model), parts.names, **strengths)
-        unrounded, model = parts.of(model.params), types.applied_to(model, parts.names)
+        unrounded, model = parts.of(model.params), types.applied_to(model, parts)
         objective = Objective.of(with_frozen_layers(model, parts.names), loss, loss_weights)
         if micro_batches > 1 and len(objective.terms) > 1:
             raise NnjaxError(

@@ -147,6 +147,26 @@ def test_a_frozen_weight_costs_no_product_master_or_slot(trainable, trained, pro
     ] == trained
 
 
+@pytest.mark.parametrize(
+    "precision",
+    ["float16", "bfloat16", {"compute": "float16", "weights": {"head": "int8"}}],
+    ids=str,
+)
+def test_frozen_weights_keep_their_bits_in_any_precision(precision):
+    model = fit().model
+    tuned = one_step(model, precision=precision, trainable={"hidden": "none"})[0].model
+    assert_identical(tuned.params["hidden"], model.params["hidden"])
+    assert tuned.params["head"]["bias"].dtype.itemsize == 2
+
+
+def test_so_do_the_frozen_units_of_a_weight():
+    before = two_layers().params["hidden"]["weight"]
+    tuned = one_step(precision={"compute": "float16", "loss_scale": 8}, trainable="first half")[0]
+    after = tuned.model.params["hidden"]["weight"]
+    assert_identical(after[:, 4:], before[:, 4:])
+    assert np.abs(after - before).max() > 0.01
+
+
 def test_a_frozen_encoded_weight_keeps_its_format():
     model = one_step(precision={"weights": "int4"})[0].model
     tuned = one_step(model, precision="float16", trainable="biases")[0].model

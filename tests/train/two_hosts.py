@@ -205,6 +205,11 @@ def _as_host(folder, address, host):
         fit(data=(x[host::2], y[host::2]))
     with pytest.raises(NnjaxError, match="differ in: the optimizer's settings, decay or clipping"):
         fit(optimizer=optax.sgd(0.1 + host), clip_norm=1 + host)
+    for scalar in np.float32, jax.numpy.float32:
+        with pytest.raises(NnjaxError, match="differ in: the optimizer's settings"):
+            fit(optimizer=optax.sgd(scalar(0.1 + host)))
+    with pytest.raises(NnjaxError, match="differ in: the layers or the loss"):
+        fit(loss=lambda outputs, _: (outputs**2).sum(-1) * (1 + host))
 
     np.save(folder / f"{host}.npy", x)
     mapped.LOADED_BYTES, read = 0, []

@@ -1,0 +1,38 @@
+import shutil
+
+import numpy as np
+import pytest
+
+import nnjax
+from nnjax.patterns import named_leaves
+from tests.support import ROOT, assert_close, assert_identical, fit
+from tests.train.old_runs import RUNS
+
+FIXTURES = ROOT / "tests/fixtures/checkpoints_2"
+
+
+def resuming(name, tmp_path):
+    folder = shutil.copytree(FIXTURES / name, tmp_path / name)
+    return RUNS[name] | {"checkpoints": folder, "resume": True}
+
+
+@pytest.mark.slow
+def test_a_run_that_rounded_its_frozen_weights_goes_on_with_them(tmp_path):
+    options = resuming("frozen", tmp_path)
+    found = named_leaves(fit(**options, epochs=2).model.params)
+    with np.load(FIXTURES / "frozen.npz") as expected:
+        assert_close(found, dict(expected), 1e-3)
+        assert_identical(found["hidden/weight"], expected["hidden/weight"].astype(np.float32))
+    assert len(fit(**options, epochs=3).history) == 3
+
+
+@pytest.mark.slow
+def test_a_schedule_free_run_goes_on_to_the_average_of_an_unbroken_one(tmp_path):
+    resumed = fit(**resuming("schedule_free", tmp_path), epochs=2)
+    assert_close(resumed.model, fit(**RUNS["schedule_free"], epochs=2).model)
+
+
+def test_other_types_of_trained_weights_are_still_refused(tmp_path):
+    precision = {"compute": "float16", "weights": {"head/bias": "bfloat16"}}
+    with pytest.raises(nnjax.NnjaxError, match="differs in: model/params/head/bias"):
+        fit(**resuming("frozen", tmp_path) | {"precision": precision})
