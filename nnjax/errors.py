@@ -9,6 +9,8 @@ import os
 from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 
+from nnjax.synonyms import is_lacking, synonym
+
 
 class NnjaxError(ValueError):
     """Bad input: a setting, a shape, a file or a value in the data."""
@@ -50,10 +52,13 @@ def any_batch(shape: tuple[int, ...]) -> str:
 
 
 def unknown(kind: str, found: object, known: Iterable[str]) -> NnjaxError:
-    """The error for a name that is not one of `known`, with the nearest one that is."""
+    """The error for a name that is not one of `known`, with the one that was probably meant."""
     by_lower_case = {name.lower(): name for name in known}
-    nearest = difflib.get_close_matches(str(found)[:200].lower(), by_lower_case, n=1)
-    hint = f" Did you mean {by_lower_case[nearest[0]]!r}?" if nearest else ""
+    name = str(found)[:200].lower()
+    meant = synonym(name, by_lower_case)
+    if meant is None and not is_lacking(name):
+        meant = next(iter(difflib.get_close_matches(name, by_lower_case, n=1)), None)
+    hint = "" if meant is None else f" Did you mean {by_lower_case[meant]!r}?"
     choices = listing(by_lower_case.values())
     return NnjaxError(f"unknown {kind} {found!r}.{hint} Choose from: {choices}.")
 

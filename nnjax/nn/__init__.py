@@ -1,5 +1,8 @@
 """Layers: frozen settings with a pure `init` and `apply`."""
 
+from typing import TYPE_CHECKING
+
+from nnjax.errors import unknown
 from nnjax.nn.arithmetic import Add, Divide, MatMul, Multiply, Subtract
 from nnjax.nn.attention import Attention, MultiHeadAttention
 from nnjax.nn.axes import Concatenate, Permute, Slice, Split
@@ -66,3 +69,8 @@ __all__ = [
     "Upsample",
     "WeightRole",
 ]
+
+if not TYPE_CHECKING:  # which would then accept any name
+
+    def __getattr__(name: str) -> None:
+        raise AttributeError(f"nnjax.nn: {unknown('layer', name, __all__)}")
