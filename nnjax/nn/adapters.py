@@ -9,7 +9,11 @@ from typing import Any
 import jax
 
 from nnjax.errors import NnjaxError
-from nnjax.nn.layer import Context, Layer, Params, State, cached_names, snake_case
+from nnjax.nn.layer import Context, Layer, Params, State, cached_names, real_values_in, snake_case
+from nnjax.ops.masks import Masks, covers, is_rearranged, leading_masks, zero_padding
+from nnjax.ops.packing import on_packed
+from nnjax.ops.rearranged import any_rearranged
+from nnjax.ops.step_mixing import Mixing, step_mixing
 
 
 def as_layer(candidate: Any) -> Layer:
@@ -71,13 +75,34 @@ class _Function(Layer):
     function: Callable[..., Any]
 
     def apply(self, params: Params, state: State, *inputs: Any, ctx: Context) -> tuple[Any, State]:
-        output = self.function(*inputs)
+        output, mixing = self.function(*inputs), self._mixing(inputs, ctx)
         if ctx.mask is not None and _rank(output) < _rank(inputs):
-            raise NnjaxError(
-                "this function removes an axis, but cannot see which steps are padding. "
-                "Wrap it in TimeDistributed, or write a Layer that reads ctx.mask."
+            raise _blind_to_padding("removes an axis")
+        # After Flatten, padding is zeros that a function may count on, but a softmax weighs them.
+        if mixing == "softmax" or (mixing == "all" and ctx.mask is not None):
+            raise _blind_to_padding("combines all steps")
+        if (
+            mixing == "positions"
+            and (mask := ctx.mask) is not None
+            and _are_steps(mask, inputs, output)
+        ):
+            output = on_packed(
+                lambda x, own: self.function(zero_padding(x, own)),
+                *(*inputs, mask, range(1, mask.ndim), _unchanged, mask),
             )
         return output, state
+
+    def _mixing(self, inputs: tuple[Any, ...], ctx: Context) -> Mixing:
+        if not hasattr(inputs[0], "shape") or (real := real_values_in(inputs, ctx)[0]) is None:
+            return "none"
+        axes = [axis for axis in range(1, real.ndim) if real.shape[axis] > 1]
+        return step_mixing(self.function, inputs, axes)
+
+    def _masks_after(self, masks: Masks, inputs: tuple[Any, ...], output: Any) -> Masks:
+        shapes = {x.shape for x in jax.tree.leaves((inputs, output))}
+        if any_rearranged(masks) and len(inputs) == len(shapes) == 1 and hasattr(output, "shape"):
+            return jax.tree.leaves(masks, is_rearranged)[0]
+        return self._output_masks(leading_masks(masks))
 
     def _default_name(self) -> str:
         return "function"
@@ -101,6 +126,18 @@ class _Foreign(Layer):
 
     def _default_name(self) -> str:
         return snake_case(type(self.layer).__name__)
+
+
+def _blind_to_padding(action: str) -> NnjaxError:
+    return NnjaxError(
+        f"this function {action}, but cannot see which steps are padding. Use a built-in layer, "
+        "wrap the function in TimeDistributed, or write a Layer that reads ctx.mask."
+    )
+
+
+def _are_steps(mask: jax.Array, inputs: tuple[Any, ...], output: Any) -> bool:
+    """Whether a function takes one sequence, and gives one with the same steps."""
+    return len(inputs) == 1 and hasattr(output, "shape") and covers(mask, output)
 
 
 def _rank(arrays: Any) -> int:

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -11,21 +12,26 @@ from nnjax.errors import NnjaxError, any_batch, listing
 from nnjax.formats.encoded import widened
 from nnjax.nn.arguments import compute_type
 from nnjax.nn.elementwise import Activated, ones_in_padding
-from nnjax.nn.layer import Context, Layer, Params, State, mask_of_each
+from nnjax.nn.layer import Context, Layer, Params, State, real_values_in
 from nnjax.ops.activations import activate
-from nnjax.ops.masks import Masks, first_mask, zero_padding
+from nnjax.ops.masks import Masks, first_mask, leading_masks
+from nnjax.ops.rearranged import any_rearranged, mask_of, real_values
 
 Operation = Callable[[jax.Array, jax.Array], jax.Array]
 
 
 @dataclasses.dataclass(frozen=True)
 class _Combining(Activated):
+    _keeps_positions: ClassVar[bool] = True
+
     def _combined(
         self, operation: Operation, inputs: Sequence[jax.Array], ctx: Context
     ) -> jax.Array:
         if not _broadcast([x.shape for x in inputs]):
             raise _unfit(inputs, "Give them the same number of axes, each of the same size or 1")
-        y = activate(functools.reduce(operation, map(widened, inputs)), self._activation)
+        reals = [real for real in real_values_in(inputs, ctx) if real is not None]
+        real = functools.reduce(jnp.logical_and, reals) if reals else None
+        y = activate(functools.reduce(operation, map(widened, inputs)), self._activation, real)
         return y.astype(compute_type(inputs[0], ctx))
 
 
@@ -78,7 +84,7 @@ class Divide(_Combining):
     def apply(
         self, params: Params, state: State, a: jax.Array, b: jax.Array, *, ctx: Context
     ) -> tuple[jax.Array, State]:
-        b = ones_in_padding(b, mask_of_each([a, b], ctx)[1])
+        b = ones_in_padding(b, real_values_in([a, b], ctx)[1])
         return self._combined(jnp.divide, (a, b), ctx), state
 
 
@@ -92,12 +98,28 @@ class MatMul(Layer):
         fit = a.ndim > 2 and _broadcast([a.shape[:-2], b.shape[:-2]])
         if not fit or a.shape[-1] != b.shape[-2]:
             raise _unfit((a, b), "Give (batch, ..., n, k) and (batch, ..., k, m)")
-        a, b = zero_padding((a, b), mask_of_each([a, b], ctx))
+        a, b = (
+            x if real is None else jnp.where(real, x, jnp.zeros((), x.dtype))
+            for x, real in zip((a, b), real_values_in([a, b], ctx), strict=True)
+        )
         y = widened(a) @ widened(b)
         return y.astype(compute_type(a, ctx)), state
 
     def _output_masks(self, masks: Masks) -> Masks:
         return first_mask(masks)
+
+    def _masks_after(self, masks: Masks, inputs: tuple[Any, ...], output: Any) -> Masks:
+        leading = first_mask(leading_masks(masks))
+        if not any_rearranged(masks):
+            return leading
+        each = masks if type(masks) is tuple else (masks, masks)
+        rows_and_columns = [
+            real.any(summed, keepdims=True)
+            for real, summed in zip(map(real_values, inputs, each), (-1, -2), strict=True)
+            if real is not None
+        ]
+        real = functools.reduce(jnp.logical_and, rows_and_columns)
+        return mask_of(real, output.shape, leading=leading)
 
 
 def _broadcast(shapes: Sequence[tuple[int, ...]]) -> bool:

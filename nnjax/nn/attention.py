@@ -23,9 +23,19 @@ from nnjax.nn.arguments import in_compute_type, require_axes, require_step_mask
 from nnjax.nn.dense import FullyConnected
 from nnjax.nn.elementwise import Dropout
 from nnjax.nn.initializers import Initializer
-from nnjax.nn.layer import Context, Layer, Params, State, WeightRole, key_for, mask_of_each
+from nnjax.nn.layer import (
+    Context,
+    Layer,
+    Params,
+    State,
+    WeightRole,
+    key_for,
+    mask_of_each,
+    with_masks,
+)
 from nnjax.ops.attention import attend, attention_weights
 from nnjax.ops.masks import Masks, first_mask, zero_padding
+from nnjax.ops.rearranged import mask_of
 
 _PROJECTIONS = ("query", "key", "value", "output")
 
@@ -59,7 +69,7 @@ class Attention(Layer):
         *,
         ctx: Context,
     ) -> tuple[jax.Array, State]:
-        (q, k, v), key_mask = _operands(query, key, value, ctx)
+        (q, k, v), masks = _operands(query, key, value, ctx)
         if q.shape[-1] != k.shape[-1]:
             raise NnjaxError(
                 f"query and key have shapes {any_batch(q.shape)} and {any_batch(k.shape)}. "
@@ -69,8 +79,8 @@ class Attention(Layer):
             q[:, :, None],
             k[:, :, None],
             scale=k.shape[-1] ** -0.5 if self.scaled else 1.0,
-            key_mask=key_mask,
             causal=self.causal,
+            **masks,
         )
         return attend(weights, v[:, :, None])[:, :, 0], state
 
@@ -155,7 +165,7 @@ class MultiHeadAttention(Layer):
             layer = self._projection(params[name]["weight"].shape[-1])
             return layer.apply(params[name], {}, x, ctx=ctx)[0]
 
-        operands, key_mask = _operands(query, key, value, ctx, scores)
+        operands, masks = _operands(query, key, value, ctx, scores)
         q, k, v = (
             project(name, x).reshape(*x.shape[:2], self.heads, -1)
             for name, x in zip(_PROJECTIONS, operands, strict=False)
@@ -163,12 +173,14 @@ class MultiHeadAttention(Layer):
         if scores is not None:
             _require_scores(scores, (len(q), self.heads, q.shape[1], k.shape[1]))
         weights = attention_weights(
-            q, k, scale=k.shape[-1] ** -0.5, bias=scores, key_mask=key_mask, causal=self.causal
+            q, k, scale=k.shape[-1] ** -0.5, bias=scores, causal=self.causal, **masks
         )
         kept, _ = Dropout(self.dropout).apply({}, {}, weights, ctx=ctx)
         y = project("output", attend(kept, v).reshape(*q.shape[:2], -1))
         if self.return_weights == "none":
             return y, state
+        if masks["query_mask"] is not None:
+            weights = jnp.where(masks["query_mask"][:, None, :, None], weights, 0)
         weights = weights.mean(1) if self.return_weights == "mean" else weights
         return (y, weights.astype(y.dtype)), state
 
@@ -182,6 +194,17 @@ class MultiHeadAttention(Layer):
     def _output_masks(self, masks: Masks) -> Masks:
         return super()._output_masks(first_mask(masks))
 
+    def _masks_after(self, masks: Masks, inputs: tuple[Any, ...], output: Any) -> Masks:
+        after = super()._masks_after(masks, inputs, output)
+        each = mask_of_each(inputs, with_masks(Context(), masks))
+        keys = each[min(1, len(inputs) - 1)]
+        if self.return_weights == "none" or keys is None:
+            return after
+        real = keys[:, None] if each[0] is None else keys[:, None] & each[0][:, :, None]
+        real = real[:, None] if self.return_weights == "heads" else real
+        own, leading = after or (None, None)
+        return own, mask_of(real, output[1].shape, leading=leading)
+
     def _projection(self, units: int) -> FullyConnected:
         return FullyConnected(
             units,
@@ -193,8 +216,8 @@ class MultiHeadAttention(Layer):
 
 def _operands(
     query: jax.Array, key: Any, value: Any, ctx: Context, scores: Any = None
-) -> tuple[list[jax.Array], jax.Array | None]:
-    """Query, key and value with their padding cleared, and the mask of the keys."""
+) -> tuple[list[jax.Array], dict[str, Any]]:
+    """Query, key and value with their padding cleared, and the masks of queries and keys."""
     given = [x for x in (query, key, value, scores) if x is not None]
     pairs = list(zip(given, mask_of_each(given, ctx), strict=True))
     pairs = [*pairs, pairs[-1], pairs[-1]][:3]
@@ -207,7 +230,8 @@ def _operands(
             f"query, key and value have shapes {listing(any_batch(x.shape) for x in operands)}. "
             "Give key and value the same number of steps."
         )
-    return operands, pairs[2][1] if pairs[1][1] is None else pairs[1][1]
+    key_mask = pairs[2][1] if pairs[1][1] is None else pairs[1][1]
+    return operands, {"query_mask": pairs[0][1], "key_mask": key_mask}
 
 
 def _require_scores(scores: jax.Array, wanted: tuple[int, ...]) -> None:

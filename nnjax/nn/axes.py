@@ -1,6 +1,8 @@
 """Layers that join, cut or reorder axes. Axis 0 is the batch."""
 
 import dataclasses
+import functools
+import itertools
 from typing import Any, ClassVar
 
 import jax
@@ -11,7 +13,9 @@ from nnjax.formats.encoded import is_float
 from nnjax.limits import require_count
 from nnjax.nn.arguments import axes_of, checked_sizes, require_one_axis, require_traceable, settle
 from nnjax.nn.layer import Context, Layer, Params, State
-from nnjax.ops.masks import Masks, zero_padding
+from nnjax.ops import packing
+from nnjax.ops.masks import Masks, first_mask, is_rearranged, zero_padding
+from nnjax.ops.rearranged import transposed_mask
 
 _MOST = 2**31 - 1
 
@@ -21,6 +25,7 @@ class _AlongAxis(Layer):
     axis: int = -1
 
     _only_moves_values: ClassVar[bool] = True
+    _keeps_positions: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
         require_one_axis(self.axis)
@@ -32,6 +37,22 @@ class _AlongAxis(Layer):
 
     def _is_masked(self, mask: Any) -> bool:
         return mask is not None and 0 < self.axis < mask.ndim
+
+    def _part(self, x: jax.Array, axis: int, part: slice, mask: Any) -> jax.Array:
+        """Along a masked axis, `part` counts each sequence's real steps."""
+        cut = functools.partial(_cut, axis=axis, part=part)
+        if not self._is_masked(mask):
+            return cut(x)
+        after = self._mask_of_part(mask, part)
+        return packing.on_packed(lambda x, _: cut(x), x, mask, [axis], cut, after)
+
+    def _mask_of_part(self, mask: jax.Array, part: slice) -> jax.Array:
+        cut = functools.partial(_cut, axis=self.axis, part=part)
+        return packing.resized_mask(mask, [self.axis], cut)
+
+
+def _cut(x: jax.Array, axis: int, part: slice) -> jax.Array:
+    return x[(slice(None),) * axis + (part,)]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -82,20 +103,30 @@ class Split(_AlongAxis):
     def apply(
         self, params: Params, state: State, x: jax.Array, *, ctx: Context
     ) -> tuple[tuple[jax.Array, ...], State]:
-        return self._cut(x, self._axis(x, ctx)), state
+        axis = self._axis(x, ctx)
+        sizes = self._sizes(x, axis)
+        if not self._is_masked(ctx.mask):
+            return tuple(jax.lax.split(x, sizes, axis)), state
+        return tuple(self._part(x, axis, part, ctx.mask) for part in _slices(sizes)), state
 
     def output_mask(self, mask: jax.Array) -> Masks:
-        return self._cut(mask, self.axis) if self._is_masked(mask) else mask
+        if not self._is_masked(mask):
+            return mask
+        parts = _slices(self._sizes(mask, self.axis))
+        return tuple(self._mask_of_part(mask, part) for part in parts)
 
-    def _cut(self, x: jax.Array, axis: int) -> tuple[jax.Array, ...]:
+    def _sizes(self, x: jax.Array, axis: int) -> tuple[int, ...]:
         length, parts = x.shape[axis], self.parts
         if length % parts if isinstance(parts, int) else sum(parts) != length:
             raise NnjaxError(
                 f"axis {axis} of {any_batch(x.shape)} cannot be cut into parts = {parts}. "
                 f"Give a number that divides {length}, or sizes that add up to it."
             )
-        sizes = (length // parts,) * parts if isinstance(parts, int) else parts
-        return tuple(jax.lax.split(x, sizes, axis))
+        return (length // parts,) * parts if isinstance(parts, int) else parts
+
+
+def _slices(sizes: tuple[int, ...]) -> list[slice]:
+    return [slice(*ends) for ends in itertools.pairwise(itertools.accumulate(sizes, initial=0))]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -125,26 +156,24 @@ class Slice(_AlongAxis):
                 "the padding is. Count from the front, or for the last real step use a recurrent "
                 "layer without return_sequences."
             )
-        y = self._cut(x, axis)
-        if not y.shape[axis] or max(abs(self.start), abs(self.stop or 0)) > x.shape[axis]:
+        part, size = slice(self.start, self.stop), x.shape[axis]
+        if not range(size)[part] or max(abs(self.start), abs(self.stop or 0)) > size:
             raise NnjaxError(
                 f"start {self.start} and stop {self.stop} select nothing, or reach beyond axis "
                 f"{axis} of {any_batch(x.shape)}. Keep them within its {x.shape[axis]} entries."
             )
-        return y, state
+        return self._part(x, axis, part, ctx.mask), state
 
     def output_mask(self, mask: jax.Array) -> jax.Array:
-        return self._cut(mask, self.axis) if self._is_masked(mask) else mask
-
-    def _cut(self, x: jax.Array, axis: int) -> jax.Array:
-        return x[(slice(None),) * axis + (slice(self.start, self.stop),)]
+        part = slice(self.start, self.stop)
+        return self._mask_of_part(mask, part) if self._is_masked(mask) else mask
 
 
 @dataclasses.dataclass(frozen=True)
 class Permute(Layer):
     """Reorder axes: output axis i + 1 is input axis `order[i]`.
 
-    A mask flows on if its axes stay in place. Otherwise padded steps become zeros.
+    Padded steps become zeros, and remain masked wherever they come to lie.
 
     Attributes:
         order: The axes from 1 on, in their new order.
@@ -172,3 +201,9 @@ class Permute(Layer):
 
     def output_mask(self, mask: jax.Array) -> jax.Array | None:
         return mask if self.order[: mask.ndim - 1] == tuple(range(1, mask.ndim)) else None
+
+    def _masks_after(self, masks: Masks, inputs: tuple[Any, ...], output: Any) -> Masks:
+        mask = first_mask(masks)
+        if not is_rearranged(mask) and self.output_mask(mask) is not None:
+            return mask
+        return transposed_mask(inputs[0], mask, (0, *self.order))

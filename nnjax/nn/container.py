@@ -20,9 +20,9 @@ from nnjax.nn.layer import (
     Layer,
     Params,
     State,
+    all_masks_in,
     cached_names,
     key_for,
-    masks_in,
     require_inputs,
     run_layer,
     with_masks,
@@ -58,9 +58,21 @@ class Container(Layer, abstract=True):
         return without_empty(params), without_empty(state)
 
     def apply(self, params: Params, state: State, *inputs: Any, ctx: Context) -> tuple[Any, State]:
+        return self._run_members(params, state, inputs, ctx)[:2]
+
+    def _run(
+        self, params: Params, state: State, inputs: tuple[Any, ...], ctx: Context
+    ) -> tuple[Any, State, Masks]:
+        has_own_apply = type(self).apply is not Container.apply
+        return (super()._run if has_own_apply else self._run_members)(params, state, inputs, ctx)
+
+    def _run_members(
+        self, params: Params, state: State, inputs: tuple[Any, ...], ctx: Context
+    ) -> tuple[Any, State, Masks]:
         next_state = dict(state)
-        output, _ = self._flow(inputs, masks_in(ctx), self._calling(params, next_state, ctx))
-        return output, without_empty(next_state)
+        call = self._calling(params, next_state, ctx)
+        output, masks = self._flow(inputs, all_masks_in(ctx), call)
+        return output, without_empty(next_state), masks
 
     def _calling(self, params: Params, next_state: State, ctx: Context) -> Call:
         """How to run a member. Each call leaves its state in `next_state`."""

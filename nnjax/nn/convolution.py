@@ -1,6 +1,8 @@
 """Convolution layers, on (batch, *space, channels)."""
 
 import dataclasses
+import functools
+from typing import Any
 
 import jax
 
@@ -14,7 +16,7 @@ from nnjax.nn.arguments import (
 )
 from nnjax.nn.dense import Product
 from nnjax.nn.layer import Context, Params, State
-from nnjax.ops import windows
+from nnjax.ops import packing, windows
 from nnjax.ops.convolution import convolution, cropping, transposed_convolution, transposed_mask
 from nnjax.ops.masks import zero_padding
 from nnjax.ops.windows import Padding, Sizes, Window, per_axis
@@ -54,17 +56,21 @@ class _Sliding(Product):
     def apply(
         self, params: Params, state: State, x: jax.Array, *, ctx: Context
     ) -> tuple[jax.Array, State]:
-        x, weight = zero_padding(in_compute_type(x, ctx), ctx.mask), params["weight"]
+        x, weight = in_compute_type(x, ctx), params["weight"]
         window = self._window(x.shape)
         if self._channels(x) != weight.shape[-2:]:
             require_width(x, self._inputs_of(weight.shape))
-        y = self._slide(x, weight, params.get("bias"), window, self._activation, ctx.target)
-        return y, state
+        options = {"bias": params.get("bias"), "activation": self._activation, "target": ctx.target}
+        return self._slide(x, window, ctx.mask, weight=weight, **options), state
 
     def output_mask(self, mask: jax.Array) -> jax.Array:
         return windows.mask_after(mask, self._unpadded(), self.padding)
 
-    _slide = staticmethod(convolution)
+    def _slide(self, x: jax.Array, window: Window, mask: Any, **options: Any) -> jax.Array:
+        return windows.over_real_steps(
+            lambda x, window, _: convolution(x, window=window, **options),
+            *(x, window, self.padding, mask),
+        )
 
     def _unpadded(self) -> Window:
         return windows.unpadded(self.kernel_size, self.stride, self.dilation)
@@ -145,9 +151,23 @@ class ConvTranspose(_Sliding, _Filters):
     """
 
     def output_mask(self, mask: jax.Array) -> jax.Array:
-        return transposed_mask(mask, cropping(self._unpadded(), self.padding))
+        window = cropping(self._unpadded(), self.padding)
+        resize = functools.partial(transposed_mask, window=window)
+        if set(window.stride) == {1} and resize(mask).shape == mask.shape:
+            return mask
+        return packing.resized_mask(mask, windows.masked_axes(mask, window), resize)
 
-    _slide = staticmethod(transposed_convolution)
+    def _slide(self, x: jax.Array, window: Window, mask: Any, **options: Any) -> jax.Array:
+        def slide(x: jax.Array, mask: Any) -> jax.Array:
+            return transposed_convolution(zero_padding(x, mask), window=window, **options)
+
+        if mask is None:
+            return slide(x, None)
+        axes, resize = (
+            windows.masked_axes(mask, window),
+            functools.partial(transposed_mask, window=window),
+        )
+        return packing.on_packed(slide, x, mask, axes, resize, self.output_mask(mask))
 
     def _window(self, shape: tuple[int, ...]) -> Window:
         window = cropping(self._unpadded(), self.padding)

@@ -2,15 +2,17 @@
 
 import dataclasses
 from collections.abc import Mapping
+from typing import Any, ClassVar
 
 import jax
 
-from nnjax.errors import NnjaxError, require_flag, require_integer
+from nnjax.errors import NnjaxError, any_batch, require_flag, require_integer
 from nnjax.nn.arguments import in_compute_type
 from nnjax.nn.elementwise import Activated
 from nnjax.nn.initializers import Initializer, initialize, require_initializer
 from nnjax.nn.layer import Context, Params, State, WeightRole, key_for
 from nnjax.ops.fully_connected import dense, is_constant_zero
+from nnjax.ops.masks import Masks, first_mask, is_rearranged, leading_masks
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -60,6 +62,8 @@ class FullyConnected(Product):
 
     units: int
 
+    _keeps_positions: ClassVar[bool] = True
+
     def __post_init__(self) -> None:
         require_integer("units", self.units)
         super().__post_init__()
@@ -75,5 +79,17 @@ class FullyConnected(Product):
     def apply(
         self, params: Params, state: State, x: jax.Array, *, ctx: Context
     ) -> tuple[jax.Array, State]:
+        if ctx.mask is not None and ctx.mask.shape == x.shape:
+            raise NnjaxError(
+                f"the mask covers the last axis of the input, {any_batch(x.shape)}, which holds "
+                "this layer's features. Give sequences the shape (batch, time, features); or, to "
+                "take all steps as features, put Flatten first."
+            )
         x = in_compute_type(x, ctx)
         return dense(x, params["weight"], params.get("bias"), self._activation, ctx.target), state
+
+    def _masks_after(self, masks: Masks, inputs: tuple[Any, ...], output: Any) -> Masks:
+        mask = first_mask(masks)
+        sums_over_padding = is_rearranged(mask) and mask.real.shape[-1] > 1
+        masks = leading_masks(masks) if sums_over_padding else masks
+        return super()._masks_after(masks, inputs, output)

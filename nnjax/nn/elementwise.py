@@ -3,16 +3,16 @@
 import dataclasses
 import math
 import numbers
+from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
 
 from nnjax.errors import NnjaxError, require_choice, require_share
 from nnjax.formats.encoded import is_float, widened
-from nnjax.nn.arguments import checked_activation, compute_type, in_compute_type
-from nnjax.nn.layer import Context, Layer, Params, State
+from nnjax.nn.arguments import checked_activation, compute_type
+from nnjax.nn.layer import Context, Layer, Params, State, real_values_in
 from nnjax.ops.activations import ACTIVATIONS, activate, power
-from nnjax.ops.masks import spread
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -48,16 +48,15 @@ class Activation(Activated):
 
     activation: str = dataclasses.field()
 
+    _keeps_positions: ClassVar[bool] = True
+
     def __post_init__(self) -> None:
         require_choice("activation", self.activation, ACTIVATIONS)
 
     def apply(
         self, params: Params, state: State, x: jax.Array, *, ctx: Context
     ) -> tuple[jax.Array, State]:
-        if self.activation == "softmax" and ctx.mask is not None and ctx.mask.shape == x.shape:
-            x = in_compute_type(x, ctx)
-            x = jnp.where(ctx.mask, x, jnp.finfo(x.dtype).min)  # padded steps get no share
-        return activate(x, self.activation), state
+        return activate(x, self.activation, *real_values_in([x], ctx)), state
 
 
 @dataclasses.dataclass(frozen=True)
@@ -70,6 +69,8 @@ class Power(Layer):
 
     exponent: float
 
+    _keeps_positions: ClassVar[bool] = True
+
     def __post_init__(self) -> None:
         is_number = isinstance(self.exponent, numbers.Real) and not isinstance(self.exponent, bool)
         if not is_number or not math.isfinite(self.exponent):
@@ -79,7 +80,9 @@ class Power(Layer):
         self, params: Params, state: State, x: jax.Array, *, ctx: Context
     ) -> tuple[jax.Array, State]:
         dtype = compute_type(x, ctx)
-        return power(ones_in_padding(widened(x), ctx.mask), self.exponent).astype(dtype), state
+        (real,) = real_values_in([x], ctx)
+        y = power(ones_in_padding(widened(x), real), self.exponent)
+        return (y if real is None else jnp.where(real, y, 0)).astype(dtype), state
 
 
 @dataclasses.dataclass(frozen=True)
@@ -91,6 +94,8 @@ class Dropout(Layer):
     """
 
     rate: float
+
+    _keeps_positions: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
         require_share("rate", self.rate)
@@ -109,6 +114,6 @@ class Dropout(Layer):
         return y.astype(x.dtype) if is_float(x) else y, state
 
 
-def ones_in_padding(x: jax.Array, mask: jax.Array | None) -> jax.Array:
+def ones_in_padding(x: jax.Array, real: jax.Array | None) -> jax.Array:
     """For a divisor or a base, which must not be zero there."""
-    return x if mask is None else jnp.where(spread(mask, x), x, 1)
+    return x if real is None else jnp.where(real, x, 1)

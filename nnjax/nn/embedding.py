@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +15,9 @@ from nnjax.nn.arguments import in_compute_type
 from nnjax.nn.initializers import Initializer, initialize, require_initializer
 from nnjax.nn.layer import Context, Layer, Params, State, WeightRole, key_for
 from nnjax.ops.embedding import embed, sinusoids
-from nnjax.ops.masks import zero_padding
+from nnjax.ops.masks import Masks, first_mask, zero_padding
+from nnjax.ops.packing import positions
+from nnjax.ops.rearranged import any_rearranged, mask_of, real_values
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,6 +58,11 @@ class Embedding(Layer):
     def weight_roles(self) -> Mapping[str, WeightRole]:
         return {"weight": WeightRole("weight", output_axis=0)}
 
+    def _masks_after(self, masks: Masks, inputs: tuple[Any, ...], output: Any) -> Masks:
+        if not any_rearranged(masks) or (real := real_values(*inputs, first_mask(masks))) is None:
+            return super()._masks_after(masks, inputs, output)
+        return mask_of(real[..., None], output.shape)
+
     def _require_values(self, x: np.ndarray) -> None:
         outside = np.argwhere(~((x > -1) & (x < self.vocabulary)))
         if len(outside):
@@ -66,7 +74,10 @@ class Embedding(Layer):
 
 @dataclasses.dataclass(frozen=True)
 class PositionalEncoding(Layer):
-    """Add the Transformer's sines and cosines to (batch, ..., time, features)."""
+    """Add the Transformer's sines and cosines to (batch, ..., time, features).
+
+    Positions count each sequence's real steps.
+    """
 
     def apply(
         self, params: Params, state: State, x: jax.Array, *, ctx: Context
@@ -78,5 +89,11 @@ class PositionalEncoding(Layer):
             )
         require_modest("the table of positions", x.shape[-2:], MOST_POSITIONS)
         x = in_compute_type(x, ctx)
-        positions = jax.lax.broadcast_to_rank(sinusoids(*x.shape[-2:]), x.ndim)
-        return (widened(x) + positions).astype(x.dtype), state
+        table = jnp.asarray(sinusoids(*x.shape[-2:]))
+        if ctx.mask is None or ctx.mask.ndim < x.ndim - 1:
+            added = jax.lax.broadcast_to_rank(table, x.ndim)
+        else:
+            real = ctx.mask if ctx.mask.ndim < x.ndim else ctx.mask.any(-1)
+            steps = positions(real.reshape(-1, real.shape[-1])).reshape(real.shape)
+            added = table.at[steps].get(mode="clip")
+        return (widened(x) + added).astype(x.dtype), state

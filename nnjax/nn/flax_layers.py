@@ -53,9 +53,10 @@ def _batch_norm(
     *,
     mask: jax.Array | None = None,
 ) -> jax.Array:
-    """Flax's would count filler rows, see one step at a time, and give float32 from there on."""
+    """Flax's would count batch padding, see one step or one row at a time, and give float32."""
     asked = norm.use_running_average if use_running_average is None else use_running_average
-    if asked or is_frozen or (ctx.rows is None and not ctx.time_axes):
+    is_ordinary = ctx.rows is None and not ctx.time_axes and x.size > norm.num_features
+    if asked or is_frozen or is_ordinary:
         y = flax_call(x, asked or is_frozen, mask=mask)
     elif ctx.rows is not None and not covers(ctx.rows, x):
         raise NnjaxError(

@@ -14,6 +14,7 @@ from nnjax.nn.adapters import as_layer
 from nnjax.nn.container import Container, as_input_masks, as_inputs, by_name
 from nnjax.nn.layer import Call, Layer, Params, State, renamed
 from nnjax.ops.masks import Masks, are_several
+from nnjax.ops.packing import lined_up
 
 Names = str | tuple[str, ...]
 
@@ -161,7 +162,7 @@ class Graph(Container):
         for name, node in self._wiring.items():
             with located(name):
                 given, given_masks = _gathered(values, node.inputs)
-                values[name] = call(name, as_inputs(given), as_input_masks(given_masks))
+                values[name] = call(name, *lined_up(as_inputs(given), as_input_masks(given_masks)))
         with located("outputs"):
             return _gathered(values, self._outputs)
 

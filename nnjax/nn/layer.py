@@ -12,7 +12,8 @@ from typing import Any, ClassVar, Literal, NamedTuple
 import jax
 
 from nnjax.errors import NnjaxError, listing
-from nnjax.ops.masks import Masks, are_several, common_mask, covers
+from nnjax.ops.masks import Masks, are_several, common_mask, covers, first_mask, leading_masks
+from nnjax.ops.rearranged import any_rearranged, exact_masks, joint_mask, real_values
 
 Params = dict[str, Any]
 State = dict[str, Any]
@@ -56,6 +57,12 @@ class Context:
     precision: str | None = dataclasses.field(default=None, metadata={"static": True})
     target: str | None = dataclasses.field(default=None, metadata={"static": True})
     time_axes: tuple[str, ...] = dataclasses.field(default=(), metadata={"static": True})
+    # Set while a run is checked: a batch norm that could never take statistics then raises.
+    _needs_batch_statistics: bool = dataclasses.field(
+        default=False, repr=False, metadata={"static": True}
+    )
+    # `mask`, and the masks that it stands for if some are `Rearranged`. Replacing it voids them.
+    _rearranged: tuple[Any, Masks] | None = dataclasses.field(default=None, repr=False)
 
 
 class WeightRole(NamedTuple):
@@ -82,6 +89,8 @@ class Layer:
     type_name: ClassVar[str]
     types: ClassVar[dict[str, type["Layer"]]] = {}
     _only_moves_values: ClassVar[bool] = False
+    # Whether values keep their places along every axis whose size stays the same.
+    _keeps_positions: ClassVar[bool] = False
 
     def __init_subclass__(cls, abstract: bool = False) -> None:
         cls.type_name = snake_case(cls.__name__)
@@ -122,6 +131,27 @@ class Layer:
         """`output_mask`, for inputs that may differ in their masks."""
         mask = common_mask(masks)
         return None if mask is None else self.output_mask(mask)
+
+    def _masks_after(self, masks: Masks, inputs: tuple[Any, ...], output: Any) -> Masks:
+        """`_output_masks` with the arrays at hand, so that it can follow a rearranged mask."""
+        leading = self._output_masks(leading_masks(masks))
+        if not (self._keeps_positions and any_rearranged(masks)):
+            return leading
+        each = masks if type(masks) is tuple else (masks,) * len(inputs)
+        if type(output) is not tuple:
+            return joint_mask(output, inputs, each, leading)
+        parts = zip(
+            output, leading if are_several(leading) else [leading] * len(output), strict=True
+        )
+        return tuple(joint_mask(y, inputs, each, own) for y, own in parts)
+
+    def _run(
+        self, params: Params, state: State, inputs: tuple[Any, ...], ctx: Context
+    ) -> tuple[Any, State, Masks]:
+        """`apply`, and the masks of its output."""
+        output, state = self.apply(params, state, *inputs, ctx=ctx)
+        masks = all_masks_in(ctx)
+        return output, state, masks_after(self, masks, inputs, output)
 
     def _default_name(self) -> str:
         return self.type_name
@@ -183,9 +213,9 @@ def run_layer(
     layer: Layer, params: Params, state: State, inputs: tuple[Any, ...], ctx: Context
 ) -> tuple[Any, State, Masks]:
     """A layer's output, its next state, and the masks of the output."""
-    output, state = layer.apply(params, state, *inputs, ctx=ctx)
-    masks, arrays = layer._output_masks(masks_in(ctx)), jax.tree.leaves(output)
-    for mask in jax.tree.leaves(masks):
+    output, state, masks = layer._run(params, state, inputs, ctx)
+    arrays = jax.tree.leaves(output)
+    for mask in jax.tree.leaves(leading_masks(masks)):
         if not any(covers(mask, y) for y in arrays):
             raise NnjaxError(
                 f"the output has shape {listing(y.shape for y in arrays)}, which a mask of shape "
@@ -195,13 +225,44 @@ def run_layer(
     return output, state, masks
 
 
+def masks_after(layer: Layer, masks: Masks, inputs: tuple[Any, ...], output: Any) -> Masks:
+    """The masks of a layer's output. Without any padding, the arrays need not be known."""
+    return layer._masks_after(masks, inputs, output) if jax.tree.leaves(masks) else None
+
+
 def with_masks(ctx: Context, masks: Masks) -> Context:
-    differ = are_several(masks) and any(mask is not masks[0] for mask in masks)
-    return dataclasses.replace(ctx, mask=common_mask(masks), input_masks=masks if differ else None)
+    leading = leading_masks(masks)
+    mask = common_mask(leading)
+    differ = are_several(leading) and any(own is not leading[0] for own in leading)
+    return dataclasses.replace(
+        ctx,
+        mask=mask,
+        input_masks=leading if differ else None,
+        _rearranged=(mask, masks) if any_rearranged(masks) else None,
+    )
 
 
 def masks_in(ctx: Context) -> Masks:
     return ctx.mask if ctx.mask is None or ctx.input_masks is None else ctx.input_masks
+
+
+def all_masks_in(ctx: Context) -> Masks:
+    """`masks_in`, with the rearranged ones."""
+    is_current = ctx._rearranged is not None and ctx._rearranged[0] is ctx.mask
+    return ctx._rearranged[1] if ctx._rearranged and is_current else masks_in(ctx)
+
+
+def exact_mask_in(x: jax.Array, ctx: Context) -> jax.Array | None:
+    """The mask of a layer's only input, over all of its axes if it has been rearranged."""
+    mask = first_mask(all_masks_in(ctx))
+    return exact_masks(mask) if any_rearranged(mask) and mask.shape == x.shape[1:] else ctx.mask
+
+
+def real_values_in(inputs: Sequence[jax.Array], ctx: Context) -> list[jax.Array | None]:
+    """For each input, booleans that broadcast to it and are false at its padding; or None."""
+    masks = all_masks_in(ctx)
+    is_each = type(masks) is tuple and len(masks) == len(inputs)
+    return list(map(real_values, inputs, masks if is_each else [masks] * len(inputs)))
 
 
 def mask_of_each(inputs: Sequence[jax.Array], ctx: Context) -> tuple[jax.Array | None, ...]:

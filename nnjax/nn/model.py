@@ -15,7 +15,9 @@ from nnjax.nn.arrays import as_arrays
 from nnjax.nn.holdout import Holdout
 from nnjax.nn.layer import Context, Layer, Params, State, require_inputs, run_layer, with_masks
 from nnjax.nn.structure import require_input_values
+from nnjax.nn.weight_names import require_weight_names
 from nnjax.ops.masks import Masks, as_input_mask, input_masks, zero_padding
+from nnjax.ops.rearranged import exact_masks
 from nnjax.tables import Table, Tabular
 
 
@@ -115,6 +117,7 @@ class Model(Tabular):
             target: A device runtime to compute as: in float32, and with its rounding rules.
         """
         find_target(target)
+        require_model(self)
         inputs = as_arrays(inputs)
         self.example.require_like(inputs)
         mask = None if mask is None else as_input_mask(mask, inputs)
@@ -180,16 +183,35 @@ def forward(
     network: Layer, params: Params, state: State, inputs: tuple[Any, ...], ctx: Context
 ) -> tuple[Any, State]:
     """Run a whole network: padding is cleared on the way in, and floats leave as float32."""
+    return forward_with_masks(network, params, state, inputs, ctx)[:2]
+
+
+def forward_with_masks(
+    network: Layer, params: Params, state: State, inputs: tuple[Any, ...], ctx: Context
+) -> tuple[Any, State, Masks]:
+    """`forward`, and the masks of the outputs."""
     masks = input_masks(inputs, ctx.mask)
     outputs, state, masks = run_layer(
         network, params, state, zero_padding(inputs, masks), with_masks(ctx, masks)
     )
     outputs = jax.tree.map(lambda y: widened(y) if is_float(y) else y, outputs)
-    return zero_padding(outputs, masks), state
+    masks = exact_masks(masks)
+    return zero_padding(outputs, masks), state, masks
 
 
 def output_masks(network: Layer, inputs: tuple[Any, ...], mask: Any) -> Masks:
-    return network._output_masks(input_masks(inputs, mask))
+    """The masks of the outputs, as NumPy arrays. Only the shapes of `inputs` matter."""
+    if mask is None:
+        return None
+    return jax.device_get(_output_masks(network, Example.of(inputs), mask))
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _output_masks(network: Layer, example: Example, mask: jax.Array) -> Masks:
+    """The masks depend on no weight and no input, so the compiler drops all the rest."""
+    params, state = network.init(jax.random.key(0), *example.zeros())
+    inputs = jax.tree.map(lambda x: x.repeat(len(mask), 0), example.zeros())
+    return forward_with_masks(network, params, state, inputs, Context(mask=mask))[2]
 
 
 def require_model(model: Any) -> None:
@@ -198,6 +220,7 @@ def require_model(model: Any) -> None:
             f"expected a Model, found {type(model).__name__}. "
             "Make one with nnjax.Model.create(network, x[:1]), or take run.model."
         )
+    require_weight_names(model.network, model.example, model.params, model.state)
 
 
 @functools.partial(jax.jit, static_argnums=0)

@@ -1,7 +1,8 @@
 """Batch and layer normalisation. Statistics are float32, and leave padding out."""
 
 import dataclasses
-from typing import Any
+import math
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -12,10 +13,10 @@ from nnjax.formats.encoded import widened
 from nnjax.nn.arguments import axes_of, checked_axes, compute_type, require_one_axis, settle
 from nnjax.nn.elementwise import Activated
 from nnjax.nn.initializers import Initializer, initialize, require_initializer
-from nnjax.nn.layer import Context, Layer, Params, State, key_for
+from nnjax.nn.layer import Context, Layer, Params, State, exact_mask_in, key_for, real_values_in
 from nnjax.ops.activations import activate
 from nnjax.ops.masks import spread, zero_padding
-from nnjax.ops.reductions import moments, normalize
+from nnjax.ops.reductions import count_real, moments, normalize
 from nnjax.ops.windows import Sizes
 
 
@@ -24,6 +25,8 @@ class _Norm(Activated):
     epsilon: float = 1e-5
     scale_initializer: Initializer = "ones"
     bias_initializer: Initializer = "zeros"
+
+    _keeps_positions: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -45,7 +48,7 @@ class _Norm(Activated):
         mean, variance = statistics
         # Padding may lie so far from the mean that it would overflow in half precision.
         y = zero_padding(normalize(x, mean, variance, scale, bias, float(self.epsilon)), ctx.mask)
-        return activate(y, self._activation).astype(compute_type(x, ctx))
+        return activate(y, self._activation, *real_values_in([x], ctx)).astype(compute_type(x, ctx))
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -53,7 +56,8 @@ class BatchNorm(_Norm):
     """Normalise each channel over all other axes, and over time inside TimeDistributed.
 
     Outside training it uses the moving `mean` and biased `variance` of its state. Its weights are
-    `scale` and `bias`.
+    `scale` and `bias`. One value has no variance, so a training batch with fewer than two for a
+    channel also uses the moving statistics, and leaves them as they are.
 
     Attributes:
         epsilon: Added to the variance.
@@ -83,16 +87,20 @@ class BatchNorm(_Norm):
     def apply(
         self, params: Params, state: State, x: jax.Array, *, ctx: Context
     ) -> tuple[jax.Array, State]:
+        moving = {name: _along(state[name], x, self.axis) for name in ("mean", "variance")}
         if not ctx.training or self.statistics == "moving":
-            moving = (_along(state[name], x, self.axis) for name in ("mean", "variance"))
-            return self._normalized(params, x, moving, self.axis, ctx), state
+            return self._normalized(params, x, moving.values(), self.axis, ctx), state
         others = tuple(axis for axis in range(x.ndim) if axis not in axes_of(x, self.axis))
-        statistics = moments(x, others, _real(ctx), ctx.time_axes)
-        moved = {
-            name: self.momentum * state[name]
-            + (1 - self.momentum) * lax.stop_gradient(value).ravel().astype(state[name].dtype)
-            for name, value in zip(("mean", "variance"), statistics, strict=True)
-        }
+        if ctx._needs_batch_statistics:
+            _require_several_values(x, others, ctx)
+        real = _real(x, self.axis, ctx)
+        is_enough = count_real(x, others, real, ctx.time_axes) > 1
+        statistics, moved = [], {}
+        for name, value in zip(moving, moments(x, others, real, ctx.time_axes), strict=True):
+            statistics.append(jnp.where(is_enough, value, moving[name]))
+            old, new = state[name], lax.stop_gradient(value).ravel().astype(state[name].dtype)
+            blended = self.momentum * old + (1 - self.momentum) * new
+            moved[name] = jnp.where(is_enough.ravel(), blended, old)
         return self._normalized(params, x, statistics, self.axis, ctx), moved
 
     def _frozen(self) -> Layer:
@@ -135,7 +143,20 @@ def _along(values: jax.Array, x: jax.Array, axes: Sizes) -> jax.Array:
     return widened(values).reshape([n if axis in own else 1 for axis, n in enumerate(x.shape)])
 
 
-def _real(ctx: Context) -> jax.Array | None:
-    if ctx.mask is None or ctx.rows is None:
-        return ctx.rows if ctx.mask is None else ctx.mask
-    return ctx.mask & spread(ctx.rows, ctx.mask)
+def _real(x: jax.Array, channels: int, ctx: Context) -> jax.Array | None:
+    """The values that count in the statistics. Steps flattened into channels count as zeros."""
+    (real,) = real_values_in([x], ctx)
+    mask = exact_mask_in(x, ctx) if real is not None and real.shape[channels] == 1 else ctx.mask
+    if mask is None or ctx.rows is None:
+        return ctx.rows if mask is None else mask
+    return mask & spread(ctx.rows, mask)
+
+
+def _require_several_values(x: jax.Array, axes: tuple[int, ...], ctx: Context) -> None:
+    steps = math.prod(map(lax.axis_size, ctx.time_axes))
+    if steps * math.prod(x.shape[axis] for axis in axes) == 1:
+        raise NnjaxError(
+            "batch norm would see one row at a time, and one value has no variance. Give each "
+            "batch or micro-batch two rows or more (batch_size, micro_batches); or use LayerNorm, "
+            'or BatchNorm with statistics="moving".'
+        )

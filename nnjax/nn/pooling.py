@@ -1,6 +1,7 @@
 """Layers that shrink or stretch the axes between batch and channels."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -16,8 +17,10 @@ from nnjax.nn.arguments import (
     require_traceable,
     settle,
 )
-from nnjax.nn.layer import Context, Layer, Params, State
-from nnjax.ops import windows
+from nnjax.nn.layer import Context, Layer, Params, State, exact_mask_in
+from nnjax.ops import packing, windows
+from nnjax.ops.masks import Masks, first_mask
+from nnjax.ops.rearranged import any_rearranged, mask_of, real_values
 from nnjax.ops.reductions import REDUCTIONS, reduce
 from nnjax.ops.resampling import UPSAMPLINGS, average_pool, max_pool, repeated, upsample
 from nnjax.ops.windows import Padding, Sizes, Window, per_axis
@@ -38,6 +41,9 @@ class _Pool(Layer):
     def output_mask(self, mask: jax.Array) -> jax.Array:
         window = windows.unpadded(self.size, self.stride or self.size)
         return windows.mask_after(mask, window, self.padding)
+
+    def _pooled(self, pool: Callable[..., jax.Array], x: jax.Array, mask: Any) -> jax.Array:
+        return windows.over_real_steps(pool, x, self._window(x.shape), self.padding, mask)
 
     def _window(self, shape: tuple[int, ...]) -> Window:
         window = windows.resolve(shape, self.size, self.stride or self.size, 1, self.padding)
@@ -62,7 +68,7 @@ class MaxPool(_Pool):
     def apply(
         self, params: Params, state: State, x: jax.Array, *, ctx: Context
     ) -> tuple[jax.Array, State]:
-        return max_pool(in_compute_type(x, ctx), self._window(x.shape), ctx.mask), state
+        return self._pooled(max_pool, in_compute_type(x, ctx), ctx.mask), state
 
 
 @dataclasses.dataclass(frozen=True)
@@ -72,7 +78,7 @@ class AveragePool(_Pool):
     def apply(
         self, params: Params, state: State, x: jax.Array, *, ctx: Context
     ) -> tuple[jax.Array, State]:
-        return average_pool(in_compute_type(x, ctx), self._window(x.shape), ctx.mask), state
+        return self._pooled(average_pool, in_compute_type(x, ctx), ctx.mask), state
 
 
 @dataclasses.dataclass(frozen=True)
@@ -95,9 +101,16 @@ class Upsample(Layer):
     def apply(
         self, params: Params, state: State, x: jax.Array, *, ctx: Context
     ) -> tuple[jax.Array, State]:
-        windows.require_rank(x.shape, windows.unpadded(self.factor))
-        factors = per_axis(self.factor, 1)
-        return upsample(in_compute_type(x, ctx), factors, self.method, ctx.mask), state
+        x, mask, window = in_compute_type(x, ctx), ctx.mask, windows.unpadded(self.factor)
+        windows.require_rank(x.shape, window)
+
+        def stretched(x: jax.Array, mask: Any) -> jax.Array:
+            return upsample(x, window.size, self.method, mask)
+
+        if mask is None or self.method == "nearest":
+            return stretched(x, mask), state
+        axes, resize = windows.masked_axes(mask, window), self.output_mask
+        return packing.on_packed(stretched, x, mask, axes, resize, resize(mask)), state
 
     def output_mask(self, mask: jax.Array) -> jax.Array:
         return repeated(mask, per_axis(self.factor, 1))
@@ -128,7 +141,7 @@ class Reduce(Layer):
     ) -> tuple[jax.Array, State]:
         axes = self._axes(x)
         require_traceable(self.axes or (), x, ctx)
-        y = reduce(x, self.operation, axes, ctx.mask)
+        y = reduce(x, self.operation, axes, exact_mask_in(x, ctx))
         y = y if self.keep_axes else y.squeeze(axes)
         return y.astype(x.dtype) if is_float(x) else y, state
 
@@ -136,6 +149,12 @@ class Reduce(Layer):
         listed = range(mask.ndim) if self.axes is None else per_axis(self.axes, 1)
         axes = tuple(axis for axis in listed if 0 < axis < mask.ndim)
         return mask.any(axes, keepdims=self.keep_axes) if len(axes) < mask.ndim - 1 else None
+
+    def _masks_after(self, masks: Masks, inputs: tuple[Any, ...], output: Any) -> Masks:
+        (x,) = inputs
+        if not any_rearranged(masks) or (real := real_values(x, first_mask(masks))) is None:
+            return super()._masks_after(masks, inputs, output)
+        return mask_of(real.any(self._axes(x), keepdims=self.keep_axes), output.shape)
 
     def _axes(self, x: Any) -> tuple[int, ...]:
         if self.axes is None and x.ndim < 3:
@@ -162,3 +181,6 @@ class MeanOverTime(Layer):
 
     def output_mask(self, mask: jax.Array) -> jax.Array | None:
         return Reduce("mean", axes=1).output_mask(mask)
+
+    def _masks_after(self, masks: Masks, inputs: tuple[Any, ...], output: Any) -> Masks:
+        return Reduce("mean", axes=1)._masks_after(masks, inputs, output)

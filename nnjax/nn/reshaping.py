@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -10,12 +10,13 @@ import jax.numpy as jnp
 from nnjax.errors import NnjaxError, any_batch, require_choice
 from nnjax.nn.layer import Context, Layer, Params, State
 from nnjax.ops.flatten import ORDERS
-from nnjax.ops.masks import zero_padding
+from nnjax.ops.masks import Masks, covers, first_mask, is_rearranged, zero_padding
+from nnjax.ops.rearranged import reshaped_mask, transposed_mask
 
 
 @dataclasses.dataclass(frozen=True)
 class Flatten(Layer):
-    """Take (batch, ...) to (batch, n). Padded steps become zeros.
+    """Take (batch, ...) to (batch, n). Padded steps become zeros, and remain masked.
 
     Attributes:
         order: `hwc` is row-major, as in .tflite and .circle files. `chw` moves the last axis, the
@@ -33,20 +34,29 @@ class Flatten(Layer):
     def apply(
         self, params: Params, state: State, x: jax.Array, *, ctx: Context
     ) -> tuple[jax.Array, State]:
-        x = zero_padding(x, ctx.mask)
-        x = jnp.moveaxis(x, -1, 1) if self.order == "chw" and x.ndim > 2 else x
+        x = jnp.transpose(zero_padding(x, ctx.mask), self._axes(x))
         return x.reshape(x.shape[0], math.prod(x.shape[1:])), state
 
     def output_mask(self, mask: jax.Array) -> None:
         return None
+
+    def _masks_after(self, masks: Masks, inputs: tuple[Any, ...], output: Any) -> Masks:
+        (x,), mask = inputs, first_mask(masks)
+        if self.order == "chw":
+            x, mask = jnp.transpose(x, self._axes(x)), transposed_mask(x, mask, self._axes(x))
+        return reshaped_mask(x, mask, output.shape)
+
+    def _axes(self, x: jax.Array) -> tuple[int, ...]:
+        """The input's axes in the order in which they are flattened."""
+        moves = self.order == "chw" and x.ndim > 2
+        return (0, x.ndim - 1, *range(1, x.ndim - 1)) if moves else tuple(range(x.ndim))
 
 
 @dataclasses.dataclass(frozen=True)
 class Reshape(Layer):
     """Give each example a new shape.
 
-    A mask flows on if the new shape starts with the masked axes, or with -1 in place of time.
-    Otherwise padded steps become zeros.
+    Padded steps become zeros, and remain masked wherever they come to lie.
 
     Attributes:
         shape: Without the batch axis. One size may be -1, for whatever is left.
@@ -75,17 +85,24 @@ class Reshape(Layer):
                 f"cannot reshape {any_batch(x.shape)} to {list(self.shape)}: each example holds "
                 f"{size} values. Give sizes whose product is {size}, without the batch axis."
             )
-        mask = None if ctx.mask is None else self.output_mask(ctx.mask)
-        if mask is not None and shape[: mask.ndim] != mask.shape:
+        y = zero_padding(x, ctx.mask).reshape(shape)
+        follows_time = ctx.mask is not None and self.output_mask(ctx.mask) is not None
+        if follows_time and is_rearranged(self._masks_after(ctx.mask, (x,), y)):
             raise NnjaxError(
                 f"reshaping {any_batch(x.shape)} to {any_batch(shape)} mixes real and padded "
-                "steps. "
-                "Keep the time axis, or write the new shape without -1 to drop the mask."
+                "steps. Keep the time axis, or write the new shape without -1."
             )
-        return zero_padding(x, ctx.mask).reshape(shape), state
+        return y, state
 
     def output_mask(self, mask: jax.Array) -> jax.Array | None:
         masked = mask.shape[1:]
         follows_time = self.shape[:1] == (-1,) and len(self.shape) > len(masked)
         start = (masked[0], *self.shape[1:]) if follows_time else self.shape
         return mask if start[: len(masked)] == masked else None
+
+    def _masks_after(self, masks: Masks, inputs: tuple[Any, ...], output: Any) -> Masks:
+        mask = first_mask(masks)
+        stays = not is_rearranged(mask) and self.output_mask(mask) is not None
+        if stays and covers(mask, output):
+            return mask
+        return reshaped_mask(inputs[0], mask, output.shape)

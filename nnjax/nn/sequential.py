@@ -10,6 +10,7 @@ from nnjax.nn.container import Container, as_input_masks, as_inputs, by_name
 from nnjax.nn.layer import Call, Layer
 from nnjax.nn.reshaping import Flatten, Reshape
 from nnjax.ops.masks import Masks
+from nnjax.ops.packing import lined_up
 
 
 @dataclasses.dataclass(frozen=True, init=False)
@@ -37,7 +38,7 @@ class Sequential(Container):
     def _flow(self, inputs: Any, masks: Masks, call: Call) -> tuple[Any, Masks]:
         for name in self._chain():
             with located(name):
-                output, masks = call(name, inputs, as_input_masks(masks))
+                output, masks = call(name, *lined_up(inputs, as_input_masks(masks)))
             inputs = as_inputs(output)
         return output, masks
 

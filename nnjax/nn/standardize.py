@@ -1,6 +1,7 @@
 """Standardising, as part of the model."""
 
 import dataclasses
+from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -20,6 +21,8 @@ class Standardize(Layer):
     its training part; later ones keep them. A constant feature keeps a scale of 1, and a
     table's categories stay 0 or 1.
     """
+
+    _keeps_positions: ClassVar[bool] = True
 
     def init(self, key: jax.Array, x: jax.Array) -> tuple[Params, State]:
         mean, scale = jnp.zeros(x.shape[-1], jnp.float32), jnp.ones(x.shape[-1], jnp.float32)

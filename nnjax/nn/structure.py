@@ -11,7 +11,7 @@ import numpy as np
 from nnjax.errors import NnjaxError, located
 from nnjax.formats.encoded import is_concrete
 from nnjax.nn.container import Container
-from nnjax.nn.layer import Context, Layer, renamed
+from nnjax.nn.layer import Context, Layer, masks_after, renamed
 from nnjax.nn.time_distributed import TimeDistributed
 from nnjax.ops.masks import Masks, zero_input_padding
 
@@ -73,20 +73,27 @@ def placed(tree: Any, path: Path, value: Any) -> Any:
 def trace(network: Layer, inputs: Any, visit: Visit, masks: Masks = None) -> Any:
     """Send values of any kind through a network. `visit` stands in for each of `single_layers`.
 
-    A value of None means "not known": it may stand for any number of outputs.
+    A value of None means "not known": it may stand for any number of outputs. With `masks`, the
+    values must be arrays.
     """
+    return trace_with_masks(network, inputs, visit, masks)[0]
+
+
+def trace_with_masks(network: Layer, inputs: Any, visit: Visit, masks: Masks) -> tuple[Any, Masks]:
+    """`trace`, and the masks of the outputs."""
 
     def run(place: Place, layer: Layer, inputs: Any, masks: Masks) -> tuple[Any, Masks]:
         members = layer._chain()
         if not members:
-            return visit(place, layer, inputs, masks), layer._output_masks(masks)
+            output = visit(place, layer, inputs, masks)
+            return output, masks_after(layer, masks, inputs, output)
         return layer._flow(
             inputs,
             masks,
             lambda name, *given: run(place.within(layer, name), members[name], *given),
         )
 
-    return run(Place(), network, inputs, masks)[0]
+    return run(Place(), network, inputs, masks)
 
 
 def rewritten(network: Layer, change: Callable[[Place, Layer], Layer]) -> Layer:

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping
+from typing import Any
 
 import jax
 
@@ -23,6 +24,9 @@ class Wrapper(Layer, abstract=True):
 
     def _output_masks(self, masks: Masks) -> Masks:
         return self.layer._output_masks(masks)
+
+    def _masks_after(self, masks: Masks, inputs: tuple[Any, ...], output: Any) -> Masks:
+        return self.layer._masks_after(masks, inputs, output)
 
     def _default_name(self) -> str:
         return self.layer._default_name()

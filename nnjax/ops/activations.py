@@ -100,9 +100,18 @@ clamped.defvjp(
 )
 
 
-def activate(x: jax.Array, activation: str) -> jax.Array:
-    """Apply an activation in float32, and round once to the type of `x`."""
+def activate(x: jax.Array, activation: str, real: jax.Array | None = None) -> jax.Array:
+    """Apply an activation in float32, and round once to the type of `x`.
+
+    `real` broadcasts to `x`, and is false for padding, which a softmax leaves out.
+    """
     if activation == "none":
         return x
-    y = ACTIVATIONS[activation](widened(x))
+    z = widened(x)
+    if activation == "softmax" and real is not None and real.shape[-1] > 1:
+        y = jnp.where(real, jax.nn.softmax(jnp.where(real, z, jnp.finfo(z.dtype).min)), 0)
+    elif activation == "sqrt" and real is not None:  # NaN in the padding would reach gradients
+        y = power(jnp.where(real, z, 0), 0.5)
+    else:
+        y = ACTIVATIONS[activation](z)
     return y.astype(x.dtype) if is_float(x) else y

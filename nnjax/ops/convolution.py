@@ -24,7 +24,7 @@ from nnjax.ops.adapted import adapted_product, is_adapted
 from nnjax.ops.fully_connected import dense
 from nnjax.ops.integer import hybrid_convolution
 from nnjax.ops.sliding_product import Settings, sliding_product
-from nnjax.ops.windows import Padding, Window, padded, patches, shifted
+from nnjax.ops.windows import Padding, Window, masked_axes, padded, patches, shifted
 
 
 def convolution(
@@ -99,7 +99,8 @@ def cropping(window: Window, padding: Padding) -> Window:
 
 
 def transposed_mask(mask: Any, window: Window) -> Any:
-    for axis in range(1, min(mask.ndim, len(window.size) + 1)):
+    """The positions that a transposed convolution gives sequences that start at step 0."""
+    for axis in masked_axes(mask, window):
         stride = window.stride[axis - 1]
         tail = window.spans[axis - 1] - sum(window.padding[axis - 1])
         outputs = np.arange((mask.shape[axis] - 1) * stride + tail)

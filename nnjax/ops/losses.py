@@ -10,6 +10,7 @@ import optax
 
 from nnjax.errors import NnjaxError, any_batch
 from nnjax.formats.encoded import is_float
+from nnjax.ops.masks import covers
 
 UNLABELLED = -1
 
@@ -78,17 +79,40 @@ LOSSES = {
 }
 
 
-def are_class_indices(outputs: Any, labels: Any) -> bool:
-    """Whether the labels of a user's loss each name one output, so that accuracy has a meaning."""
-    if not (hasattr(outputs, "shape") and hasattr(labels, "shape")) or is_float(labels):
-        return False
-    return outputs.ndim > 1 and outputs.shape[-1] > 1 and labels.shape == outputs.shape[:-1]
+def like_class_indices(outputs: Any, labels: Any) -> dict[int, int]:
+    """The arrays of labels that hold one integer for each row of an output.
+
+    Returns:
+        From each one's place among the leaves of `labels` to the width of that output.
+    """
+    is_one = hasattr(labels, "shape")
+    rows = {y.shape[:-1]: y.shape[-1] for y in jax.tree.leaves(outputs)[::-1] if y.ndim > 1}
+    return {
+        place: rows[own.shape]
+        for place, own in enumerate(jax.tree.leaves(labels))
+        if rows.get(own.shape, 0) > 1 and not is_float(own) and (is_one or own.dtype != bool)
+    }
+
+
+def class_indices(outputs: Any, labels: Any) -> int | None:
+    """The place of the class indices among a user's labels, in which -1 means unlabelled."""
+    if not (hasattr(outputs, "shape") or hasattr(labels, "shape")):
+        return None  # an item may lack the label of one output, and have that of another
+    return next(iter(like_class_indices(outputs, labels)), None)
 
 
 def score_with(function: Callable[[Any, Any], jax.Array], outputs: Any, labels: Any) -> Scores:
     """Score with a user's `function(outputs, labels)`."""
-    if not are_class_indices(outputs, labels):
+    if (place := class_indices(outputs, labels)) is None:
         return Scores(jnp.asarray(function(outputs, labels), jnp.float32))
-    classes = labels.astype(jnp.int32)
-    loss = jnp.asarray(function(outputs, jnp.maximum(classes, 0)), jnp.float32)
-    return Scores(loss, outputs.argmax(-1) == classes, classes != UNLABELLED)
+    arrays, structure = jax.tree.flatten(labels)
+    classes = arrays[place].astype(jnp.int32)
+    arrays[place] = jnp.where(classes == UNLABELLED, 0, classes)
+    loss = jnp.asarray(function(outputs, structure.unflatten(arrays)), jnp.float32)
+    is_plain = hasattr(outputs, "shape") and hasattr(labels, "shape")
+    if not (is_plain or covers(classes, loss)):
+        return Scores(loss)
+    # Integers that follow other labels may be ids or counts, for which accuracy means nothing.
+    has_accuracy = place == 0 and hasattr(outputs, "shape")
+    correct = outputs.argmax(-1) == classes if has_accuracy else None
+    return Scores(loss, correct, classes != UNLABELLED)

@@ -1,5 +1,6 @@
 """Masks: booleans over the leading axes of an array, true where a step is real."""
 
+import dataclasses
 import functools
 import operator
 from collections.abc import Callable
@@ -13,6 +14,24 @@ from nnjax.errors import NnjaxError
 
 # None, one mask for all arrays, or a tuple or dict that has one of these for each.
 Masks = Any
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Rearranged:
+    """The mask of an array whose real values cannot be told by its leading axes alone.
+
+    Attributes:
+        real: Booleans of the array's rank, with size 1 along axes that make no difference.
+        leading: The ordinary mask for layers that know no other, if there is one.
+        shape: That of one example of the array.
+        run: So many consecutive values, in row-major order, are all real or all padding.
+    """
+
+    real: jax.Array
+    leading: jax.Array | None
+    shape: tuple[int, ...] = dataclasses.field(metadata={"static": True})
+    run: int = dataclasses.field(default=1, metadata={"static": True})
 
 
 def as_mask(mask: Any, shape: tuple[int, ...], *, time_axis: int = 1) -> Any:
@@ -80,6 +99,17 @@ def are_several(masks: Masks) -> bool:
     return isinstance(masks, tuple | dict)
 
 
+def is_rearranged(mask: Any) -> bool:
+    return isinstance(mask, Rearranged)
+
+
+def leading_masks(masks: Masks) -> Masks:
+    """The masks as a layer sees them in `ctx.mask`."""
+    return jax.tree.map(
+        lambda mask: mask.leading if is_rearranged(mask) else mask, masks, is_leaf=is_rearranged
+    )
+
+
 def map_masks(function: Callable[..., Any], masks: Masks, *trees: Any) -> Any:
     return jax.tree.map(function, masks, *trees, is_leaf=lambda node: node is None)
 
@@ -98,7 +128,7 @@ def common_mask(masks: Masks) -> Any:
 
 def zero_padding(tree: Any, mask: Masks) -> Any:
     """Zero the padded steps of each array that the mask covers. NaN there goes too."""
-    if mask is None:
+    if (mask := leading_masks(mask)) is None:
         return tree
     if are_several(mask):
         return map_masks(lambda own, part: zero_padding(part, own), mask, tree)

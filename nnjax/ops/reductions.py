@@ -19,7 +19,7 @@ def reduce(
     values = widened(x)
     if mask is None:
         return getattr(jnp, operation)(values, axes, keepdims=True)
-    count = _count(values, axes, mask)
+    count = count_real(values, axes, mask)
     if operation in ("mean", "sum"):
         total = zero_padding(values, mask).sum(axes, keepdims=True)
         return total if operation == "sum" else total / jnp.maximum(count, 1)
@@ -36,7 +36,7 @@ def moments(
 ) -> tuple[jax.Array, jax.Array]:
     """Mean and biased variance over `axes`, and over the named axes of any `vmap` around."""
     values = widened(x)
-    count = jnp.maximum(lax.psum(_count(values, axes, mask), mapped_axes), 1)
+    count = jnp.maximum(count_real(values, axes, mask, mapped_axes), 1)
 
     def mean(values: jax.Array) -> jax.Array:
         return lax.psum(values.sum(axes, keepdims=True), mapped_axes) / count
@@ -57,7 +57,10 @@ def normalize(
     return (widened(x) - mean) * (lax.rsqrt(variance + epsilon) * widened(scale)) + widened(bias)
 
 
-def _count(values: jax.Array, axes: tuple[int, ...], mask: jax.Array | None) -> jax.Array:
-    real = spread(jnp.ones((), bool) if mask is None else mask, values)
-    repeats = math.prod(values.shape[axis] for axis in axes if real.shape[axis] == 1)
-    return real.sum(axes, values.dtype, keepdims=True) * repeats
+def count_real(
+    x: jax.Array, axes: tuple[int, ...], mask: jax.Array | None, mapped_axes: tuple[str, ...] = ()
+) -> jax.Array:
+    """How many real entries a reduction takes, as floats. The axes stay, with size 1."""
+    real = spread(jnp.ones((), bool) if mask is None else mask, x)
+    repeats = math.prod(x.shape[axis] for axis in axes if real.shape[axis] == 1)
+    return lax.psum(real.sum(axes, widened(x).dtype, keepdims=True) * repeats, mapped_axes)

@@ -1,8 +1,9 @@
 """Windows that slide over the axes between batch and channels, for convolution and pooling."""
 
+import functools
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -12,6 +13,8 @@ from jax import lax
 
 from nnjax.errors import NnjaxError, any_batch
 from nnjax.limits import require_count
+from nnjax.ops import packing
+from nnjax.ops.masks import spread
 
 Sizes = int | Sequence[int]
 Padding = str | int | Sequence[int | Sequence[int]]
@@ -122,10 +125,59 @@ def patches(x: jax.Array, window: Window) -> jax.Array:
     return jnp.concatenate(shifted(x, window), -1)
 
 
-def mask_after(mask: Any, window: Window, padding: Padding) -> Any:
-    """A position is real if its sequence would still have it with the padded steps cut off."""
-    fixed = padded(window, padding, [span - 1 for span in window.spans])
-    for axis in range(1, min(mask.ndim, len(window.size) + 1)):
+def masked_axes(mask: jax.Array, window: Window) -> range:
+    """The axes that the window slides along and the mask covers."""
+    return range(1, min(mask.ndim, len(window.size) + 1))
+
+
+def over_real_steps(
+    slide: Callable[[jax.Array, Window, jax.Array | None], jax.Array],
+    x: jax.Array,
+    window: Window,
+    padding: Padding,
+    mask: jax.Array | None,
+    fill: Any = 0,
+) -> jax.Array:
+    """Run `slide(x, window, mask)` with the windows placed on each sequence as if it were alone.
+
+    With a stride, `same` padding depends on a sequence's own length. So each is moved behind its
+    own padding, for which `slide` finds `fill` and a mask that is false.
+    """
+    if mask is None:
+        return slide(x, window, None)
+    axes, own, pairs = masked_axes(mask, window), mask, list(window.padding)
+    for axis in axes:
+        span, stride, pair = window.spans[axis - 1], window.stride[axis - 1], pairs[axis - 1]
+        start: Any = pair[0]
+        if padding == "same" or (padding == "causal" and axis > 1):
+            start = jnp.maximum(span - 1 - (packing.lengths(own, axis) - 1) % stride, 0) // 2
+        x, own = packing.packed(x, own, axis, start, x.shape[axis] + sum(pair))
+        pairs[axis - 1] = (0, 0)
+    x = jnp.where(spread(own, x), x, jnp.asarray(fill).astype(x.dtype))
+    y = slide(x, window._replace(padding=tuple(pairs)), own)
+    resize = functools.partial(_fitting, window=window, padding=padding)
+    return packing.unpacked(y, mask, axes, resize, mask_after(mask, window, padding))
+
+
+def mask_after(mask: jax.Array, window: Window, padding: Padding) -> jax.Array:
+    """The output's mask: each sequence has as many steps as it would have alone."""
+    axes, fixed = masked_axes(mask, window), _with_full_padding(window, padding)
+    each = list(zip(window.spans, window.stride, fixed.padding, strict=True))[: len(axes)]
+    if all(stride == 1 and sum(pair) == span - 1 for span, stride, pair in each):
+        return mask
+    resize = functools.partial(_fitting, window=window, padding=padding)
+    return packing.resized_mask(mask, axes, resize)
+
+
+def _with_full_padding(window: Window, padding: Padding) -> Window:
+    """The most that a named padding can be. It gives the same number of positions as any less."""
+    return padded(window, padding, [span - 1 for span in window.spans])
+
+
+def _fitting(mask: jax.Array, window: Window, padding: Padding) -> jax.Array:
+    """The positions at which the window fits sequences that start at step 0."""
+    fixed = _with_full_padding(window, padding)
+    for axis in masked_axes(mask, window):
         length, stride = mask.shape[axis], window.stride[axis - 1]
         reach = window.spans[axis - 1] - 1 - sum(fixed.padding[axis - 1])
         starts = np.arange(0, length - reach, stride)

@@ -16,10 +16,11 @@ from nnjax.data.mapped import take
 from nnjax.errors import NnjaxError, NonFiniteError
 from nnjax.formats.encoded import is_encoded, is_float, widened
 from nnjax.nn.layer import Context, Layer, Params, State, key_for, with_masks
-from nnjax.nn.model import Model, forward
+from nnjax.nn.model import Model, forward_with_masks
 from nnjax.nn.predict import inference_batch_size
-from nnjax.nn.structure import Place, subtree, trace
-from nnjax.ops.masks import Masks, common_mask, input_masks, spread, zero_padding
+from nnjax.nn.structure import Place, subtree, trace_with_masks
+from nnjax.ops.masks import Masks, input_masks, spread, zero_padding
+from nnjax.ops.rearranged import exact_masks
 from nnjax.optim.scaling import carried_by, carrier_for
 from nnjax.optim.trees import map_weights
 from nnjax.train.diagnosis import ADVICE, first_nonfinite
@@ -74,9 +75,10 @@ def _gradients(objective: Objective, params: Params, state: State, batch: Batch)
             nudged = [y + next(added) if is_float(y) else y for y in arrays]
             return jax.tree.unflatten(structure, nudged)
 
-        outputs = trace(objective.network, zero_padding(batch.inputs, masks), visit, masks)
-        outputs = zero_padding(outputs, objective.network._output_masks(masks))
-        return objective.measured(outputs, batch)["loss"], seen
+        inputs = zero_padding(batch.inputs, masks)
+        outputs, after = trace_with_masks(objective.network, inputs, visit, masks)
+        after = exact_masks(after)
+        return objective.measured(zero_padding(outputs, after), after, batch)["loss"], seen
 
     carriers = map_weights(carrier_for, params)
     return jax.grad(loss, (0, 1), has_aux=True)(carriers, loss(carriers, None)[1])[0]
@@ -105,11 +107,13 @@ def confusion_matrix(objective: Objective, model: Model, data: Any) -> np.ndarra
 def _counts(objective: Objective, params: Params, state: State, batch: Batch) -> Any:
     precision = "float32" if objective.target else objective.precision
     ctx = Context(mask=batch.mask, precision=precision, target=objective.target)
-    outputs, _ = forward(objective.network, params, state, batch.inputs, ctx)
-    for term, scores, labels, masks in objective.compared(outputs, batch):
+    outputs, _, masks = forward_with_masks(objective.network, params, state, batch.inputs, ctx)
+    for term, *parts in objective.compared(outputs, masks, batch.labels):
+        scores, labels, mask = term.without_padding(*parts)
         _, correct, counted = term.score(scores, labels)
         if correct is None or counted is None:
             continue
+        labels = jax.tree.leaves(labels)[0]
         if correct.shape != scores.shape:
             classes, found = scores.shape[-1], scores.argmax(-1)
             wanted = labels.argmax(-1) if labels.shape == scores.shape else labels
@@ -117,7 +121,7 @@ def _counts(objective: Objective, params: Params, state: State, batch: Batch) ->
             classes, found, wanted = 2, scores > 0, labels > 0.5
         else:
             continue
-        if (mask := common_mask(masks)) is not None:
+        if mask is not None:
             counted &= spread(mask, counted)
         wanted = wanted.reshape(found.shape).astype(int)
         counts = jnp.zeros((classes, classes), int).at[wanted, found.astype(int)]

@@ -11,11 +11,11 @@ from nnjax.data.dataset import Batch, Dataset, refuse_where, require_finite, res
 from nnjax.data.mapped import check_in_pieces
 from nnjax.errors import NnjaxError, located
 from nnjax.nn.layer import Context, Params, State
-from nnjax.nn.model import Model, forward
+from nnjax.nn.model import Model, forward_with_masks, output_masks
 from nnjax.nn.structure import checks_values, require_input_values
-from nnjax.ops.losses import UNLABELLED, are_class_indices
+from nnjax.ops.losses import UNLABELLED, class_indices, like_class_indices
 from nnjax.ops.masks import Masks, common_mask
-from nnjax.train.logits import require_logits
+from nnjax.train.logits import require_traced_logits
 from nnjax.train.objective import Objective, Term, per_item_needed
 
 
@@ -25,10 +25,10 @@ def check_dataset(objective: Objective, model: Model, dataset: Dataset) -> bool:
     def check_labels(labels: Any, mask: Any) -> None:
         rows = len(jax.tree.leaves((labels, mask, examples.inputs))[0])
         inputs = examples.inputs if rows == examples.size else resized(examples.inputs, rows)
-        piece = Batch(inputs, labels, mask)
-        for part, loss in zip(objective.compared(outputs, piece), losses, strict=True):
+        masks = output_masks(objective.network, inputs, mask)
+        for part, loss in zip(objective.compared(outputs, masks, labels), losses, strict=True):
             with contextlib.nullcontext() if objective.outputs is None else located(part[0].name):
-                _check_labels(*part, per_item=loss.ndim > 0)
+                _check_labels(*part, loss.shape)
 
     examples = dataset.examples
     with located(dataset.name):
@@ -38,29 +38,48 @@ def check_dataset(objective: Objective, model: Model, dataset: Dataset) -> bool:
             check_in_pieces(check, examples.inputs, examples.mask)
         traced = _shapes.trace(objective, model.params, model.state, _few(examples))
         outputs, losses = traced.out_info
-        jaxpr = traced.jaxpr.jaxpr
-        variables, _ = jax.tree.unflatten(jax.tree.structure(traced.out_info), jaxpr.outvars)
-        for term in objective.terms:
-            scored = variables if term.output is None else variables[term.output]
-            require_logits(term, jaxpr, scored)
+        require_traced_logits(objective, traced.jaxpr, outputs)
         check_in_pieces(check_labels, examples.labels, examples.mask)
     return all(loss.ndim > 0 for loss in losses)
 
 
-def _check_labels(term: Term, outputs: Any, labels: Any, masks: Masks, per_item: bool) -> None:
+def _check_labels(
+    term: Term, outputs: Any, labels: Any, masks: Masks, loss_shape: tuple[int, ...]
+) -> None:
     mask = common_mask(masks)
     require_finite("labels", labels, mask)
+    if term.chooses_a_step(outputs, mask):
+        labels = np.where(mask, labels, 0) if labels.shape == mask.shape else labels
+        mask = mask.any(-1)
     if term.loss == "binary_cross_entropy":
         _check_probabilities(np.asarray(labels), mask)
     elif term.loss == "cross_entropy" and labels.shape[1:] == outputs.shape[1:]:
         _check_distributions(np.asarray(labels), mask)
     elif term.loss == "cross_entropy":
         _check_indices(np.asarray(labels), mask, outputs.shape[-1])
-    elif callable(term.loss) and are_class_indices(outputs, _few(labels)):
-        with located("integer labels are class indices (others must be floats)"):
-            _check_indices(np.asarray(labels), mask, outputs.shape[-1])
-        if not per_item and (np.asarray(labels) == UNLABELLED).any():
-            raise per_item_needed("the label -1")
+    elif callable(term.loss):
+        _check_own_labels(outputs, labels, mask, loss_shape)
+
+
+def _check_own_labels(outputs: Any, labels: Any, mask: Any, loss_shape: tuple[int, ...]) -> None:
+    """Those of a user's loss, which may be several arrays."""
+    arrays, chosen = jax.tree.leaves(labels), class_indices(outputs, _few(labels))
+    for place, classes in like_class_indices(outputs, _few(labels)).items():
+        own = np.asarray(arrays[place])
+        unlabelled = own == UNLABELLED
+        if place != chosen:
+            advice = (
+                "With several arrays of labels, it is unclear what that leaves out. If it means "
+                "unlabelled, make this the first array of integers or, for several outputs, give "
+                "a list with a loss for each. If it is a value, give the array as floats."
+            )
+            refuse_where(unlabelled, f"labels[{place}]", own, mask, advice)
+        elif (place == 0 and hasattr(outputs, "shape")) or unlabelled.any():
+            with located("integer labels are class indices (others must be floats)"):
+                _check_indices(own, mask, classes)
+            is_per_item = loss_shape and loss_shape[1 : own.ndim] == own.shape[1:]
+            if unlabelled.any() and not is_per_item:
+                raise per_item_needed("the label -1")
 
 
 def _few(tree: Any) -> Any:
@@ -74,8 +93,8 @@ def _shapes(
 ) -> tuple[Any, list[jax.Array]]:
     objective(params, state, batch)
     ctx = Context(mask=batch.mask, precision=objective.precision)
-    outputs, _ = forward(objective.network, params, state, batch.inputs, ctx)
-    compared = objective.compared(outputs, batch)
+    outputs, _, masks = forward_with_masks(objective.network, params, state, batch.inputs, ctx)
+    compared = objective.compared(outputs, masks, batch.labels)
     return outputs, [term.score(own, labels).loss for term, own, labels, _ in compared]
 
 

@@ -2,23 +2,49 @@
 
 from typing import Any
 
+import jax
 from jax.extend import core
 
 from nnjax.errors import NnjaxError
-from nnjax.train.objective import Term
+from nnjax.nn.layer import Context
+from nnjax.nn.model import Model, forward
+from nnjax.train.objective import Objective, Term
 
 _CALLS = ("jit", "checkpoint", "remat2", "closed_call", "custom_jvp_call", "custom_vjp_call")
+_PROBABILITIES = ("softmax", "logistic")
 # Each passes on the values of its last operand.
 _MOVES = (
     *("convert_element_type", "select_n"),
     *("broadcast_in_dim", "reshape", "slice", "squeeze", "transpose"),
+    *("reduce_max", "reduce_min"),
 )
 
 
-def require_logits(term: Term, jaxpr: Any, output: Any) -> None:
-    """`output` is the variable of `jaxpr` that the term scores."""
+def require_logits(objective: Objective, model: Model) -> None:
+    """Trace the network on the model's example, and look at the last step of each output."""
+
+    def outputs(model: Model) -> Any:
+        ctx, inputs = Context(precision=objective.precision), model.example.zeros()
+        return forward(objective.network, model.params, model.state, inputs, ctx)[0]
+
+    if any(isinstance(term.loss, str) and term.built_in.activation for term in objective.terms):
+        require_traced_logits(objective, *jax.make_jaxpr(outputs, return_shape=True)(model))
+
+
+def require_traced_logits(objective: Objective, traced: Any, outputs: Any) -> None:
+    """`outputs` has the structure of the first results of `traced`, a closed jaxpr."""
+    structure = jax.tree.structure(outputs)
+    variables = structure.unflatten(traced.jaxpr.outvars[: structure.num_leaves])
+    for term in objective.terms:
+        if term.output is None:
+            _require_logits(term, traced.jaxpr, variables)
+        elif type(variables) is tuple and term.output < len(variables):
+            _require_logits(term, traced.jaxpr, variables[term.output])
+
+
+def _require_logits(term: Term, jaxpr: Any, output: Any) -> None:
     applied = isinstance(term.loss, str) and term.built_in.activation
-    if applied and (last := _last_step(jaxpr, output)) in ("softmax", "logistic"):
+    if applied and (last := _last_step(jaxpr, output)) in _PROBABILITIES:
         raise NnjaxError(
             f"{term.name} takes logits, but code of your own ends the network in probabilities "
             f"from {'sigmoid' if last == 'logistic' else last}. Remove that step. For a model that "
@@ -26,23 +52,34 @@ def require_logits(term: Term, jaxpr: Any, output: Any) -> None:
         )
 
 
-def _last_step(jaxpr: Any, value: Any) -> Any:
+def _last_step(jaxpr: Any, value: Any, through: tuple[str, ...] = ()) -> Any:
     """The name of the operation that computed it, or else the input that it is."""
     for equation in reversed(jaxpr.eqns):
         if not any(value is own for own in equation.outvars):
             continue
         name = equation.primitive.name
-        if name in _MOVES:
+        if name in _MOVES + through:
             value = equation.invars[-1]
         elif name in _CALLS:
             body = next(core.jaxprs_in_params(equation.params))
-            last = _last_step(body, body.outvars[equation.outvars.index(value)])
+            last = _last_step(body, body.outvars[equation.outvars.index(value)], through)
             if last not in body.invars:
                 return last
             value = equation.invars[body.invars.index(last)]
         elif name == "div":
-            parts = [_last_step(jaxpr, operand) for operand in equation.invars]
-            return "softmax" if parts == ["exp", "reduce_sum"] else name
+            return _quotient(jaxpr, *equation.invars)
         else:
             return name
     return value
+
+
+def _quotient(jaxpr: Any, numerator: Any, divisor: Any) -> str:
+    """A softmax or a sigmoid that is written out, a mean of either, or any other division."""
+    above, below = _last_step(jaxpr, numerator), _last_step(jaxpr, divisor)
+    if (above, below) == ("exp", "reduce_sum"):
+        return "softmax"
+    is_one = isinstance(numerator, core.Literal) and numerator.val == 1
+    if is_one and below == "add" and _last_step(jaxpr, divisor, ("add",)) == "exp":
+        return "logistic"
+    summed = above == "reduce_sum" and _last_step(jaxpr, numerator, ("reduce_sum",))
+    return summed if summed in _PROBABILITIES else "div"

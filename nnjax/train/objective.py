@@ -14,14 +14,17 @@ from nnjax import nn
 from nnjax.data.dataset import Batch
 from nnjax.errors import NnjaxError, any_batch, located, require_choice, require_number
 from nnjax.nn.layer import Context, Layer, Params, State
-from nnjax.nn.model import Model, forward, output_masks, require_model
+from nnjax.nn.model import Model, forward_with_masks, require_model
 from nnjax.nn.structure import rewritten, single_layers, trace, undistributed
 from nnjax.ops.losses import LOSSES, Loss, Scores, score_with
-from nnjax.ops.masks import are_several, common_mask, covers, spread, zero_padding
+from nnjax.ops.masks import Masks, are_several, common_mask, covers, spread, zero_padding
 
 OneLoss = str | Loss | Callable[[Any, Any], jax.Array]
 LossLike = OneLoss | Sequence[OneLoss | None]
 Metrics = dict[str, jax.Array]
+
+# A logit whose probability is exactly 0, and whose loss is still finite.
+_NEVER = -1e30
 
 _KEEP_PROBABILITIES = (
     *(nn.Dropout, nn.Flatten, nn.Permute, nn.Reshape, nn.Slice, nn.Split, nn.Upsample),
@@ -46,6 +49,23 @@ class Term(NamedTuple):
             )
         with located(self.name):
             return self.built_in.score(outputs, labels)
+
+    def without_padding(self, outputs: Any, labels: Any, masks: Masks) -> tuple[Any, Any, Any]:
+        """Outputs and labels that are safe to score, and the mask of the items."""
+        mask = common_mask(masks)
+        # Clearing padding first keeps a NaN there out of the gradients, and not just the sum.
+        alike = operator.eq(*map(jax.tree.structure, (outputs, labels)))
+        labels = zero_padding(labels, masks if alike else mask)
+        if not self.chooses_a_step(outputs, mask):
+            return outputs, labels, mask
+        items = mask.any(-1)
+        outputs = jnp.where(mask | ~items[..., None], outputs, _NEVER)
+        return outputs, zero_padding(labels, items), items
+
+    def chooses_a_step(self, outputs: Any, mask: Any) -> bool:
+        """Whether the classes of a softmax are steps, of which some are padding."""
+        is_softmax = self.built_in is not None and self.built_in.activation == "softmax"
+        return is_softmax and mask is not None and mask.ndim == getattr(outputs, "ndim", None)
 
     @property
     def built_in(self) -> Any:
@@ -101,11 +121,11 @@ class Objective:
             precision="float32" if self.target else self.precision,
             target=self.target,
         )
-        outputs, state = forward(self.network, params, state, batch.inputs, ctx)
-        return self.measured(outputs, batch), state
+        outputs, state, masks = forward_with_masks(self.network, params, state, batch.inputs, ctx)
+        return self.measured(outputs, masks, batch), state
 
-    def measured(self, outputs: Any, batch: Batch) -> Metrics:
-        parts = [_measured(*part, batch) for part in self.compared(outputs, batch)]
+    def measured(self, outputs: Any, masks: Masks, batch: Batch) -> Metrics:
+        parts = [_measured(*part, batch) for part in self.compared(outputs, masks, batch.labels)]
         # Accuracy and counts are those of the first output that has classes.
         lead = next((part for part in parts if "correct" in part), parts[0])
         losses = (term.weight * part["loss"] for term, part in zip(self.terms, parts, strict=True))
@@ -117,12 +137,11 @@ class Objective:
         }
         return lead | own | {"loss": functools.reduce(jnp.add, losses)}
 
-    def compared(self, outputs: Any, batch: Batch) -> list[tuple[Term, Any, Any, Any]]:
+    def compared(self, outputs: Any, masks: Masks, labels: Any) -> list[tuple[Term, Any, Any, Any]]:
         """Each term with its outputs, its labels and their mask."""
-        masks = output_masks(self.network, batch.inputs, batch.mask)
         if self.outputs is None:
-            return [(self.terms[0], outputs, batch.labels, masks)]
-        labels = batch.labels if type(batch.labels) is tuple else (batch.labels,)
+            return [(self.terms[0], outputs, labels, masks)]
+        labels = labels if type(labels) is tuple else (labels,)
         found = len(outputs) if type(outputs) is tuple else 1
         if found != self.outputs or len(labels) != len(self.terms):
             raise NnjaxError(
@@ -193,10 +212,8 @@ def _final_activation(_: Any, layer: Layer, inputs: Any, masks: Any) -> str | No
 
 
 def _measured(term: Term, outputs: Any, labels: Any, masks: Any, batch: Batch) -> Metrics:
-    mask = common_mask(masks)
-    # Clearing padding first keeps a NaN there out of the gradients, and not just the sum.
-    alike = operator.eq(*map(jax.tree.structure, (outputs, labels)))
-    scores = term.score(outputs, zero_padding(labels, masks if alike else mask))
+    outputs, labels, mask = term.without_padding(outputs, labels, masks)
+    scores = term.score(outputs, labels)
     if scores.loss.ndim == 0:
         return _whole_batch(scores, mask, batch)
     return _mean(scores, mask, batch.rows)
@@ -219,7 +236,7 @@ def per_item_needed(what: str) -> NnjaxError:
 
 def _mean(scores: Scores, mask: jax.Array | None, rows: jax.Array | None) -> Metrics:
     loss = scores.loss
-    items = scores.correct.shape if scores.correct is not None else loss.shape
+    items = next(own.shape for own in (scores.correct, scores.labelled, loss) if own is not None)
     if loss.shape != items and loss.shape[: len(items)] == items:
         loss = loss.reshape(*items, math.prod(loss.shape[len(items) :])).mean(-1)
     real = jnp.ones(items, bool)

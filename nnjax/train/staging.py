@@ -10,7 +10,7 @@ import jax
 
 from nnjax import nn
 from nnjax.nn.container import Container, without_empty
-from nnjax.nn.layer import Context, Layer, Params, State, masks_in, renamed
+from nnjax.nn.layer import Context, Layer, Params, State, all_masks_in, renamed
 from nnjax.nn.structure import single_layers, undistributed
 from nnjax.ops.masks import Masks
 
@@ -30,7 +30,12 @@ class _Staged(Layer):
     stage: int | None = None
 
     def apply(self, params: Params, state: State, *inputs: Any, ctx: Context) -> tuple[Any, State]:
-        names, masks = list(self.container._chain()), masks_in(ctx)
+        return self._run(params, state, inputs, ctx)[:2]
+
+    def _run(
+        self, params: Params, state: State, inputs: tuple[Any, ...], ctx: Context
+    ) -> tuple[Any, State, Masks]:
+        names, masks = list(self.container._chain()), all_masks_in(ctx)
         done: Done = {names[self.first - 1]: (inputs[0], masks)} if self.first else {}
         given = (None, None) if self.first else (inputs, masks)
         length = self.stage or len(names)
@@ -42,23 +47,14 @@ class _Staged(Layer):
             # The last stage's backward pass follows at once, so it has nothing to gain.
             outputs, state = (jax.checkpoint(stage) if start + length < len(names) else stage)()
             done = done | outputs
-        return self.container._flow(
-            given[0], given[1], lambda name, *_: done.get(name, (None, None))
-        )[0], state
+        output, masks = self.container._flow(*given, lambda name, *_: done.get(name, (None, None)))
+        return output, state, masks
 
     def output_mask(self, mask: jax.Array) -> Masks:
-        return self._output_masks(mask)
+        return self.container.output_mask(mask)
 
     def _output_masks(self, masks: Masks) -> Masks:
-        if not self.first:
-            return self.container._output_masks(masks)
-        members = self.container._chain()
-        skipped = list(members)[: self.first]
-
-        def call(name: str, _: Any, own: Masks) -> tuple[None, Masks]:
-            return None, masks if name in skipped else members[name]._output_masks(own)
-
-        return self.container._flow(None, None, call)[1]
+        return self.container._output_masks(masks)
 
 
 def _run(
@@ -113,7 +109,7 @@ def features(
 ) -> tuple[Any, Masks]:
     """The output of a container's `first` members, and its mask."""
     names = list(network._chain())[:first]
-    return _run(network, names, {}, (inputs, masks_in(ctx)), params, state, ctx)[0][names[-1]]
+    return _run(network, names, {}, (inputs, all_masks_in(ctx)), params, state, ctx)[0][names[-1]]
 
 
 def constant_members(network: Layer, learning: Collection[str]) -> int:
