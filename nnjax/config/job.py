@@ -87,7 +87,9 @@ def job_from(start: Layer | Model, config: Config, as_released: bool = False) ->
         data, counts, holdout = from_function(train.path), {}, None
         model = model_for(start, first_inputs(data, train.path), config)
     else:
-        selection = dataclasses.replace(training_selection(config.data), divide=divide)
+        selection = dataclasses.replace(
+            training_selection(config.data), divide=divide, is_resumed=as_released
+        )
         source = source_for(start, Path(train.path), selection, remembered, config.data.shape)
         model = model_for(start, tuple(x[:1] for x in source.inputs), config)
         data, task = source.labelled(model, loss_name)

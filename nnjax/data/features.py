@@ -35,18 +35,30 @@ class Columns:
         values = tuple(numbers[n] if n in numbers else Words.of(table, n) for n in names)
         return cls(table, names, values)
 
-    def check_numbers(self, are_chosen: bool) -> None:
-        """For training. Columns that someone has chosen by name are inputs on purpose."""
+    def check_numbers(self, are_chosen: bool, order_tells: bool) -> None:
+        """For training.
+
+        Args:
+            are_chosen: Whether someone named the columns, so that all are inputs on purpose.
+            order_tells: Whether a row's place in the file gives its label away.
+        """
         for name, own in zip(self.names, self.values, strict=True):
             if isinstance(own, Words):
                 continue
             require_told_apart(column_blur(self.table, name, own))
-            if not are_chosen and len(own) >= _TELLING_ROWS and (np.diff(own) == 1).all():
-                warnings.warn(
-                    f"column {name!r} counts the rows, so a model may learn the file's order from "
-                    f"it. If it is an id, {leave_out([name])}.",
-                    stacklevel=2,
+            if are_chosen or len(own) < _TELLING_ROWS or (np.diff(own) != 1).any():
+                continue
+            if order_tells:
+                raise NnjaxError(
+                    f"column {name!r} counts the rows, which are sorted by label, so it gives the "
+                    f"label away. If it is an id, {leave_out([name])}. To keep it, list all input "
+                    "columns in columns there."
                 )
+            warnings.warn(
+                f"column {name!r} counts the rows, so a model may learn the file's order from "
+                f"it. If it is an id, {leave_out([name])}.",
+                stacklevel=2,
+            )
 
     def blurs(self, task: Task) -> tuple[Blur, ...]:
         """The columns whose differences float32 blurs, each with its place among the features."""
@@ -57,16 +69,16 @@ class Columns:
         }
         return tuple(blur._replace(place=(0, i)) for i, blur in blurs.items() if blur)
 
-    def warn_of_totals(self) -> None:
+    def check_totals(self, would_train: bool) -> None:
         """A spreadsheet's last row often sums the others, and would outweigh them all."""
         columns = [own for own in self.values if not isinstance(own, Words) and abs(own[-1]) > 0]
-        sums = sum(np.isclose(own[-1], np.nansum(own[:-1]), 1e-3, 0) for own in columns)
-        if len(self.table) >= _TELLING_ROWS and sums > len(columns) / 2:
-            warnings.warn(
-                f"{self.table.where(len(self.table) - 1)} holds the sums of the rows above it. "
-                "If it is a total and no example, remove it.",
-                stacklevel=2,
-            )
+        sums = [own for own in columns if np.isclose(own[-1], np.nansum(own[:-1]), 1e-3, 0)]
+        if len(self.table) < _TELLING_ROWS or len(sums) <= len(columns) / 2:
+            return
+        finding = f"{self.table.where(len(self.table) - 1)} holds the sums of the rows above it."
+        if would_train and any(abs(own[-1]) > 4 * np.nanmax(np.abs(own[:-1])) for own in sums):
+            raise NnjaxError(f"{finding} Remove it; or if it is an example, move it up.")
+        warnings.warn(f"{finding} If it is a total and no example, remove it.", stacklevel=2)
 
     def fitted(self, task: Task, rows: np.ndarray) -> Task:
         """`task` with the categories and the medians of these rows."""

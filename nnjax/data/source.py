@@ -34,6 +34,7 @@ class Selection:
         divide: If the file is to be trained on, says which examples are held out, if any. A
             table's categories and fill values come from the others.
         is_scored: Whether labels will be read, even though none are named here.
+        is_resumed: Whether a run has already begun to train on the file, and may finish.
     """
 
     inputs: tuple[str, ...] = ()
@@ -45,6 +46,7 @@ class Selection:
     # These say what the file is for, and select nothing.
     divide: Callable[[Dataset, Task], Holdout | None] | None = field(default=None, compare=False)
     is_scored: bool = field(default=False, compare=False)
+    is_resumed: bool = field(default=False, compare=False)
 
 
 class Source(abc.ABC):

@@ -17,6 +17,7 @@ from nnjax.data.parquet import read_parquet
 from nnjax.data.ranges import require_float16_inputs, require_float16_labels
 from nnjax.data.rounding import require_told_apart
 from nnjax.data.source import Selection, Source
+from nnjax.data.splitting import sorted_class_sizes
 from nnjax.data.table import MISSING, is_missing
 from nnjax.errors import NnjaxError, listing, located, unknown
 from nnjax.limits import require_plausible_unpacking
@@ -95,10 +96,12 @@ class TableSource(Source):
                 "as a column of text. Remove it from that list."
             )
         columns = Columns.read(table, names, texts)
-        columns.warn_of_totals()
+        is_new_run = selection.divide is not None and not selection.is_resumed
+        columns.check_totals(would_train=is_new_run)
         self.task = dataclasses.replace(self.task, categories=known.categories, fills=known.fills)
         if selection.divide:
-            columns.check_numbers(are_chosen=bool(selection.inputs or known.columns))
+            is_sorted = is_new_run and bool(sorted_class_sizes(self._label_numbers()))
+            columns.check_numbers(bool(selection.inputs or known.columns), order_tells=is_sorted)
             if not known.fills:
                 self.holdout = selection.divide(self._as_read(columns), self.task)
                 self.task = columns.fitted(self.task, self._training_rows())
@@ -114,10 +117,13 @@ class TableSource(Source):
         """The examples before anything is fitted to them, with a number for each different text."""
         values = [own.codes if isinstance(own, Words) else own for own in columns.values]
         inputs = self._windows(np.stack(values, -1, dtype=np.float32))
-        names = self._label_columns()[:1]
-        labels = [self._table.text(name).dictionary_encode().indices.to_numpy() for name in names]
-        examples = Batch((inputs,), [own[:: self.task.window] for own in labels])
+        examples = Batch((inputs,), [own[:: self.task.window] for own in self._label_numbers()])
         return Dataset(examples, "training data")
+
+    def _label_numbers(self) -> list[np.ndarray]:
+        """The first label column, if there is one, with a number for each different value."""
+        names = self._label_columns()[:1]
+        return [self._table.text(name).dictionary_encode().indices.to_numpy() for name in names]
 
     def _training_rows(self) -> np.ndarray:
         if self.holdout is None:

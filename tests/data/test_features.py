@@ -205,3 +205,10 @@ def test_parquet_that_is_damaged_or_would_explode_is_refused(opened, tmp_path):
     pq.write_table(pa.table({"a": repeated}), tmp_path / "big.parquet", store_schema=False)
     with pytest.raises(NnjaxError, match="would unpack"):
         open_source(tmp_path / "big.parquet", Selection())
+
+
+def test_a_row_number_that_gives_the_label_away_is_refused(opened):
+    text = "\n".join(["id,size,kind", *(f"{i},{i % 7},{i // 10}" for i in range(30))])
+    with pytest.raises(NnjaxError, match=r"'id' counts the rows.*gives the label away"):
+        opened(text)
+    assert opened(text, inputs=("id", "size")).inputs[0].shape == (30, 2)

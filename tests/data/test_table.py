@@ -184,12 +184,14 @@ def test_labels_and_inputs_share_the_decimal_mark(read):
     assert examples.labels.tolist() == [[1.25], [987]]
 
 
-def test_a_row_of_totals_is_pointed_out(read):
+def test_a_row_of_totals_is_refused_in_training(read):
     rows = "".join(f"{i},{i % 7},{i % 3 / 2},{i % 5}\n" for i in range(30))
     text, regression = f",a,b,kind\n{rows}", ("mse", [nn.FullyConnected(1)])
     read(text, *regression)
-    with pytest.warns(UserWarning, match="line 32 holds the sums of the rows above"):
+    with pytest.raises(nnjax.NnjaxError, match="line 32 holds the sums of the rows above"):
         read(f"{text}Total,85,15,60\n", *regression)
+    with pytest.warns(UserWarning, match="line 32 holds the sums of the rows above"):
+        read(f"{text}Total,85,15,60\n", *regression, is_resumed=True)
 
 
 @pytest.mark.parametrize("unit", ["s", "ms", "us", "ns"])
