@@ -12,6 +12,7 @@ from nnjax.errors import NnjaxError, listing, located
 from nnjax.interop.tflite.importer.model import to_model
 from nnjax.interop.tflite.program import ABSENT, Operator, Program
 from nnjax.interop.tflite.reading import read_program
+from nnjax.interop.tflite.schema import IDENTIFIERS
 from nnjax.nn.model import Model
 from nnjax.nn.structure import single_layers, undistributed
 from nnjax.nn.walk import named_weights
@@ -90,6 +91,7 @@ def write_training_config(path: File, model_file: File, trainable: Trainable) ->
     program, model, layers = _operators(model_file)
     select(trainable, model)
     weights = named_weights(model)
+    drops_zero_biases = _bytes_of(model_file)[4:8] != IDENTIFIERS["circle"]
     asked, listed = texts(trainable, weights), dict[int, int]()
     for index, layer in layers.items():
         kinds = {w.role: asked[name] for name, w in weights.items() if (w.layer or "*") == layer}
@@ -101,10 +103,10 @@ def write_training_config(path: File, model_file: File, trainable: Trainable) ->
                 f"{layer}: onert-micro cannot train its weight as {kind!r} and its bias as "
                 f"{bias!r}. Give the layer one of: {listing(_KINDS)}."
             )
-        if kind == "biases" and "bias" not in kinds:
+        if "bias" not in kinds and (kind == "biases" or (kind != "none" and drops_zero_biases)):
             raise NnjaxError(
-                f"{layer}: it has no bias in {model_file}, so onert-micro cannot learn one. Export "
-                "the model again with a bias there, or leave the layer out of trainable."
+                f"{layer}: it has no bias in {model_file}, so onert-micro cannot learn one. If the "
+                "layer has a bias of zeros, export the model as a .circle, which keeps it."
             )
         listed |= {} if kind == "none" else {index: _KINDS.index(kind)}
     if not listed:
@@ -164,7 +166,8 @@ def _product_obstacles(
     for role, place in zip(["weight", "bias"], operator.inputs[1:], strict=False):
         is_trained = kind is not None and (kind != "biases" or role == "bias")
         if is_trained and any(_are_one_constant(program, place, other) for other in others):
-            yield f"shares its {role} with another operator"
+            fix = " (export a .circle, where each layer has its own)" * (role == "bias")
+            yield f"shares its {role} with another operator{fix}"
     if (kind and y.shape[0] > 1) or (operator.name == "FULLY_CONNECTED" and len(x.shape) > 2):
         yield "is applied at several steps, and only the first would count"
     if operator.name == "CONV_2D" and not (is_first and kind == "biases"):

@@ -70,6 +70,27 @@ def test_branches_are_refused(tmp_path):
         kinds_written(file, "all")
 
 
+def with_zero_biases(path):
+    layers = nn.Conv(4, 2), nn.Conv(4, 2), nn.Flatten(), Dense(4), Dense(4)
+    model = filled(nn.Sequential(*layers), (5, 2))
+    params = {key: own | {"bias": np.zeros(4, np.float32)} for key, own in model.params.items()}
+    nnjax.export(dataclasses.replace(model, params=params), path)
+    return path
+
+
+def test_a_circle_neither_drops_nor_shares_biases_of_zero(tmp_path):
+    file = with_zero_biases(tmp_path / "m.circle")
+    program = read_program(file.read_bytes())
+    biases = [op.inputs[2] for op in program.operators if op.name != "RESHAPE"]
+    assert len(set(biases) - {ABSENT}) == 4
+    assert kinds_written(file, "biases") == ["biases"] * 4
+
+
+def test_a_tflite_that_dropped_a_bias_is_refused(tmp_path):
+    with pytest.raises(nnjax.NnjaxError, match=r"no bias.*as a \.circle"):
+        kinds_written(with_zero_biases(tmp_path / "m.tflite"), "last 1")
+
+
 @pytest.mark.parametrize(("is_shared", "message"), [(True, "shares its bias"), (False, "no bias")])
 def test_a_bias_that_a_file_shares_or_lacks_is_refused(tmp_path, is_shared, message):
     file = exported(tmp_path, [Dense(4), Dense(4)], (3,))

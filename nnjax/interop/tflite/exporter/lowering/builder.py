@@ -107,7 +107,9 @@ class Builder:
             raise NnjaxError(f"its {tensor.name} holds NaN or an infinity. Train the model again.")
         arrays = jax.tree.leaves([tensor.data, tensor.scales, tensor.zero_points, tensor.sparsity])
         content = (np.asarray(array).tobytes() for array in arrays)
-        key = tensor.shape, tensor.type, tensor.quantized_axis, *content
+        # Layers often start with equal biases, which onert-micro must be able to train apart.
+        owner = self.layer if (tensor.name, self.kind) == ("bias", "circle") else None
+        key = owner, tensor.shape, tensor.type, tensor.quantized_axis, *content
         return self._once(key, lambda: self._add(tensor))
 
     def constant(self, role: str, values: Any, dtype: str = "float32") -> Value:

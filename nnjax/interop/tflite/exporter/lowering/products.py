@@ -40,7 +40,8 @@ def fully_connected(builder: Builder, step: Step, x: Value) -> Value:
     if format_of(weight) == "shuffled_16x1":
         options["weights_format"] = "shuffled_16x1"
     bias = step.params.get("bias")
-    has_bias = bias is not None and bool(step.result or np.any(bias))
+    may_train = builder.kind == "circle" and format_of(weight) == "float32"  # in onert-micro
+    has_bias = bias is not None and bool(step.result or may_train or np.any(bias))
     own_bias = bias_of(builder, step, x) if has_bias and "bias" not in unfused else ABSENT
     shape = (*rows.shape[:-1], units)
     y = builder.emit("FULLY_CONNECTED", [rows, place, own_bias], shape, step.result, **options)
