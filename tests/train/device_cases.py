@@ -83,6 +83,16 @@ CASES = {
     ),
     "the best epoch": lambda: {"validation": 0.25, "keep_best": True, "patience": 1},
     "a line search": lambda: {"optimizer": optax.lbfgs(), "batch_size": 40},
+    "averaged weights and a plateau": lambda: {
+        "optimizer": optax.chain(
+            optax.contrib.schedule_free_sgd(0.3), optax.contrib.reduce_on_plateau(0.5, 1, rtol=0.9)
+        ),
+        "epochs": 3,
+        "shard_optimizer": True,
+    },
+    "gradients by example": lambda: (
+        {"optimizer": optax.contrib.dpsgd(0.3, 0.5, 0.1, key=0), "data": blobs(35)}
+    ),
     "noise": lambda: {"optimizer": optax.noisy_sgd(0.1, key=0), "shard_optimizer": True},
 }
 # Where a rounding error can tip a value into the next float16 or int8.
