@@ -39,12 +39,14 @@ class Input(NamedTuple):
         grid: The one that it is first put on, after any standardising.
         is_codes: Whether the caller does both.
         standardizing: The `mean` and `scale` of each feature, if it has them.
+        is_raw: Whether the file takes the data's own integers, as a tensor of scale 1.
     """
 
     shape: tuple[int, ...]
     grid: Grid | None = None
     is_codes: bool = False
     standardizing: dict[str, np.ndarray] | None = None
+    is_raw: bool = False
 
 
 def inputs_of(model: Model) -> list[Input]:
@@ -65,6 +67,11 @@ def inputs_of(model: Model) -> list[Input]:
                 is_codes = layer.takes_codes and model.example.arrays[index].dtype == layer.dtype
                 grid = first_grid(layer, state, position)
                 found[index] = found[index]._replace(grid=grid, is_codes=is_codes)
+                # Nothing could tell raw data from quantised values of the same type, so they
+                # are made the same, and the file itself standardises and requantises them.
+                if is_codes and layer._value_type(position) == layer.dtype:
+                    unit = Grid(layer.dtype, 1.0, 0)
+                    found[index] = Input(found[index].shape, unit, is_codes=True, is_raw=True)
         goes_on = passes_on(layer, len(given)) or type(layer) is nn.Standardize
         return passed_on(layer, indices[:1]) if goes_on else None
 
@@ -156,7 +163,7 @@ def _pruned_tensors(model: Model, program: Program) -> list[int]:
 
 def _start(builder: Builder, own: Input) -> Value:
     value = builder.value(own.shape, own.grid if own.is_codes else None, "input")
-    return dataclasses.replace(value, is_codes=own.is_codes)
+    return dataclasses.replace(value, is_codes=own.is_codes and not own.is_raw)
 
 
 def _folded(model: Model) -> Model:
