@@ -17,6 +17,8 @@ from nnjax.data.devices import DevicesLike
 from nnjax.data.feeds import Feed, StreamFeed
 from nnjax.errors import NnjaxError, require_integer
 from nnjax.nn.model import Model
+from nnjax.nn.pruned import marked
+from nnjax.optim.pruning import gradually_pruned
 from nnjax.tables import Table, Tabular
 from nnjax.train import totals
 from nnjax.train.budget import Planned
@@ -39,6 +41,7 @@ from nnjax.train.standardizing import standardized, unfitted_layers
 from nnjax.train.start import Start
 from nnjax.train.tensorboard import TensorBoardLog
 from nnjax.train.trainable import Trainable
+from nnjax.train.weight_migrations import with_released_lora
 
 _MONITOR = "monitor and monitor_from"
 
@@ -172,6 +175,7 @@ def fit(
     hosts = placement.devices.hosts
     if resume and checkpoints is not None:
         _as_released = began_as_released(Path(checkpoints), hosts)
+    model = with_released_lora(model, trainable, seed) if _as_released else model
     batching = Batching(batch_size, drop_last, shuffle, seed, is_plain=_as_released)
     with placement.devices.in_use(), contextlib.ExitStack() as stack:
         setting = Setting(model, data, validation, loss, loss_weights, batching, budget, placement)
@@ -250,6 +254,7 @@ def fit(
         tell(f"stopped early after epoch {len(record.history)}: {monitor} no longer improves")
     last = placement.devices.ordinary(loop.state.model)
     trained = jax.tree.map(jnp.asarray, loop.best) if record.best_epoch else last
+    trained = marked(trained, {*trained.pruned, *gradually_pruned(loop.state.opt_state)})
     holdout = setting.holdout if epochs else model.task.holdout
     trained = dataclasses.replace(trained, task=dataclasses.replace(trained.task, holdout=holdout))
     return Run(trained, record.history, plan, record.best_epoch, record.samples)
@@ -268,7 +273,7 @@ def _signature(start: Start) -> dict[str, Any]:
     loss = start.model.task.loss
     return {
         "seed": start.seed,
-        "precision": start.model.precision,
+        "precision": start.step.objective.precision,
         "loss": ", ".join(loss) if isinstance(loss, tuple) else loss,
         "loss_weights": start.model.task.loss_weights or None,
     } | {f"the units of {name} that train": units for name, units in start.step.parts.ranges}

@@ -13,6 +13,7 @@ from nnjax.nn.model import Model
 from nnjax.nn.pruned import marked, pruned_weights, require_zeros_kept
 from nnjax.nn.walk import named_weights
 from nnjax.patterns import assign, map_named
+from nnjax.train.integer_layers import has_integer_layers
 from nnjax.train.parts import Parts
 
 PrecisionLike = str | Mapping[str, Any] | None
@@ -62,10 +63,12 @@ class Precision:
         """The model with its weights in storage.
 
         What is frozen keeps its bits, unless it is a plain array that `weights` gives a format.
+        So do the floats of a model with integer layers, which a device computes in float32.
         """
         if self.weights is None:
             return model
         weights, pruned = named_weights(model), pruned_weights(model)
+        is_calibrated = has_integer_layers(model)
         with located("precision.weights"):
             formats = assign(self.weights, weights)
             for format in formats.values():
@@ -81,7 +84,7 @@ class Precision:
             format, axis = _name(formats.get(name, self.compute)), weights[name].output_axis
             is_asked_for = name in formats and (axis is not None or format in FLOAT_TYPES)
             is_partly_frozen = name in dict(parts.ranges) and format != "float32"
-            if not is_asked_for and (name not in parts.names or is_partly_frozen):
+            if not is_asked_for and (name not in parts.names or is_partly_frozen or is_calibrated):
                 return weight
             with located(name):
                 if axis is None:
@@ -92,7 +95,8 @@ class Precision:
                 return stored
 
         params = map_named(store, model.params, is_leaf=is_encoded)
-        return marked(dataclasses.replace(model, params=params, precision=self.compute), pruned)
+        precision = "float32" if is_calibrated else self.compute
+        return marked(dataclasses.replace(model, params=params, precision=precision), pruned)
 
     def scale_for(self, trained: Any) -> float | str | None:
         """A fixed scale or `dynamic`; None where all is float32 and needs no mixed precision."""

@@ -1,15 +1,23 @@
 """Reading the weights of a checkpoint that has no provenance, as the first release wrote it.
 
-That release stored frozen weights in the compute type, and kept a master for a range of units in
-such a weight. It also held a schedule-free optimiser's training weights in the model itself.
+That release stored frozen weights and a calibrated model's floats in the compute type, with a master
+for what trained of them. It held a schedule-free optimiser's training weights in the model itself,
+and let LoRA fill in pruned weights.
 """
 
+import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from nnjax.formats.encoded import FLOAT_TYPES
+from nnjax.nn.layer import Layer
+from nnjax.nn.low_rank import LowRank
+from nnjax.nn.model import Model
+from nnjax.nn.pruned import pruned_weights
+from nnjax.nn.structure import Place, rewritten
+from nnjax.train.trainable import Trainable, select
 
 Arrays = Mapping[str, np.ndarray]
 
@@ -25,9 +33,9 @@ def as_stored(arrays: Arrays, account: Mapping[str, Any]) -> dict[str, np.ndarra
         if not weight or then == array.dtype.name or {then, array.dtype.name} - set(FLOAT_TYPES):
             continue
         master, units = _master_of(weight, account), _units_of(weight, account)
-        if units or not master:
+        if units or master not in arrays:
             stored[name] = np.empty(array.shape, FLOAT_TYPES[then])
-        if units and master:
+        if master and (units or master not in arrays):
             stored[master] = np.empty(array[units].shape, np.float32)
     return stored
 
@@ -43,6 +51,18 @@ def upgraded(stored: Arrays, arrays: Arrays, account: Mapping[str, Any]) -> dict
         if (master := _master_of(weight, account)) and master not in arrays:
             current[name][_units_of(weight, account)] = stored[master]
     return current
+
+
+def with_released_lora(model: Model, trainable: Trainable, seed: int) -> Model:
+    """The model with the LoRA that `trainable` asks for, which adapts its pruned places too."""
+    if trainable == "auto" or not pruned_weights(model):
+        return model
+
+    def dense(_: Place, layer: Layer) -> Layer:
+        return dataclasses.replace(layer, pruned=()) if isinstance(layer, LowRank) else layer
+
+    adapted, _ = select(trainable, model, seed)
+    return dataclasses.replace(adapted, network=rewritten(adapted.network, dense))
 
 
 def _master_of(weight: str, account: Mapping[str, Any]) -> str | None:
