@@ -1,30 +1,116 @@
-"""Adam with a byte for each moment."""
+"""Adam with a byte for each moment.
+
+Weights are taken in blocks of 256, which share a few constants. Both encodings are chosen so that
+a huge gradient in some weights of a block leaves the precision of the others as it was.
+"""
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 import optax
+from jax import lax
 
 from nnjax.formats.encoded import widened
 from nnjax.patterns import PyTree
 
-_BLOCK = 256
+BLOCK = 256
 _GOLDEN = 0x9E3779B9
+# Of the 255 values above zero, rounding outwards at the ends of two ranges takes up to six.
+_INTERVALS = 249
+_FINEST_STEP = 2.0**-12
+_LARGEST = float(jnp.finfo(jnp.float32).max)
 
 
-class Packed(NamedTuple):
-    """Codes shaped like their weight, and the largest magnitude of each block of 256."""
+class Ratios(NamedTuple):
+    """The first moment over the root of the second, which is below 8 however large a gradient is.
 
-    codes: jax.Array
+    Attributes:
+        values: int8, shaped like the weight. Their squares are in proportion to the ratios.
+        largest: The largest magnitude in each block.
+    """
+
+    values: jax.Array
     largest: jax.Array
+
+    @classmethod
+    def of(cls, ratios: jax.Array, dither: jax.Array) -> Self:
+        blocks = in_blocks(jnp.where(jnp.isfinite(ratios), ratios, 0))
+        most, least = _max_and_min(blocks, blocks)
+        largest = jnp.maximum(most, -least)
+        roots = jnp.sign(blocks) * jnp.sqrt(jnp.abs(blocks) / jnp.where(largest > 0, largest, 1))
+        values = jnp.clip(jnp.floor(127 * roots + dither), -127, 127).astype(jnp.int8)
+        return cls(shaped_like(values, ratios), largest[:, 0])
+
+    def decode(self) -> jax.Array:
+        roots = in_blocks(self.values).astype(jnp.float32) / 127
+        return shaped_like(roots * jnp.abs(roots) * self.largest[:, None], self.values)
+
+
+class Logarithms(NamedTuple):
+    """The second moment, as a multiple of its block's `step` in its logarithm.
+
+    A block's range is cut in the middle, and no value is spent on the gap between the two parts.
+    The step is a power of two, so a moment that has not changed seldom needs rounding again.
+
+    Attributes:
+        values: uint8, shaped like the weight. 0 stands for zero. Those up to `split` count up from
+            the `lowest` multiple, and the others down from the `highest`.
+    """
+
+    values: jax.Array
+    step: jax.Array
+    lowest: jax.Array
+    highest: jax.Array
+    split: jax.Array
+
+    @classmethod
+    def of(cls, moments: jax.Array, dither: jax.Array) -> Self:
+        blocks = in_blocks(jnp.where(moments > 0, jnp.minimum(moments, _LARGEST), 0))
+        most, least = _max_and_min(blocks, jnp.where(blocks > 0, blocks, _LARGEST))
+        is_upper = blocks > jnp.sqrt(least) * jnp.sqrt(most)
+        gap = _max_and_min(jnp.where(is_upper, 0, blocks), jnp.where(is_upper, blocks, most))
+        low, gap_start, gap_end, high = (
+            jnp.log(jnp.where(most > 0, jnp.maximum(end, least), 1)) for end in (least, *gap, most)
+        )
+        least_step = (gap_start - low + high - gap_end) / _INTERVALS
+        step = jnp.ldexp(jnp.float32(1), jnp.frexp(jnp.maximum(least_step, _FINEST_STEP))[1])
+        lowest, highest = jnp.floor(low / step), jnp.ceil(high / step)
+        split = jnp.ceil(gap_start / step) - lowest + 1
+        multiples = jnp.log(blocks) / step
+        rising = jnp.clip(jnp.floor(multiples - lowest + dither) + 1, 1, split)
+        falling = jnp.clip(jnp.floor(multiples - highest + dither) + 255, split + 1, 255)
+        values = jnp.where(multiples > (gap_start + gap_end) / 2 / step, falling, rising)
+        values = jnp.where(blocks > 0, values, 0).astype(jnp.uint8)
+        constants = step, lowest, highest, split.astype(jnp.uint8)
+        return cls(shaped_like(values, moments), *(column[:, 0] for column in constants))
+
+    def roots(self) -> jax.Array:
+        """The square root of each moment."""
+        values = in_blocks(self.values)
+        step, lowest, highest, split = (constant[:, None] for constant in self[1:])
+        multiples = values.astype(jnp.float32) + jnp.where(
+            values > split, highest - 255, lowest - 1
+        )
+        return shaped_like(jnp.where(values > 0, jnp.exp(multiples * step / 2), 0), self.values)
 
 
 class Adam8State(NamedTuple):
     step: jax.Array
     mu: PyTree
     nu: PyTree
+
+    @classmethod
+    def of(cls, step: jax.Array, mu: PyTree, nu: PyTree) -> Self:
+        """From Adam's moments as floats."""
+        dither = (step.astype(jnp.uint32) * jnp.uint32(_GOLDEN) >> 8).astype(jnp.float32) / 2**24
+        mu, nu = jax.tree.map(lambda moment: moment.astype(jnp.float32), (mu, nu))
+        return cls(
+            step,
+            jax.tree.map(lambda m, v: Ratios.of(m / jnp.sqrt(v), dither), mu, nu),
+            jax.tree.map(lambda v: Logarithms.of(v, dither), nu),
+        )
 
 
 def adam_8bit(
@@ -36,67 +122,59 @@ def adam_8bit(
 ) -> optax.GradientTransformation:
     """`optax.adamw` in a quarter of the memory, with no decay unless it is asked for.
 
-    Codes are spaced finely near zero, and relative to their block (Dettmers et al., 2022). They are
-    rounded up or down in turn, so that changes smaller than a step still add up.
+    Moments are quantised in blocks (Dettmers et al., 2022). They are rounded up or down in turn, so
+    that changes smaller than a quantisation step still add up.
 
     >>> state = adam_8bit(1e-3).init(jnp.zeros(1024))
     >>> sum(leaf.nbytes for leaf in jax.tree.leaves(state))
-    2084
+    2120
     """
 
     def init(params: PyTree) -> Adam8State:
-        mu = jax.tree.map(lambda weight: _zeros(weight, jnp.int8), params)
-        nu = jax.tree.map(lambda weight: _zeros(weight, jnp.uint8), params)
+        def zeros(weight: jax.Array, *dtypes: str) -> list[jax.Array]:
+            blocks = math.ceil(weight.size / BLOCK)
+            return [jnp.zeros(weight.shape, dtypes[0]), *(jnp.zeros(blocks, d) for d in dtypes[1:])]
+
+        mu = jax.tree.map(lambda w: Ratios(*zeros(w, "int8", "float32")), params)
+        nu = jax.tree.map(
+            lambda w: Logarithms(*zeros(w, "uint8", *["float32"] * 3, "uint8")), params
+        )
         return Adam8State(jnp.zeros((), jnp.int32), mu, nu)
 
     def update(
         grads: PyTree, state: Adam8State, params: PyTree = None
     ) -> tuple[PyTree, Adam8State]:
-        mu = jax.tree.map(lambda _, own: _unpacked(own, 127, 3), grads, state.mu)
-        roots = jax.tree.map(lambda _, own: _unpacked(own, 255, 4), grads, state.nu)
-        wide = optax.ScaleByAdamState(state.step, mu, jax.tree.map(jnp.square, roots))
+        roots = jax.tree.map(lambda _, own: own.roots(), grads, state.nu)
+        mu = jax.tree.map(lambda root, own: root * own.decode(), roots, state.mu)
+        nu = jax.tree.map(jnp.square, roots)
         # In float16, the square of an ordinary gradient would vanish.
-        grads = jax.tree.map(widened, grads)
-        updates, (count, mu, nu) = optax.scale_by_adam(b1, b2, eps).update(grads, wide)
-        dither = (count.astype(jnp.uint32) * jnp.uint32(_GOLDEN) >> 8).astype(jnp.float32) / 2**24
-
-        def first(values: jax.Array) -> Packed:
-            shares, largest = _shares(values)
-            codes = jnp.clip(jnp.floor(127 * jnp.cbrt(shares) + dither), -127, 127)
-            return Packed(codes.astype(jnp.int8), largest)
-
-        def second(values: jax.Array) -> Packed:
-            shares, largest = _shares(jnp.sqrt(values))
-            # Never zero, since it is a divisor.
-            codes = jnp.clip(jnp.floor(255 * jnp.sqrt(jnp.sqrt(shares)) + dither), 1, 255)
-            return Packed(codes.astype(jnp.uint8), largest)
-
-        return updates, Adam8State(count, jax.tree.map(first, mu), jax.tree.map(second, nu))
+        updates, moments = optax.scale_by_adam(b1, b2, eps).update(
+            jax.tree.map(widened, grads), optax.ScaleByAdamState(state.step, mu, nu)
+        )
+        return updates, Adam8State.of(*moments)
 
     decay = optax.add_decayed_weights(weight_decay) if weight_decay else optax.identity()
     scaling = optax.GradientTransformation(init, update)
     return optax.chain(scaling, decay, optax.scale_by_learning_rate(learning_rate))
 
 
-def _zeros(weight: jax.Array, dtype: Any) -> Packed:
-    blocks = math.ceil(weight.size / _BLOCK)
-    return Packed(jnp.zeros(weight.shape, dtype), jnp.zeros(blocks, jnp.float32))
+def in_blocks(values: jax.Array) -> jax.Array:
+    return jnp.pad(values.ravel(), (0, -values.size % BLOCK)).reshape(-1, BLOCK)
 
 
-def _in_blocks(values: jax.Array) -> jax.Array:
-    return jnp.pad(values.ravel(), (0, -values.size % _BLOCK)).reshape(-1, _BLOCK)
-
-
-def _like(blocks: jax.Array, values: jax.Array) -> jax.Array:
+def shaped_like(blocks: jax.Array, values: jax.Array) -> jax.Array:
     return blocks.ravel()[: values.size].reshape(values.shape)
 
 
-def _shares(values: jax.Array) -> tuple[jax.Array, jax.Array]:
-    blocks = _in_blocks(values.astype(jnp.float32))
-    largest = jnp.abs(blocks).max(1)
-    return _like(blocks / jnp.where(largest > 0, largest, 1)[:, None], values), largest
+def _max_and_min(first: jax.Array, second: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """For each block, the maximum of `first` and the minimum of `second`.
 
-
-def _unpacked(packed: Packed, top: int, power: int) -> jax.Array:
-    shares = (packed.codes.astype(jnp.float32) / top) ** power
-    return _like(_in_blocks(shares) * packed.largest[:, None], shares)
+    On the CPU, XLA would store the whole operand of a plain `max`, but fuses those of a pair.
+    """
+    most, least = lax.reduce(
+        (first, second),
+        (jnp.float32(-jnp.inf), jnp.float32(jnp.inf)),
+        lambda a, b: (jnp.maximum(a[0], b[0]), jnp.minimum(a[1], b[1])),
+        (1,),
+    )
+    return most[:, None], least[:, None]

@@ -25,7 +25,7 @@ from nnjax.formats.registry import from_arrays, in_file_form
 from nnjax.nn.model import Model
 from nnjax.nn.settings import from_settings, to_settings
 from nnjax.patterns import map_named, named_leaves
-from nnjax.train import checkpoint_files, weight_migrations
+from nnjax.train import checkpoint_files, moment_migrations, weight_migrations
 from nnjax.train.checkpoint_files import DamagedError
 from nnjax.train.placement import Placement, layout_of
 from nnjax.train.provenance import Provenance, described
@@ -190,7 +190,7 @@ class Checkpoints:
         return start
 
     def _read(self, path: Path, like: Snapshot) -> Snapshot:
-        account, arrays = checkpoint_files.read_account(path), _named_arrays(like)
+        account = checkpoint_files.read_account(path)
         try:
             signature, layout = dict(account["signature"]), dict(account["layout"])
             record = Record.of(account["position"])
@@ -201,6 +201,10 @@ class Checkpoints:
                 f"it holds step {record.step}. Rename it to that, or move it out of the folder."
             )
         is_old = "provenance" not in account
+        if is_old:
+            opt_state = moment_migrations.as_stored(like.state.opt_state)
+            like = like._replace(state=like.state._replace(opt_state=opt_state))
+        arrays = _named_arrays(like)
         expected = weight_migrations.as_stored(arrays, account) if is_old else arrays
         changed = _differing(signature, self._signature)
         changed += [] if is_old else self._provenance.differences(account["provenance"])
@@ -225,6 +229,8 @@ class Checkpoints:
 
         filled = map_named(load, in_file_form(parts))
         restored = jax.tree.map(_prepared, parts, filled, is_leaf=is_encoded)
+        if is_old:
+            restored["opt_state"] = moment_migrations.upgraded(restored["opt_state"])
         best = host_copy(restored.pop("best"))
         return Snapshot(like.state._replace(**restored), record, best)
 

@@ -1,6 +1,7 @@
 import jax
 import numpy as np
 import optax
+import pytest
 
 from nnjax import optim
 from tests.support import normal
@@ -29,6 +30,16 @@ def test_it_follows_adam_in_a_quarter_of_the_memory():
     assert not ours["still"].any()
     sizes = [sum(leaf.nbytes for leaf in jax.tree.leaves(state)) for state in (small, large)]
     assert sizes[0] < 0.27 * sizes[1]
+
+
+@pytest.mark.parametrize("noise", [0, 1])
+def test_a_spike_leaves_the_other_weights_of_its_block_to_follow_adam(noise):
+    # A block for each size of spike, in one weight or in a row of 64. One square overflows.
+    grads = np.float32(1e-3 * (1 + noise * normal(1000, 12, 256)))
+    spikes = np.float32([1, 1e2, 1e4, 1e8, 1e12, 1e25])
+    grads[10, :6, 0], grads[10, 6:, :64] = spikes, spikes[:, None]
+    ours, theirs = (final(make(1e-3), grads)[0] for make in (optim.adam_8bit, optax.adam))
+    np.testing.assert_allclose(ours, theirs, rtol=0.02, atol=1e-3)
 
 
 def test_its_state_keeps_its_types_where_64_bits_are_on():
