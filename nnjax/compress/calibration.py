@@ -14,7 +14,7 @@ from nnjax.data.mapped import as_examples, check_in_pieces, take
 from nnjax.data.rounding import blurs_in, require_digits
 from nnjax.errors import NnjaxError, located
 from nnjax.formats.encoded import widened
-from nnjax.nn.layer import Context, Layer, with_masks
+from nnjax.nn.layer import Context, Layer, masks_after, with_masks
 from nnjax.nn.model import Model
 from nnjax.nn.quantized import Quantized
 from nnjax.nn.structure import Path, Place, require_input_values, subtree, trace
@@ -24,9 +24,11 @@ from nnjax.ops.masks import (
     common_mask,
     covers,
     input_masks,
+    leading_masks,
     spread,
     zero_padding,
 )
+from nnjax.ops.rearranged import real_values
 
 METHODS = ("min_max", "percentile", "least_error")
 
@@ -167,7 +169,7 @@ def _tensors(
         def noted(name: str, x: jax.Array, masks: Masks) -> jax.Array:
             if name not in names:
                 return x
-            x, own, path = widened(x), common_mask(masks), (*place.home, name)
+            x, own, path = widened(x), common_mask(leading_masks(masks)), (*place.home, name)
             real = spread(rows, x) & (
                 spread(own, x) if own is not None and covers(own, x) else True
             )
@@ -176,9 +178,11 @@ def _tensors(
 
         core = layer if wrapper._unfused == "none" else layer._without_activation()[0]
         inputs = [noted(f"input_{i}", x, masks) for i, x in enumerate(inputs)]
-        after = layer._output_masks(masks)
-        result = noted("result", core.apply(params, state, *inputs, ctx=ctx)[0], after)
-        return noted("activated", activate(result, wrapper._unfused), after)
+        result = core.apply(params, state, *inputs, ctx=ctx)[0]
+        after = masks_after(layer, masks, tuple(inputs), result)
+        result = noted("result", result, after)
+        activated = activate(result, wrapper._unfused, real_values(result, after))
+        return noted("activated", activated, after)
 
     masks = input_masks(inputs, mask)
     trace(model.network, zero_padding(inputs, masks), visit, masks)

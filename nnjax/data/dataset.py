@@ -12,6 +12,9 @@ from nnjax.errors import NnjaxError, listing, located
 from nnjax.formats.encoded import is_float
 from nnjax.ops.masks import as_input_mask, covers, is_sequence, spread
 
+# Fewer lengths than this could look like weights by chance.
+_ROWS_TO_TELL = 16
+
 
 class Batch(NamedTuple):
     """Arrays that share their first axis. `rows` is false where a short batch was filled up."""
@@ -42,8 +45,47 @@ def as_batch(data: Any) -> Batch:
         )
     if shapes[0][0] == 0:
         raise NnjaxError(f"there are no examples (shape {shapes[0]}). Give at least one.")
-    mask = data[2] if len(data) == 3 else None
-    return Batch(inputs, labels, None if mask is None else as_examples_mask(mask, inputs))
+    if len(data) == 2 or data[2] is None:
+        return Batch(inputs, labels)
+    if isinstance(data[2], dict):
+        raise _not_a_mask("is a dict")
+    mask = as_examples(list(data[2]) if isinstance(data[2], tuple) else data[2])
+    # The values of a traced mask cannot be checked for being 0 or 1.
+    if is_float(mask) and (mask.ndim == 1 or isinstance(mask, jax.core.Tracer)):
+        raise _not_a_mask("holds floats")
+    return Batch(inputs, labels, as_examples_mask(mask, inputs))
+
+
+def _require_unlike_weights(lengths: Any, examples: Batch) -> None:
+    """Whole numbers may be weights too: all 1, or 1 for one class and more for others."""
+    if not isinstance(examples.mask, np.ndarray | jax.Array) or np.ndim(lengths) != 1:
+        return
+    lengths = np.asarray(lengths)
+    if (
+        len(lengths) < _ROWS_TO_TELL
+        or lengths.min() != 1
+        or lengths.max() == examples.mask.shape[1]
+    ):
+        return
+    if lengths.max() == 1:
+        raise _not_a_mask("holds only ones, so each sequence would keep just its first step")
+    labels = examples.labels
+    if not isinstance(labels, np.ndarray | jax.Array):
+        return
+    _, first, classes = np.unique(labels, return_index=True, return_inverse=True, axis=0)
+    if (
+        len(first) * _ROWS_TO_TELL <= 2 * len(lengths)
+        and (lengths == lengths[first][classes.ravel()]).all()
+    ):
+        raise _not_a_mask("holds one number for each class, of which the least is 1")
+
+
+def _not_a_mask(finding: str) -> NnjaxError:
+    return NnjaxError(
+        f"the third item {finding}, which suggests sample weights, as in Keras. Here it is a mask: "
+        "booleans of shape (batch, time), or lengths as integers. To weight examples, give the "
+        "labels as (labels, weights), with a loss of your own that multiplies by the weights."
+    )
 
 
 def as_examples_mask(mask: Any, inputs: Any) -> Any:
@@ -80,6 +122,8 @@ class Dataset:
     def of(cls, data: Any, name: str) -> Self:
         with located(name):
             examples = as_batch(data)
+            if examples.mask is not None:
+                _require_unlike_weights(data[2], examples)
             require_finite_inputs(examples.inputs, examples.mask)
         return cls(examples, name, blurs_in(data[0], data[1], examples.mask))
 

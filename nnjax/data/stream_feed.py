@@ -21,6 +21,8 @@ _STREAMED_STEPS = 64
 # Progress, checkpoints and signals all wait while a block fills.
 _FILLING_SECONDS = 1.0
 
+PassCheck = Callable[[Iterable[Dataset]], Iterator[Dataset]]
+
 
 class StreamFeed:
     """Any iterable of batches. Runs of batches with one shape are copied into blocks.
@@ -33,11 +35,12 @@ class StreamFeed:
         batches: Iterable[Any],
         name: str,
         check: Callable[[Dataset], object],
+        check_pass: PassCheck,
         may_fill: bool,
         streams: bool,
         devices: Devices,
     ) -> None:
-        self._streams, self.devices = streams, devices
+        self._streams, self.devices, self._check_pass = streams, devices, check_pass
         self._name, self._check, self._may_fill = name, check, may_fill
         if streams and devices.hosts.count > 1:
             raise NnjaxError(
@@ -112,7 +115,7 @@ class StreamFeed:
             yield batch, rows
 
     def _checked(self) -> Iterator[Batch]:
-        for dataset in self.datasets():
+        for dataset in self._check_pass(self.datasets()):
             self._check(dataset)
             yield dataset.examples
 

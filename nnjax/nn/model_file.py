@@ -27,7 +27,7 @@ from nnjax.formats.encoded import FLOAT_TYPES, is_encoded, is_float
 from nnjax.formats.prepared import require_unstacked
 from nnjax.formats.registry import FORMATS, from_arrays, in_file_form
 from nnjax.limits import require_modest, require_shallow
-from nnjax.nn.model import Example, Model
+from nnjax.nn.model import Example, Model, require_model
 from nnjax.nn.settings import from_settings, require_few_layers, to_settings
 from nnjax.nn.stored_task import task_fields, task_from
 from nnjax.patterns import map_named, named_leaves
@@ -38,6 +38,7 @@ _SINCE_VERSION_2 = ("categories", "fills")
 
 
 def to_safetensors(model: Model) -> bytes:
+    require_model(model)
     tensors = named_leaves({"params": in_file_form(model.params), "state": model.state})
     # safetensors writes a strided array's memory, not its values.
     contiguous = {name: np.asarray(array, order="C") for name, array in tensors.items()}

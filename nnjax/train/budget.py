@@ -69,6 +69,7 @@ class Planner:
 
     def as_it_is(self) -> "Planned":
         rows = math.ceil(self.batch.size / self.start.step.micro_batches)
+        self.start.step.objective.require_batch_statistics(self.start.model, self.batch, rows)
         return Planned(self, Choice(rows, first_members=self.constant_members), None)
 
     def within(self, budget: int) -> "Planned":
@@ -113,7 +114,13 @@ class Planner:
         parts = [2**i for i in range(size.bit_length() + 1)] if splits else [1]
         parts = parts if step.micro_batches == 1 else [step.micro_batches]
         has_stages = staging.staged(step.objective.network, 0, True) != step.objective.network
-        for rows in dict.fromkeys(math.ceil(size / count) for count in parts):
+        counts = list(dict.fromkeys(math.ceil(size / count) for count in parts))
+        try:
+            step.objective.require_batch_statistics(self.start.model, self.batch, counts[-1])
+        except NnjaxError:
+            if not (counts := counts[:-1]):
+                raise
+        for rows in counts:
             for recomputes in {False, has_stages}:
                 for first in {0, self.constant_members}:
                     yield Choice(rows, recomputes, first)

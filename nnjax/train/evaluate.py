@@ -20,7 +20,7 @@ from nnjax.nn.model import Model, require_model
 from nnjax.nn.predict import inference_batch_size
 from nnjax.train import totals
 from nnjax.train.diagnosis import ADVICE, first_nonfinite
-from nnjax.train.labels import check_dataset, nothing_labelled
+from nnjax.train.labels import check_dataset, nothing_labelled, without_signed_labels
 from nnjax.train.objective import LossLike, Metrics, Objective, remembered
 from nnjax.train.placement import layout_of
 from nnjax.train.programs import DETERMINISTIC
@@ -57,7 +57,14 @@ def evaluate(
     chosen, may_fill = Devices.of(devices), objective.ignores_filler
     with chosen.in_use():
         feed = feed_of(
-            data, "data", batch_size, None, check=check, may_fill=may_fill, devices=chosen
+            data,
+            "data",
+            batch_size,
+            None,
+            check=check,
+            check_pass=functools.partial(without_signed_labels, objective, model),
+            may_fill=may_fill,
+            devices=chosen,
         )
         if chosen.hosts.count > 1:
             chosen.hosts.require_same(feed.signature() | {"model": layout_of(model)})

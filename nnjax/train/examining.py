@@ -24,7 +24,7 @@ from nnjax.ops.rearranged import exact_masks
 from nnjax.optim.scaling import carried_by, carrier_for
 from nnjax.optim.trees import map_weights
 from nnjax.train.diagnosis import ADVICE, first_nonfinite
-from nnjax.train.labels import check_dataset, nothing_labelled
+from nnjax.train.labels import check_dataset, nothing_labelled, without_signed_labels
 from nnjax.train.objective import Objective
 from nnjax.train.standardizing import standardized
 
@@ -88,7 +88,7 @@ def confusion_matrix(objective: Objective, model: Model, data: Any) -> np.ndarra
     """How often each label (a row) got each prediction, of the items that `evaluate` counts."""
     feed, counts = _checked(objective, model, data), np.zeros((), np.int64)
     batch_size = inference_batch_size(model)
-    for dataset in feed.datasets():
+    for dataset in without_signed_labels(objective, model, feed.datasets()):
         if isinstance(feed, StreamFeed):
             check_dataset(objective, model, dataset)
         for start in range(0, dataset.examples.size, batch_size):

@@ -2,19 +2,20 @@
 
 import contextlib
 import functools
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import jax
 import numpy as np
 
 from nnjax.data.dataset import Batch, Dataset, refuse_where, require_finite, resized
-from nnjax.data.mapped import check_in_pieces
+from nnjax.data.mapped import check_in_pieces, pieces
 from nnjax.errors import NnjaxError, located
 from nnjax.nn.layer import Context, Params, State
 from nnjax.nn.model import Model, forward_with_masks, output_masks
 from nnjax.nn.structure import checks_values, require_input_values
 from nnjax.ops.losses import UNLABELLED, class_indices, like_class_indices
-from nnjax.ops.masks import Masks, common_mask
+from nnjax.ops.masks import Masks, common_mask, covers, spread
 from nnjax.train.logits import require_traced_logits
 from nnjax.train.objective import Objective, Term, per_item_needed
 
@@ -23,9 +24,7 @@ def check_dataset(objective: Objective, model: Model, dataset: Dataset) -> bool:
     """Refuse data that does not fit. Returns whether the loss scores item by item."""
 
     def check_labels(labels: Any, mask: Any) -> None:
-        rows = len(jax.tree.leaves((labels, mask, examples.inputs))[0])
-        inputs = examples.inputs if rows == examples.size else resized(examples.inputs, rows)
-        masks = output_masks(objective.network, inputs, mask)
+        masks = output_masks(objective.network, examples.inputs, mask)
         for part, loss in zip(objective.compared(outputs, masks, labels), losses, strict=True):
             with contextlib.nullcontext() if objective.outputs is None else located(part[0].name):
                 _check_labels(*part, loss.shape)
@@ -41,6 +40,52 @@ def check_dataset(objective: Objective, model: Model, dataset: Dataset) -> bool:
         require_traced_logits(objective, traced.jaxpr, outputs)
         check_in_pieces(check_labels, examples.labels, examples.mask)
     return all(loss.ndim > 0 for loss in losses)
+
+
+def without_signed_labels(
+    objective: Objective, model: Model, datasets: Iterable[Dataset]
+) -> Iterator[Dataset]:
+    """Pass on the parts of a data set, and at its end refuse two classes named -1 and +1.
+
+    Since -1 means unlabelled, all that is scored would be +1, and a constant would be 100% right.
+    One part alone may hold only those two by chance.
+    """
+    seen: dict[Term, set[int]] = {term: set() for term in objective.terms}
+    for dataset in datasets:
+        yield dataset
+        if all(0 in values for values in seen.values()):
+            continue
+        examples = dataset.examples
+        outputs, _ = _shapes.eval_shape(objective, model.params, model.state, _few(examples))
+        for _, (labels, mask) in pieces((examples.labels, examples.mask)):
+            masks = output_masks(objective.network, examples.inputs, mask)
+            for term, *parts in objective.compared(outputs, masks, labels):
+                seen[term] |= _signs(term, *parts)
+    for term in (term for term, values in seen.items() if values == {-1, 1}):
+        raise NnjaxError(
+            f"{dataset.name.partition(', batch ')[0]}: every label is -1 or +1, but "
+            f"{term.name} takes -1 for unlabelled, so only one class would be scored. For two "
+            "classes, give 0 and 1, as labels > 0. If -1 does mean unlabelled, add examples of "
+            "class 0, or leave those with -1 out."
+        )
+
+
+def _signs(term: Term, outputs: Any, labels: Any, masks: Masks) -> set[int]:
+    """Which of -1 and 1 are among the labels of a choice between two classes; 0 for all else."""
+    if callable(term.loss) and (place := class_indices(outputs, _few(labels))) is not None:
+        classes = like_class_indices(outputs, _few(labels))[place]
+        labels = jax.tree.leaves(labels)[place]
+    elif term.loss == "cross_entropy":
+        classes = outputs.shape[-1]
+    else:
+        classes = 2 * (term.loss == "binary_cross_entropy")
+    if classes != 2:
+        return {0}
+    values, mask = np.asarray(labels), common_mask(masks)
+    if mask is not None and covers(mask, values):
+        values = values[np.broadcast_to(spread(mask, values), values.shape)]
+    found = {-1: values == -1, 1: values == 1, 0: (values != -1) & (values != 1)}
+    return {sign for sign, where in found.items() if where.any()}
 
 
 def _check_labels(

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 
 from nnjax import nn
-from nnjax.data.dataset import Batch
+from nnjax.data.dataset import Batch, resized
 from nnjax.errors import NnjaxError, any_batch, located, require_choice, require_number
 from nnjax.nn.layer import Context, Layer, Params, State
 from nnjax.nn.model import Model, forward_with_masks, require_model
@@ -123,6 +123,22 @@ class Objective:
         )
         outputs, state, masks = forward_with_masks(self.network, params, state, batch.inputs, ctx)
         return self.measured(outputs, masks, batch), state
+
+    def require_batch_statistics(self, model: Model, batch: Batch, rows: int) -> None:
+        """Raise if, given `rows` rows of `batch` at a time, a batch norm would see one value."""
+
+        def run(model: Model, batch: Batch, key: jax.Array) -> Any:
+            ctx = Context(
+                key=key,
+                training=True,
+                mask=batch.mask,
+                precision=self.precision,
+                _needs_batch_statistics=True,
+            )
+            return forward_with_masks(self.network, model.params, model.state, batch.inputs, ctx)
+
+        if rows == 1:
+            jax.eval_shape(run, model, resized(batch, 1), jax.eval_shape(jax.random.key, 0))
 
     def measured(self, outputs: Any, masks: Masks, batch: Batch) -> Metrics:
         parts = [_measured(*part, batch) for part in self.compared(outputs, masks, batch.labels)]

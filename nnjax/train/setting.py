@@ -17,7 +17,7 @@ from nnjax.nn.holdout import Holdout
 from nnjax.nn.model import Model, Task
 from nnjax.train.budget import Planned, Planner
 from nnjax.train.choosing import most_useful
-from nnjax.train.labels import check_dataset
+from nnjax.train.labels import check_dataset, without_signed_labels
 from nnjax.train.objective import LossLike, Objective, per_item_needed
 from nnjax.train.placement import Placement
 from nnjax.train.sizes import in_bytes
@@ -68,6 +68,7 @@ class Setting:
         self.budget, self._batching = None if budget is None else in_bytes(budget), batching
         objective = Objective.of(model, loss, loss_weights)
         self._check = functools.partial(check_dataset, objective, model)
+        self._check_pass = functools.partial(without_signed_labels, objective, model)
         self._feed_of = functools.partial(
             feed_of,
             batch_size=batching.size,
@@ -82,6 +83,7 @@ class Setting:
             data = Dataset.of(data, "training data") if isinstance(data, tuple) else data
             if isinstance(data, Dataset):
                 self._check(data)  # before the split, while rows have the numbers that users know
+                (data,) = self._check_pass([data])
                 if batching.is_plain:  # a run that is under way goes on with the data that it had
                     data = dataclasses.replace(data, blurs=())
                 with located(data.name):
@@ -93,6 +95,7 @@ class Setting:
                 self.holdout = remembered_holdout(data.examples, holdout)
                 if not batching.shuffles:
                     _warn_if_sorted(data, objective, model.task)
+            self._is_divided = holdout is not None
             data, self._validation = divided(data, holdout or validation)
         self.feed = self.training_feed(data, bool if isinstance(data, Dataset) else self._check)
 
@@ -101,14 +104,23 @@ class Setting:
         batching = self._batching
         order = batching.seed if batching.shuffles else None
         return self._feed_of(
-            data, "training data", shuffle_seed=order, check=check, drop_last=batching.drops_last
+            data,
+            "training data",
+            shuffle_seed=order,
+            check=check,
+            check_pass=iter if isinstance(data, Dataset) else self._check_pass,
+            drop_last=batching.drops_last,
         )
 
     def validation_feed(self) -> Feed | None:
         if self._validation is None:
             return None
         return self._feed_of(
-            self._validation, "validation data", shuffle_seed=None, check=self._check
+            self._validation,
+            "validation data",
+            shuffle_seed=None,
+            check=self._check,
+            check_pass=iter if self._is_divided else self._check_pass,
         )
 
     def planned(self, model: Model, **options: Any) -> Planned:

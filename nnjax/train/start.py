@@ -17,6 +17,7 @@ from nnjax.nn.structure import single_layers, undistributed
 from nnjax.nn.walk import named_weights
 from nnjax.optim.masters import starting_from
 from nnjax.optim.trees import map_weights
+from nnjax.train.logits import require_logits
 from nnjax.train.objective import LossLike, Objective, remembered
 from nnjax.train.optimizer import Optimizer
 from nnjax.train.placement import Placement
@@ -74,6 +75,7 @@ def make_step(
         micro_batches=micro_batches,
         seed=seed,
     )
+    require_logits(start.step.objective, start.model)
     return start.state(), start.step
 
 

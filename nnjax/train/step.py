@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
@@ -60,7 +61,10 @@ class Step:
     placement: Placement = Placement()  # noqa: RUF009
 
     def __call__(self, state: TrainState, batch: Any) -> tuple[TrainState, Metrics]:
-        batch = as_batch(batch)
+        if not isinstance(batch, Batch):  # a user's own, where `fit` has checked its batches
+            batch = as_batch(batch)
+            rows = math.ceil(batch.size / self.micro_batches)
+            self.objective.require_batch_statistics(state.model, batch, rows)
         state, result = self.until_finite(state, lambda state: self.gradients(state, batch))
         return self.applied(state, result, **self._functions_of_masters(state, batch))
 
