@@ -8,12 +8,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import nnx
+from flax import linen, nnx
 from jax import lax
 
 from nnjax.errors import NnjaxError
 from nnjax.nn.arguments import compute_type
-from nnjax.nn.flax_variables import intercept, is_plain
+from nnjax.nn.flax_variables import intercept, interception_hidden, is_plain
 from nnjax.nn.layer import Context, Layer, Params, State
 from nnjax.nn.normalization import BatchNorm
 from nnjax.ops.convolution import convolution
@@ -25,6 +25,8 @@ def adapt(module: Any, ctx: Context, is_frozen: bool) -> None:
     """Change one module of a copy, in place."""
     if is_plain(module, nnx.BatchNorm):
         intercept(module, functools.partial(_batch_norm, ctx, is_frozen))
+    elif is_plain(module, nnx.bridge.ToNNX) and ctx.training:
+        intercept(module, functools.partial(_bridged, ctx, is_frozen))
     elif _takes_dtype(module):
         module.dtype = ctx.precision and jnp.dtype(ctx.precision)
     is_convolution = isinstance(module, nnx.Conv)
@@ -39,8 +41,7 @@ def batch_norm_twin(norm: Any) -> tuple[Layer, Params, State]:
         "scale": jnp.ones_like(state["mean"]) if norm.scale is None else norm.scale[...],
         "bias": jnp.zeros_like(state["mean"]) if norm.bias is None else norm.bias[...],
     }
-    (axis,) = jax.tree.leaves(norm.axis)
-    return BatchNorm(axis=axis, momentum=norm.momentum, epsilon=norm.epsilon), params, state
+    return _batch_norm_like(norm), params, state
 
 
 def _batch_norm(
@@ -58,17 +59,72 @@ def _batch_norm(
     is_ordinary = ctx.rows is None and not ctx.time_axes and x.size > norm.num_features
     if asked or is_frozen or is_ordinary:
         y = flax_call(x, asked or is_frozen, mask=mask)
-    elif ctx.rows is not None and not covers(ctx.rows, x):
+    else:
+        y, state = _on_real_values(*batch_norm_twin(norm), x, mask, ctx)
+        norm.mean[...], norm.var[...] = state["mean"], state["variance"]
+    return y.astype(norm.dtype or compute_type(x, ctx))
+
+
+def _bridged(
+    ctx: Context,
+    is_frozen: bool,
+    bridge: Any,
+    call: Callable[..., Any],
+    *inputs: Any,
+    **options: Any,
+) -> Any:
+    """Call a Linen module, whose batch norms have the same needs as those of NNX."""
+
+    def around(method: Callable[..., Any], arguments: Any, keywords: Any, found: Any) -> Any:
+        is_norm = type(found.module) is linen.BatchNorm and found.method_name == "__call__"
+        if is_norm and (is_frozen or ctx.rows is not None or ctx.time_axes):
+            return _linen_batch_norm(ctx, is_frozen, found.module, method, *arguments, **keywords)
+        return method(*arguments, **keywords)
+
+    # The bridge would take any attribute that it does not know for a variable.
+    with linen.intercept_methods(around), interception_hidden(bridge):
+        return call(*inputs, **options)
+
+
+def _linen_batch_norm(
+    ctx: Context,
+    is_frozen: bool,
+    norm: Any,
+    flax_call: Callable[..., jax.Array],
+    x: jax.Array,
+    use_running_average: bool | None = None,
+    *,
+    mask: jax.Array | None = None,
+) -> jax.Array:
+    if norm.use_running_average or use_running_average:
+        return flax_call(x, use_running_average, mask=mask)
+    stored = norm.variables["batch_stats"]
+    state = {"mean": stored["mean"], "variance": stored["var"]}
+    params = {"scale": jnp.ones_like(state["mean"]), "bias": jnp.zeros_like(state["mean"])}
+    params |= linen.meta.unbox(dict(norm.variables.get("params", {})))
+    own = dataclasses.replace(ctx, training=not is_frozen)
+    y, state = _on_real_values(_batch_norm_like(norm), params, state, x, mask, own)
+    norm.put_variable("batch_stats", "mean", state["mean"])
+    norm.put_variable("batch_stats", "var", state["variance"])
+    return y.astype(norm.dtype or y.dtype)
+
+
+def _batch_norm_like(norm: Any) -> Layer:
+    (axis,) = jax.tree.leaves(norm.axis)
+    return BatchNorm(axis=axis, momentum=norm.momentum, epsilon=norm.epsilon)
+
+
+def _on_real_values(
+    layer: Layer, params: Params, state: State, x: jax.Array, mask: jax.Array | None, ctx: Context
+) -> tuple[jax.Array, State]:
+    """A batch norm's output and next state, with all padding left out of its statistics."""
+    if ctx.rows is not None and not covers(ctx.rows, x):
         raise NnjaxError(
             f"a BatchNorm gets an input of shape {x.shape} for {len(ctx.rows)} examples, and so "
             "cannot leave padding out. Keep the batch as its first axis."
         )
-    else:
-        layer, params, state = batch_norm_twin(norm)
-        real = None if mask is None else jnp.broadcast_to(mask, x.shape)
-        y, state = layer.apply(params, state, x, ctx=dataclasses.replace(ctx, mask=real))
-        norm.mean[...], norm.var[...] = state["mean"], state["variance"]
-    return y.astype(norm.dtype or compute_type(x, ctx))
+    real = None if mask is None else jnp.broadcast_to(mask, x.shape)
+    return layer.apply(params, state, x, ctx=dataclasses.replace(ctx, mask=real))
 
 
 def _takes_dtype(module: Any) -> bool:

@@ -1,5 +1,6 @@
 """A Flax NNX module taken apart into plain arrays, and copies of it put together from them."""
 
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator
@@ -76,6 +77,16 @@ def intercept(module: Any, around: Callable[..., Any]) -> None:
     is_pytree = not jax.tree_util.all_leaves([module])
     object.__setattr__(module, "__class__", _intercepted(kind, is_pytree))
     module._around = nnx.static(around)
+
+
+@contextlib.contextmanager
+def interception_hidden(module: Any) -> Iterator[None]:
+    """Within it, a module lacks the attribute that `intercept` gave it."""
+    around = vars(module).pop("_around")
+    try:
+        yield
+    finally:
+        vars(module)["_around"] = around
 
 
 def like(tree: Any, model: Any) -> Any:

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from flax import nnx
+from flax import linen, nnx
 
 import nnjax
 from nnjax import Model, nn, optim
@@ -236,6 +236,34 @@ def test_under_time_distributed_statistics_span_the_real_steps():
     assert not y[~mask].any()
     back = nnjax.to_flax(dataclasses.replace(model, state=state), "classifier")
     assert_close(values(back, nnx.BatchStat), values(module, nnx.BatchStat))
+
+
+class Normalizing(linen.Module):
+    @linen.compact
+    def __call__(self, x, train):
+        return linen.BatchNorm(not train, momentum=0.5)(x)
+
+
+class Bridged(nnx.Module):
+    def __init__(self):
+        self.inner = nnx.bridge.ToNNX(Normalizing(), nnx.Rngs(0)).lazy_init(normal(1, 4), False)
+
+    def __call__(self, x, train=False):
+        return self.inner(x, train, mutable=["batch_stats"])
+
+
+@pytest.mark.slow
+def test_a_linen_batch_norm_spans_the_real_steps_and_rests_when_frozen():
+    x, mask = normal(3, 4, 4) + 5, np.arange(4) < np.array([3, 1, 2])[:, None]
+    model = Model.create(nn.TimeDistributed(Bridged()), x)
+    y, state = applied(model, x, ctx=dataclasses.replace(TRAINING, mask=mask))
+    mean, variance = x[mask].mean(0), x[mask].var(0)
+    assert_close(y[mask], (x[mask] - mean) / np.sqrt(variance + 1e-5), 1e-4)
+    found = {name.rpartition("/")[2]: value for name, value in named_leaves(state).items()}
+    assert_close([found["mean"], found["var"]], [mean / 2, (1 + variance) / 2])
+
+    model = Model.create(nn.Sequential(Bridged(), nn.FullyConnected(3, name="head")), normal(1, 4))
+    assert_identical(fit(model, trainable={"head": "all"}).model.state, model.state)
 
 
 @pytest.mark.slow
