@@ -164,7 +164,7 @@ class Planner:
         return [
             "/".join(path) or layer._default_name()
             for path, layer in single_layers(self.start.step.objective.network)
-            if staging.mixes_rows(undistributed(layer))
+            if staging.uses_batch_statistics(undistributed(layer))
             or (not undistributed(layer)._is_built_in() and subtree(self.start.model.state, path))
         ]
 

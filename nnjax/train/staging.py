@@ -168,6 +168,11 @@ def is_random(layer: Layer) -> bool:
 
 
 def mixes_rows(layer: Layer) -> bool:
+    """Whether one row can change what the layer gives for another, in this step or a later one."""
     if isinstance(layer, nn.Quantized):
         return layer.ranges == "moving"
+    return uses_batch_statistics(layer)
+
+
+def uses_batch_statistics(layer: Layer) -> bool:
     return isinstance(layer, nn.BatchNorm) and layer.statistics != "moving"

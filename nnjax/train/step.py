@@ -20,7 +20,7 @@ from nnjax.optim.pruning import keep_zeros
 from nnjax.optim.scaling import SMALLEST_SCALE, LossScaleState
 from nnjax.optim.skipping import SkipState
 from nnjax.optim.trees import all_true, find_state, finite_leaves, map_weights
-from nnjax.train.integer_layers import with_scales_following
+from nnjax.train.integer_layers import with_room_for_dropout, with_scales_following
 from nnjax.train.micro_batches import Result, in_parts
 from nnjax.train.objective import Metrics, Objective
 from nnjax.train.optimizer import Optimizer, evaluation_weights, twice_differentiable
@@ -84,6 +84,7 @@ class Step:
         self, state: TrainState, layer_state: State, batch: Batch, key: jax.Array
     ) -> Result:
         params = self.for_training(state).model.params
+        layer_state = with_room_for_dropout(state.model, layer_state)
         differentiate = optim.scaled_value_and_grad(
             functools.partial(self._loss, params), state.opt_state, has_aux=True
         )
@@ -188,11 +189,12 @@ class Step:
     def _functions_of_masters(self, state: TrainState, batch: Batch) -> dict[str, Any]:
         """The batch's loss and gradient, for optimisers that probe them at other weights."""
         model = self.for_training(state).model
+        layer_state = with_room_for_dropout(model, model.state)
 
         def loss(step: Step, masters: Params) -> jax.Array:
             params = self.parts.stored(model.params, masters) if self.parts.ranges else model.params
             params = jax.lax.stop_gradient(params)
-            return step._loss(params, masters, model.state, batch, self.key(state))[0]
+            return step._loss(params, masters, layer_state, batch, self.key(state))[0]
 
         # These derivatives are taken inside the optimiser, where no loss scale protects them.
         objective = dataclasses.replace(self.objective, precision="float32")

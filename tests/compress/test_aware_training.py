@@ -106,6 +106,26 @@ def test_a_batch_norm_between_integer_layers_keeps_the_statistics_that_calibrati
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("between", [[], [nn.AveragePool(1)]], ids=["directly", "through a pool"])
+def test_values_that_dropout_enlarges_are_not_clipped(between):
+    layers = nn.Activation("tanh"), nn.Dropout(0.5), *between, nn.FullyConnected(1, name="head")
+    x = np.repeat(3 * LINE, 64, 1)[:, None]
+    model = nnjax.Model.create(nn.Sequential(*layers), x)
+    mean = {"weight": jnp.full((64, 1), 1 / 64), "bias": jnp.zeros(1)}
+    model = dataclasses.replace(model, params={"head": mean})
+    small, y = nnjax.quantize(model, "int8", calibration=x), np.tanh(x[..., :1])
+    trained = fit(small, x, y, optax.sgd(0.002), epochs=40, micro_batches=2)
+    assert_close(trained(x), y, 0.05)
+
+
+@pytest.mark.slow
+def test_micro_batches_give_the_ranges_of_the_whole_batch():
+    small = nnjax.quantize(dense([[1]], [0]), "int8", calibration=LINE / 4)
+    whole, parts = (fit(small, LINE, -LINE, optax.sgd(0.1), micro_batches=n) for n in (1, 4))
+    assert_identical(parts.state, whole.state)
+
+
+@pytest.mark.slow
 def test_an_imported_model_is_unchanged_by_a_rate_of_0_and_keeps_a_tiny_units_bias(tmp_path):
     model = dense([[1, 0]], [0.3, 2])
     small = nnjax.quantize(model, "int8", calibration=LINE, target="litert")
