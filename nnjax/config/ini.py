@@ -71,7 +71,7 @@ def with_ini_defaults(settings: dict[str, Any], folder: Path) -> dict[str, Any]:
     # The count lives on as train.epochs, which a resumed run may change.
     own = {key: value for key, value in ini.get("model", {}).items() if key != "epochs"}
     model = {**model, "ini": {**ini, "model": own}}
-    train = {**counts, "trainable": None, **train}
+    train = {**counts, **train}
     return {"optimizer": None, **settings, "model": model, "train": train}
 
 

@@ -125,7 +125,8 @@ def _trainable(config: Config) -> Any:
     path, model_file = config.train.training_config, config.model.load or ""
     if path is None:
         return config.train.trainable
-    if config.train.trainable != "all" or not model_file.lower().endswith((".circle", ".tflite")):
+    is_for_a_device = model_file.lower().endswith((".circle", ".tflite"))
+    if config.train.trainable not in (None, "all") or not is_for_a_device:
         raise NnjaxError(
             "train.training_config says what trains in a .circle or .tflite. "
             "Name that file as model.load, and leave train.trainable out."

@@ -23,7 +23,6 @@ def with_absolute_paths(config: Config, folder: Path) -> Config:
 
     settings = _with_paths(config, absolute)
     if config.model.ini is not None:  # there, None leaves a setting to the .ini
-        settings["train"]["trainable"] = config.train.trainable
         settings.setdefault("optimizer", None)
     return validated(settings)
 

@@ -23,7 +23,8 @@ def by_key(config: Config) -> dict[str, Any]:
 
 
 def require_resumable(begun: Config, config: Config) -> None:
-    then, now = by_key(begun), by_key(config)
+    # A model that freezes nothing trains the same with and without this. Checkpoints check others.
+    then, now = ({"train.trainable": "all"} | by_key(one) for one in (begun, config))
     changes = [
         f"{key} was {then.get(key)!r} and is now {now.get(key)!r}"
         for key in then | now

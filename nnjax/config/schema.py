@@ -115,7 +115,7 @@ class Train(Section):
     budget: Any = None
     devices: Count | None = None
     shard_optimizer: bool = False
-    trainable: Any = "all"
+    trainable: Any = None
     training_config: str | None = None
     regularizer: Any = None
     weight_decay: Any = None

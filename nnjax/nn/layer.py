@@ -178,6 +178,10 @@ class Layer:
         """The layer as it runs in training when none of its weights train."""
         return self
 
+    def _frozen_siblings(self) -> Collection[str]:
+        """The weights in its container that train only if `trainable` asks for them."""
+        return ()
+
     def _training(self, weights: Collection[str]) -> "Layer":
         """The layer as it runs in training when these of its weights train."""
         return self

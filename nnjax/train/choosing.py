@@ -24,7 +24,7 @@ from nnjax.train.accounts import Account
 from nnjax.train.budget import Choice, Planned, Planner
 from nnjax.train.objective import Objective
 from nnjax.train.programs import DETERMINISTIC
-from nnjax.train.trainable import Trainable
+from nnjax.train.trainable import Trainable, with_defaults
 
 _SCORED_EXAMPLES, _USUAL_ROWS, _TRIALS = 256, 8, 6
 _SHARES = (1 / 8, 1 / 4, 1 / 2, 1)
@@ -39,9 +39,10 @@ class _Option(NamedTuple):
 
 
 def most_useful(
-    planner_for: Callable[[Trainable], Planner], data: Dataset, budget: int
+    model: Model, planner_for: Callable[[Trainable], Planner], data: Dataset, budget: int
 ) -> Trainable:
-    everything = planner_for("all")
+    unfrozen = with_defaults(None, model)
+    everything = planner_for(unfrozen)
     size, parts = everything.batch.size, everything.start.step.micro_batches
     wanted = math.ceil(size / parts) if parts > 1 else _USUAL_ROWS
     counts = {choice.rows for choice in everything.choices()}
@@ -52,8 +53,8 @@ def most_useful(
         choices = {Choice(rows, first_members=first) for first in (0, planner.constant_members)}
         return min(Planned(planner, choice, budget).peak_bytes for choice in choices)
 
-    if (most := peak("all")) <= budget:
-        return "all"
+    if (most := peak(unfrozen)) <= budget:
+        return unfrozen
     options = _options(everything, _magnitudes(everything, data), rows)
     passing = [rows * max(a.saved - a.inputs * bool(a.gradients), 0) for a in everything.accounts]
     # The accounts only rank the choices. Compiling says which of them fits.
@@ -107,7 +108,7 @@ def _options(
     weights, found = named_weights(planner.start.model), list[list[_Option]]()
     for account in planner.accounts:
         own = {name: w for name, w in weights.items() if w.layer == account.layer}
-        if not own:
+        if planner.start.step.parts.names.isdisjoint(own):
             found.append([])
             continue
         held = account.masters + 2 * account.gradients + account.optimizer

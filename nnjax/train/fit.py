@@ -83,7 +83,7 @@ def fit(
     validation: Any = None,
     shuffle: bool = True,
     seed: int = 0,
-    trainable: Trainable = "all",
+    trainable: Trainable | None = None,
     regularizer: Mapping[str, Strength] | None = None,
     weight_decay: Strength = None,
     bias_decay: Strength = None,
@@ -132,6 +132,7 @@ def fit(
         seed: For the order, the held-out part and dropout.
         trainable: `all`, `biases`, `none`, `first half`, `second half`, `units A:B` or `lora RANK`,
             or a dict from pattern to one of these; `last N` layers; or with a budget, `auto`.
+            The default is all but what the model's .ini freezes, if it was loaded from one.
         regularizer: `{"l2": k}` adds k/2 times the weights' sum of squares to the loss. Here and
             in the next three, a number may also be a dict of numbers by pattern.
         weight_decay: Adds this times the weight to its gradient, after clipping.

@@ -22,6 +22,7 @@ from nnjax.train.objective import LossLike, Objective, per_item_needed
 from nnjax.train.placement import Placement
 from nnjax.train.sizes import in_bytes
 from nnjax.train.start import Start
+from nnjax.train.trainable import with_defaults
 
 
 @dataclasses.dataclass(frozen=True)
@@ -127,8 +128,10 @@ class Setting:
         """`options` are those of `make_step`."""
         if options.get("micro_batches", 1) != 1 and not self._is_per_item:
             raise per_item_needed("micro-batches")
-        if self.budget is not None and options.get("trainable") == "auto":
+        options["trainable"] = with_defaults(options.get("trainable"), model)
+        if self.budget is not None and options["trainable"] == "auto":
             options["trainable"] = most_useful(
+                model,
                 lambda trainable: self._planner(model, options | {"trainable": trainable}),
                 self.feed.first,
                 self.budget,
@@ -146,7 +149,7 @@ class Setting:
 
     def _planner(self, model: Model, options: dict[str, Any]) -> Planner:
         start, splits = self._start_of(model, **options), self.budget and self._is_per_item
-        return Planner(start, options.get("trainable", "all"), self.feed, bool(splits))
+        return Planner(start, options["trainable"], self.feed, bool(splits))
 
 
 def holdout_for(data: Any, validation: Any, task: Task, batching: Batching) -> Holdout | None:

@@ -36,7 +36,7 @@ def make_step(
     loss_weights: Sequence[float] | None = None,
     optimizer: optax.GradientTransformation,
     precision: PrecisionLike = None,
-    trainable: Trainable = "all",
+    trainable: Trainable | None = None,
     regularizer: Mapping[str, Strength] | None = None,
     weight_decay: Strength = None,
     bias_decay: Strength = None,
@@ -102,7 +102,7 @@ class Start:
         optimizer: optax.GradientTransformation,
         loss_weights: Sequence[float] | None = None,
         precision: PrecisionLike = None,
-        trainable: Trainable = "all",
+        trainable: Trainable | None = None,
         micro_batches: int = 1,
         seed: int = 0,
         placement: Placement = Placement(),  # noqa: B008

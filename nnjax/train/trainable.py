@@ -38,10 +38,33 @@ class _Kind(NamedTuple):
         return cls(name, tuple(map(int, numbers)))
 
 
-def select(trainable: Trainable, model: Model, seed: int = 0) -> tuple[Model, Parts]:
+def with_defaults(trainable: Trainable | None, model: Model) -> Trainable:
+    """Where the setting is absent or only freezes, what the model itself freezes stays frozen."""
+    if isinstance(trainable, Mapping) and _only_freezes(trainable):
+        return {**dict.fromkeys(_frozen_by_default(model), "none"), **trainable}
+    if trainable is None:
+        return dict.fromkeys(_frozen_by_default(model), "none") or "all"
+    return trainable
+
+
+def _frozen_by_default(model: Model) -> list[str]:
+    """The weights that the model's own description freezes, as an .ini can."""
+    names = {
+        "/".join((*path[:-1], name))
+        for path, layer in single_layers(model.network)
+        for name in undistributed(layer)._frozen_siblings()
+    }
+    return [name for name in named_weights(model) if name in names]
+
+
+def _only_freezes(table: Mapping[str, str]) -> bool:
+    return all(part == "none" for part in table.values())
+
+
+def select(trainable: Trainable | None, model: Model, seed: int = 0) -> tuple[Model, Parts]:
     """What trains, and the model with any LoRA that this asks for."""
     with located("trainable"):
-        weights = named_weights(model)
+        weights, trainable = named_weights(model), with_defaults(trainable, model)
         kinds = {name: _Kind.of(text) for name, text in texts(trainable, weights).items()}
         ranks = _ranks(kinds, weights)
         _require_matrices(trainable, weights)
@@ -69,7 +92,7 @@ def texts(trainable: Trainable, weights: Mapping[str, NamedWeight]) -> dict[str,
     """The kind of part for each weight, in words."""
     if isinstance(trainable, Mapping):
         # A table lists what trains, unless all that it lists is frozen.
-        rest = "all" if all(part == "none" for part in trainable.values()) else "none"
+        rest = "all" if _only_freezes(trainable) else "none"
         listed: dict[str, str] = assign(trainable, weights)
         return dict.fromkeys(weights, rest) | listed
     if trainable == "auto":

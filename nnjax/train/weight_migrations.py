@@ -53,7 +53,7 @@ def upgraded(stored: Arrays, arrays: Arrays, account: Mapping[str, Any]) -> dict
     return current
 
 
-def with_released_lora(model: Model, trainable: Trainable, seed: int) -> Model:
+def with_released_lora(model: Model, trainable: Trainable | None, seed: int) -> Model:
     """The model with the LoRA that `trainable` asks for, which adapts its pruned places too."""
     if trainable == "auto" or not pruned_weights(model):
         return model

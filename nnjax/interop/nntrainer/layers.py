@@ -39,6 +39,12 @@ class NntrainerIni(Layer):
     def apply(self, params: Params, state: State, x: jax.Array, *, ctx: Context) -> Output:
         return x, state
 
+    def _frozen_siblings(self) -> list[str]:
+        from nnjax.interop.nntrainer.translation import translated  # which makes this layer
+
+        slots = translated({name: dict(keys) for name, keys in self.sections}, []).slots
+        return [slot.path for slot in slots if not slot.trains]
+
     def _fixed_batch_size(self) -> int | None:
         sections = {name: dict(keys) for name, keys in self.sections}
         if not any(keys.get("normalization") == "true" for keys in sections.values()):
