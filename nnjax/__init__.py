@@ -11,13 +11,13 @@ if TYPE_CHECKING:
     from nnjax.compress.prune import prune, prune_gradually
     from nnjax.compress.quantize import quantize
     from nnjax.compress.report import report
+    from nnjax.data.predict import predict
     from nnjax.errors import NnjaxError, NonFiniteError
     from nnjax.files import export, load
     from nnjax.formats.registry import encode, from_arrays, register_format
     from nnjax.interop.flax import from_flax, to_flax
     from nnjax.interop.onert_micro import read_training_config, write_training_config
     from nnjax.nn.model import Model
-    from nnjax.nn.predict import predict
     from nnjax.ops.flatten import convert_flatten_order
     from nnjax.ops.fully_connected import fully_connected, plain_fully_connected
     from nnjax.ops.time_distributed import time_distributed
@@ -75,7 +75,7 @@ _HOMES = {
     "plain_fully_connected": "ops.fully_connected",
     "merge_lora": "compress.merging",
     "plan": "train.plan",
-    "predict": "nn.predict",
+    "predict": "data.predict",
     "prune": "compress.prune",
     "prune_gradually": "compress.prune",
     "quantize": "compress.quantize",

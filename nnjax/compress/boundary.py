@@ -30,6 +30,9 @@ def with_integer_io(model: Model) -> Model:
         if type(site.layer) is nn.Standardize and site.sources == (None,):
             changes[site.place] = _standardizing_codes(model, site, sites)
     for last in _ends(sites):
+        # int8 covers a range that includes 0, which could not tell labels such as 293 ± 2 apart.
+        if type(last.layer) is nn.Destandardize:
+            continue
         flag(last, gives_codes=True)
         for user in filter(None, _users(last, sites)):
             flag(user, takes_codes=True)

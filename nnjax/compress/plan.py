@@ -76,7 +76,7 @@ def integer_types(
             flowing[path] = site.layer.dtype
         elif keeps_grid(site.layer, len(site.sources)):
             flowing[path] = given
-        elif not isinstance(site.layer, nn.Standardize):
+        elif not isinstance(site.layer, nn.Standardize | nn.Destandardize):
             has_weights = bool(site.layer.weight_roles())
             wanted = (
                 CODES.get(formats.get(site.place.home, "")) if has_weights else given or everywhere

@@ -97,7 +97,7 @@ def _activations(site: Site, weights: Sequence[NamedWeight], precision: str) -> 
         return site.layer.dtype
     if any(isinstance(weight.value, Hybrid | Ggml) for weight in weights):
         return "int8 at run time"
-    return "float32" if isinstance(site.layer, nn.Standardize) else precision
+    return "float32" if isinstance(site.layer, nn.Standardize | nn.Destandardize) else precision
 
 
 def _joined(arrays: Any) -> np.ndarray:

@@ -18,7 +18,7 @@ from nnjax.nn.model import Model
 from nnjax.nn.structure import Path
 
 _CHANNEL_BY_CHANNEL = (
-    *(nn.Activation, nn.AveragePool, nn.BatchNorm, nn.Dropout, nn.Flatten),
+    *(nn.Activation, nn.AveragePool, nn.BatchNorm, nn.Destandardize, nn.Dropout, nn.Flatten),
     *(nn.MaxPool, nn.MeanOverTime, nn.Reduce, nn.Upsample),
 )
 

@@ -37,8 +37,10 @@ class Data(Section):
             Columns of text are taken so anyway.
         window: Cuts a table into sequences of this many rows.
         shape: That of one input in a .dat, for new `layers`.
-        standardize: Puts a `Standardize` layer first.
-        shuffle: If false, rows keep their order and the last ones are held out.
+        standardize: Standardises the inputs, with a `Standardize` layer first, and the labels of a
+            regression, with a `Destandardize` layer last.
+        shuffle: If false, rows keep their order and the last ones are held out: of each class, if
+            they are sorted by class.
     """
 
     train: Annotated[File, or_table("path")]

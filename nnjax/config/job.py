@@ -16,7 +16,6 @@ from nnjax.config.python import names_function
 from nnjax.config.schema import Config
 from nnjax.config.sources import source_for
 from nnjax.data.dataset import Dataset
-from nnjax.data.ranges import warn_of_large_labels
 from nnjax.data.readers import is_table
 from nnjax.data.source import Selection, Source
 from nnjax.data.stream_feed import length_of
@@ -95,10 +94,7 @@ def job_from(start: Layer | Model, config: Config, as_released: bool = False) ->
         data, task = source.labelled(model, loss_name)
         model, counts = dataclasses.replace(model, task=task), dict(source.counts)
         holdout = source.holdout
-        if is_table(source.path):
-            _require_range(source, model, config, data if loss_name in ("mse", "mae") else None)
-            if loss_name in ("mse", "mae") and not isinstance(start, Model):
-                warn_of_large_labels(model.task.label, data.examples.labels)
+        _require_range(source, model, config)
 
     validation = holdout or divide(data, model.task) or _validation(config, model, loss_name)
     steps = total_steps(config, data, validation)
@@ -115,10 +111,10 @@ def job_from(start: Layer | Model, config: Config, as_released: bool = False) ->
     return Job(model, data, options, counts=counts)
 
 
-def _require_range(source: Source, model: Model, config: Config, goals: Dataset | None) -> None:
-    """`goals` has labels that the outputs themselves must reach."""
+def _require_range(source: Source, model: Model, config: Config) -> None:
+    """`fit` makes this check too, but only the file can name the line and the column."""
     if Precision.of(config.train.precision, model).compute == "float16":
-        source.require_within_float16(model, goals.examples.labels if goals else None)
+        source.require_within_float16(model)
 
 
 def _trainable(config: Config) -> Any:
@@ -149,7 +145,7 @@ def _validation(config: Config, model: Model, loss: str | None) -> Any:
             "data.validation is the training file, so it would score the training arrays. "
             'Name the others: { path = "...", inputs = "x_test", label = "y_test" }.'
         )
-    _require_range(source, model, config, None)
+    _require_range(source, model, config)
     return source.labelled(model, loss)[0]
 
 

@@ -16,9 +16,10 @@ from nnjax.config.sources import source_for
 from nnjax.config.trust import require_trust
 from nnjax.data.dataset import Dataset, as_batch
 from nnjax.data.mapped import take
+from nnjax.data.rounding import require_digits
 from nnjax.data.source import Selection
 from nnjax.data.splitting import training_rows
-from nnjax.errors import NnjaxError
+from nnjax.errors import NnjaxError, located
 from nnjax.nn.model import Model
 
 _MOST_EXAMPLES, _MOST_BATCHES = 4096, 32
@@ -26,6 +27,8 @@ _MOST_EXAMPLES, _MOST_BATCHES = 4096, 32
 
 def file_samples(model: Model, path: Path, selection: Selection) -> Samples:
     source = source_for(model, path, selection, model.task)
+    with located(path):
+        require_digits(model, source.blurs)
     return Samples.of(source.inputs, source.mask, model, str(path))
 
 

@@ -134,12 +134,12 @@ def check_in_pieces(check: Callable[..., object], *trees: Any) -> None:
         check(*trees)
         return
     for start, piece in pieces(trees):
-        with _counting_from(start):
+        with counting_from(start):
             check(*piece)
 
 
 @contextlib.contextmanager
-def _counting_from(first_row: int) -> Iterator[None]:
+def counting_from(first_row: int) -> Iterator[None]:
     """A message about `labels[3]` of a piece gets that row's number in the whole array."""
     try:
         yield

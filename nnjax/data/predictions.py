@@ -7,6 +7,7 @@ from pathlib import Path
 import jax
 import numpy as np
 
+from nnjax.data.predict import predict
 from nnjax.data.rounding import require_digits
 from nnjax.data.source import Source
 from nnjax.data.spreadsheet import as_csv
@@ -14,7 +15,6 @@ from nnjax.data.table_source import TableSource
 from nnjax.errors import NnjaxError, located, require_choice
 from nnjax.formats.targets import find_target
 from nnjax.nn.model import Model, output_masks
-from nnjax.nn.predict import predict
 from nnjax.nn.structure import rewritten
 from nnjax.ops.masks import common_mask
 from nnjax.receipts import holds_data, was_written_for, would_be_lost, write_with_receipt

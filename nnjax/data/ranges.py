@@ -1,7 +1,6 @@
 """Whether data fits the float types that a model computes in."""
 
-import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -11,7 +10,7 @@ from nnjax import nn
 from nnjax.data.dataset import Dataset
 from nnjax.data.mapped import check_in_pieces, on_host
 from nnjax.data.rounding import require_digits
-from nnjax.errors import NnjaxError, NonFiniteError, listing, located
+from nnjax.errors import NonFiniteError, listing, located
 from nnjax.nn.dense import Product
 from nnjax.nn.layer import Layer
 from nnjax.nn.model import Model
@@ -19,28 +18,6 @@ from nnjax.nn.structure import Path, single_layers, subtree, undistributed
 from nnjax.ops.masks import covers, spread
 
 _FLOAT16_MOST = float(np.finfo(np.float16).max)
-
-# New layers give about 1, and Adam moves a weight by about its learning rate at each step.
-_FAR_FROM_NEW_OUTPUTS = 1000
-
-
-def require_float16_labels(names: Sequence[str], labels: np.ndarray) -> None:
-    if (largest := np.abs(labels).max()) > _FLOAT16_MOST:
-        raise NnjaxError(
-            f"the label {listing(map(repr, names))} reaches {largest:g}, which is beyond float16's "
-            f"range ({_FLOAT16_MOST:g}). Give it in larger units, or set "
-            'precision = "bfloat16" or "float32" under [train].'
-        )
-
-
-def warn_of_large_labels(names: Sequence[str], labels: np.ndarray) -> None:
-    if (usual := np.median(np.abs(labels))) >= _FAR_FROM_NEW_OUTPUTS:
-        warnings.warn(
-            f"the label {listing(map(repr, names))} is usually about {usual:.3g} in size, and new "
-            "layers give about 1, so training may never reach it. Labels are not standardised: "
-            f"divide it by {10 ** int(np.log10(usual)):,}.",
-            stacklevel=2,
-        )
 
 
 def require_within_types(model: Model, dataset: Dataset, target: str | None = None) -> None:

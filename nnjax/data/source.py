@@ -68,7 +68,7 @@ class Source(abc.ABC):
     blurs: tuple[Blur, ...] = ()
     holdout: Holdout | None = None
 
-    def require_within_float16(self, model: Model, labels: np.ndarray | None = None) -> None:  # noqa: B027
+    def require_within_float16(self, model: Model) -> None:  # noqa: B027
         """Name a value that would overflow, if the file can. An activation might hide it later."""
 
     def labelled(self, model: Model, loss: str | None) -> tuple[Dataset, Task]:

@@ -14,7 +14,7 @@ from nnjax.data.features import Columns, column_blur, text_columns
 from nnjax.data.header import spelt_loosely
 from nnjax.data.numbers import read_numbers
 from nnjax.data.parquet import read_parquet
-from nnjax.data.ranges import require_float16_inputs, require_float16_labels
+from nnjax.data.ranges import require_float16_inputs
 from nnjax.data.rounding import require_told_apart
 from nnjax.data.source import Selection, Source
 from nnjax.data.splitting import sorted_class_sizes
@@ -179,10 +179,8 @@ class TableSource(Source):
                 stacklevel=2,
             )
 
-    def require_within_float16(self, model: Model, labels: np.ndarray | None = None) -> None:
+    def require_within_float16(self, model: Model) -> None:
         with located(self.path):
-            if labels is not None:
-                require_float16_labels(self.task.label, labels)
             require_float16_inputs(model, self._rows, None, self._cell)
 
     def _cell(self, row: int, feature: int) -> str:

@@ -8,6 +8,7 @@ from nnjax.nn.attention import Attention, MultiHeadAttention
 from nnjax.nn.axes import Concatenate, Permute, Slice, Split
 from nnjax.nn.convolution import Conv, ConvTranspose, DepthwiseConv
 from nnjax.nn.dense import FullyConnected
+from nnjax.nn.destandardize import Destandardize
 from nnjax.nn.elementwise import Activation, Dropout, Power
 from nnjax.nn.embedding import Embedding, PositionalEncoding
 from nnjax.nn.graph import Graph, Node
@@ -36,6 +37,7 @@ __all__ = [
     "Conv",
     "ConvTranspose",
     "DepthwiseConv",
+    "Destandardize",
     "Divide",
     "Dropout",
     "Embedding",

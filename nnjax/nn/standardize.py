@@ -18,8 +18,9 @@ class Standardize(Layer):
     """`(x - mean) / scale` for each feature of the last axis, always in float32.
 
     It comes first in a network. The first `nnjax.fit` takes mean and scale from the real steps of
-    its training part; later ones keep them. A constant feature keeps a scale of 1, and a
-    table's categories stay 0 or 1.
+    its training part; later ones keep them. A constant feature keeps a scale of 1, even if its
+    last bits vary, and a table's categories stay 0 or 1. For a regression, that `fit` standardises
+    the labels too: see `Destandardize`.
     """
 
     _keeps_positions: ClassVar[bool] = True

@@ -22,7 +22,7 @@ from nnjax.optim.scaling import scaled_value_and_grad
 from nnjax.patterns import matching, named_leaves
 from nnjax.train.accounts import Account
 from nnjax.train.budget import Choice, Planned, Planner
-from nnjax.train.objective import Objective
+from nnjax.train.objective import Objective, minimized
 from nnjax.train.programs import DETERMINISTIC
 from nnjax.train.trainable import Trainable, with_defaults
 
@@ -96,7 +96,7 @@ def _magnitudes(planner: Planner, data: Dataset) -> dict[str, np.ndarray]:
 @functools.partial(jax.jit, static_argnums=0, compiler_options=DETERMINISTIC)
 def _gradient(objective: Objective, model: Model, batch: Batch) -> Any:
     def loss(params: Any) -> jax.Array:
-        return objective(params, model.state, batch)[0]["loss"]
+        return minimized(objective(params, model.state, batch)[0])
 
     return scaled_value_and_grad(loss, None)(model.params)[1]
 

@@ -12,12 +12,12 @@ from nnjax.data.blocks import Block, Steps, batch_at
 from nnjax.data.dataset import Batch, Dataset
 from nnjax.data.devices import Devices, DevicesLike
 from nnjax.data.feeds import Feed, feed_of
+from nnjax.data.predict import inference_batch_size
 from nnjax.data.ranges import require_within_types
 from nnjax.errors import NnjaxError, NonFiniteError
 from nnjax.formats.targets import find_target
 from nnjax.nn.layer import Params, State
 from nnjax.nn.model import Model, require_model
-from nnjax.nn.predict import inference_batch_size
 from nnjax.train import totals
 from nnjax.train.diagnosis import ADVICE, first_nonfinite
 from nnjax.train.labels import check_dataset, nothing_labelled, without_signed_labels

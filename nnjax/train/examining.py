@@ -13,11 +13,11 @@ from nnjax.data.dataset import Batch
 from nnjax.data.devices import Devices
 from nnjax.data.feeds import Feed, StreamFeed, feed_of
 from nnjax.data.mapped import take
+from nnjax.data.predict import inference_batch_size
 from nnjax.errors import NnjaxError, NonFiniteError
 from nnjax.formats.encoded import is_encoded, is_float, widened
 from nnjax.nn.layer import Context, Layer, Params, State, key_for, with_masks
 from nnjax.nn.model import Model, forward_with_masks
-from nnjax.nn.predict import inference_batch_size
 from nnjax.nn.structure import Place, subtree, trace_with_masks
 from nnjax.ops.masks import Masks, input_masks, spread, zero_padding
 from nnjax.ops.rearranged import exact_masks
@@ -25,8 +25,8 @@ from nnjax.optim.scaling import carried_by, carrier_for
 from nnjax.optim.trees import map_weights
 from nnjax.train.diagnosis import ADVICE, first_nonfinite
 from nnjax.train.labels import check_dataset, nothing_labelled, without_signed_labels
-from nnjax.train.objective import Objective
-from nnjax.train.standardizing import standardized
+from nnjax.train.objective import Objective, minimized
+from nnjax.train.standardizing import prepared, standardized
 
 
 def layer_gradients(
@@ -41,7 +41,8 @@ def layer_gradients(
     if isinstance(feed, StreamFeed):
         batch_size = batch.size
     rows = np.linspace(0, batch.size, min(batch_size, batch.size), endpoint=False, dtype=int)
-    model = standardized(model, feed)
+    model, objective = prepared(model, objective, feed.first)
+    model = standardized(model, objective, feed)
     params = map_weights(
         lambda w: w if is_encoded(w) or not is_float(w) else widened(w), model.params
     )
@@ -78,7 +79,9 @@ def _gradients(objective: Objective, params: Params, state: State, batch: Batch)
         inputs = zero_padding(batch.inputs, masks)
         outputs, after = trace_with_masks(objective.network, inputs, visit, masks)
         after = exact_masks(after)
-        return objective.measured(zero_padding(outputs, after), after, batch)["loss"], seen
+        return minimized(
+            objective.measured(zero_padding(outputs, after), after, batch, state)
+        ), seen
 
     carriers = map_weights(carrier_for, params)
     return jax.grad(loss, (0, 1), has_aux=True)(carriers, loss(carriers, None)[1])[0]

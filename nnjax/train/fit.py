@@ -37,7 +37,7 @@ from nnjax.train.provenance import OPTIMIZER, Provenance, described
 from nnjax.train.record import Record, Sample
 from nnjax.train.rules import Strength
 from nnjax.train.setting import Batching, Setting
-from nnjax.train.standardizing import standardized, unfitted_layers
+from nnjax.train.standardizing import unfitted_layers
 from nnjax.train.start import Start
 from nnjax.train.tensorboard import TensorBoardLog
 from nnjax.train.trainable import Trainable
@@ -181,9 +181,9 @@ def fit(
     with placement.devices.in_use(), contextlib.ExitStack() as stack:
         setting = Setting(model, data, validation, loss, loss_weights, batching, budget, placement)
         feed = setting.feed
-        _require_passes(feed, "training data", epochs + len(unfitted_layers(model)))
+        _require_passes(feed, "training data", epochs + bool(unfitted_layers(model)))
         planned = setting.planned(
-            standardized(model, feed),
+            setting.standardized(),
             optimizer=optimizer,
             precision=precision,
             trainable=trainable,

@@ -31,6 +31,18 @@ def require_logits(objective: Objective, model: Model) -> None:
         require_traced_logits(objective, *jax.make_jaxpr(outputs, return_shape=True)(model))
 
 
+def ends_linearly(model: Model, output: int | None) -> bool:
+    """Whether the last operation of an output is that of a dense layer or a convolution."""
+
+    def of(model: Model) -> Any:
+        inputs = model.example.zeros()
+        outputs, _ = forward(model.network, model.params, model.state, inputs, Context())
+        return outputs if output is None else outputs[output]
+
+    jaxpr = jax.make_jaxpr(of)(model).jaxpr
+    return _last_step(jaxpr, jaxpr.outvars[0]) in ("add", "dot_general", "conv_general_dilated")
+
+
 def require_traced_logits(objective: Objective, traced: Any, outputs: Any) -> None:
     """`outputs` has the structure of the first results of `traced`, a closed jaxpr."""
     structure = jax.tree.structure(outputs)

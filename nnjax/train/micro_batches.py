@@ -13,7 +13,7 @@ from nnjax.data.dataset import Batch
 from nnjax.nn.layer import Params, State
 from nnjax.train.objective import Metrics
 
-_MEANS = ("loss", "penalty")
+_MEANS = ("loss", "objective", "penalty")
 
 
 class Result(NamedTuple):

@@ -15,7 +15,7 @@ from nnjax.data.dataset import Batch, resized
 from nnjax.errors import NnjaxError, any_batch, located, require_choice, require_number
 from nnjax.nn.layer import Context, Layer, Params, State
 from nnjax.nn.model import Model, forward_with_masks, require_model
-from nnjax.nn.structure import rewritten, single_layers, trace, undistributed
+from nnjax.nn.structure import Path, Place, rewritten, single_layers, subtree, trace, undistributed
 from nnjax.ops.losses import LOSSES, Loss, Scores, score_with
 from nnjax.ops.masks import Masks, are_several, common_mask, covers, spread, zero_padding
 
@@ -26,18 +26,23 @@ Metrics = dict[str, jax.Array]
 # A logit whose probability is exactly 0, and whose loss is still finite.
 _NEVER = -1e30
 
-_KEEP_PROBABILITIES = (
+KEEP_RANGE = (
     *(nn.Dropout, nn.Flatten, nn.Permute, nn.Reshape, nn.Slice, nn.Split, nn.Upsample),
     *(nn.AveragePool, nn.MaxPool, nn.MeanOverTime, nn.Reduce),
 )
 
 
 class Term(NamedTuple):
-    """A loss on one of several outputs, or with `output` None on all that the network gives."""
+    """A loss on one of several outputs, or with `output` None on all that the network gives.
+
+    Attributes:
+        destandardized: If a `Destandardize` layer gives that output, where its state is.
+    """
 
     loss: OneLoss
     weight: float = 1.0
     output: int | None = None
+    destandardized: Path | None = None
 
     def score(self, outputs: Any, labels: Any) -> Scores:
         if callable(self.loss):
@@ -97,10 +102,16 @@ class Objective:
     def of(cls, model: Model, loss: LossLike, weights: Sequence[float] | None = None) -> Self:
         require_model(model)
         losses = loss if isinstance(loss, list | tuple) else [loss]
-        terms = _terms(losses, weights)
-        network = rewritten(model.network, lambda _, layer: layer._for_loss())
-        network = functools.reduce(_giving_logits, terms, network)
-        return cls(network, terms, model.precision, len(losses) if len(losses) > 1 else None)
+        outputs = len(losses) if len(losses) > 1 else None
+        objective = cls(model.network, _terms(losses, weights), model.precision, outputs)
+        return objective.for_network(model.network)
+
+    def for_network(self, network: Layer) -> Self:
+        """The same losses, on the outputs of a model's network."""
+        network = rewritten(network, lambda _, layer: layer._for_loss())
+        network = functools.reduce(_giving_logits, self.terms, network)
+        terms = tuple(_with_destandardized(network, term) for term in self.terms)
+        return dataclasses.replace(self, network=network, terms=terms)
 
     @property
     def ignores_filler(self) -> bool:
@@ -122,7 +133,7 @@ class Objective:
             target=self.target,
         )
         outputs, state, masks = forward_with_masks(self.network, params, state, batch.inputs, ctx)
-        return self.measured(outputs, masks, batch), state
+        return self.measured(outputs, masks, batch, state), state
 
     def require_batch_statistics(self, model: Model, batch: Batch, rows: int) -> None:
         """Raise if, given `rows` rows of `batch` at a time, a batch norm would see one value."""
@@ -140,8 +151,10 @@ class Objective:
         if rows == 1:
             jax.eval_shape(run, model, resized(batch, 1), jax.eval_shape(jax.random.key, 0))
 
-    def measured(self, outputs: Any, masks: Masks, batch: Batch) -> Metrics:
-        parts = [_measured(*part, batch) for part in self.compared(outputs, masks, batch.labels)]
+    def measured(self, outputs: Any, masks: Masks, batch: Batch, state: State) -> Metrics:
+        """With standardised labels, `loss` is in their units, and `objective` in standard ones."""
+        compared = self.compared(outputs, masks, batch.labels)
+        parts = [_measured(*part, batch) for part in compared]
         # Accuracy and counts are those of the first output that has classes.
         lead = next((part for part in parts if "correct" in part), parts[0])
         losses = (term.weight * part["loss"] for term, part in zip(self.terms, parts, strict=True))
@@ -151,6 +164,11 @@ class Objective:
             for name in part.keys() - {"unlabelled"}
             if term.output is not None
         }
+        if any(term.destandardized is not None for term in self.terms):
+            own["objective"] = sum(
+                term.weight * _measured(_in_standard_units(term, state), *rest, batch)["loss"]
+                for term, *rest in compared
+            )
         return lead | own | {"loss": functools.reduce(jnp.add, losses)}
 
     def compared(self, outputs: Any, masks: Masks, labels: Any) -> list[tuple[Term, Any, Any, Any]]:
@@ -169,6 +187,11 @@ class Objective:
             (term, outputs[term.output], own, masks[term.output] if are_several(masks) else masks)
             for term, own in zip(self.terms, labels, strict=True)
         ]
+
+
+def minimized(metrics: Metrics) -> jax.Array:
+    """The value whose gradient training follows."""
+    return metrics.get("objective", metrics["loss"])
 
 
 def remembered(loss: LossLike) -> Any:
@@ -221,8 +244,44 @@ def _giving_logits(network: Layer, term: Term) -> Layer:
     return network
 
 
+def _with_destandardized(network: Layer, term: Term) -> Term:
+    def visit(place: Place, layer: Layer, *_: Any) -> Any:
+        # As text, since a tuple would be taken for several outputs.
+        return "/".join(place.home) if isinstance(undistributed(layer), nn.Destandardize) else None
+
+    last = trace(network, None, visit)
+    if type(last) is tuple and term.output is not None:
+        last = dict(enumerate(last)).get(term.output)
+    if not isinstance(last, str) or (term.built_in and term.built_in.activation):
+        return term
+    return term._replace(destandardized=tuple(filter(None, last.split("/"))))
+
+
+def _in_standard_units(term: Term, state: State) -> Term:
+    """The term divided by its loss for an error of one standard deviation."""
+    if term.destandardized is None:
+        return term
+    mean, scale = (subtree(state, term.destandardized)[name] for name in ("mean", "scale"))
+
+    def score(outputs: jax.Array, labels: Any) -> Scores:
+        centre, step = (jnp.broadcast_to(own, outputs.shape) for own in (mean, scale))
+
+        def at_centre(x: jax.Array) -> jax.Array:
+            if x.size == centre.size:
+                return centre.reshape(x.shape)
+            return jnp.full(x.shape, mean.mean())
+
+        typical = jax.tree.map(at_centre, labels)
+        unit = sum(term.score(centre + error, typical).loss for error in (step, -step)) / 2
+        unit = jnp.where(jnp.isfinite(unit) & (unit > 0), unit, 1)
+        scores = term.score(outputs, labels)
+        return scores._replace(loss=scores.loss / unit)
+
+    return term._replace(loss=Loss(score))
+
+
 def _final_activation(_: Any, layer: Layer, inputs: Any, masks: Any) -> str | None:
-    if isinstance(undistributed(layer), _KEEP_PROBABILITIES):
+    if isinstance(undistributed(layer), KEEP_RANGE):
         return inputs and inputs[0]
     return layer._without_activation()[1]
 

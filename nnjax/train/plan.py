@@ -19,7 +19,6 @@ from nnjax.train.placement import Placement
 from nnjax.train.setting import Batching, Setting
 from nnjax.train.sizes import as_size
 from nnjax.train.staging import is_random
-from nnjax.train.standardizing import standardized
 from nnjax.train.trainable import Trainable
 
 _PARTS = ("weights", "masters", "gradients", "optimizer", "activations")
@@ -159,7 +158,7 @@ def plan(
     placement = Placement.of(devices, shard_optimizer)
     with placement.devices.in_use():
         setting = Setting(model, data, validation, loss, loss_weights, batching, budget, placement)
-        if options.get("trainable") == "auto":  # the only choice that depends on values
-            model = standardized(model, setting.feed)
+        # Only this choice depends on values.
+        model = setting.standardized() if options.get("trainable") == "auto" else setting.model
         options = {key: value for key, value in options.items() if key not in _NOT_OF_A_STEP}
         return Plan.of(setting.planned(model, optimizer=optimizer, **options))

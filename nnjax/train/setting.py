@@ -20,7 +20,9 @@ from nnjax.train.choosing import most_useful
 from nnjax.train.labels import check_dataset, without_signed_labels
 from nnjax.train.objective import LossLike, Objective, per_item_needed
 from nnjax.train.placement import Placement
+from nnjax.train.regression import require_reachable_labels
 from nnjax.train.sizes import in_bytes
+from nnjax.train.standardizing import prepared, standardized
 from nnjax.train.start import Start
 from nnjax.train.trainable import with_defaults
 
@@ -51,6 +53,7 @@ class Setting:
 
     Attributes:
         feed: The training data, without what is held out.
+        model: The one given, with any layer that standardising its labels takes.
         budget: In bytes.
         holdout: What the model will remember of how its data was divided.
     """
@@ -99,6 +102,13 @@ class Setting:
             self._is_divided = holdout is not None
             data, self._validation = divided(data, holdout or validation)
         self.feed = self.training_feed(data, bool if isinstance(data, Dataset) else self._check)
+        self.model, self._objective = model, objective
+        if not batching.is_plain:
+            self.model, self._objective = prepared(model, objective, self.feed.first)
+
+    def standardized(self) -> Model:
+        """The model, with its Standardize and Destandardize layers fitted to the training part."""
+        return standardized(self.model, self._objective, self.feed)
 
     def training_feed(self, data: Any, check: Callable[[Dataset], bool] = bool) -> Feed:
         """Arrays with as many rows as those of `feed` come in the same order."""
@@ -141,6 +151,7 @@ class Setting:
         # Only now is the model standardised, and in the run's precision.
         at_hand = self._whole if isinstance(self._whole, Dataset) else self.feed.first
         require_within_types(planned.start.model, at_hand)
+        require_reachable_labels(self._objective, planned.start.model, at_hand)
         return planned
 
     @functools.cached_property

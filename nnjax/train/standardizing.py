@@ -1,105 +1,148 @@
-"""Fitting a model's Standardize layer to its training data."""
+"""Fitting a model's Standardize and Destandardize layers to its training data."""
 
 import dataclasses
 import functools
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from nnjax import nn
 from nnjax.data.dataset import Dataset
 from nnjax.data.feeds import Feed, StreamFeed
 from nnjax.data.hosts import Hosts
 from nnjax.data.mapped import on_host
-from nnjax.data.rounding import is_constant
+from nnjax.data.rounding import is_constant, standardized_inputs
 from nnjax.errors import NnjaxError
-from nnjax.nn.layer import Layer
 from nnjax.nn.model import Model
-from nnjax.nn.standardize import Standardize
-from nnjax.nn.structure import Path, Place, placed, subtree, trace, undistributed
+from nnjax.nn.structure import Path, placed, single_layers, subtree, undistributed
 from nnjax.ops.masks import is_sequence
+from nnjax.train.objective import Objective
+from nnjax.train.regression import real_labels, with_destandardizing
 
 _VALUES_AT_A_TIME = 2**20
 
 
-def unfitted_layers(model: Model) -> dict[Path, int]:
-    """The Standardize layers that have seen no data yet, each with the input that it takes."""
-    found: dict[Path, int] = {}
-
-    def visit(place: Place, layer: Layer, inputs: tuple[Any, ...], _: Any) -> None:
-        state = subtree(model.state, place.home)
-        if isinstance(undistributed(layer), Standardize) and not state["fitted"]:
-            if inputs[0] is None:
-                raise NnjaxError(
-                    "Standardize is fitted to the data itself, but other layers come before it. "
-                    "Make it the first layer."
-                )
-            found[place.home] = inputs[0]
-
-    trace(model.network, model.example.symbols(), visit)
-    return found
+def unfitted_layers(model: Model) -> dict[Path, nn.Standardize | nn.Destandardize]:
+    """Those that have seen no data yet."""
+    return {
+        path: layer
+        for path, outer in single_layers(model.network)
+        if isinstance(layer := undistributed(outer), nn.Standardize | nn.Destandardize)
+        and not subtree(model.state, path).get("fitted", True)
+    }
 
 
 def require_fitted(model: Model) -> None:
-    if unfitted_layers(model):
+    for layer in unfitted_layers(model).values():
         raise NnjaxError(
-            "the model's Standardize layer has seen no data. "
+            f"the model's {type(layer).__name__} layer has seen no data. "
             "Fit it first: nnjax.fit(model, data, epochs=0, ...).model."
         )
 
 
-def standardized(model: Model, feed: Feed) -> Model:
-    """Each unfitted layer takes one pass over the data."""
-    for path, index in unfitted_layers(model).items():
-        model = _fitted(model, path, index, feed)
-    return model
+def prepared(model: Model, objective: Objective, dataset: Dataset) -> tuple[Model, Objective]:
+    """A model that is about to standardise its inputs gets layers to do so for its labels too."""
+    if not any(isinstance(layer, nn.Standardize) for layer in unfitted_layers(model).values()):
+        return model, objective
+    model = with_destandardizing(model, objective, dataset)
+    return model, objective.for_network(model.network)
 
 
-def _fitted(model: Model, path: Path, index: int, feed: Feed) -> Model:
-    # Arrays are whole on every host, but of an iterable each has a share.
+def standardized(model: Model, objective: Objective, feed: Feed) -> Model:
+    """Fit every unfitted layer, in one pass over the data."""
+    if not (layers := unfitted_layers(model)):
+        return model
+    readers = {path: _reader(model, objective, path, layer) for path, layer in layers.items()}
+    sums: dict[Path, _Sums] = {}
+    # Arrays are whole on every host, but of an iterable each has a part.
     hosts = feed.devices.hosts if isinstance(feed, StreamFeed) else Hosts()
     with hosts.together():
-        own = _sums(rows for dataset in feed.datasets() for rows in _real_rows(dataset, index))
-    shares = [[np.asarray(x) for x in share] for share in hosts.gathered(own) if share]
-    if not shares:
-        raise NnjaxError("every step of the training data is padding. Check the lengths.")
-    count, origin, sums, squares = functools.reduce(_joined, shares)
-    deviation = np.sqrt(np.maximum(squares / count - (sums / count) ** 2, 0)).astype(np.float32)
-    mean, varies = origin + sums / count, ~is_constant(origin + sums / count, deviation)
+        for dataset in feed.datasets():
+            for path, read in readers.items():
+                for own in (_Sums.of(rows) for rows in read(dataset) if len(rows)):
+                    sums[path] = sums[path].joined(own) if path in sums else own
+    state = model.state
+    for path, layer in layers.items():
+        each = hosts.gathered([np.asarray(x).tolist() for x in sums.get(path, ())])
+        parts = [_Sums(*map(np.asarray, part)) for part in each if part]
+        if not parts:
+            raise NnjaxError("every step of the training data is padding. Check the lengths.")
+        mean, scale = _constants(model, layer, functools.reduce(_Sums.joined, parts))
+        shape = subtree(state, path)["mean"].shape
+        fitted = {"mean": jnp.full(shape, mean, jnp.float32), "fitted": jnp.array(True)}
+        state = placed(state, path, fitted | {"scale": jnp.full(shape, scale, jnp.float32)})
+    return dataclasses.replace(model, state=state)
+
+
+class _Sums(NamedTuple):
+    """Of the offsets of some rows from an origin, and of their squares, in float64.
+
+    Measuring from a real row keeps large offsets exact, and a constant's variance zero.
+    """
+
+    rows: Any
+    origin: np.ndarray
+    offsets: np.ndarray
+    squares: np.ndarray
+
+    @classmethod
+    def of(cls, rows: np.ndarray) -> Self:
+        origin = rows[0].astype(np.float64)
+        offsets = rows - origin
+        return cls(len(rows), origin, offsets.sum(0), np.einsum("ij,ij->j", offsets, offsets))
+
+    def joined(self, other: Self) -> Self:
+        shift = other.origin - self.origin
+        return self._replace(
+            rows=self.rows + other.rows,
+            offsets=self.offsets + other.offsets + other.rows * shift,
+            squares=self.squares + other.squares + shift * (2 * other.offsets + other.rows * shift),
+        )
+
+
+def _constants(model: Model, layer: nn.Layer, sums: _Sums) -> tuple[np.ndarray, np.ndarray]:
+    offset = sums.offsets / sums.rows
+    mean = sums.origin + offset
+    deviation = np.sqrt(np.maximum(sums.squares / sums.rows - offset**2, 0))
+    if isinstance(layer, nn.Destandardize) and not layer.center:
+        mean, deviation = np.zeros_like(mean), np.hypot(mean, deviation)
+    # What is left of a constant is rounding noise, which must not be scaled up.
+    scale = np.where(is_constant(mean, deviation), np.maximum(deviation, 1), deviation)
     # Categories stay 0 or 1: scaled up, a rare one would take most of an integer input's range.
     is_category = np.array([category is not None for _, category in model.task.features()])
-    if is_category.shape == mean.shape:
-        mean, varies = np.where(is_category, 0, mean), varies & ~is_category
-    fitted = {
-        "mean": jnp.asarray(mean, jnp.float32),
-        "scale": jnp.asarray(np.where(varies, deviation, np.maximum(deviation, 1))),
-        "fitted": jnp.array(True),
-    }
-    return dataclasses.replace(model, state=placed(model.state, path, fitted))
+    if isinstance(layer, nn.Standardize) and is_category.shape == mean.shape:
+        return np.where(is_category, 0, mean), np.where(is_category, 1, scale)
+    return mean, scale
 
 
-def _sums(pieces: Iterable[np.ndarray]) -> list[Any] | None:
-    """The rows' count, an origin, and the sums of their offsets from it and of the squares."""
-    count, origin, sums, squares = 0, None, np.zeros(()), np.zeros(())
-    for rows in pieces:
-        # Measuring from a real row keeps large offsets exact, and a constant's variance zero.
-        origin = rows[0].astype(np.float64) if origin is None else origin
-        offsets = rows - origin
-        count += len(rows)
-        sums, squares = sums + offsets.sum(0), squares + np.einsum("ij,ij->j", offsets, offsets)
-    return None if origin is None else [count, origin.tolist(), sums.tolist(), squares.tolist()]
+def _reader(model: Model, objective: Objective, path: Path, layer: nn.Layer) -> Any:
+    """A function from a data set to the rows that the layer is fitted to, some at a time."""
+    if isinstance(layer, nn.Standardize):
+        if (index := standardized_inputs(model)[path]) is None:
+            raise NnjaxError(
+                "Standardize is fitted to the data itself, but other layers come before it. "
+                "Make it the first layer."
+            )
+        return functools.partial(_real_inputs, index=index)
+    term = next((term for term in objective.terms if term.destandardized == path), None)
+    if term is None:
+        raise NnjaxError(
+            "Destandardize is fitted to the labels, but no regression loss scores its output. "
+            "Make it the last layer, or remove it."
+        )
+    features = len(subtree(model.state, path)["mean"])
+
+    def read(dataset: Dataset) -> Iterator[np.ndarray]:
+        for rows in real_labels(objective, model, dataset, term):
+            yield rows if rows.shape[1] == features else rows.reshape(-1, 1)
+
+    return read
 
 
-def _joined(first: list[np.ndarray], other: list[np.ndarray]) -> list[np.ndarray]:
-    count, origin, sums, squares = other
-    shift = origin - first[1]
-    moved = count, 0, sums + count * shift, squares + shift * (2 * sums + count * shift)
-    return [a + b for a, b in zip(first, moved, strict=True)]
-
-
-def _real_rows(dataset: Dataset, index: int) -> Iterable[np.ndarray]:
+def _real_inputs(dataset: Dataset, index: int) -> Iterable[np.ndarray]:
     inputs = dataset.examples.inputs
     x = on_host(jax.tree.leaves(inputs)[index])
     mask = on_host(dataset.examples.mask) if is_sequence(x, inputs) else None
@@ -110,6 +153,4 @@ def _real_rows(dataset: Dataset, index: int) -> Iterable[np.ndarray]:
             raise NnjaxError(
                 f"{dataset.name}: Standardize needs an axis of features after the masked ones."
             )
-        rows = (x[part] if mask is None else x[part][mask[part]]).reshape(-1, x.shape[-1])
-        if len(rows):
-            yield rows
+        yield (x[part] if mask is None else x[part][mask[part]]).reshape(-1, x.shape[-1])

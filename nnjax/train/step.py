@@ -22,7 +22,7 @@ from nnjax.optim.skipping import SkipState
 from nnjax.optim.trees import all_true, find_state, finite_leaves, map_weights
 from nnjax.train.integer_layers import with_room_for_dropout, with_scales_following
 from nnjax.train.micro_batches import Result, in_parts
-from nnjax.train.objective import Metrics, Objective
+from nnjax.train.objective import Metrics, Objective, minimized
 from nnjax.train.optimizer import Optimizer, evaluation_weights, twice_differentiable
 from nnjax.train.parts import Parts
 from nnjax.train.placement import Placement
@@ -134,7 +134,7 @@ class Step:
         model, (grads, metrics, layer_state) = state.model, result
         trained, extra = (
             self.parts.of(model.params),
-            extra | {"value": metrics["loss"], "grad": grads},
+            extra | {"value": metrics.pop("objective", metrics["loss"]), "grad": grads},
         )
         extra = {name: extra[name] for name in self.optimizer.extra_args if name in extra}
         transformation = self.transformation(pruned_weights(model))
@@ -230,5 +230,6 @@ class Step:
         )
         if self.rules.l2 or self.rules.foreign:
             metrics["penalty"] = self.rules.penalty(trained)
-            metrics["loss"] += metrics["penalty"]
-        return metrics["loss"], (metrics, layer_state)
+            for name in metrics.keys() & {"loss", "objective"}:
+                metrics[name] += metrics["penalty"]
+        return minimized(metrics), (metrics, layer_state)

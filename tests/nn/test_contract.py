@@ -89,6 +89,7 @@ CASES = [
     Case(nn.Slice(1, axis=1)),
     Case(nn.Split([1, 3])),
     Case(nn.Standardize()),
+    Case(nn.Destandardize()),
     Case(nn.Subtract(), PAIR),
     Case(
         nn.TimeDistributed(nn.Sequential(nn.FullyConnected(5, activation="tanh"), nn.Dropout(0.1)))
@@ -142,7 +143,9 @@ def test_half_precision_stays_half_and_close_under_strict_promotion(case, dtype)
         def loss(params, inputs):
             outputs, _ = case.layer.apply(params, model.state, *inputs, ctx=ctx)
             wanted = (
-                "float32" if isinstance(case.layer, nn.Quantized | nn.Standardize) else precision
+                "float32"
+                if isinstance(case.layer, nn.Quantized | nn.Standardize | nn.Destandardize)
+                else precision
             )
             assert {y.dtype.name for y in jax.tree.leaves(outputs)} == {wanted}
             return total(outputs), outputs

@@ -11,6 +11,7 @@ from nnjax import nn
 from nnjax.errors import NnjaxError
 from nnjax.interop.nntrainer import layers as nntrainer
 from nnjax.interop.tflite.exporter.lowering import (
+    destandardizing,
     elementwise,
     products,
     recurrent,
@@ -37,6 +38,7 @@ _LOWERINGS: dict[type[Layer], Callable[..., Any]] = {
     nn.Reduce: elementwise.mean,
     nn.MeanOverTime: elementwise.mean,
     nn.Standardize: elementwise.standardize,
+    nn.Destandardize: destandardizing.destandardize,
     nn.BatchNorm: elementwise.batch_norm,
     nn.Concatenate: shaping.concatenate,
     nn.Reshape: shaping.reshape,
@@ -48,7 +50,14 @@ _LOWERINGS: dict[type[Layer], Callable[..., Any]] = {
     **dict.fromkeys(elementwise.ARITHMETIC, elementwise.arithmetic),
     **dict.fromkeys(_IDLE, shaping.unchanged),
 }
-_ON_LAST_AXIS = (nn.FullyConnected, nn.Activation, nn.Standardize, *elementwise.ARITHMETIC, *_IDLE)
+_ON_LAST_AXIS = (
+    nn.FullyConnected,
+    nn.Activation,
+    nn.Standardize,
+    nn.Destandardize,
+    *elementwise.ARITHMETIC,
+    *_IDLE,
+)
 
 
 def lowered(builder: Builder, step: Step, *inputs: Any) -> Any:

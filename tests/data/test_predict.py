@@ -47,9 +47,15 @@ def test_a_target_rounds_as_in_a_call():
         (np.zeros((0, 4)), {}, "one or more"),
         (np.zeros((4, 4)), {"mask": [1, 2]}, "same number of examples"),
         (np.zeros((4, 4)), {"batch_size": 0}, "batch_size"),
-        (np.float32([[0] * 4] * 5 + [[np.inf] * 4]), {"batch_size": 4}, "example 5"),
+        (np.float32([[0] * 4] * 5 + [[np.inf] * 4]), {"batch_size": 4}, r"inputs\[5, 0\] is inf"),
     ],
 )
 def test_bad_input_is_named(inputs, options, message):
     with pytest.raises(NnjaxError, match=message):
         nnjax.predict(two_layers(), inputs, **options)
+
+
+def test_an_output_that_overflows_is_named():
+    model = nnjax.Model.create(nn.Sequential(lambda x: x * x), np.zeros((1, 1)))
+    with pytest.raises(NnjaxError, match="example 5"):
+        nnjax.predict(model, np.float32([[0]] * 5 + [[1e30]]), batch_size=4)

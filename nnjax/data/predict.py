@@ -1,15 +1,19 @@
 """A model's outputs for a whole data set, computed in batches."""
 
-import contextlib
 from typing import Any
 
 import jax
 import numpy as np
 
-from nnjax.errors import NnjaxError, listing, located, require_integer
-from nnjax.nn.arrays import as_array
+from nnjax.data.dataset import require_finite_inputs
+from nnjax.data.mapped import counting_from
+from nnjax.data.ranges import require_float16_inputs
+from nnjax.data.rounding import blurs_in, require_digits
+from nnjax.errors import NnjaxError, listing, require_integer
+from nnjax.nn.arrays import as_array, as_arrays
 from nnjax.nn.model import Model, require_model
 from nnjax.nn.structure import single_layers
+from nnjax.ops.masks import as_input_mask
 
 
 def predict(
@@ -52,9 +56,9 @@ def predict(
     count, outputs = _example_count(data), None
     for start in range(0, count, batch_size):
         rows = slice(start, min(start + batch_size, count))
-        place = f"the batch that starts at example {start}"
-        with located(place) if start else contextlib.nullcontext():
+        with counting_from(start):
             x, own_mask = jax.tree.map(lambda array, rows=rows: array[rows], data)
+            _require_usable(model, x, own_mask, target)
             batch = jax.device_get(model(*x, mask=own_mask, target=target))
         if outputs is None:
             outputs = jax.tree.map(lambda y: np.empty((count, *y.shape[1:]), y.dtype), batch)
@@ -71,6 +75,17 @@ def inference_batch_size(model: Model, asked: int | None = None) -> int:
         return asked
     fixed = (layer._fixed_batch_size() for _, layer in single_layers(model.network))
     return next(filter(None, fixed), 256)
+
+
+def _require_usable(model: Model, given: Any, mask: Any, target: str | None) -> None:
+    """Refuse inputs that an activation could turn into finite but meaningless outputs."""
+    inputs = as_arrays(given)
+    model.example.require_like(inputs)
+    mask = None if mask is None else as_input_mask(mask, inputs)
+    require_finite_inputs(inputs, mask)
+    require_digits(model, blurs_in(given, mask=mask))
+    if model.precision == "float16" and not target:
+        require_float16_inputs(model, inputs, mask)
 
 
 def _example_count(data: Any) -> int:
