@@ -13,6 +13,7 @@ import optax
 from nnjax.errors import NnjaxError, listing, require_integer
 from nnjax.nn.layer import Params, key_for
 from nnjax.nn.model import Model, require_model
+from nnjax.nn.pruned import with_only_pruned_zeros
 from nnjax.nn.structure import single_layers, undistributed
 from nnjax.nn.walk import named_weights
 from nnjax.optim.masters import starting_from
@@ -114,8 +115,9 @@ class Start:
         # Its weights may come sharded over a mesh of the caller's.
         model, parts = select(trainable, placement.devices.ordinary(model), seed)
         rules = Rules.of(named_weights(model), parts.names, **strengths)
-        unrounded, model = parts.of(model.params), types.applied_to(model, parts)
-        objective = Objective.of(with_frozen_layers(model, parts.names), loss, loss_weights)
+        unrounded, model = parts.of(with_only_pruned_zeros(model)), types.applied_to(model, parts)
+        computing = dataclasses.replace(model, precision=types.compute)
+        objective = Objective.of(with_frozen_layers(computing, parts.names), loss, loss_weights)
         if micro_batches > 1 and len(objective.terms) > 1:
             raise NnjaxError(
                 "micro_batches weighs each part by the items that one loss counts, but there are "

@@ -1,8 +1,8 @@
 """Reading the weights of a checkpoint that has no provenance, as the first release wrote it.
 
-That release stored frozen weights and a calibrated model's floats in the compute type, with a master
-for what trained of them. It held a schedule-free optimiser's training weights in the model itself,
-and let LoRA fill in pruned weights.
+That release stored frozen weights and a calibrated model's floats in the compute type, with a
+master for what trained of them. It held a schedule-free optimiser's training weights in the model
+itself, and let LoRA fill in pruned weights.
 """
 
 import dataclasses
