@@ -16,7 +16,6 @@ from nnjax.nn.initializers import Initializer, initialize, require_initializer
 from nnjax.nn.layer import Context, Layer, Params, State, WeightRole, key_for
 from nnjax.ops.embedding import embed, sinusoids
 from nnjax.ops.masks import Masks, first_mask, zero_padding
-from nnjax.ops.packing import positions
 from nnjax.ops.rearranged import any_rearranged, mask_of, real_values
 
 
@@ -89,11 +88,10 @@ class PositionalEncoding(Layer):
             )
         require_modest("the table of positions", x.shape[-2:], MOST_POSITIONS)
         x = in_compute_type(x, ctx)
-        table = jnp.asarray(sinusoids(*x.shape[-2:]))
-        if ctx.mask is None or ctx.mask.ndim < x.ndim - 1:
-            added = jax.lax.broadcast_to_rank(table, x.ndim)
-        else:
+        added = jax.lax.broadcast_to_rank(sinusoids(*x.shape[-2:]), x.ndim)
+        if ctx.mask is not None and ctx.mask.ndim >= x.ndim - 1:
             real = ctx.mask if ctx.mask.ndim < x.ndim else ctx.mask.any(-1)
-            steps = positions(real.reshape(-1, real.shape[-1])).reshape(real.shape)
-            added = table.at[steps].get(mode="clip")
+            steps = jnp.cumsum(real, -1, dtype=jnp.int32) - real.astype(jnp.int32)
+            table = jnp.zeros_like(widened(x)) + added  # sharded as `x` is
+            added = jnp.take_along_axis(table, steps[..., None], -2, mode="clip")
         return (widened(x) + added).astype(x.dtype), state

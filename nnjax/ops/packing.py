@@ -114,9 +114,16 @@ def _run(size: int, start: Any, count: jax.Array) -> jax.Array:
 
 def _moved(x: jax.Array, axis: int, source: jax.Array, destination: jax.Array) -> jax.Array:
     """The n-th step of `source` goes to the n-th of `destination`. The others hold any step."""
-    order = jnp.argsort(~source, axis=1, stable=True)
-    index = jnp.take_along_axis(order, positions(destination), 1, mode="clip")
-    return jnp.take_along_axis(x, _along(index, axis, x), axis, mode="clip")
+
+    def gathered(x: jax.Array) -> jax.Array:
+        order = jnp.argsort(~source, axis=1, stable=True)
+        index = jnp.take_along_axis(order, positions(destination), 1, mode="clip")
+        return jnp.take_along_axis(x, _along(index, axis, x), axis, mode="clip")
+
+    if source.shape != destination.shape:
+        return gathered(x)
+    # With the padding behind, as lengths give it, nothing moves.
+    return jax.lax.cond((source == destination).all(), lambda x: x, gathered, x)
 
 
 def _moved_mask(mask: jax.Array, axis: int, source: jax.Array, destination: jax.Array) -> jax.Array:

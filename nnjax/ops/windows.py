@@ -148,11 +148,12 @@ def over_real_steps(
     axes, own, pairs = masked_axes(mask, window), mask, list(window.padding)
     for axis in axes:
         span, stride, pair = window.spans[axis - 1], window.stride[axis - 1], pairs[axis - 1]
-        start: Any = pair[0]
-        if padding == "same" or (padding == "causal" and axis > 1):
+        if stride > 1 and (padding == "same" or (padding == "causal" and axis > 1)):
             start = jnp.maximum(span - 1 - (packing.lengths(own, axis) - 1) % stride, 0) // 2
-        x, own = packing.packed(x, own, axis, start, x.shape[axis] + sum(pair))
-        pairs[axis - 1] = (0, 0)
+            x, own = packing.packed(x, own, axis, start, x.shape[axis] + sum(pair))
+            pairs[axis - 1] = (0, 0)
+        else:
+            x, own = packing.packed(x, own, axis)
     x = jnp.where(spread(own, x), x, jnp.asarray(fill).astype(x.dtype))
     y = slide(x, window._replace(padding=tuple(pairs)), own)
     resize = functools.partial(_fitting, window=window, padding=padding)

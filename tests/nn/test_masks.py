@@ -147,3 +147,43 @@ def test_training_is_the_same_with_the_padding_on_either_side(options):
         for x, mask in [(X, BEHIND), (moved, IN_FRONT)]
     ]
     assert_close(*(run.model.params for run in runs))
+
+
+def test_sequences_inside_time_distributed_each_give_what_they_would_alone():
+    inner = nn.Sequential(nn.Conv(2, 3, stride=2, padding="same"), nn.MeanOverTime())
+    model = Model.create(nn.TimeDistributed(inner), X[None])
+    one = Model.create(inner, X)
+    alone = [one(x[real][None])[0] for x, real in zip(X, IN_FRONT, strict=True)]
+    assert_close(model(X[None], mask=IN_FRONT[None])[0], np.stack(alone))
+
+
+def test_an_image_padded_on_both_axes_gives_what_it_would_alone():
+    network = nn.Sequential(nn.AveragePool((3, 3), stride=2, padding="same"), nn.Reduce("max"))
+    x, mask = normal(1, 7, 7, 2), np.zeros((1, 7, 7), bool)
+    mask[:, 3:, 1:6] = True
+    alone = x[:, 3:, 1:6]
+    assert_close(Model.create(network, x)(x, mask=mask), Model.create(network, alone)(alone))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", [jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit])
+def test_the_batch_may_be_sharded(kind):
+    network = nn.Sequential(
+        nn.PositionalEncoding(),
+        nn.FullyConnected(2),
+        nn.AveragePool(3, stride=1, padding="same"),
+        nn.MaxPool(3, stride=2, padding="same"),
+        nn.Flatten(),
+        nn.Activation("softmax"),
+    )
+    model = Model.create(network, X)
+
+    @jax.jit
+    def gradients(model, x, mask):
+        return jax.grad(lambda model: jnp.sin(model(x, mask=mask)).sum())(model).params
+
+    mesh = jax.make_mesh((3,), ("rows",), (kind,), devices=jax.devices()[:3])
+    with jax.set_mesh(mesh):
+        rows = jax.device_put((X, IN_FRONT), jax.P("rows"))
+        found = gradients(jax.device_put(model, jax.P()), *rows)
+    assert_close(found, gradients(model, X, IN_FRONT))

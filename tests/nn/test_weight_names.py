@@ -24,7 +24,7 @@ USES = {
 def test_weights_under_a_mistyped_name_are_refused(use, tmp_path):
     model = two_layers()
     model = dataclasses.replace(model, params=model.params | {"heed": HEAD})
-    with pytest.raises(nnjax.NnjaxError, match="'heed'. Did you mean 'head'.*hidden"):
+    with pytest.raises(nnjax.NnjaxError, match=r"'heed'. Did you mean 'head'.*hidden"):
         USES[use](model, tmp_path)
 
 

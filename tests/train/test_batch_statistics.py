@@ -34,7 +34,7 @@ def test_fit_refuses_one_row_at_a_time(norm, options):
 def test_make_step_refuses_it_too(rows, parts):
     options = {"loss": "cross_entropy", "optimizer": optax.sgd(0.1), "micro_batches": parts}
     state, step = nnjax.make_step(two_layers(nn.BatchNorm()), **options)
-    with pytest.raises(nnjax.NnjaxError, match="batch_norm: .* one row at a time"):
+    with pytest.raises(nnjax.NnjaxError, match=r"batch_norm: .* one row at a time"):
         jax.jit(step)(state, blobs(rows))
 
 
