@@ -75,7 +75,8 @@ class LowRanked(Adapted):
 
     def change(self) -> jax.Array:
         """What is added to the base."""
-        change = widened(self.down) @ widened(self.up)
+        # Not in TF32: an exported file stores this, and must equal the model that it came from.
+        change = jnp.matmul(widened(self.down), widened(self.up), precision="highest")
         return jnp.where(widened(self.base) == 0, 0, change) if self.is_pruned else change
 
 

@@ -1,25 +1,64 @@
 """Float steps that keep their own rounding under `jit`, so that codes match other programs'."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
+# Compilers fuse `a * b + c` for Arm, and not for plain x86-64.
+MultiplyAdd = Callable[[jax.Array, jax.Array, jax.Array], jax.Array]
+
 
 def divide(numerator: Any, divisor: Any) -> jax.Array:
-    """A correctly rounded quotient of finite numbers."""
+    """A correctly rounded quotient of finite numbers, on a GPU too."""
     # XLA regroups chains of quotients, and multiplies by the reciprocal of a broadcast divisor.
     # Adding zeros made from both gives each the full shape, under `vmap` too.
     zeros = 0 * numerator + 0 * divisor
     numerator, divisor = lax.optimization_barrier((numerator + zeros, divisor + zeros))
-    return numerator / divisor
+    is_float32 = numerator.dtype == jnp.float32
+    return _float32_quotient(numerator, divisor) if is_float32 else numerator / divisor
+
+
+@jax.custom_jvp
+@jax.jit
+def _float32_quotient(numerator: jax.Array, divisor: jax.Array) -> jax.Array:
+    """XLA's float32 division on a GPU can be off in the last bit. Its float64 division is not."""
+    return lax.platform_dependent(
+        numerator, divisor, cuda=_through_float64, rocm=_through_float64, default=lax.div
+    )
+
+
+_float32_quotient.defjvps(
+    lambda tangent, quotient, numerator, divisor: tangent / divisor,
+    lambda tangent, quotient, numerator, divisor: -tangent * quotient / divisor,
+)
+
+
+def _through_float64(numerator: jax.Array, divisor: jax.Array) -> jax.Array:
+    """With over twice the digits in between, rounding twice gives what rounding once does."""
+    with jax.enable_x64():
+        numerator, divisor = numerator.astype(jnp.float64), divisor.astype(jnp.float64)
+        # Without the added zero, LLVM would see that too, and divide in float32 after all.
+        return lax.div(numerator, divisor + 0 * numerator).astype(jnp.float32)
 
 
 def multiply(a: Any, b: Any) -> jax.Array:
     """A product that is rounded before anything is added to it, or multiplies it again."""
     product = a * b
     return jnp.where(product == product, product, jnp.nan)
+
+
+def fused_multiply_add(a: jax.Array, b: jax.Array, c: jax.Array) -> jax.Array:
+    """`a * b + c` in float32, without rounding the product. The caller enables 64-bit types."""
+    a, b, c = (term.astype(jnp.float64) for term in (a, b, c))
+    return (a * b + c).astype(jnp.float32)
+
+
+def multiply_add(a: jax.Array, b: jax.Array, c: jax.Array) -> jax.Array:
+    """`a * b + c`, with the product rounded first."""
+    return multiply(a, b) + c
 
 
 def round_away(values: jax.Array) -> jax.Array:

@@ -8,18 +8,21 @@ import jax.numpy as jnp
 from jax import lax
 
 from nnjax.formats.encoded import widened
+from nnjax.kernels.xla import Precision
 
 Sizes = tuple[int, ...]
 
 
-def forward(x: jax.Array, kernel: jax.Array, stride: Sizes, dilation: Sizes) -> jax.Array:
+def forward(
+    x: jax.Array, kernel: jax.Array, stride: Sizes, dilation: Sizes, precision: Precision = None
+) -> jax.Array:
     # An accelerator sums half-precision products in float32 by itself.
     x = widened(x) if jax.default_backend() == "cpu" else x
     last = x.ndim - 1
     data, taps = (0, last, *range(1, last)), (last, last - 1, *range(last - 1))
     numbers = lax.ConvDimensionNumbers(data, taps, data)
     sums = lax.conv_general_dilated(
-        x, kernel.astype(x.dtype), stride, "VALID", None, dilation, numbers
+        x, kernel.astype(x.dtype), stride, "VALID", None, dilation, numbers, precision=precision
     )
     return widened(sums)
 

@@ -4,6 +4,7 @@ Outputs name their sharding because, under explicit mesh axes, JAX refuses to gu
 over a sharded axis should land.
 """
 
+import contextlib
 import math
 
 import jax
@@ -14,6 +15,16 @@ from jax.sharding import NamedSharding, PartitionSpec
 from nnjax.formats.encoded import Encoded, Weight, decoded, is_float
 
 Precision = str | None  # as in jax.default_matmul_precision
+
+
+def default_precision() -> Precision:
+    """JAX's setting now. A primitive's products are traced later, when its block has ended."""
+    return jax.config.values["jax_default_matmul_precision"]
+
+
+def precision_for(target: str | None) -> contextlib.AbstractContextManager[None]:
+    """A block whose products use all of float32 if a target is named, and never a GPU's TF32."""
+    return jax.default_matmul_precision("highest") if target else contextlib.nullcontext()
 
 
 def forward(x: jax.Array, weight: Weight, precision: Precision) -> jax.Array:

@@ -10,11 +10,13 @@ import jax.numpy as jnp
 from nnjax.errors import NnjaxError, any_batch, listing, require_integer
 from nnjax.formats.encoded import is_float, widened
 from nnjax.formats.targets import find_target
+from nnjax.kernels.xla import precision_for
 from nnjax.nn.adapters import as_layer
 from nnjax.nn.arrays import as_arrays
 from nnjax.nn.holdout import Holdout
 from nnjax.nn.layer import Context, Layer, Params, State, require_inputs, run_layer, with_masks
-from nnjax.nn.structure import require_input_values
+from nnjax.nn.quantized import Quantized
+from nnjax.nn.structure import require_input_values, single_layers, undistributed
 from nnjax.nn.weight_names import require_weight_names
 from nnjax.ops.masks import Masks, as_input_mask, input_masks, zero_padding
 from nnjax.ops.rearranged import exact_masks
@@ -190,13 +192,22 @@ def forward_with_masks(
     network: Layer, params: Params, state: State, inputs: tuple[Any, ...], ctx: Context
 ) -> tuple[Any, State, Masks]:
     """`forward`, and the masks of the outputs."""
+    if not ctx.target and not ctx.training and len(own := targets_of(network)) == 1:
+        ctx = dataclasses.replace(ctx, target=own[0])
     masks = input_masks(inputs, ctx.mask)
-    outputs, state, masks = run_layer(
-        network, params, state, zero_padding(inputs, masks), with_masks(ctx, masks)
-    )
+    with precision_for(ctx.target):
+        outputs, state, masks = run_layer(
+            network, params, state, zero_padding(inputs, masks), with_masks(ctx, masks)
+        )
     outputs = jax.tree.map(lambda y: widened(y) if is_float(y) else y, outputs)
     masks = exact_masks(masks)
     return zero_padding(outputs, masks), state, masks
+
+
+def targets_of(network: Layer) -> list[str]:
+    """The runtimes that its integer layers were quantised for."""
+    layers = (undistributed(layer) for _, layer in single_layers(network))
+    return sorted({each.target for each in layers if isinstance(each, Quantized) and each.target})
 
 
 def output_masks(network: Layer, inputs: tuple[Any, ...], mask: Any) -> Masks:

@@ -19,6 +19,7 @@ from nnjax.formats.hybrid import Hybrid
 from nnjax.formats.matrices import as_matrix
 from nnjax.formats.runnable import runnable
 from nnjax.formats.targets import find_target
+from nnjax.kernels.xla import precision_for
 from nnjax.ops.activations import CLAMPS, activate
 from nnjax.ops.adapted import adapted_product, is_adapted
 from nnjax.ops.fully_connected import dense
@@ -55,9 +56,9 @@ def convolution(
     kernel, clamp = widened(weight).astype(widened(x).dtype), CLAMPS.get(activation)
     bias = jnp.zeros(kernel.shape[-1], kernel.dtype) if bias is None else bias.astype(kernel.dtype)
     each = zip(*(jnp.split(array, groups, -1) for array in (x, kernel, bias)), strict=True)
-    y = jnp.concatenate(
-        [sliding_product(*own, settings=Settings(window, clamp)) for own in each], -1
-    )
+    with precision_for(target):
+        settings = Settings(window, clamp)
+    y = jnp.concatenate([sliding_product(*own, settings=settings) for own in each], -1)
     return y if clamp else activate(y, activation)
 
 
@@ -81,7 +82,9 @@ def transposed_convolution(
     rank = len(window.size)
     plain = window._replace(stride=(1,) * rank, padding=((0, 0),) * rank)
     if not is_encoded(weight):
-        return convolution(x, jnp.flip(jnp.asarray(weight), range(rank)), bias, plain, activation)
+        kernel = jnp.flip(jnp.asarray(weight), range(rank))
+        with precision_for(target):
+            return convolution(x, kernel, bias, plain, activation)
     # An encoded kernel cannot be flipped, but the patches can.
     flipped = jnp.concatenate(shifted(x, plain)[::-1], -1)
     return dense(flipped, as_matrix(weight), bias, activation, target)

@@ -14,6 +14,7 @@ from nnjax.formats.ggml import Ggml
 from nnjax.formats.hybrid import Hybrid
 from nnjax.formats.runnable import runnable
 from nnjax.formats.targets import find_target
+from nnjax.kernels import xla
 from nnjax.ops.activations import FUSED, Clamp, Smooth, activate
 from nnjax.ops.adapted import adapted_product, is_adapted
 from nnjax.ops.float_kernels import Settings, definition
@@ -46,8 +47,8 @@ def fully_connected(
         activation: `none`, `relu`, `relu6`, `relu_n1_to_1`, or for floats `tanh` or `sigmoid`.
         input_quant: `(scale, zero_point)` of `x`, which stands for `scale * (x - zero_point)`.
         output_quant: Likewise for the result, which has the type of `x`.
-        target: `tflm`, `litert`, `litert_reference` or `onert`: the runtime to round as. A format
-            that it does not run is refused.
+        target: The runtime to round as: `tflm`, `litert`, `litert_arm`, `litert_reference`,
+            `onert` or `onert_arm`. A format that it does not run is refused.
 
     >>> fully_connected(jnp.ones((8, 5, 3)), jnp.ones((3, 4)), activation="relu").shape
     (8, 5, 4)
@@ -108,8 +109,8 @@ def _fused(activation: str | None) -> Clamp | Smooth | None:
 def _settings(weight: Weight, activation: str | None, target: str | None) -> Settings:
     runtime = find_target(target)
     runtime.require_float(uncarried(weight))
-    # The products are traced later, when a `jax.default_matmul_precision` block has ended.
-    return Settings(_fused(activation), jax.config.values["jax_default_matmul_precision"], runtime)
+    with xla.precision_for(target):
+        return Settings(_fused(activation), xla.default_precision(), runtime)
 
 
 def _checked(x: Any, weight: Any, bias: Any) -> tuple[jax.Array, Weight, Any]:

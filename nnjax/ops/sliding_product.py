@@ -14,7 +14,7 @@ from jax import lax
 from jax.custom_derivatives import SymbolicZero
 
 from nnjax.formats.encoded import widened
-from nnjax.kernels import sliding
+from nnjax.kernels import sliding, xla
 from nnjax.kernels.cpu import sliding as cpu
 from nnjax.ops.activations import Clamp
 from nnjax.ops.rowwise import rowwise
@@ -25,6 +25,7 @@ from nnjax.ops.windows import Window, with_padding
 class Settings:
     window: Window
     clamp: Clamp | None = None
+    precision: xla.Precision = dataclasses.field(default_factory=xla.default_precision)
 
     @property
     def example_axes(self) -> int:
@@ -44,7 +45,7 @@ def _forward(
     if native and cpu.takes(*operands[:2]):
         y = cpu.forward(*operands, bias, *(dataclasses.astuple(clamp) if clamp else ()))
     else:
-        y = sliding.forward(*operands)
+        y = sliding.forward(*operands, settings.precision)
         y += lax.broadcast_to_rank(bias.astype(y.dtype), y.ndim)
         y = clamp(y) if clamp else y
     return y.reshape(*x.shape[: -settings.example_axes], *y.shape[1:]).astype(x.dtype)
