@@ -62,8 +62,8 @@ def command(
     target: Annotated[
         str | None,
         typer.Option(
-            help="tflm, litert, litert_reference or onert. Default: both litert and tflm for a "
-            ".tflite, onert for a .circle, tflm for a .h."
+            help="tflm, litert, litert_arm, litert_reference, onert or onert_arm. Default: both "
+            "litert and tflm for a .tflite, onert for a .circle, tflm for a .h."
         ),
     ] = None,
     io: Annotated[

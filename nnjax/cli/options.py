@@ -40,7 +40,10 @@ Lengths = Annotated[
 ]
 Target = Annotated[
     str | None,
-    typer.Option(help="Compute as this runtime does: tflm, litert, litert_reference or onert."),
+    typer.Option(
+        help="Compute as this runtime does: tflm, litert, litert_arm, litert_reference, onert or "
+        "onert_arm."
+    ),
 ]
 TrustCode = Annotated[
     bool,

@@ -51,3 +51,9 @@ def scaled(values: jax.Array, ratio: jax.Array) -> jax.Array:
 def scaled_upward(values: jax.Array, ratio: jax.Array) -> jax.Array:
     """ruy's: the same, but the shift rounds ties up."""
     return shift_up(*high_product(values, *split(ratio)))
+
+
+def scaled_once(values: jax.Array, ratio: jax.Array) -> jax.Array:
+    """`values * ratio` as NEON kernels compute it: rounded only once, with ties upward."""
+    multiplier, exponent = split(ratio)
+    return shift_up(values.astype(jnp.int64) * multiplier, 31 - exponent)

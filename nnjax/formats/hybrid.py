@@ -76,14 +76,19 @@ def symmetric_litert(x: jax.Array) -> Rows:
     return symmetric(x, _round_as_litert)
 
 
-def asymmetric(x: jax.Array) -> Rows:
+def asymmetric(x: jax.Array, rounding: Rounding = round_even) -> Rows:
     """As XNNPACK does it."""
     low, high = _range(x)
     factor = jnp.where(high - low < SMALLEST_RANGE, 1, divide(255, high - low))
     low, high = multiply(low, factor), multiply(high, factor)
     zero = jnp.where((low - 128) + (high + 127) > 0, -128 - low, 127 - high)
     zero = round_even(jnp.clip(zero, -128, 127))
-    return _rows(x, round_even(multiply(x, factor)) + zero, divide(1, factor), zero)
+    return _rows(x, rounding(multiply(x, factor)) + zero, divide(1, factor), zero)
+
+
+def asymmetric_kleidi(x: jax.Array) -> Rows:
+    """As KleidiAI does it, which XNNPACK calls on Arm."""
+    return asymmetric(x, round_away)
 
 
 def asymmetric_litert(x: jax.Array) -> Rows:

@@ -1,5 +1,6 @@
 """The operators other than FullyConnected that each runtime has, and how it computes each."""
 
+import math
 from collections.abc import Iterable
 from functools import partial
 from typing import Any, NamedTuple
@@ -8,8 +9,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from nnjax.formats import requantize
+from nnjax.formats import hybrid, requantize
 from nnjax.formats.arithmetic import binary, conversions, curves, images, means, rectifiers, softmax
+from nnjax.formats.exact import fused_multiply_add
 
 
 class Kernel(NamedTuple):
@@ -20,12 +22,16 @@ class Kernel(NamedTuple):
         scales: The kinds of scales that its weight may have.
         shares: Whether its inputs and output must have one scale and zero point.
         gains: The least and greatest factor from steps of its input to steps of its output.
+        longest_row: How many entries a softmax can sum in its integers. More go through floats.
+        input_scales: The least and greatest scale of a softmax's input.
     """
 
     rule: Any = None
     scales: tuple[str, ...] = ("per_tensor", "per_unit")
     shares: bool = False
     gains: tuple[float, float] = (0, 2**14)
+    longest_row: float = math.inf
+    input_scales: tuple[float, float] = (0, math.inf)
 
 
 # An operator and the type of its codes; then its weight's format, or requantize's output type.
@@ -49,10 +55,12 @@ _BYTES, _SIGNED, _CODES = _INT8 + _UINT8, _INT8 + _INT16, _INT8 + _UINT8 + _INT1
 _CONVOLUTIONS, _SUMS = "convolution depthwise_convolution", "add subtract"
 _POOLS, _CLAMPS = "average_pool max_pool", "relu relu6 relu_n1_to_1"
 _PAIRS = [f"{source} {result}" for source in _CODES for result in _CODES]
-_BELOW_256 = (0, 255.999)
+_BELOW_1, _BELOW_256 = (0, 0.99999), (0, 255.999)
 _PER_TENSOR, _PER_UNIT = ("per_tensor",), ("per_unit",)
 
-_tanh, _elu = curves.rounded_once(jnp.tanh), curves.rounded_once(jax.nn.elu)
+_sigmoid, _tanh, _elu = map(curves.rounded_once, [jax.nn.sigmoid, jnp.tanh, jax.nn.elu])
+_product_twice = partial(binary.product, rule=requantize.TWICE)
+_fused_table = partial(curves.from_xnnpack_table, multiply_add=fused_multiply_add)
 
 _FLOATS = (
     _rows(f"{_SUMS} multiply concatenate mean {_POOLS} softmax", _FLOAT)
@@ -66,6 +74,15 @@ _MORE_FLOATS = _rows("relu_n1_to_1 gelu tanh_gelu", _FLOAT) | _rows(
 _INT16_CURVES = _rows("sigmoid", _INT16, curves.sigmoid_of_int16) | _rows(
     "tanh", _INT16, curves.tanh_of_int16
 )
+
+
+def _fixed_point_softmax(bytes: list[str], precision: type) -> Table:
+    """Beyond these limits, the kernel aborts on 8 bits and overflows on 16."""
+    from_tables = partial(softmax.from_int16_tables, precision=precision)
+    return _rows(
+        "softmax", bytes, softmax.in_fixed_point, longest_row=511, input_scales=(2**-25, math.inf)
+    ) | _rows("softmax", _INT16, from_tables, longest_row=2**16 - 1, input_scales=(0, 4.999))
+
 
 OWN = (
     _FLOATS
@@ -102,12 +119,12 @@ TFLM = (
     | _rows(_CONVOLUTIONS, ["int8 int8", "int8 int4"], requantize.TWICE)
     | _rows(_CONVOLUTIONS, ["int16 int8"], requantize.SHORT)
     | _rows(_SUMS, _SIGNED, binary.sum_in_fixed_point)
-    | _rows("multiply", _SIGNED, partial(binary.product, rule=requantize.TWICE))
+    | _rows("multiply", _INT8, _product_twice)
+    | _rows("multiply", _INT16, _product_twice, gains=_BELOW_1)  # beyond, it can wrap around
     | _rows("concatenate", _SIGNED, conversions.copied, shares=True)
     | _rows("mean", _SIGNED, means.in_fixed_point)
     | _rows(_POOLS, _SIGNED, requantize.TWICE, shares=True)
-    | _rows("softmax", _INT8, softmax.in_fixed_point)
-    | _rows("softmax", _INT16, partial(softmax.from_int16_tables, precision=np.float32))
+    | _fixed_point_softmax(_INT8, np.float32)
     | _rows("relu", _SIGNED, rectifiers.clamp_in_fixed_point)
     | _rows("relu6", _SIGNED, rectifiers.clamp_in_fixed_point, shares=True)  # it never rescales
     | _rows("leaky_relu", _SIGNED, rectifiers.leaky_in_fixed_point)
@@ -130,13 +147,13 @@ LITERT_REFERENCE = (
     | _rows("convolution", ["float32 hybrid_int8"], images.by_kind_of_scales)
     | _rows("depthwise_convolution", ["float32 hybrid_int8"], images.asymmetric, scales=_PER_UNIT)
     | _rows(_SUMS, _CODES, binary.sum_in_fixed_point)
-    | _rows("multiply", _CODES, partial(binary.product, rule=requantize.TWICE))
+    | _rows("multiply", _BYTES, _product_twice)
+    | _rows("multiply", _INT16, _product_twice, gains=_BELOW_1)
     | _rows("concatenate", _SIGNED, conversions.copied, shares=True)
     | _rows("concatenate", _UINT8, conversions.for_concatenation)
     | _rows("mean", _CODES, means.in_fixed_point)
     | _rows(_POOLS, _CODES, requantize.TWICE, shares=True)
-    | _rows("softmax", _BYTES, softmax.in_fixed_point)
-    | _rows("softmax", _INT16, partial(softmax.from_int16_tables, precision=np.float64))
+    | _fixed_point_softmax(_BYTES, np.float64)
     | _rows(_CLAMPS, _BYTES, rectifiers.clamp_in_fixed_point)
     | _rows("relu relu6", _INT16, rectifiers.clamp_in_fixed_point)
     | _rows("leaky_relu", _CODES, rectifiers.leaky_in_fixed_point)
@@ -159,7 +176,7 @@ LITERT = (
     | _rows("convolution", ["int8 int4"], requantize.TWICE_UPWARD)
     | _rows("depthwise_convolution", ["int8 int4"], requantize.TWICE_BY_EIGHTS)
     | _rows(
-        "convolution", ["uint8 uint8"], requantize.FLOAT32, scales=_PER_TENSOR, gains=_BELOW_256
+        _CONVOLUTIONS, ["uint8 uint8"], requantize.FLOAT32, scales=_PER_TENSOR, gains=_BELOW_256
     )
     | _rows("convolution", ["float32 hybrid_int8"], images.in_xnnpack)
     | _rows(_SUMS, _BYTES, binary.sum_in_litert, gains=(0, 127))  # beyond, it can wrap around
@@ -169,15 +186,42 @@ LITERT = (
     | _rows("softmax", _BYTES, softmax.from_float_table)
     | _rows("leaky_relu", _BYTES, rectifiers.leaky_in_litert)
     | _rows("leaky_relu", _INT16, partial(rectifiers.leaky_in_fixed_point, negates_first=True))
-    | _rows(
-        "sigmoid",
-        _BYTES,
-        partial(curves.from_xnnpack_table, curve=curves.rounded_once(jax.nn.sigmoid)),
-    )
+    | _rows("sigmoid", _BYTES, partial(curves.from_xnnpack_table, curve=_sigmoid))
     | _rows("tanh", _BYTES, partial(curves.from_xnnpack_table, curve=_tanh))
     | _rows("sigmoid", _INT16, curves.sigmoid_of_int16_in_litert)
     | _rows("tanh", _INT16, curves.tanh_of_int16_in_litert)
     | _rows("elu", _INT8, partial(curves.from_xnnpack_table, curve=_elu))
+)
+
+# Where the NEON kernels of LiteRT's aarch64 build depart from those for x86-64.
+LITERT_ARM = (
+    LITERT
+    | _rows("convolution", ["int8 int4"], requantize.ONCE)
+    # Its 3x3 kernel rounds in yet another way, if the multiplier is 1 or more.
+    | _rows("depthwise_convolution", ["int8 int4"], requantize.TWICE_BY_EIGHTS, gains=_BELOW_1)
+    | _rows(
+        _CONVOLUTIONS,
+        ["uint8 uint8"],
+        requantize.ONCE_NARROWEST,
+        scales=_PER_TENSOR,
+        gains=_BELOW_256,
+    )
+    | _rows(
+        "convolution",
+        ["float32 hybrid_int8"],
+        partial(images.in_xnnpack, rows=hybrid.asymmetric_kleidi),
+    )
+    | _rows(
+        "multiply",
+        _BYTES,
+        partial(binary.product_in_litert, rule=requantize.ONCE_NARROWEST),
+        gains=_BELOW_256,
+    )
+    | _rows("mean", _BYTES, partial(means.in_float32, multiply_add=fused_multiply_add))
+    | _rows("softmax", _BYTES, softmax.from_uint16_table)
+    | _rows("sigmoid", _BYTES, partial(_fused_table, curve=_sigmoid))
+    | _rows("tanh", _BYTES, partial(_fused_table, curve=_tanh))
+    | _rows("elu", _INT8, partial(_fused_table, curve=_elu))
 )
 
 ONERT = (
@@ -198,4 +242,13 @@ ONERT = (
     | _rows("softmax", _BYTES, softmax.from_float_table)
     | _rows("sigmoid", _UINT8, partial(curves.from_table, curve=curves.sigmoid))
     | _rows("tanh", _UINT8, partial(curves.from_table, curve=_tanh))
+)
+
+# onert has NEON kernels for these, and runs plain C++ on x86-64.
+ONERT_ARM = (
+    ONERT
+    | _rows("quantize", _UINT8, conversions.by_eights_in_onert)
+    | _rows("dequantize", _BYTES, conversions.to_values_by_eights)
+    | _rows("requantize", ["int8 uint8", "uint8 int8"], conversions.in_sixteens)
+    | _rows("depthwise_convolution", ["int8 int8"], requantize.TWICE_BY_EIGHTS)
 )

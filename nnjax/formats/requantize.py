@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from nnjax.formats.exact import divide, multiply, round_away, round_even
-from nnjax.formats.fixed_point import scaled, scaled_upward, shift_up, split, wide
+from nnjax.formats.fixed_point import scaled, scaled_once, scaled_upward, shift_up, split, wide
 
 
 class Rule(NamedTuple):
@@ -66,6 +66,15 @@ def _short_multiplier(sums: jax.Array, x: jax.Array, weight: jax.Array, y: jax.A
     return shift_up(sums.astype(jnp.int64) * short, shift)
 
 
+def _once(sums: jax.Array, x: jax.Array, weight: jax.Array, y: jax.Array) -> jax.Array:
+    return scaled_once(sums, _ratio(x, weight, y))
+
+
+def _once_narrowest(sums: jax.Array, x: jax.Array, weight: jax.Array, y: jax.Array) -> jax.Array:
+    """XNNPACK's `rndnu`, whose multiplier is worked out in float32."""
+    return scaled_once(sums, divide(multiply(x, weight), y))
+
+
 def _ratio(x: jax.Array, weight: jax.Array, y: jax.Array) -> jax.Array:
     return divide(multiply(wide(x), wide(weight)), wide(y))
 
@@ -78,3 +87,5 @@ TWICE_BY_EIGHTS = Rule(_twice_by_eights)
 TWICE_NARROW = Rule(_twice_narrow)
 TWICE_NARROWEST = Rule(_twice_narrowest)
 SHORT = Rule(_short_multiplier)
+ONCE = Rule(_once)
+ONCE_NARROWEST = Rule(_once_narrowest, FLOAT32.bound)

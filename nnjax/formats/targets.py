@@ -119,6 +119,7 @@ class Target:
                 f"{format_of(weight)} weights. It has: {pairs}."
             )
         self._require_scales(weight)
+        has_bias = has_bias or needs_wide_sums(input_type, weight)
         special = self.special and self.special(input_type, weight, has_bias)
         return special or self.integer[input_type, format_of(weight)]
 
@@ -133,10 +134,18 @@ class Target:
         return str(self.name)
 
 
-def _litert_on_ruy(input_type: str, weight: Weight, has_bias: bool) -> Rule | None:
+def needs_wide_sums(input_type: str, weight: Weight) -> bool:
+    """Whether a dense layer's sums can overflow int32, which is all that it gets without a bias.
+
+    Its file then has an int64 bias of zeros, and so does its arithmetic here.
+    """
+    return input_type == "int16" and weight.shape[0] * 2**15 * 2**7 >= 2**31
+
+
+def _litert_on_ruy(rule: Rule, input_type: str, weight: Weight, has_bias: bool) -> Rule | None:
     """XNNPACK declines int16, and int4 units that end within a byte. ruy takes no int64 bias."""
     odd_int4 = format_of(weight) == "int4" and weight.shape[0] % 2
-    return requantize.TWICE_UPWARD if odd_int4 or (input_type == "int16" and not has_bias) else None
+    return rule if odd_int4 or (input_type == "int16" and not has_bias) else None
 
 
 _EIGHT_BIT = [("int8", "int8"), ("int8", "int4"), ("uint8", "uint8")]
@@ -149,47 +158,70 @@ _OWN = Target(
     floating=None,
 )
 
+_TFLM = Target(
+    "tflm",
+    operators.TFLM,
+    integer={
+        ("int8", "int8"): requantize.TWICE,
+        ("int8", "int4"): requantize.TWICE,
+        ("int16", "int8"): requantize.SHORT,
+    },
+    floating=("float32",),
+    per_tensor_only=("int4",),
+)
+
+_LITERT = Target(
+    "litert",
+    operators.LITERT,
+    integer=dict.fromkeys(_EIGHT_BIT, requantize.FLOAT32) | {("int16", "int8"): requantize.FLOAT64},
+    floating=_LITERT_FLOATS,
+    per_tensor_only=("uint8",),
+    symmetric_rows=hybrid.asymmetric,  # XNNPACK ignores the flag
+    special=functools.partial(_litert_on_ruy, requantize.TWICE_UPWARD),
+)
+
+_LITERT_ARM = dataclasses.replace(
+    _LITERT,
+    name="litert_arm",
+    kernels=operators.LITERT_ARM,
+    integer={**_LITERT.integer, ("uint8", "uint8"): requantize.ONCE_NARROWEST},
+    symmetric_rows=hybrid.asymmetric_kleidi,
+    asymmetric_rows=hybrid.asymmetric_kleidi,
+    special=functools.partial(_litert_on_ruy, requantize.ONCE),
+)
+
+_LITERT_REFERENCE = Target(
+    "litert_reference",
+    operators.LITERT_REFERENCE,
+    integer=dict.fromkeys([*_EIGHT_BIT, ("int16", "int8")], requantize.FLOAT64),
+    floating=(*_LITERT_FLOATS, "sparse_16x1"),
+    per_tensor_only=("uint8",),
+    symmetric_rows=hybrid.symmetric_litert,
+    asymmetric_rows=hybrid.asymmetric_litert,
+)
+
+_ONERT = Target(
+    "onert",
+    operators.ONERT,
+    integer={("uint8", "uint8"): requantize.TWICE_NARROW},
+    floating=("float32", "hybrid_int8", "q4_0", "q8_0", "sparse_16x1", "shuffled_16x1"),
+    per_tensor_only=("uint8", "hybrid_int8"),
+    symmetric_rows=hybrid.symmetric_onert,
+    asymmetric_rows=hybrid.symmetric_onert,  # it ignores the flag
+    half_scales=True,
+)
+
+_ONERT_ARM = dataclasses.replace(
+    _ONERT,
+    name="onert_arm",
+    kernels=operators.ONERT_ARM,
+    symmetric_rows=hybrid.symmetric_litert,
+    asymmetric_rows=hybrid.symmetric_litert,
+)
+
 TARGETS = {
-    "tflm": Target(
-        "tflm",
-        operators.TFLM,
-        integer={
-            ("int8", "int8"): requantize.TWICE,
-            ("int8", "int4"): requantize.TWICE,
-            ("int16", "int8"): requantize.SHORT,
-        },
-        floating=("float32",),
-        per_tensor_only=("int4",),
-    ),
-    "litert": Target(
-        "litert",
-        operators.LITERT,
-        integer=dict.fromkeys(_EIGHT_BIT, requantize.FLOAT32)
-        | {("int16", "int8"): requantize.FLOAT64},
-        floating=_LITERT_FLOATS,
-        per_tensor_only=("uint8",),
-        symmetric_rows=hybrid.asymmetric,  # XNNPACK ignores the flag
-        special=_litert_on_ruy,
-    ),
-    "litert_reference": Target(
-        "litert_reference",
-        operators.LITERT_REFERENCE,
-        integer=dict.fromkeys([*_EIGHT_BIT, ("int16", "int8")], requantize.FLOAT64),
-        floating=(*_LITERT_FLOATS, "sparse_16x1"),
-        per_tensor_only=("uint8",),
-        symmetric_rows=hybrid.symmetric_litert,
-        asymmetric_rows=hybrid.asymmetric_litert,
-    ),
-    "onert": Target(
-        "onert",
-        operators.ONERT,
-        integer={("uint8", "uint8"): requantize.TWICE_NARROW},
-        floating=("float32", "hybrid_int8", "q4_0", "q8_0", "sparse_16x1", "shuffled_16x1"),
-        per_tensor_only=("uint8", "hybrid_int8"),
-        symmetric_rows=hybrid.symmetric_onert,
-        asymmetric_rows=hybrid.symmetric_onert,  # it ignores the flag
-        half_scales=True,
-    ),
+    str(target): target
+    for target in [_TFLM, _LITERT, _LITERT_ARM, _LITERT_REFERENCE, _ONERT, _ONERT_ARM]
 }
 
 

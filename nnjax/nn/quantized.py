@@ -16,6 +16,7 @@ from jax import lax
 from nnjax.errors import NnjaxError, require_choice, require_flag
 from nnjax.formats.adapted import Sliced, base_of
 from nnjax.formats.affine import Affine
+from nnjax.formats.arithmetic.conversions import BY_PLACE
 from nnjax.formats.encoded import Carried, is_encoded, is_float, uncarried, widened
 from nnjax.formats.exact import divide, multiply, round_away, straight_through
 from nnjax.formats.registry import encode
@@ -255,8 +256,9 @@ class _Run:
         # Between integer layers a device takes no such step, so it need not have one.
         has_own = self.target.runs("quantize", self.layer.dtype)
         target = self.target if has_own else find_target(None)
-        # LiteRT's rounding to int16 depends on the place in a tensor that holds all time steps.
-        times = self.ctx.time_axes if self.layer.dtype == "int16" else ()
+        # Rounding in vectors depends on the place in a tensor that holds all time steps.
+        by_place = target.kernel("quantize", self.layer.dtype).rule in BY_PLACE
+        times = self.ctx.time_axes if by_place else ()
         whole = lax.stop_gradient(x)
         for time in reversed(times):
             whole = lax.all_gather(whole, time, axis=1)
@@ -274,7 +276,7 @@ class _Run:
                 real = zero_padding(real, flags)
             self.state[tensor] = observed(self.state[tensor], real, self.ctx.time_axes)
         scale, zero_point = self.quant(tensor)
-        ends, steps = jnp.iinfo(codes.dtype), smooth / scale + zero_point.astype(scale.dtype)
-        inside = (steps > ends.min - 1) & (steps < ends.max + 1)
+        ends, zero = jnp.iinfo(codes.dtype), zero_point.astype(scale.dtype)
+        inside = (smooth > (ends.min - 1 - zero) * scale) & (smooth < (ends.max + 1 - zero) * scale)
         values = integer.dequantize(codes, (scale, zero_point), self.target)
         return straight_through(values, jnp.where(inside, smooth, 0))

@@ -3,12 +3,14 @@
 import dataclasses
 import math
 import warnings
+from collections.abc import Callable
 
 import jax
 import numpy as np
 
 import nnjax
 from nnjax import nn
+from nnjax.compress.plan import CODES
 from nnjax.formats.targets import find_target
 from nnjax.interop.tflite.exporter import verifying
 from nnjax.interop.tflite.exporter.arena import arena_bound
@@ -42,7 +44,7 @@ def filled(network, *shapes, seed=0):
 
 def assert_files_match(target, models, examples=32):
     """All in one process. The programs come back."""
-    kind = "circle" if target == "onert" else "tflite"
+    kind = "circle" if target.startswith("onert") else "tflite"
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*holds them in float32")
         programs = [to_program(model, target, kind) for model in models]
@@ -51,7 +53,11 @@ def assert_files_match(target, models, examples=32):
     results = run_files(target, jobs, max(map(arena_bound, programs)))
     for model, program, x, found in zip(models, programs, inputs, results, strict=True):
         expected = verifying.expected_outputs(model, x, target)
-        verifying.require_match(found, expected, verifying.tolerance_of(program), target)
+        tolerance = verifying.tolerance_of(program, target)
+        for position, pair in enumerate(zip(found, expected, strict=True)):
+            verifying.require_match(
+                *([y] for y in pair), tolerance, f"{target}, output {position},"
+            )
         assert all(len(np.unique(y)) > 2 for y in expected), "a constant output shows nothing"
     return programs
 
@@ -64,8 +70,9 @@ class Drawing:
     activations: list
     kinds: list
     widths: tuple = (3, 5, 8, 16)
+    side: Callable = nn.FullyConnected
 
-    def network(self, shape, depth):
+    def network(self, shape, depth, most=2000):
         layers = []
         while len(layers) < depth:
             try:
@@ -73,7 +80,7 @@ class Drawing:
                 after = layer and shape_after(layer, shape)
             except nnjax.NnjaxError:  # such as a window that is too large
                 continue
-            if after and 4 <= math.prod(after) <= 2000:
+            if after and 4 <= math.prod(after) <= most:
                 layers, shape = [*layers, layer], after
         return nn.Sequential(*layers)
 
@@ -131,9 +138,23 @@ class Drawing:
         )
 
     def branch(self, shape):
-        kind = self.pick(nn.Add, nn.Subtract, nn.Multiply, None)
+        return self._joined(self.pick(nn.Add, nn.Subtract, nn.Multiply, None), shape)
+
+    def add(self, shape):
+        return self._joined(nn.Add, shape)
+
+    def subtract(self, shape):
+        return self._joined(nn.Subtract, shape)
+
+    def multiply(self, shape):
+        return self._joined(nn.Multiply, shape)
+
+    def concatenate(self, shape):
+        return self._joined(None, shape)
+
+    def _joined(self, kind, shape):
         join = kind(activation=self.pick(*self.activations)) if kind else None
-        side = [nn.FullyConnected(shape[-1], **self._product())]
+        side = [self.side(shape[-1], **self._product())]
         if kind and self.pick(True, False):
             side.insert(0, nn.Slice(0, 1, axis=self._axis(shape)))
         join = join or nn.Concatenate(axis=self._axis(shape))
@@ -191,33 +212,84 @@ def shape_after(layer, shape):
 
 _ANYWHERE = ["dense", "activation", "move", "branch", "halves", "distributed"]
 _WINDOWS = ["convolution", "depthwise", "average_pool", "max_pool", "mean"]
+_PRODUCTS = {
+    "fully_connected": "dense",
+    "convolution": "convolution",
+    "depthwise_convolution": "depthwise",
+}
+_WITHOUT_WEIGHTS = ["add", "subtract", "multiply", "concatenate", *_WINDOWS[2:]]
 
 
 def random_model(seed, format, target, depth=5):
     """Of layers that `target` runs in `format`. With `+`, an integer format is for weights only."""
     rng, runtime = np.random.default_rng(seed), find_target(target)
-    codes = {"int8": "int8", "int4": "int8", "uint8": "uint8", "int16": "int16"}.get(format)
+    codes, is_onert = CODES.get(format), str(target).startswith("onert")
     drawing = Drawing(rng, CLAMPS + CURVES + IN_STEPS, _ANYWHERE + _WINDOWS + ["batch_norm"])
     shape = drawing.pick((9, 4), (7, 6, 3), (6, 8, 1), (3, 5, 6, 2))
     if codes:
         drawing.activations = [a for a in CLAMPS + CURVES if a == "none" or runtime.runs(a, codes)]
         drawing.kinds = _ANYWHERE + _WINDOWS
-    elif format.startswith(("q", "s")) or (format == "hybrid_int8" and target == "onert"):
+    elif format.startswith(("q", "s")) or (format == "hybrid_int8" and is_onert):
         drawing.kinds, drawing.widths = ["dense", "dense", "activation", "distributed"], (32, 64)
         drawing.kinds += ["convolution", "depthwise"] * format.startswith("sparse")
         shape = drawing.pick((32,), (3, 64), (3, 4, 32))
     elif format != "hybrid_int8":
-        drawing.kinds += ["lstm"] + ["grouped", "transposed"] * (target != "onert")
+        drawing.kinds += ["lstm"] + ["grouped", "transposed"] * (not is_onert)
     first = [nn.Standardize()] * drawing.pick(0, 1)
     layers = [*first, *drawing.network(shape, depth).layers, nn.FullyConnected(32)]
     model = filled(nn.Sequential(*layers), shape, seed=seed)
+    return _in_format(model, format, target, drawing.pick("float", "float", "integer"))
+
+
+def model_of_every_operator(seed, format, target):
+    """Each operator that `target` runs in `format`, side by side, with an output of its own.
+
+    In a chain, later layers round away most errors of one step. Here none is hidden.
+    """
+    rng, runtime, type = np.random.default_rng(seed), find_target(target), CODES.get(format)
+    weights, shape = format.replace("int16", "int8").removesuffix("+"), (6, 5, 32)
+    drawing = Drawing(rng, ["none"], [], widths=(16, 32))
+
+    def runs(operator, *weights):
+        key = operator, type or "float32", *weights
+        return any(runtime.runs(*key, scales=scales) for scales in ("per_tensor", "per_unit"))
+
+    # A target that lacks another format gets the same values in float32.
+    is_exact_format = type or format in ("hybrid_int8", "q4_0", "q8_0")
+    kinds = [kind for name, kind in _PRODUCTS.items() if not is_exact_format or runs(name, weights)]
+    if type or format == "float32":
+        drawing.kinds = [kind for kind in _WITHOUT_WEIGHTS if runs(kind)]
+    if "dense" not in kinds:  # the side of a branch is a dense layer
+        drawing.side = lambda units, **options: nn.Conv(units, (1, 1), **options)
+    if format == "float32":
+        kinds += ["batch_norm", "move"] + ["grouped", "transposed"] * ("onert" not in target)
+    layers = [
+        dataclasses.replace(drawing, kinds=[kind]).network(shape, 1, most=4000)
+        for kind in kinds + drawing.kinds
+    ]
+    if "dense" in kinds:
+        # Runtimes have other kernels for one row, for an odd width and for no bias.
+        layers.append(nn.Sequential(nn.Flatten(), nn.FullyConnected(32, activation="relu")))
+        if type:
+            odd = nn.Slice(0, 31, axis=3), nn.FullyConnected(9, use_bias=False, activation="relu6")
+            layers.append(nn.Sequential(*odd))
+    if type or format == "float32":
+        names = [name for name in [*CLAMPS, *CURVES, "gelu", "tanh_gelu"] if runs(name)]
+        layers += map(nn.Activation, dict.fromkeys(names + IN_STEPS * (not type)))
+    if format == "float32":
+        layers.append(nn.Sequential(nn.Reshape((30, 32)), drawing.lstm((30, 32))))
+    names = [f"output_{i}" for i in range(len(layers))]
+    nodes = [nn.Node(layer, "input", name=name) for layer, name in zip(layers, names, strict=True)]
+    model = filled(nn.Graph(*nodes, outputs=names), shape, seed=seed)
+    return _in_format(model, format, target, "float" if runs("quantize") else "integer")
+
+
+def _in_format(model, format, target, io):
     if format == "float32":
         return model
     if format.startswith("sparse"):
         return nnjax.prune(model, 0.5, structure=format.partition("_")[2] or "weights")
-    if not codes:
+    if format not in CODES:
         return nnjax.quantize(model, format.removesuffix("+"), target=target)
     (x,) = verifying.random_inputs(model, 32)
-    return nnjax.quantize(
-        model, format, calibration=x, target=target, io=drawing.pick("float", "float", "integer")
-    )
+    return nnjax.quantize(model, format, calibration=x, target=target, io=io)

@@ -1,6 +1,7 @@
 """Seeded random networks, in each format for each target, match the real runtime.
 
-For a longer search, NNJAX_NETWORKS=10 draws ten deeper networks for every pair.
+The targets for Arm run under qemu-user. For a longer search, NNJAX_NETWORKS=10 draws ten networks
+of each kind for every pair, and deeper ones.
 """
 
 import os
@@ -9,52 +10,69 @@ import zlib
 
 import pytest
 
+from nnjax.compress.plan import CODES
+from nnjax.formats.registry import FORMATS
 from nnjax.formats.targets import TARGETS
-from tests.interop.random_networks import assert_files_match, random_model
+from tests.interop.random_networks import assert_files_match, model_of_every_operator, random_model
 
-LITERTS = ["litert", "litert_reference"]
 # A `+` stands for integer weights under a float input.
-RUNS = {
-    "float32": TARGETS,
-    "float16": TARGETS,
-    "bfloat16": ["litert"],
-    "int8": ["tflm", *LITERTS],
-    "int4": ["tflm", *LITERTS],
-    "int16": ["tflm", *LITERTS],
-    "uint8": [*LITERTS, "onert"],
-    "int8+": ["tflm", *LITERTS],
-    "int4+": LITERTS,
-    "uint8+": LITERTS,
-    "hybrid_int8": [*LITERTS, "onert"],
-    "sparse": TARGETS,
-    "sparse_16x1": TARGETS,
-    "sparse_1x4": TARGETS,
-    "shuffled_16x1": ["tflm", "litert"],
-    "q4_0": ["onert"],
-    "q8_0": ["onert"],
-}
+ALL_FORMATS = [*FORMATS, "int16", "int8+", "int4+", "uint8+"]
 COUNT = int(os.environ.get("NNJAX_NETWORKS", 0))
-# Each pair compiles a model, so the suite takes fewer.
-BRIEF = {
-    "float32": ["litert_reference", "onert"],
-    "float16": ["litert"],
-    "bfloat16": [],
-    "int4": ["tflm", "litert"],
-    "int16": ["tflm"],
-    "uint8": ["litert", "onert"],
-    "hybrid_int8": ["litert", "onert"],
-    "int8+": ["litert"],
-    "int4+": ["litert_reference"],
-    "uint8+": [],
-    "sparse": ["litert"],
-    "sparse_16x1": ["litert_reference"],
-    "sparse_1x4": [],
-    "shuffled_16x1": [],
-    "q8_0": [],
+
+_NAMES = {
+    "CONV_2D": "convolution",
+    "DEPTHWISE_CONV_2D": "depthwise_convolution",
+    "AVERAGE_POOL_2D": "average_pool",
+    "MAX_POOL_2D": "max_pool",
+    "CONCATENATION": "concatenate",
+    "SUB": "subtract",
+    "MUL": "multiply",
+    "LOGISTIC": "sigmoid",
 }
-PAIRS = [
-    (f, target) for f, targets in (RUNS if COUNT else RUNS | BRIEF).items() for target in targets
-]
+
+
+def rows_of(format, target):
+    """The rows of the target's table that a model in this format must use."""
+    type, weights = CODES.get(format, "float32"), format.replace("int16", "int8")
+    has_others = format in (*CODES, "float32")
+    return {
+        row
+        for row in TARGETS[target]._table
+        if row[0] != "requantize"
+        and row[1] == type
+        and (row[2] == weights if len(row) == 3 else has_others)
+    }
+
+
+def is_exported(format, target):
+    """A format that rounds activations needs an operator. Any other can be stored as float32."""
+    if format in (*CODES, "hybrid_int8", "q4_0", "q8_0"):
+        return any(len(row) == 3 for row in rows_of(format, target))
+    return (format, target) != ("shuffled_16x1", "onert")  # its file runs in onert_arm only
+
+
+PAIRS = [(format, target) for format in ALL_FORMATS for target in TARGETS]
+PAIRS = [pair for pair in PAIRS if is_exported(*pair)]
+
+
+def rows_in(program):
+    """Each operator as a row of a table, with the format of its weight as the file stores it."""
+    sources = {op.outputs[0]: op.inputs[0] for op in program.operators if len(op.inputs) == 1}
+    for op in program.operators:
+        name = _NAMES.get(op.name, op.name.lower())
+        name = "tanh_gelu" if op.options.get("approximate") else name
+        type = program.tensors[op.outputs[0] if name == "quantize" else op.inputs[0]].type
+        if name not in ("fully_connected", "convolution", "depthwise_convolution"):
+            yield name, type
+            continue
+        weight = program.tensors[sources.get(op.inputs[1], op.inputs[1])]
+        if weight.sparsity:
+            blocks = tuple(n for n in weight.sparsity.levels[len(weight.shape) :] if n != 1)
+            yield name, type, {(16,): "sparse_16x1", (4,): "sparse_1x4"}.get(blocks, "sparse")
+        elif (type, weight.type) == ("float32", "int8") and op.inputs[1] not in sources:
+            yield name, type, "hybrid_int8"
+        else:
+            yield name, type, op.options.get("weights_format", weight.type)
 
 
 @pytest.mark.sweep
@@ -62,7 +80,23 @@ PAIRS = [
 def test_the_runtime_gives_the_models_numbers(format, target):
     # A format's targets share their seeds, and so most of what is compiled.
     seeds = range(first := zlib.crc32(format.encode()) % 1000 * 1000, first + (COUNT or 1))
+    wanted = rows_of(format, target)
+    has_dense = any(row[0] == "fully_connected" for row in wanted)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "(?s).*(keeps its format|stays|compute in floats)")
-        models = [random_model(seed, format, target, 5 if COUNT else 2) for seed in seeds]
-    assert_files_match(target, models)
+        models = [model_of_every_operator(seed, format, target) for seed in seeds]
+        if has_dense or (COUNT and not wanted):
+            models += [random_model(seed, format, target, 5 if COUNT else 2) for seed in seeds]
+    programs = assert_files_match(target, models)
+    assert wanted - set(rows_in(programs[0])) == set()
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_no_operator_or_type_is_left_out(target):
+    drawn = set().union(*(rows_of(*pair) for pair in PAIRS if pair[1] == target))
+    left_out = {row for row in TARGETS[target]._table if row not in drawn}
+    # Only imported files have these. tests/runtimes runs each in a file of its own.
+    left_out -= {row for row in left_out if row[0] == "requantize" or row[1:] == ("int16", "int4")}
+    left_out -= {("dequantize", "uint8")} if target == "tflm" else set()
+    shuffled = {("fully_connected", "float32", "shuffled_16x1")}
+    assert left_out == (shuffled if target == "onert" else set())

@@ -55,7 +55,7 @@ class Call:
         return self.function(self.case.x, *self.numbers, find_target(target))
 
 
-def draw(rng, key, kind, variant, scales="per_tensor"):
+def draw(rng, key, kind, variant, scales="per_tensor", largest_gain=np.inf):
     """`key` is a row of a target's table. Calls of one `variant` share shapes and settings."""
     draws = {
         "quantize": _quantize,
@@ -67,8 +67,10 @@ def draw(rng, key, kind, variant, scales="per_tensor"):
         **dict.fromkeys(["add", "subtract", "multiply"], _binary),
         **dict.fromkeys(["average_pool", "max_pool"], _pool),
     }
+    if "hybrid_int8" in key:
+        return _hybrid(rng, kind, variant, scales, *key)
     if "convolution" in key[0]:
-        return (_hybrid if key[1] == "float32" else _convolution)(rng, kind, variant, scales, *key)
+        return _convolution(rng, kind, variant, scales, largest_gain, *key)
     return draws.get(key[0], _activation)(rng, kind, variant, *key)
 
 
@@ -236,11 +238,13 @@ def _encoded(values, axis, zero, format, scale):
     arrays = {"codes": stored(ours, type), "scale": scale}
     if format == "uint8":
         arrays["zero_point"] = np.full(len(scale), zero)
-    tensor = Tensor(values.shape, type, stored(values, type), scale, zero, scale_axis=axis)
+    # Converters and nnjax give one scale the axis 0. With another, XNNPACK declines uint8.
+    scale_axis = axis if len(scale) > 1 else 0
+    tensor = Tensor(values.shape, type, stored(values, type), scale, zero, scale_axis=scale_axis)
     return tensor, nnjax.from_arrays(format, ours.shape, arrays)
 
 
-def _convolution(rng, kind, variant, scales, operator, type, format):
+def _convolution(rng, kind, variant, scales, largest_gain, operator, type, format):
     shape, *geometry, _ = _pick(GEOMETRIES, variant)
     window, clamp = windows.resolve(shape, *geometry), _clamp(variant)
     reach = 2**16 if kind == "random" else 4
@@ -253,7 +257,8 @@ def _convolution(rng, kind, variant, scales, operator, type, format):
         gains = rng.uniform(1, 4, count) * np.iinfo(type).max / spread
     else:
         gains = [second[0] / _related(rng, type, kind, second)[0] for _ in range(count)]
-    scale = np.float32(np.float64(gains) * second[0] / first[0])
+    gains = np.where(np.float64(gains) < largest_gain, gains, largest_gain / 4)
+    scale = np.float32(gains * np.float64(second[0]) / first[0])
     tensor, weight = _encoded(values, axis, zero, format, scale)
     bias = rng.integers(-spread / 9, spread / 9, units, np.int64 if type == "int16" else np.int32)
 

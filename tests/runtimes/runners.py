@@ -3,6 +3,7 @@
 import importlib
 import importlib.util
 import os
+import shutil
 import subprocess
 import sys
 
@@ -12,6 +13,14 @@ import pytest
 
 from nnjax.interop.tflite import runtimes
 from tests.support import ROOT, unavailable
+
+IN_OWN_PROCESS = ("litert_arm", "onert", "onert_arm")
+ARM_ROOT = ROOT / ".venv-arm"
+# `.ci/arm-runtimes` unpacks this Python, and describes the same processor to it.
+ARM_PYTHON = [
+    *["qemu-aarch64", "-cpu", "cortex-a76", "-L", str(ARM_ROOT)],
+    *[str(ARM_ROOT / "usr/bin/python3"), "-E", "-s"],
+]
 
 
 def imported(name):
@@ -27,11 +36,20 @@ def require_runtime(target):
 
 
 def run_files(target, jobs, arena=0):
+    if target.endswith("_arm"):
+        return run_on_arm(target, jobs)
     require_runtime(target)
     try:
         return runtimes.run_files(target, jobs, arena).outputs
     except runtimes.UnfitProcessorError:  # its GGML kernels take AVX-512 VNNI for granted
         pytest.skip("onert's wheel uses instructions that this processor lacks")
+
+
+def run_on_arm(target, jobs):
+    """In the aarch64 wheel, under qemu-user. Starting it takes seconds, so give it many jobs."""
+    if not (ARM_ROOT / "recipe").exists() or not shutil.which(ARM_PYTHON[0]):
+        unavailable("the Arm runtimes need Debian's qemu-user; then run .ci/arm-runtimes")
+    return runtimes.run_files_with(ARM_PYTHON, target, jobs).outputs
 
 
 def run_with_onert(module, folder):
@@ -42,8 +60,8 @@ def run_with_onert(module, folder):
 
 def in_runtime(target, cases):
     """The output for each case, which has an input `x` and a method `file(circle)`."""
-    if target == "onert":
-        return _onert(cases)
+    if target in IN_OWN_PROCESS:
+        return _in_own_process(target, cases)
     if target == "tflm":
         return [_tflm(case.file(), case.x) for case in cases]
     resolver = {"litert": "AUTO", "litert_reference": "BUILTIN_REF"}[target]
@@ -82,6 +100,7 @@ def _litert(file, x, resolver):
     return interpreter.get_tensor(interpreter.get_output_details()[0]["index"])
 
 
-def _onert(cases):
-    jobs = [runtimes.Job(case.file(circle=True), [np.asarray(case.x)[None]]) for case in cases]
-    return [y[0] for (y,) in run_files("onert", jobs)]
+def _in_own_process(target, cases):
+    circle = target.startswith("onert")
+    jobs = [runtimes.Job(case.file(circle=circle), [np.asarray(case.x)[None]]) for case in cases]
+    return [y[0] for (y,) in run_files(target, jobs)]

@@ -11,7 +11,7 @@ from nnjax.formats.targets import TARGETS
 from tests.runtimes.float_cases import KINDS, draw
 from tests.runtimes.runners import compiled, in_runtime
 
-# float32 is XLA's own product, and onert runs shuffled weights on ARM only.
+# float32 is XLA's own product, and the random networks have shuffled weights.
 LAYERS = [
     (name, format, *options)
     for name, target in TARGETS.items()
@@ -29,7 +29,7 @@ LAYERS = [
 def tolerance(target, format):
     """Relative to the largest output. One wrong input code would be a hundred times more."""
     if format == "hybrid_int8":
-        return 5e-7 if target == "litert" else 0  # XNNPACK scales the sum in another order
+        return 0 if target in ("litert_reference", "onert") else 5e-7  # others fuse or reorder
     return 1e-6 if format in ("q4_0", "q8_0") else 3e-6
 
 
@@ -40,7 +40,7 @@ def settings(target, format):
     if format == "sparse_16x1":  # onert is right for one row only
         return [
             ((1, 33, 16), "none", False),
-            ((1 if target == "onert" else 19, 131, 48), "relu", True),
+            ((1 if "onert" in target else 19, 131, 48), "relu", True),
         ]
     odd = format != "sparse_1x4"
     return [((1, 36 + odd, 5), "none", False), ((19, 132 + odd, 37), "relu6", True)]

@@ -101,7 +101,7 @@ def test_constant_scales_give_the_runtimes_bits(layer, kernels):
 
 
 @pytest.mark.sweep
-@pytest.mark.parametrize("target", ["tflm", "litert", "litert_reference"])
+@pytest.mark.parametrize("target", ["tflm", "litert", "litert_arm", "litert_reference"])
 def test_int16_takes_an_int64_bias(target, kernels):
     rng = np.random.default_rng(0)
     cases = [
@@ -120,7 +120,7 @@ def test_int16_takes_an_int64_bias(target, kernels):
 @pytest.mark.parametrize(("clamp", "bound"), [("relu6", 6), ("relu_n1_to_1", 1)])
 @pytest.mark.parametrize("target", TARGETS)
 def test_a_clamp_on_a_half_step_rounds_as_in_the_runtime(target, clamp, bound):
-    rng, type, cases = np.random.default_rng(0), "uint8" if target == "onert" else "int8", []
+    rng, type, cases = np.random.default_rng(0), "uint8" if "onert" in target else "int8", []
     for steps, nudge in itertools.product(range(40), range(-2, 3)):
         case = draw(rng, type, type, "per_tensor", "ties", (8, 64, 8), clamp)
         scale = (np.float32(bound / (steps + 0.5)).view(np.int32) + nudge).view(np.float32)
@@ -136,6 +136,7 @@ def test_ties_tell_the_targets_apart(type):
     kinds = ["ties", "near_ties"] * 4
     cases = [draw(rng, type, format, "per_tensor", kind, (16, 32, 16)) for kind in kinds]
     targets = [name for name, target in TARGETS.items() if (type, format) in target.integer]
+    targets = [name for name in targets if not name.endswith("_arm")]
     ours = {target: np.array(with_traced_scales(cases, target)) for target in targets}
     assert len(targets) == 3
     for runtime in targets:

@@ -54,6 +54,7 @@ def float_cases():
         )
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("target", TARGETS)
 def test_float_operators_run_where_the_table_says(target):
     listed = {key[0] for key in TARGETS[target].kernels if key[1] == "float32"}
@@ -107,13 +108,18 @@ def convolve(shape, target=TFLM, output_quant=QUANT, bias=None, x=CODES):
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda: ONERT.kernel("mean", "int8"), "float32, uint8; or .*: tflm, litert, litert_ref"),
+        (lambda: ONERT.kernel("mean", "int8"), "float32, uint8; or .*: tflm, litert, litert_arm"),
         (lambda: ONERT.kernel("convolution", "uint8", "uint8", "per_unit"), "scales='per_tensor'"),
         (lambda: integer.activate(CODES, "tanh", QUANT, QUANT, TFLM), "fixed output"),
         (lambda: integer.activate(CODES, "swish", QUANT, QUANT, TFLM), "unknown activation"),
         (lambda: integer.add(CODES, CODES, QUANT, QUANT, (1e-4, 0), LITERT), "1000 steps"),
         (lambda: integer.add(CODES, CODES, QUANT, QUANT, QUANT, TFLM, "tanh"), "fused activation"),
         (lambda: integer.add(CODES, np.int16(CODES), QUANT, QUANT, QUANT, TFLM), "one type"),
+        (lambda: integer.multiply(*[np.int16(CODES)] * 2, QUANT, QUANT, (0.001, 0), TFLM), "10 st"),
+        (
+            lambda: integer.softmax(np.int16(CODES), (6.0, 0), TFLM),
+            "logits is 6, but tflm",
+        ),
         (lambda: integer.dequantize(CODES, (0.0, 0), TFLM), "scale 0"),
         (lambda: integer.quantize(np.ones(3), (1.0, 1), "int16", TFLM), "zero point 1"),
         (lambda: integer.mean(np.ones(2**16, np.int16), [0], QUANT, QUANT, TFLM), "two steps"),

@@ -9,7 +9,7 @@ import pytest
 from nnjax.errors import NnjaxError
 from nnjax.formats.targets import TARGETS, find_target
 from tests.runtimes.operator_draws import KINDS, draw
-from tests.runtimes.runners import in_runtime
+from tests.runtimes.runners import IN_OWN_PROCESS, in_runtime
 
 ROWS = [
     (name, *key)
@@ -28,32 +28,38 @@ def drawn(target, *key):
     # A geometry, a clamp and other settings for each type.
     variant = {"int8": 0, "uint8": 1, "int16": 42, "float32": 3}[key[1]]
     kinds = ["same"] if kernel.shares and "pool" not in key[0] else KINDS
-    return [draw(rng, key, kind, variant, kernel.scales[-1]) for kind in kinds * 6]
+    kinds = kinds * (3 if target.endswith("_arm") else 6)  # emulation is slow
+    return [draw(rng, key, kind, variant, kernel.scales[-1], kernel.gains[1]) for kind in kinds]
 
 
 def accepted(calls, target):
     """The calls whose scales the target takes, each with nnjax's result."""
-    pairs = []
-    for call in calls:
-        try:
-            pairs.append((call, np.asarray(call(target))))
-        except NnjaxError as error:
-            assert "one step of" in str(error)
+    pairs = [(call, np.asarray(call(target))) for call in calls if is_accepted(call, target)]
     assert len(pairs) >= 0.8 * len(calls)
     return pairs
 
 
+def is_accepted(call, target):
+    try:
+        jax.eval_shape(lambda: call(target))
+    except NnjaxError as error:
+        assert "one step of" in str(error)
+        return False
+    return True
+
+
 @functools.cache
-def answers_of_onert():
-    """All at once, since starting it is slow."""
-    calls = [call for row in ROWS if row[0] == "onert" for call in drawn(*row)]
-    outputs = in_runtime("onert", [call.case for call in calls])
+def all_answers(target):
+    """All at once, for a runtime that is slow to start."""
+    calls = [call for row in ROWS if row[0] == target for call in drawn(*row)]
+    calls = [call for call in calls if is_accepted(call, target)]  # others can abort it
+    outputs = in_runtime(target, [call.case for call in calls])
     return {id(call): y for call, y in zip(calls, outputs, strict=True)}
 
 
 def answers(target, calls):
-    if target == "onert":
-        return [answers_of_onert()[id(call)] for call in calls]
+    if target in IN_OWN_PROCESS:
+        return [all_answers(target)[id(call)] for call in calls]
     return in_runtime(target, [call.case for call in calls])
 
 
@@ -107,9 +113,9 @@ def test_without_a_target_results_are_within_a_step_of_the_reference(operator):
 
 @pytest.mark.sweep
 @pytest.mark.parametrize("scales", ["per_tensor", "per_unit"])
-@pytest.mark.parametrize("target", ["litert", "litert_reference"])
+@pytest.mark.parametrize("target", ["litert", "litert_arm", "litert_reference"])
 def test_a_hybrid_convolution_quantises_whole_images(target, scales):
     rng, key = np.random.default_rng(0), ("convolution", "float32", "hybrid_int8")
     calls = [draw(rng, key, kind, 0, scales) for kind in KINDS]
-    for call, wanted in zip(calls, answers(target, calls), strict=True):
+    for call, wanted in zip(calls, in_runtime(target, [c.case for c in calls]), strict=True):
         assert_same(call, call(target), wanted)

@@ -57,12 +57,14 @@ def product(a: jax.Array, b: jax.Array, grids: Grids, bounds: Bounds, rule: Rule
     return output.clamped(output.codes(steps), bounds, rule)
 
 
-def product_in_litert(a: jax.Array, b: jax.Array, grids: Grids, bounds: Bounds) -> jax.Array:
+def product_in_litert(
+    a: jax.Array, b: jax.Array, grids: Grids, bounds: Bounds, rule: Rule = FLOAT32
+) -> jax.Array:
     """XNNPACK declines ratios far from 1."""
     first, second, output = grids
     ratio = divide(multiply(first.scale, second.scale), output.scale)
     return jnp.where(
         (ratio >= 2**-16) & (ratio < 2**8),
-        product(a, b, grids, bounds, FLOAT32),
+        product(a, b, grids, bounds, rule),
         product(a, b, grids, bounds, TWICE),
     )

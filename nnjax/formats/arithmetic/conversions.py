@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from nnjax.formats.arithmetic.grid import Grid
-from nnjax.formats.exact import divide, multiply, round_away, round_even
+from nnjax.formats.exact import divide, fused_multiply_add, multiply, round_away, round_even
 from nnjax.formats.fixed_point import scaled, scaled_upward, shift_up, wide
 
 
@@ -22,6 +22,19 @@ def by_reciprocal(x: jax.Array, output: Grid) -> jax.Array:
 
 def by_eights(x: jax.Array, output: Grid) -> jax.Array:
     return _in_vectors(8, by_reciprocal(x, output), by_quotient(wide(x), output))
+
+
+def by_eights_in_onert(x: jax.Array, output: Grid) -> jax.Array:
+    return _in_vectors(8, by_reciprocal(x, output), by_quotient(x, output))
+
+
+BY_PLACE = (by_eights, by_eights_in_onert)
+
+
+def to_values_by_eights(x: jax.Array, grid: Grid) -> jax.Array:
+    """onert's NEON loop scales the zero point apart from the values."""
+    offset = multiply(-grid.zero, grid.scale)
+    return _in_vectors(8, fused_multiply_add(x, grid.scale, offset), grid.values(x))
 
 
 def to_values(x: jax.Array, grid: Grid) -> jax.Array:

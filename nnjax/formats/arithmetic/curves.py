@@ -10,7 +10,7 @@ from jax import lax
 
 from nnjax.formats.arithmetic.exponentials import LONG, SHORT, expf
 from nnjax.formats.arithmetic.grid import Grid
-from nnjax.formats.exact import divide, multiply, round_away, round_even
+from nnjax.formats.exact import MultiplyAdd, divide, multiply, multiply_add, round_away, round_even
 from nnjax.formats.fixed_point import scaled, shift_away, shift_up, split, wide
 
 Curve = Callable[[jax.Array], jax.Array]
@@ -25,10 +25,12 @@ def from_table(x: jax.Array, grid: Grid, output: Grid, curve: Curve) -> jax.Arra
     return _looked_up(output.codes(round_away(steps)), x)
 
 
-def from_xnnpack_table(x: jax.Array, grid: Grid, output: Grid, curve: Curve) -> jax.Array:
+def from_xnnpack_table(
+    x: jax.Array, grid: Grid, output: Grid, curve: Curve, multiply_add: MultiplyAdd = multiply_add
+) -> jax.Array:
     """It adds the zero point before it rounds."""
-    steps = multiply(curve(grid.values(_every_code(x))), divide(1, output.scale))
-    return _looked_up(output.saturated(round_even(steps + output.zero)), x)
+    codes = multiply_add(curve(grid.values(_every_code(x))), divide(1, output.scale), output.zero)
+    return _looked_up(output.saturated(round_even(codes)), x)
 
 
 def sigmoid_in_fixed_point(x: jax.Array, grid: Grid, output: Grid) -> jax.Array:

@@ -23,9 +23,11 @@ def by_kind_of_scales(x: jax.Array, weight: Hybrid, is_pointwise: bool) -> Rows:
     return jax.tree.map(lambda a, b: jnp.where(is_uniform, a, b), *both)
 
 
-def in_xnnpack(x: jax.Array, weight: Hybrid, is_pointwise: bool) -> Rows:
+def in_xnnpack(
+    x: jax.Array, weight: Hybrid, is_pointwise: bool, rows: RowQuantizer = hybrid.asymmetric
+) -> Rows:
     """It runs a pointwise convolution as a dense layer, whose rows are pixels."""
-    return hybrid.asymmetric(x) if is_pointwise else _by_image(hybrid.asymmetric, x)
+    return rows(x) if is_pointwise else _by_image(hybrid.asymmetric, x)
 
 
 def _by_image(quantize: RowQuantizer, x: jax.Array) -> Rows:

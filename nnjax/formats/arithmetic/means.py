@@ -4,15 +4,17 @@ import jax
 import jax.numpy as jnp
 
 from nnjax.formats.arithmetic.grid import Grid
-from nnjax.formats.exact import divide, multiply, round_even
+from nnjax.formats.exact import MultiplyAdd, divide, multiply, multiply_add, round_even
 from nnjax.formats.fixed_point import high_product, shift_away, split
 
 
-def in_float32(total: jax.Array, grid: Grid, output: Grid, count: int) -> jax.Array:
+def in_float32(
+    total: jax.Array, grid: Grid, output: Grid, count: int, multiply_add: MultiplyAdd = multiply_add
+) -> jax.Array:
     """As XNNPACK does it, with both zero points in one offset."""
     ratio = multiply(grid.ratio(output), divide(jnp.float32(1), count))
-    offset = output.zero - multiply((count * grid.zero_point).astype(jnp.float32), ratio)
-    return output.saturated(round_even(multiply(total.astype(jnp.float32), ratio) + offset))
+    offset = multiply_add((-count * grid.zero_point).astype(jnp.float32), ratio, output.zero)
+    return output.saturated(round_even(multiply_add(total.astype(jnp.float32), ratio, offset)))
 
 
 def in_fixed_point(total: jax.Array, grid: Grid, output: Grid, count: int) -> jax.Array:

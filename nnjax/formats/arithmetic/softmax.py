@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from nnjax.formats.arithmetic.conversions import by_quotient
 from nnjax.formats.arithmetic.exponentials import LONG, expf
 from nnjax.formats.arithmetic.grid import Grid
 from nnjax.formats.exact import divide, multiply, round_away, round_even
@@ -17,19 +18,31 @@ def in_float32(x: jax.Array, grid: Grid, output: Grid, beta: float) -> jax.Array
 
 
 def from_float_table(x: jax.Array, grid: Grid, output: Grid, beta: float) -> jax.Array:
-    table = expf(multiply(jnp.arange(256, dtype=jnp.float32), multiply(grid.scale, -beta)))
-    powers = table[_gaps(x)]
-    columns = jnp.moveaxis(powers, -1, 0)
-    total, _ = lax.scan(lambda total, column: (total + column, None), columns[0], columns[1:])
-    steps = multiply(powers, divide(1, total * output.scale)[..., None])
+    powers = _exponentials(grid, beta)[_gaps(x)]
+    steps = multiply(powers, divide(1, _sum_in_order(powers) * output.scale))
     return output.codes(jnp.trunc(steps + 0.5) if output.dtype == jnp.uint8 else round_away(steps))
+
+
+def from_uint16_table(x: jax.Array, grid: Grid, output: Grid, beta: float) -> jax.Array:
+    """LiteRT's on Arm, which sums 16-bit exponentials exactly and scales them in fixed point."""
+    table = round_away(multiply(_exponentials(grid, beta), 65535)).astype(jnp.int32)
+    powers = table[_gaps(x)]
+    total = powers.sum(-1, keepdims=True).astype(jnp.float32)
+    return output.codes(scaled(powers, divide(1, total * output.scale)))
+
+
+def through_floats(x: jax.Array, grid: Grid, output: Grid, beta: float) -> jax.Array:
+    """The reference kernels of DEQUANTIZE, a float32 SOFTMAX and QUANTIZE, one after another."""
+    logits = grid.values(x)
+    powers = expf(multiply(logits - logits.max(-1, keepdims=True), beta))
+    return by_quotient(divide(powers, _sum_in_order(powers)), output)
 
 
 def in_fixed_point(x: jax.Array, grid: Grid, output: Grid, beta: float) -> jax.Array:
     """Exponents have 5 whole bits, and the sum of their powers has 12."""
     ratio = jnp.minimum(wide(grid.scale) * wide(jnp.float32(beta)) * 2**26, 2**31 - 1)
     gaps = jnp.arange(256)
-    fits = gaps <= (31 * 2**26) >> split(ratio)[1]
+    fits = gaps <= (31 * 2**26) >> jnp.maximum(split(ratio)[1], 0)
     powers = jnp.where(fits, LONG.exp(scaled(-gaps, ratio), 5), 0)[_gaps(x)]
     total = shift_away(powers, 12).sum(-1, keepdims=True)
     zeros = lax.clz(total) - 32
@@ -49,6 +62,17 @@ def from_int16_tables(
     zeros = lax.clz(total) - 32
     inverse = _interpolated(inverses, shift_up(total << (zeros - 1), 14) - 2**16)
     return output.codes(shift_up(powers * inverse, 31 - zeros))
+
+
+def _exponentials(grid: Grid, beta: float) -> jax.Array:
+    """For each gap that an 8-bit value can have to the largest of its row."""
+    return expf(multiply(jnp.arange(256, dtype=jnp.float32), multiply(grid.scale, -beta)))
+
+
+def _sum_in_order(powers: jax.Array) -> jax.Array:
+    columns = jnp.moveaxis(powers, -1, 0)
+    total, _ = lax.scan(lambda total, column: (total + column, None), columns[0], columns[1:])
+    return total[..., None]
 
 
 def _gaps(x: jax.Array) -> jax.Array:

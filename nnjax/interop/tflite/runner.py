@@ -68,9 +68,9 @@ def _onert(path: str) -> Run:
 def _opened(target: str, path: str, arena: int) -> Run:
     if target == "tflm":
         return _tflm(path, arena)
-    if target == "onert":
+    if target in ("onert", "onert_arm"):
         return _onert(path)
-    return _litert(path, {"litert": "AUTO", "litert_reference": "BUILTIN_REF"}[target])
+    return _litert(path, "BUILTIN_REF" if target == "litert_reference" else "AUTO")
 
 
 def main(target: str, arena: str, *paths: str) -> None:

@@ -1,6 +1,7 @@
 """Running files in the real runtimes, out of harm's way."""
 
 import importlib.util
+import platform
 import signal
 import subprocess
 import sys
@@ -18,8 +19,10 @@ from nnjax.interop.tflite.schema import IDENTIFIERS
 _PACKAGES = {
     "tflm": ("tflite_micro", "tflm"),
     "litert": ("ai_edge_litert", "litert"),
+    "litert_arm": ("ai_edge_litert", "litert"),
     "litert_reference": ("ai_edge_litert", "litert"),
     "onert": ("onert", "onert"),
+    "onert_arm": ("onert", "onert"),
 }
 _RUNNER = Path(__file__).with_name("runner.py")
 
@@ -43,10 +46,15 @@ class Results(NamedTuple):
 
 
 def is_installed(target: str) -> bool:
-    return importlib.util.find_spec(_PACKAGES[target][0]) is not None
+    return _fits_processor(target) and importlib.util.find_spec(_PACKAGES[target][0]) is not None
 
 
 def require_installed(target: str) -> None:
+    if not _fits_processor(target):
+        raise UnfitProcessorError(
+            f"verifying runs {target} itself, which needs a 64-bit Arm processor; this one is "
+            f"{platform.machine()}. Verify on an Arm machine, or export without verifying."
+        )
     if not is_installed(target):
         raise NnjaxError(
             f"verifying runs {target} itself, which is not installed. "
@@ -57,6 +65,13 @@ def require_installed(target: str) -> None:
 def run_files(target: str, jobs: Sequence[Job], arena: int = 0) -> Results:
     """Each run starts from a reset state. `arena` is tflm's memory, in bytes."""
     require_installed(target)
+    return run_files_with([sys.executable], target, jobs, arena)
+
+
+def run_files_with(
+    python: Sequence[str], target: str, jobs: Sequence[Job], arena: int = 0
+) -> Results:
+    """`run_files` with the Python that this command starts, such as one in an emulator."""
     with tempfile.TemporaryDirectory() as folder:
         paths = []
         for index, (content, inputs) in enumerate(jobs):
@@ -64,12 +79,16 @@ def run_files(target: str, jobs: Sequence[Job], arena: int = 0) -> Results:
             paths.append(Path(folder, f"{index}.{kind}"))
             paths[-1].write_bytes(content)
             np.savez(f"{paths[-1]}.in.npz", *inputs)
-        command = [sys.executable, "-P", _RUNNER, target, str(arena), *paths]
+        command = [*python, "-P", _RUNNER, target, str(arena), *paths]
         ended = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)  # type: ignore[arg-type]
         log, results = ended.stdout.decode(errors="replace"), [f"{p}.out.npz" for p in paths]
         if ended.returncode or not Path(results[-1]).exists():
             raise _failure(target, ended.returncode, log)
         return Results([_arrays(result) for result in results], log)
+
+
+def _fits_processor(target: str) -> bool:
+    return not target.endswith("_arm") or platform.machine().lower() in ("aarch64", "arm64")
 
 
 def _arrays(path: str) -> list[np.ndarray]:

@@ -5,6 +5,7 @@ from typing import Any
 import jax
 
 from nnjax.errors import NnjaxError, require_choice, require_number
+from nnjax.formats.arithmetic.softmax import through_floats
 from nnjax.formats.encoded import is_concrete
 from nnjax.formats.targets import Target
 from nnjax.ops.activations import CLAMPS
@@ -46,4 +47,12 @@ def softmax(x: jax.Array, input_quant: Quant, target: Target, beta: float = 1.0)
     kernel = target.kernel("softmax", x.dtype.name)
     fixed: Any = target.fixed_output("softmax", x.dtype.name)
     grids = grid_of("input_quant", input_quant, x.dtype), grid_of("output", fixed, x.dtype)
+    if x.shape[-1] > kernel.longest_row:
+        return run(through_floats, x, *grids, beta=float(beta))
+    scale, largest = grids[0].scale, kernel.input_scales[1]
+    if is_concrete(scale) and scale * beta > largest:
+        raise NnjaxError(
+            f"one step of this int16 softmax's logits is {scale * beta:g}, but {target} overflows "
+            f"on steps above {largest:g}. Standardise the model's inputs, or use int8."
+        )
     return run(kernel.rule, x, *grids, beta=float(beta))

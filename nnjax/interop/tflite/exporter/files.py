@@ -18,8 +18,8 @@ from nnjax.interop.tflite.exporter.lowering.model import inputs_of, to_program
 from nnjax.interop.tflite.program import Program
 from nnjax.interop.tflite.writing import write_program
 from nnjax.nn.layer import Layer
-from nnjax.nn.model import Example, Model, require_model
-from nnjax.nn.structure import rewritten, single_layers, undistributed
+from nnjax.nn.model import Example, Model, require_model, targets_of
+from nnjax.nn.structure import rewritten
 
 
 class Exported(NamedTuple):
@@ -69,7 +69,7 @@ def for_device(
             stacklevel=3,
         )
     content, targets = write_program(program, kind), _targets_of(program, target)
-    exported = Exported(content, len(content), targets, verifying.tolerance_of(program))
+    exported = Exported(content, len(content), targets, verifying.tolerance_of(program, target))
     if verify is not False and verify is not None:
         data, installed = None if verify is True else verify, _installed(targets)
         counts = [verifying.verify(model, program, content, own, data) for own in installed]
@@ -83,14 +83,13 @@ def for_device(
 def target_for(model: Model, suffix: str, asked: str | None) -> str | None:
     """That asked for, else the one that the model was quantised for, else the usual one."""
     find_target(asked)
+    own = targets_of(model.network)
     if suffix == ".circle":
-        if asked not in (None, "onert"):
+        if asked not in (None, "onert", "onert_arm"):
             raise NnjaxError(f"only onert reads .circle files. For {asked}, export a .tflite.")
-        return "onert"
-    layers = (undistributed(layer) for _, layer in single_layers(model.network))
-    own = {layer.target for layer in layers if isinstance(layer, nn.Quantized) and layer.target}
+        return asked or ("onert_arm" if own == ["onert_arm"] else "onert")
     if asked is None and len(own) > 1:
-        raise NnjaxError(f"its layers were quantised for {listing(sorted(own))}. Name one target.")
+        raise NnjaxError(f"its layers were quantised for {listing(own)}. Name one target.")
     return asked or next(iter(own), USUAL_TARGETS[suffix])
 
 

@@ -35,7 +35,8 @@ def verify(model: Model, program: Program, content: bytes, target: str, data: An
     """The number of examples that it ran, all without a mismatch. None means random ones."""
     inputs = random_inputs(model) if data is None else _given_inputs(model, data)
     (found,), _ = run_files(target, [one_by_one(content, inputs)], arena_bound(program))
-    require_match(found, expected_outputs(model, inputs, target), tolerance_of(program), target)
+    expected = expected_outputs(model, inputs, target)
+    require_match(found, expected, tolerance_of(program, target), target)
     return len(inputs[0])
 
 
@@ -62,15 +63,18 @@ def require_match(
         raise MismatchError(
             f"{count} mismatches: of {total} outputs, those differ between {target} and the model, "
             f"by up to {worst:g}, where {allowed} is allowed. Nothing was written. Check that the "
-            "runtime's version is the tested one, and the processor x86-64.",
+            "runtime's version is the tested one, and the target this processor's: on Arm, "
+            "litert_arm or onert_arm.",
             count,
             target,
         )
 
 
-def tolerance_of(program: Program) -> float:
+def tolerance_of(program: Program, target: str | None = None) -> float:
     """0 unless it computes in floats; more if it rounds what it has computed so to codes."""
     inexact, tolerance = set[int](), 0.0
+    if target == "onert_arm" and any(op.name == "DEQUANTIZE" for op in program.operators):
+        tolerance = FLOAT_TOLERANCE  # the last bit depends on a value's place in the file's tensor
     for operator in program.operators:
         x, output = program.tensors[operator.inputs[0]], program.tensors[operator.outputs[0]]
         is_given_inexact = not inexact.isdisjoint(operator.inputs)

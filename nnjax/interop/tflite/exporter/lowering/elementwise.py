@@ -104,7 +104,12 @@ def activated(builder: Builder, x: Value, name: str, grid: Grid | None = None) -
         return x
     if name in _IN_STEPS and not builder.target.runs(name, x.dtype):
         return _IN_STEPS[name](_Floats(builder), builder.as_stored(x)).reshape(*x.shape)
-    builder.target.kernel(name, x.dtype)
+    kernel = builder.target.kernel(name, x.dtype)
+    if x.grid and x.shape[-1] > kernel.longest_row:
+        return builder.each("QUANTIZE", activated(builder, builder.floats(x), name), grid)
+    if x.grid and x.grid.scale < kernel.input_scales[0]:
+        # Logits so close together give equal probabilities at either scale.
+        x = builder.each("QUANTIZE", x, x.grid._replace(scale=kernel.input_scales[0]))
     operator, options = _ACTIVATIONS[name]
     if name == "softmax" and builder.as_stored(x).shape[-1] != x.shape[-1]:
         return builder.emit(operator, [x], x.shape, grid, **options)

@@ -41,21 +41,24 @@ _LITERT = Limits(
     expands=("float16", "int8", "int4", "uint8", "sparse", "sparse_16x1", "sparse_1x4")
 )
 
+_ONERT = Limits(
+    keeps_axes=False,
+    one_row=("sparse_16x1", "shuffled_16x1"),
+    most_blocks=2**16 - 1,
+    unfused=dict.fromkeys(["hybrid_int8", "sparse_16x1", "shuffled_16x1"], ("relu_n1_to_1",))
+    | dict.fromkeys(["q4_0", "q8_0"], ("bias", *CLAMPS)),
+    has_groups=False,
+    has_transposed=False,
+    has_variables=False,  # it crashes on them
+)
+
 LIMITS = {
     "tflm": Limits(has_reverse=False, on_boards=True),
     "litert": _LITERT,
+    "litert_arm": _LITERT,
     "litert_reference": _LITERT,
-    "onert": Limits(
-        keeps_axes=False,
-        one_row=("sparse_16x1", "shuffled_16x1"),
-        arm_only=("shuffled_16x1",),
-        most_blocks=2**16 - 1,
-        unfused=dict.fromkeys(["hybrid_int8", "sparse_16x1", "shuffled_16x1"], ("relu_n1_to_1",))
-        | dict.fromkeys(["q4_0", "q8_0"], ("bias", *CLAMPS)),
-        has_groups=False,
-        has_transposed=False,
-        has_variables=False,  # it crashes on them
-    ),
+    "onert": _ONERT._replace(arm_only=("shuffled_16x1",)),
+    "onert_arm": _ONERT,
 }
 
 # What every one of them takes.

@@ -11,6 +11,7 @@ from nnjax.formats.ggml import Ggml
 from nnjax.formats.hybrid import Hybrid
 from nnjax.formats.runnable import runnable
 from nnjax.formats.sparse import Sparse
+from nnjax.formats.targets import needs_wide_sums
 from nnjax.interop.tflite.exporter.lowering.boards import is_misread
 from nnjax.interop.tflite.exporter.lowering.builder import Builder, Step, Value
 from nnjax.interop.tflite.exporter.lowering.elementwise import activated, combined, fusing
@@ -42,6 +43,7 @@ def fully_connected(builder: Builder, step: Step, x: Value) -> Value:
     bias = step.params.get("bias")
     may_train = builder.kind == "circle" and format_of(weight) == "float32"  # in onert-micro
     has_bias = bias is not None and bool(step.result or may_train or np.any(bias))
+    has_bias |= needs_wide_sums(x.dtype, weight)
     own_bias = bias_of(builder, step, x) if has_bias and "bias" not in unfused else ABSENT
     shape = (*rows.shape[:-1], units)
     y = builder.emit("FULLY_CONNECTED", [rows, place, own_bias], shape, step.result, **options)
@@ -100,6 +102,11 @@ def refuse_rounding_inputs(weight: Weight) -> None:
 def require_no_overflow(weight: Any, bias: Any, grid: Any, result: Any) -> None:
     """Runtimes clamp a scaled sum only after it has wrapped around in int32."""
     codes = np.iinfo(grid.dtype)
+    if grid.dtype != "int16" and _largest_sum(weight, bias, grid) >= 2**31:
+        raise NnjaxError(
+            f"its sums over {weight.form.width} inputs, with its bias, can overflow int32. Split "
+            "the layer, or use int16, whose sums are int64."
+        )
     sums = weight.form.width * 2.0**weight.bits * (codes.max - codes.min)
     sums += 0 if bias is None else np.abs(np.asarray(bias, np.float64))
     if np.max(sums * np.asarray(weight.scale)) * grid.scale / result.scale >= 2**31:
@@ -107,6 +114,15 @@ def require_no_overflow(weight: Any, bias: Any, grid: Any, result: Any) -> None:
             f"its output has the scale {result.scale:g}, so small that a device's sums could "
             "overflow. Calibrate on data for which its outputs are not all close to zero."
         )
+
+
+def _largest_sum(weight: Any, bias: Any, grid: Any) -> int:
+    """The greatest magnitude that any input gives any unit."""
+    values, limits = np.asarray(weight.centred_codes()), np.iinfo(grid.dtype)
+    positive, negative = (np.sum(values, 1, np.int64, where=w) for w in (values > 0, values < 0))
+    ends = np.array([[limits.min], [limits.max]]) - grid.zero_point
+    sums = ends * positive + ends[::-1] * negative
+    return int(np.abs(sums if bias is None else sums + np.asarray(bias)).max())
 
 
 def _as_convolution(builder: Builder, step: Step, x: Value) -> Value:
