@@ -29,7 +29,7 @@ from nnjax.formats.registry import encode
 from nnjax.nn.model import Model, require_model
 from nnjax.nn.pruned import marked, pruned_weights, with_zeros
 from nnjax.nn.walk import named_weights
-from nnjax.optim.pruning import PruningState
+from nnjax.optim.pruning import End, PruningState
 from nnjax.patterns import PyTree, assign, map_named, named_leaves
 from nnjax.train.optimizer import require_optimizer
 
@@ -117,7 +117,7 @@ def prune_gradually(
                 f"{listing(frozen)} do not train whole. Leave them out, or prune them at once."
             )
         everything = {name: jnp.ones(weights[name].shape, bool) for name in shares}
-        return PruningState(jnp.zeros((), jnp.int32), everything, inner.init(params))
+        return PruningState(jnp.zeros((), jnp.int32), everything, inner.init(params), End(end))
 
     def update(
         grads: PyTree, state: PruningState, params: PyTree = None, **extra: Any
@@ -138,7 +138,7 @@ def prune_gradually(
             updates,
             params,
         )
-        return updates, PruningState(step, masks, stepped)
+        return updates, PruningState(step, masks, stepped, state.end)
 
     return optax.GradientTransformationExtraArgs(init, update)
 

@@ -92,10 +92,7 @@ class Compressing:
                 begin=settings.begin,
                 end=end,
             )
-        train = self.config.train
-        # Epochs that are not yet fully pruned would win, and then lose their weights at once.
-        first = max(train.monitor_from, end if train.patience or train.keep_best else 0)
-        return {"optimizer": optimizer, "monitor_from": first}
+        return {"optimizer": optimizer}
 
     def _quantized(self, model: Model, settings: Quantize, examples: int | None = None) -> Model:
         samples: Samples | None = None

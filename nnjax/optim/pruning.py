@@ -11,17 +11,28 @@ from nnjax.optim.trees import find_states
 from nnjax.patterns import PyTree, map_named
 
 
+@jax.tree_util.register_static
+class End(int):
+    """The step by which pruning is complete. It is part of a state's structure, not an array."""
+
+
 class PruningState(NamedTuple):
     """That of `prune_gradually`. `kept` has a mask for each weight that it prunes, by name."""
 
     step: jax.Array
     kept: dict[str, jax.Array]
     inner: optax.OptState
+    end: End
 
 
 def gradually_pruned(opt_state: optax.OptState) -> set[str]:
     """The names of the weights that an optimiser prunes."""
     return {name for state in find_states(opt_state, PruningState) for name in state.kept}
+
+
+def pruning_end(opt_state: optax.OptState) -> int:
+    """The step by which an optimiser has pruned all that it will."""
+    return max((int(state.end) for state in find_states(opt_state, PruningState)), default=0)
 
 
 def keep_zeros(

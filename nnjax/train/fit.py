@@ -18,7 +18,7 @@ from nnjax.data.feeds import Feed, StreamFeed
 from nnjax.errors import NnjaxError, require_integer
 from nnjax.nn.model import Model
 from nnjax.nn.pruned import marked
-from nnjax.optim.pruning import gradually_pruned
+from nnjax.optim.pruning import gradually_pruned, pruning_end
 from nnjax.tables import Table, Tabular
 from nnjax.train import totals
 from nnjax.train.budget import Planned
@@ -148,7 +148,8 @@ def fit(
         min_delta: For `patience`, an improvement must be larger than this.
         keep_best: Give the model of the best epoch, not of the last.
         monitor: The loss or accuracy in the history that `patience` and `keep_best` go by.
-        monitor_from: They leave out the epochs that end before this step.
+        monitor_from: They leave out the epochs that end before this step, or before
+            `prune_gradually` has finished.
         checkpoints: A folder to save the whole state in: along the way, at the end, and before
             Ctrl-C or SIGTERM stops the run.
         checkpoint_every: Steps between checkpoints. The default is once a minute.
@@ -198,6 +199,9 @@ def fit(
             _require_passes(scored, "validation data", epochs)
             validate = functools.partial(score, objective, feed=planned.runner.for_scoring(scored))
 
+        if judge.is_used:  # epochs that are not yet fully pruned would win
+            first_step = max(monitor_from, pruning_end(planned.start.shapes.opt_state))
+            judge = dataclasses.replace(judge, from_step=first_step)
         # The command compares configs, and lets more epochs stretch a schedule or a pruning.
         unchecked = (OPTIMIZER, _MONITOR) if _config else ()
         settings = _settings(planned, judge)

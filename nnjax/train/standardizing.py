@@ -36,7 +36,9 @@ def unfitted_layers(model: Model) -> dict[Path, nn.Standardize | nn.Destandardiz
 
 
 def require_fitted(model: Model) -> None:
-    for layer in unfitted_layers(model).values():
+    for path, layer in unfitted_layers(model).items():
+        if isinstance(layer, nn.Standardize):
+            _input_of(model, path)  # which refuses one that no fit could help
         raise NnjaxError(
             f"the model's {type(layer).__name__} layer has seen no data. "
             "Fit it first: nnjax.fit(model, data, epochs=0, ...).model."
@@ -121,12 +123,7 @@ def _constants(model: Model, layer: nn.Layer, sums: _Sums) -> tuple[np.ndarray, 
 def _reader(model: Model, objective: Objective, path: Path, layer: nn.Layer) -> Any:
     """A function from a data set to the rows that the layer is fitted to, some at a time."""
     if isinstance(layer, nn.Standardize):
-        if (index := standardized_inputs(model)[path]) is None:
-            raise NnjaxError(
-                "Standardize is fitted to the data itself, but other layers come before it. "
-                "Make it the first layer."
-            )
-        return functools.partial(_real_inputs, index=index)
+        return functools.partial(_real_inputs, index=_input_of(model, path))
     term = next((term for term in objective.terms if term.destandardized == path), None)
     if term is None:
         raise NnjaxError(
@@ -140,6 +137,15 @@ def _reader(model: Model, objective: Objective, path: Path, layer: nn.Layer) -> 
             yield rows if rows.shape[1] == features else rows.reshape(-1, 1)
 
     return read
+
+
+def _input_of(model: Model, path: Path) -> int:
+    if (index := standardized_inputs(model)[path]) is None:
+        raise NnjaxError(
+            "Standardize is fitted to the data itself, but other layers come before it. "
+            "Make it the first layer."
+        )
+    return index
 
 
 def _real_inputs(dataset: Dataset, index: int) -> Iterable[np.ndarray]:

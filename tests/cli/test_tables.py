@@ -137,7 +137,8 @@ def test_a_row_without_a_label_stays_in_its_window(train, cli):
 def test_values_beyond_float16_are_named(train):
     refusal = train("data.standardize=false", status=2).err
     assert "column 'mass'" in refusal and "standardize = true" in refusal
-    refusal = train("data.label=mass", "data.drop=kind", "train.loss=mse", status=2).err
+    regression = "data.label=mass", "data.drop=kind", "train.loss=mse", "model.layers.0.units=1"
+    refusal = train(*regression, "data.standardize=false", status=2).err
     assert "the label 'mass' reaches" in refusal and "bfloat16" in refusal
 
 
@@ -145,9 +146,11 @@ def test_labels_that_new_layers_would_not_reach_are_pointed_out(train, cli):
     numbers = "inspect", "c.toml", "--set=train.loss=mse", "--set=train.precision=float32"
     numbers += ("--set=model.layers=[{type='fully_connected', units=1}]",)
     Path("t.csv").write_text("a,kind\n" + "1,250000\n2,410000\n" * 8)
-    assert "divide it by 100,000" in cli(*numbers).err
+    assert "never reach" not in cli(*numbers).err
+    numbers += ("--set=data.standardize=false",)
+    assert "the label 'kind' is usually about 3.3e+05" in cli(*numbers).err
     Path("t.csv").write_text("a,kind\n" + "1,2.5\n2,4.1\n" * 8)
-    assert "divide" not in cli(*numbers).err
+    assert "never reach" not in cli(*numbers).err
 
 
 def test_sorted_rows_that_are_not_shuffled_are_pointed_out(train, cli):

@@ -69,7 +69,7 @@ def test_mistakes(cli, table):
             ("predict", "run", "far.csv", "--out", "p.csv"),
             "line 3, column 'a' is '1e9', which is beyond float16's range",
         ),
-        (("predict", "run", "far.npy", "--out", "p.csv"), "example 1 gives outputs that are not"),
+        (("predict", "run", "far.npy", "--out", "p.csv"), "inputs[1, 0] is 1e+09, which is beyond"),
         (("predict", "run", table), "--out"),
     ]:
         assert message in cli(*arguments, status=2).err

@@ -87,6 +87,14 @@ def test_gradual_pruning_rises_to_its_share_and_storing_changes_nothing(structur
     assert_close(nnjax.prune(runs[-1].model, **settings)(X), runs[-1].model(X), 2e-3)
 
 
+@pytest.mark.slow
+def test_the_best_epoch_is_one_that_is_fully_pruned():
+    optimizer = nnjax.prune_gradually(optax.sgd(0), wide(), {"a": 0.75}, begin=10, end=20)
+    trained = fit(wide(), optimizer=optax.adam(0.05), epochs=5).model
+    run = fit(trained, optimizer=optimizer, epochs=5, keep_best=True, monitor="loss")
+    assert run.best_epoch >= 4 and zeros(run.model)["a"].mean() == 0.75
+
+
 def test_a_layer_that_does_not_fit_is_named():
     with pytest.warns(UserWarning, match="head/weight: .*multiple of 4 inputs"):
         network = nn.Sequential(nn.FullyConnected(6), nn.FullyConnected(3, name="head"))
