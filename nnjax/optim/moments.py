@@ -49,7 +49,7 @@ class Ratios(NamedTuple):
 
 
 class Logarithms(NamedTuple):
-    """The second moment, as a multiple of its block's `step` in its logarithm.
+    """The logarithm of the second moment, as a multiple of its block's `step`.
 
     A block's range is cut in the middle, and no value is spent on the gap between the two parts.
     The step is a power of two, so a moment that has not changed seldom needs rounding again.
@@ -90,9 +90,8 @@ class Logarithms(NamedTuple):
         """The square root of each moment."""
         values = in_blocks(self.values)
         step, lowest, highest, split = (constant[:, None] for constant in self[1:])
-        multiples = values.astype(jnp.float32) + jnp.where(
-            values > split, highest - 255, lowest - 1
-        )
+        offsets = jnp.where(values > split, highest - 255, lowest - 1)
+        multiples = values.astype(jnp.float32) + offsets
         return shaped_like(jnp.where(values > 0, jnp.exp(multiples * step / 2), 0), self.values)
 
 

@@ -115,7 +115,7 @@ def _stack_in_storage(weight: Weight, format: str, output_axis: int, axes: int) 
         axis = output_axis % values.ndim - axes
         each = functools.partial(encode, format=format, output_axis=axis)
         for _ in range(axes):
-            each = jax.vmap(each)  # type: ignore[assignment]
+            each = jax.vmap(each)
         return holding(values, each(values))
 
 

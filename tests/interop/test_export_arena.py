@@ -10,6 +10,7 @@ from nnjax.errors import NnjaxError
 from nnjax.interop.tflite.exporter import verifying
 from nnjax.interop.tflite.exporter.arena import arena_sizes
 from nnjax.interop.tflite.exporter.lowering.model import to_program
+from nnjax.interop.tflite.reading import read_program
 from nnjax.interop.tflite.writing import write_program
 from tests.interop.random_networks import filled, random_model
 from tests.runtimes.runners import run_files
@@ -56,8 +57,10 @@ def test_it_covers_what_optimised_kernels_needed(tmp_path, layers, shape, kernel
 @pytest.mark.slow
 @pytest.mark.parametrize(("name", "needed"), [("kws_ref_model", 27360), ("ad01_int8", 9712)])
 def test_it_covers_what_published_models_needed_with_helium(reference, tmp_path, name, needed):
-    sizes = sizes_in_header(nnjax.load(reference / f"reference/tflite/{name}.tflite"), tmp_path)
-    assert needed <= sizes["CMSIS_NN"] < 1.5 * needed
+    file = reference / f"reference/tflite/{name}.tflite"
+    assert needed <= arena_sizes(read_program(file.read_bytes()))["cmsis_nn"] < 1.5 * needed
+    # Exported again, some dense layers may be convolutions, which need more.
+    assert needed <= sizes_in_header(nnjax.load(file), tmp_path)["SIZE"]
 
 
 @pytest.mark.slow

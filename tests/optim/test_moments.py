@@ -32,6 +32,7 @@ def test_it_follows_adam_in_a_quarter_of_the_memory():
     assert sizes[0] < 0.27 * sizes[1]
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("noise", [0, 1])
 def test_a_spike_leaves_the_other_weights_of_its_block_to_follow_adam(noise):
     # A block for each size of spike, in one weight or in a row of 64. One square overflows.

@@ -49,7 +49,9 @@ class _Convolution:
         x, weight, y = _operands(program, operator)
         self.height, self.width = self.axes = tuple(
             _Axis(
-                *(tensor.shape[axis] for tensor in (x, y, weight)),
+                x.shape[axis],
+                y.shape[axis],
+                weight.shape[axis],
                 operator.options.get(f"stride_{name}", 1),
                 operator.options.get(f"dilation_{name}_factor", 1),
             )
