@@ -36,7 +36,6 @@ def _tflm(path: str, arena: int) -> Run:
 
     content = np.fromfile(path, np.uint8).tobytes()
     interpreter = Interpreter.from_bytes(content, arena_size=arena)
-    interpreter.print_allocations()
     outputs = tflite.Model.GetRootAs(content).Subgraphs(0).OutputsLength()
 
     def run(inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
