@@ -1,7 +1,7 @@
 """Moving a quantised model's boundary in, so that its caller gives and gets codes."""
 
 import dataclasses
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -12,7 +12,10 @@ from nnjax.errors import NnjaxError
 from nnjax.nn.grids import keeps_grid, passed_on
 from nnjax.nn.model import Example, Model
 from nnjax.nn.quantized import VALUE_TYPES
-from nnjax.nn.structure import Path, trace
+from nnjax.nn.structure import Path, Place, trace
+
+# For each input of a layer, its position among the model's inputs, or None if it is computed.
+Positions = tuple[int | None, ...]
 
 
 def with_integer_io(model: Model) -> Model:
@@ -38,17 +41,13 @@ def with_integer_io(model: Model) -> Model:
             flag(user, takes_codes=True)
 
     types: dict[int, str] = {}
-
-    def visit(place: Any, _: Any, inputs: tuple[Any, ...], masks: Any) -> Any:
-        site = sites[place.path]
-        if keeps_grid(site.layer, len(inputs)):
-            return passed_on(site.layer, inputs[0])
-        for index in jax.tree.leaves(inputs):
-            flag(site, takes_codes=True, value_types=_value_types(model, site, inputs))
-            types[index] = changes[site.place].layer.dtype  # type: ignore[attr-defined]
-        return None
-
-    trace(model.network, model.example.symbols(), visit)
+    given = [x.dtype.name for x in model.example.arrays]
+    for site, inputs in _entrances(model, sites):
+        flag(site, takes_codes=True)
+        # The example of a model that has had integer inputs no longer shows its data's types.
+        if not getattr(site.layer, "takes_codes", 0) and not getattr(site.layer, "value_types", 0):
+            flag(site, value_types=_value_types(given, inputs))
+        types |= dict.fromkeys(jax.tree.leaves(inputs), changes[site.place].layer.dtype)  # type: ignore[attr-defined]
     arrays = tuple(
         jax.ShapeDtypeStruct(x.shape, types.get(i, x.dtype))
         for i, x in enumerate(model.example.arrays)
@@ -57,13 +56,35 @@ def with_integer_io(model: Model) -> Model:
     return dataclasses.replace(changed(model, changes), example=example)
 
 
-def _value_types(model: Model, site: Site, inputs: tuple[int | None, ...]) -> tuple[Any, ...]:
-    """The integer type of the raw data at each of a layer's inputs that is the model's."""
-    layer = site.layer
-    if isinstance(layer, nn.Quantized) and (layer.takes_codes or layer.value_types):
-        return layer.value_types
-    types = [None if index is None else model.example.arrays[index].dtype.name for index in inputs]
-    raw = tuple(name if name in VALUE_TYPES else None for name in types)
+def with_value_types(model: Model, types: Sequence[str | None]) -> Model:
+    """A model with integer inputs, for which data of each input's type in `types` is raw."""
+    changes = {}
+    for site, inputs in _entrances(model, survey(model)):
+        if isinstance(site.layer, nn.Quantized):
+            layer = dataclasses.replace(site.layer, value_types=_value_types(types, inputs))
+            changes[site.place] = current(model, site)._replace(layer=layer)
+    return changed(model, changes)
+
+
+def _entrances(model: Model, sites: Mapping[Path, Site]) -> list[tuple[Site, Positions]]:
+    """The first layers to compute with the model's inputs, and which of those each one takes."""
+    found = []
+
+    def visit(place: Place, _: Any, inputs: Positions, masks: Any) -> Any:
+        site = sites[place.path]
+        if keeps_grid(site.layer, len(inputs)):
+            return passed_on(site.layer, inputs[0])
+        if jax.tree.leaves(inputs):
+            found.append((site, inputs))
+        return None
+
+    trace(model.network, model.example.symbols(), visit)
+    return found
+
+
+def _value_types(types: Sequence[str | None], inputs: Positions) -> tuple[str | None, ...]:
+    given = (None if index is None else types[index] for index in inputs)
+    raw = tuple(name if name in VALUE_TYPES else None for name in given)
     return raw if any(raw) else ()
 
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import jax
@@ -107,6 +107,7 @@ def prune_gradually(
     shares = _shares(model, sparsity, structure)
     require_optimizer(optimizer)
     inner = optax.with_extra_args_support(optimizer)
+    readers = _padded_readers(model, shares) if structure == "units" else {}
     every = max((end - begin) // _STAGES, 1)
 
     def init(params: PyTree) -> PruningState:
@@ -133,14 +134,32 @@ def prune_gradually(
             },
             lambda: state.kept,
         )
-        updates = map_named(
-            lambda name, u, w: jnp.where(masks[name], u, -w) if name in masks else u,
-            updates,
-            params,
-        )
+
+        def pruned(name: str, update: jax.Array, weight: jax.Array) -> jax.Array:
+            if name in readers:
+                units = shares[readers[name]][0].to_matrix(masks[readers[name]])[:, :1]
+                update = jnp.where(jnp.broadcast_to(units, update.shape), update, -weight)
+            return jnp.where(masks[name], update, -weight) if name in masks else update
+
+        updates = map_named(pruned, updates, params)
         return updates, PruningState(step, masks, stepped, state.end)
 
     return optax.GradientTransformationExtraArgs(init, update)
+
+
+def _padded_readers(model: Model, names: Iterable[str]) -> dict[str, str]:
+    """The kernel of each padded convolution that reads a named weight's units, with that name.
+
+    A unit without weights still gives a constant, for which no bias can stand in at such a
+    convolution's edges. So the kernel must stop reading the unit too.
+    """
+    sites, weights = survey(model), named_weights(model)
+    return {
+        "/".join((*user.place.home, "weight")): name
+        for name in names
+        for user in followers(sites[tuple(weights[name].layer.split("/"))], sites)
+        if isinstance(user.layer, nn.Conv) and user.layer.padding != "valid"
+    }
 
 
 def _shares(model: Model, sparsity: Sparsity, structure: str) -> dict[str, tuple[Form, float]]:

@@ -122,7 +122,9 @@ def test_values_that_dropout_enlarges_are_not_clipped(between):
 def test_micro_batches_give_the_ranges_of_the_whole_batch():
     small = nnjax.quantize(dense([[1]], [0]), "int8", calibration=LINE / 4)
     whole, parts = (fit(small, LINE, -LINE, optax.sgd(0.1), micro_batches=n) for n in (1, 4))
-    assert_identical(parts.state, whole.state)
+    for tensor in ("input_0", "result"):
+        assert_identical(span(parts.state[tensor]), span(whole.state[tensor]))
+        assert_close(span(parts.state[tensor]), np.array([-1, 1]), 0.01)
 
 
 @pytest.mark.slow

@@ -81,6 +81,32 @@ def test_a_file_whose_input_has_the_datas_type_takes_it_raw(dtype, target, stand
     assert_identical(nnjax.load(file)(x, target=target), found[:, 0])
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("standardizes", [True, False])
+def test_an_int8_file_remembers_that_its_data_is_uint8(standardizes, tmp_path):
+    x = raw("uint8")
+    small = nnjax.quantize(model_for(x, standardizes), "int8", calibration=x, target="tflm")
+    nnjax.export(small, tmp_path / "m.tflite", io="integer", verify=x)
+    nnjax.export(nnjax.load(tmp_path / "m.tflite"), tmp_path / "m.tflite", target="tflm")
+    outputs = nnjax.load(tmp_path / "m.tflite")(x, target="tflm")
+    assert_close(dequantized(small, outputs), small(x))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("format", "name"), [("uint8", "m.tflite"), ("int8", "m.safetensors")])
+def test_the_command_scores_a_quantised_model_on_pixels(format, name, cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    x = raw("uint8")
+    model = model_for(x)
+    np.savez("pixels.npz", x=x, y=np.asarray(model(x)).argmax(1))
+    nnjax.export(model, "float.safetensors")
+    options = "--format", format, "--calibration", "pixels.npz", "--io", "integer"
+    cli("export", "float.safetensors", name, *options, "--target", "litert")
+    assert (
+        cli("eval", name, "pixels.npz", "--loss", "cross_entropy", "--json").json["accuracy"] > 0.95
+    )
+
+
 def test_each_input_is_judged_by_its_own_type():
     names = ["pixels", "level"]
     network = nn.Graph(nn.Node(nn.Add(), names), nn.FullyConnected(2), input_names=names)

@@ -95,6 +95,20 @@ def test_the_best_epoch_is_one_that_is_fully_pruned():
     assert run.best_epoch >= 4 and zeros(run.model)["a"].mean() == 0.75
 
 
+@pytest.mark.slow
+def test_storing_gradually_pruned_units_changes_nothing_at_a_padded_convolutions_edges():
+    network = nn.Sequential(
+        nn.Conv(4, 1, activation="sigmoid", name="a"), nn.Conv(2, 3, padding="same", name="b")
+    )
+    x, settings = normal(16, 4, 3), {"sparsity": {"a": 0.5}, "structure": "units"}
+    model = nnjax.Model.create(network, x)
+    optimizer = nnjax.prune_gradually(optax.adam(0.02), model, **settings, end=4)
+    trained = fit(model, (x, x[..., :2]), loss="mse", optimizer=optimizer, epochs=3).model
+    smaller = nnjax.prune(trained, **settings)
+    assert smaller.params["b"]["weight"].shape == (3, 2, 2)
+    assert_close(smaller(x), trained(x))
+
+
 def test_a_layer_that_does_not_fit_is_named():
     with pytest.warns(UserWarning, match="head/weight: .*multiple of 4 inputs"):
         network = nn.Sequential(nn.FullyConnected(6), nn.FullyConnected(3, name="head"))

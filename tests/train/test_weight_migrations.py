@@ -5,8 +5,8 @@ import pytest
 
 import nnjax
 from nnjax.patterns import named_leaves
-from tests.support import ROOT, assert_close, assert_identical, fit
-from tests.train.old_runs import RUNS
+from tests.support import ROOT, assert_close, assert_identical, blobs, fit
+from tests.train.old_runs import COMPRESSED_RUNS, RUNS
 
 FIXTURES = ROOT / "tests/fixtures/checkpoints_2"
 
@@ -30,6 +30,21 @@ def test_a_run_that_rounded_its_frozen_weights_goes_on_with_them(tmp_path):
 def test_a_schedule_free_run_goes_on_to_the_average_of_an_unbroken_one(tmp_path):
     resumed = fit(**resuming("schedule_free", tmp_path), epochs=2)
     assert_close(resumed.model, fit(**RUNS["schedule_free"], epochs=2).model)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", COMPRESSED_RUNS)
+def test_a_compressed_run_gives_its_outputs_and_goes_on(name, tmp_path):
+    start, options = COMPRESSED_RUNS[name]
+    folder = shutil.copytree(FIXTURES / name, tmp_path / name)
+    options, (x, _) = options | {"checkpoints": folder, "resume": True}, blobs()
+    with np.load(FIXTURES / f"{name}.npz") as expected:
+        assert_close(fit(start(), **options).model(x), expected["first"])
+        went_on = fit(start(), **options, epochs=2).model
+        if name != "calibrated":  # whose ranges no longer clip as they did
+            assert_close(went_on(x), expected["second"])
+    losses = [row["loss"] for row in fit(start(), **options, epochs=3).history]
+    assert losses[0] > losses[1] > losses[2]
 
 
 def test_other_types_of_trained_weights_are_still_refused(tmp_path):

@@ -13,13 +13,17 @@ KEY = "nnjax"
 
 
 def to_metadata(
-    task: Task, standardizing: Sequence[Mapping[str, np.ndarray] | None], pruned: Sequence[int]
+    task: Task,
+    standardizing: Sequence[Mapping[str, np.ndarray] | None],
+    value_types: Sequence[str | None],
+    pruned: Sequence[int],
 ) -> dict[str, bytes]:
     """The metadata entries of a file. There are none if there is nothing to say.
 
     Args:
         task: What the model remembers of its training.
         standardizing: For each input, the `mean` and `scale` that the caller must apply.
+        value_types: For each input, the integer type of the data that the caller quantises.
         pruned: The indices of the dense tensors that hold pruned weights.
     """
     content: dict[str, Any] = {}
@@ -30,6 +34,8 @@ def to_metadata(
             {name: _shortest(values) for name, values in constants.items()} if constants else None
             for constants in standardizing
         ]
+    if any(value_types):
+        content["value_types"] = list(value_types)
     if pruned:
         content["pruned"] = list(pruned)
     return {KEY: json.dumps(content, separators=(",", ":")).encode()} if content else {}

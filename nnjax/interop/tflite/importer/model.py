@@ -9,6 +9,7 @@ from pathlib import Path
 import jax
 
 from nnjax import nn
+from nnjax.compress.boundary import with_value_types
 from nnjax.errors import NnjaxError, listing, located
 from nnjax.interop.tflite.importer import arithmetic, moves, products, recurrent, shapes, windows
 from nnjax.interop.tflite.importer.call import Call, Operand
@@ -125,6 +126,7 @@ def to_model(program: Program) -> Model:
     )
     example = Example.of(tuple(map(example_of, inputs)))
     model = Model(network.wired(outputs), params, state, example, task=notes.task)
+    model = with_value_types(model, notes.value_types) if notes.value_types else model
     weights = named_weights(model).items()
     names = [name for name, w in weights if w.layer in pruned_layers and w.output_axis is not None]
     return marked(model, with_zeros(model, names))

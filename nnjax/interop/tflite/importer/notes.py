@@ -1,4 +1,4 @@
-"""What nnjax's own files keep in their metadata: the task, standardising and what is pruned."""
+"""What nnjax's own files keep in their metadata: the task, the raw inputs and what is pruned."""
 
 import dataclasses
 import json
@@ -16,6 +16,7 @@ from nnjax.interop.tflite.program import Program
 from nnjax.interop.tflite.reading import damaged
 from nnjax.nn.layer import State
 from nnjax.nn.model import Task
+from nnjax.nn.quantized import VALUE_TYPES
 from nnjax.nn.stored_task import FIELDS, task_from
 
 _VERSION = 1  # which a file need not spend bytes on saying
@@ -24,6 +25,7 @@ _VERSION = 1  # which a file need not spend bytes on saying
 class Notes(NamedTuple):
     task: Task
     standardizing: dict[int, State]
+    value_types: list[str | None]
     pruned: frozenset[int]
 
     @classmethod
@@ -35,6 +37,7 @@ class Notes(NamedTuple):
             return cls(
                 _task(content.get("task", {})),
                 {i: _state(own) for i, own in listed if own},
+                _value_types(content.get("value_types"), len(program.inputs)),
                 frozenset(map(int, content.get("pruned", ()))),
             )
         except NewerVersionError:
@@ -67,6 +70,12 @@ class Notes(NamedTuple):
 def _task(fields: dict[str, Any]) -> Task:
     """A later release may add fields that are safe to leave out. Others raise the version."""
     return task_from({name: value for name, value in fields.items() if name in FIELDS})
+
+
+def _value_types(listed: Any, inputs: int) -> list[str | None]:
+    if listed is not None and (len(listed) != inputs or not set(listed) <= {None, *VALUE_TYPES}):
+        raise ValueError("the value types do not fit the inputs")
+    return list(listed or ())
 
 
 def _state(constants: dict[str, Any]) -> State:

@@ -39,14 +39,19 @@ class Input(NamedTuple):
         grid: The one that it is first put on, after any standardising.
         is_codes: Whether the caller does both.
         standardizing: The `mean` and `scale` of each feature, if it has them.
-        is_raw: Whether the file takes the data's own integers, as a tensor of scale 1.
+        value_type: With `is_codes`, the integer type of the raw data, if it has one.
     """
 
     shape: tuple[int, ...]
     grid: Grid | None = None
     is_codes: bool = False
     standardizing: dict[str, np.ndarray] | None = None
-    is_raw: bool = False
+    value_type: str | None = None
+
+    @property
+    def is_raw(self) -> bool:
+        """Whether the file takes the data's own integers, as a tensor of scale 1."""
+        return self.grid is not None and self.value_type == self.grid.dtype
 
 
 def inputs_of(model: Model) -> list[Input]:
@@ -66,12 +71,13 @@ def inputs_of(model: Model) -> list[Input]:
             if isinstance(layer, nn.Quantized):
                 is_codes = layer.takes_codes and model.example.arrays[index].dtype == layer.dtype
                 grid = first_grid(layer, state, position)
-                found[index] = found[index]._replace(grid=grid, is_codes=is_codes)
+                raw = layer._value_type(position) if is_codes else None
+                found[index] = found[index]._replace(grid=grid, is_codes=is_codes, value_type=raw)
                 # Nothing could tell raw data from quantised values of the same type, so they
                 # are made the same, and the file itself standardises and requantises them.
-                if is_codes and layer._value_type(position) == layer.dtype:
+                if found[index].is_raw:
                     unit = Grid(layer.dtype, 1.0, 0)
-                    found[index] = Input(found[index].shape, unit, is_codes=True, is_raw=True)
+                    found[index] = found[index]._replace(grid=unit, standardizing=None)
         goes_on = passes_on(layer, len(given)) or type(layer) is nn.Standardize
         return passed_on(layer, indices[:1]) if goes_on else None
 
@@ -140,7 +146,8 @@ def _built(model: Model, builder: Builder) -> Program:
     ends = [y if y.is_codes else values_of(builder, y) for y in outputs]
     constants = [own.standardizing if own.is_codes else None for own in inputs]
     program = builder.program(starts, ends, {})
-    metadata = to_metadata(model.task, constants, _pruned_tensors(model, program))
+    types = [None if own.is_raw else own.value_type for own in inputs]
+    metadata = to_metadata(model.task, constants, types, _pruned_tensors(model, program))
     return dataclasses.replace(program, metadata=metadata)
 
 
