@@ -4,6 +4,7 @@ No registry has the boards' builds, so their faults are imitated or their causes
 """
 
 import dataclasses
+import os
 
 import numpy as np
 import optax
@@ -16,9 +17,10 @@ from nnjax.formats.registry import from_arrays
 from nnjax.interop.tflite import runtimes
 from nnjax.interop.tflite.exporter import verifying
 from nnjax.interop.tflite.exporter.files import for_device
+from nnjax.interop.tflite.exporter.lowering.model import to_program
 from nnjax.interop.tflite.reading import read_program
 from nnjax.interop.tflite.writing import write_program
-from tests.interop.random_networks import filled
+from tests.interop.random_networks import filled, random_model
 from tests.runtimes.runners import require_runtime, run_files
 from tests.support import assert_close, assert_identical, fit, normal
 
@@ -249,3 +251,19 @@ def test_with_no_target_verifying_runs_each_installed_runtime(floats, tmp_path, 
     monkeypatch.setattr(runtimes, "is_installed", lambda target: target == "litert")
     with pytest.warns(UserWarning, match="verified in litert, but not in tflm"):
         nnjax.export(floats, path, verify=X)
+
+
+@pytest.mark.sweep
+@pytest.mark.filterwarnings("ignore:(?s).*(in float32|keeps its format|compute in floats)")
+@pytest.mark.parametrize("format", ["int8", "int16", "float16", "sparse"])
+def test_with_no_target_random_networks_are_right_in_both_runtimes(format):
+    seeds = range(int(os.environ.get("NNJAX_NETWORKS", 1)))
+    models = [random_model(seed, format, "tflm", 4) for seed in seeds]
+    programs = [to_program(model, None) for model in models]
+    inputs = [verifying.random_inputs(model, 32) for model in models]
+    jobs = list(map(verifying.one_by_one, (write_program(p, "tflite") for p in programs), inputs))
+    for target in BOTH:
+        results = run_files(target, jobs, 2**22)
+        for model, program, x, found in zip(models, programs, inputs, results, strict=True):
+            expected = verifying.expected_outputs(model, x, target)
+            verifying.require_match(found, expected, verifying.tolerance_of(program), target)
