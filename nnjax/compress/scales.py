@@ -14,7 +14,7 @@ from nnjax.nn.model import Model
 from nnjax.nn.structure import Path, placed, subtree
 
 _EXAMPLES = 128
-# Units whose largest weights are within this factor of each other lose little by sharing a scale.
+# Sharing a scale may make a unit's steps, or the outputs' error, this many times larger.
 _HARMLESS_RATIO = 8
 # A root mean square, as a fraction of the outputs' standard deviation.
 _HARMLESS_ERROR = 0.03
@@ -63,7 +63,8 @@ def needing_unit_scales(model: Model, layers: Iterable[Path], samples: Samples) 
     def is_spoilt(path: Path, weight: np.ndarray) -> bool:
         shared, own = (outputs(path, _rounded(weight, axis)) for axis in (None, 0))
         return any(
-            _size(a - y) > max(_HARMLESS_ERROR * _size(y - y.mean(0)), 2 * _size(b - y))
+            _size(a - y) > _HARMLESS_ERROR * _size(y - y.mean(0))
+            and _size(a - y) > _HARMLESS_RATIO * _size(b - y)
             for y, a, b in zip(outputs(path, weight), shared, own, strict=True)
         )
 
