@@ -13,9 +13,9 @@ from nnjax.nn.axes import Concatenate
 from nnjax.nn.convolution import Conv, DepthwiseConv
 from nnjax.nn.dense import FullyConnected
 from nnjax.nn.elementwise import Activation
-from nnjax.nn.layer import Layer
+from nnjax.nn.layer import Context, Layer, exact_mask_in
 from nnjax.nn.pooling import AveragePool, MaxPool, MeanOverTime, Reduce
-from nnjax.ops import integer
+from nnjax.ops import integer, windows
 from nnjax.ops.activations import LEAKY_SLOPE
 from nnjax.ops.fully_connected import fully_connected
 from nnjax.ops.integer.activations import ACTIVATIONS
@@ -23,7 +23,7 @@ from nnjax.ops.integer.grids import Quant
 
 
 class Operands(NamedTuple):
-    """What an operator takes. `activation` is one that it fuses."""
+    """What an operator takes. `activation` is one that it fuses, and `ctx` has the masks."""
 
     codes: Sequence[jax.Array]
     quants: Sequence[Quant]
@@ -32,6 +32,7 @@ class Operands(NamedTuple):
     activation: str = "none"
     weight: Any = None
     bias: jax.Array | None = None
+    ctx: Context = Context()
 
 
 class Form(NamedTuple):
@@ -51,12 +52,19 @@ def _dense(_: FullyConnected, o: Operands) -> jax.Array:
 
 def _sliding(function: Callable[..., jax.Array], layer: Conv, o: Operands) -> jax.Array:
     (x,), (quant,) = o.codes, o.quants
-    window = layer._window(x.shape)
-    return function(x, o.weight, o.bias, window, quant, o.result, o.target, o.activation)
+
+    def slide(x: jax.Array, window: windows.Window, _: Any) -> jax.Array:
+        return function(x, o.weight, o.bias, window, quant, o.result, o.target, o.activation)
+
+    window, zero_point = layer._window(x.shape), quant[1]
+    return windows.over_real_steps(slide, x, window, layer.padding, o.ctx.mask, zero_point)
 
 
 def _pool(function: Callable[..., jax.Array], layer: MaxPool, o: Operands) -> jax.Array:
-    return function(o.codes[0], layer._window(o.codes[0].shape), o.result, o.target)
+    def pool(x: jax.Array, window: windows.Window, mask: Any) -> jax.Array:
+        return function(x, window, o.result, o.target, mask=mask)
+
+    return layer._pooled(pool, o.codes[0], o.ctx.mask)
 
 
 def _binary(function: Callable[..., jax.Array], _: Add, o: Operands) -> jax.Array:
@@ -71,7 +79,8 @@ def _concatenate(layer: Concatenate, o: Operands) -> jax.Array:
 def _mean(layer: Reduce | MeanOverTime, o: Operands) -> jax.Array:
     layer = layer if isinstance(layer, Reduce) else Reduce("mean", axes=1)
     (x,), (quant,) = o.codes, o.quants
-    return integer.mean(x, layer._axes(x), quant, o.result, o.target, layer.keep_axes)
+    mask = exact_mask_in(x, o.ctx)
+    return integer.mean(x, layer._axes(x), quant, o.result, o.target, layer.keep_axes, mask)
 
 
 def _requantize(_: Activation, o: Operands) -> jax.Array:
@@ -109,8 +118,8 @@ def form_of(layer: Layer, inputs: int = 1) -> Form | None:
 
 
 def activate(
-    x: jax.Array, activation: str, quant: Quant, result: Quant, target: Target
+    x: jax.Array, activation: str, quant: Quant, result: Quant, target: Target, real: Any = None
 ) -> jax.Array:
     if activation == "softmax":
-        return integer.softmax(x, quant, target)
+        return integer.softmax(x, quant, target, real=real)
     return integer.activate(x, activation, quant, result, target, LEAKY_SLOPE)

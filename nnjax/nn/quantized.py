@@ -25,14 +25,24 @@ from nnjax.nn import integer_forms
 from nnjax.nn.arguments import settle
 from nnjax.nn.elementwise import Activation
 from nnjax.nn.integer_forms import Form, Operands, form_of
-from nnjax.nn.layer import Context, Layer, Params, State, mask_of_each, masks_in, require_inputs
-from nnjax.nn.pooling import AveragePool, MaxPool, MeanOverTime, Reduce
+from nnjax.nn.layer import (
+    Context,
+    Layer,
+    Params,
+    State,
+    all_masks_in,
+    mask_of_each,
+    masks_after,
+    masks_in,
+    require_inputs,
+)
 from nnjax.nn.standardize import Standardize
 from nnjax.nn.wrapper import Wrapper
 from nnjax.ops import integer
 from nnjax.ops.activations import CLAMPS, activate
 from nnjax.ops.masks import zero_padding
 from nnjax.ops.ranges import first_range, observed
+from nnjax.ops.rearranged import real_values
 
 CODE_TYPES = ("int8", "uint8", "int16")
 VALUE_TYPES = ("bool", "int8", "uint8", "int16", "uint16", "int32", "uint32")
@@ -105,8 +115,9 @@ class Quantized(Wrapper):
             y, value = self._operate(run, params, codes, values)
         if "activated" in names:
             quants = run.quant(last), run.quant("activated")
-            y = integer_forms.activate(y, self._unfused, *quants, run.target)
-            value = run.leave("activated", y, activate(value, self._unfused))
+            real = real_values(value, masks_after(self.layer, all_masks_in(ctx), inputs, value))
+            y = integer_forms.activate(y, self._unfused, *quants, run.target, real)
+            value = run.leave("activated", y, activate(value, self._unfused, real))
         return y if self.gives_codes else value, run.state
 
     @property
@@ -188,17 +199,13 @@ class Quantized(Wrapper):
         smooth = widened(
             core.apply(self._learning(params, run.state), {}, *values, ctx=in_floats)[0]
         )
-        if run.ctx.mask is not None and isinstance(
-            core, AveragePool | MaxPool | MeanOverTime | Reduce
-        ):
-            # No device leaves padded steps out, so there is no rule to follow.
-            y = integer.quantize(smooth, run.quant("result"), self.dtype, run.target)
-        else:
-            quants = [run.quant(f"input_{i}") for i in range(len(codes))]
-            fused = getattr(core, "activation", None) or "none"
-            weights = self._integer_weights(params, run.state)
-            operands = Operands(codes, quants, run.quant("result"), run.target, fused, *weights)
-            y = self._form(len(codes)).compute(core, operands)
+        quants = [run.quant(f"input_{i}") for i in range(len(codes))]
+        fused = getattr(core, "activation", None) or "none"
+        weights = self._integer_weights(params, run.state)
+        operands = Operands(
+            codes, quants, run.quant("result"), run.target, fused, *weights, run.ctx
+        )
+        y = self._form(len(codes)).compute(core, operands)
         return y, run.leave("result", y, smooth)
 
     def _learning(self, params: Params, state: State) -> Params:

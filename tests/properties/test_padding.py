@@ -11,8 +11,9 @@ import pytest
 import nnjax
 from nnjax import nn
 from nnjax.nn.model import output_masks
+from nnjax.nn.structure import single_layers
 from nnjax.optim import scaled_value_and_grad
-from tests.support import assert_close, normal, quick_jit
+from tests.support import assert_close, assert_identical, normal, quick_jit
 
 STEPS, LENGTHS, WIDTH = 18, (13, 14), 4
 
@@ -199,6 +200,41 @@ def test_each_kind_of_layer(name):
     rng = np.random.default_rng(list(name.encode()))
     network = nn.Sequential(nn.FullyConnected(WIDTH, bias_initializer="normal"), BLOCKS[name](rng))
     assert_padding_changes_nothing(nnjax.Model.create(network, normal(1, STEPS, WIDTH)), rng)
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize(
+    ("format", "target"),
+    [
+        ("int8", "tflm"),
+        ("int16", "tflm"),
+        ("int8", "litert"),
+        ("int8", "litert_arm"),
+        ("uint8", "onert"),
+    ],
+)
+def test_integer_windows_means_and_softmax_round_as_they_do_alone(format, target):
+    rng = np.random.default_rng(0)
+    network = nn.Graph(
+        convolution(rng, stride=2, padding="same"),
+        nn.AveragePool(3, stride=1, padding="same"),
+        nn.MaxPool(3, stride=2, padding="same", name="steps"),
+        nn.MeanOverTime(name="mean"),
+        nn.Node(nn.Flatten(), "steps"),
+        nn.Activation("softmax", name="shares"),
+        outputs=["mean", "shares"],
+    )
+    model = in_format(nnjax.Model.create(network, normal(1, STEPS, WIDTH)), format, True, target)
+    assert all(
+        isinstance(layer, nn.Quantized | nn.Flatten) for _, layer in single_layers(model.network)
+    )
+    alone = normal(16, 11, WIDTH)
+    mask = np.array([row for _ in range(4) for row in layouts(11, rng)])
+    x = np.full((*mask.shape, WIDTH), np.nan, np.float32)
+    x[mask] = alone.reshape(-1, WIDTH)
+    (mean, shares), expected = quick_jit(lambda model: (model(x, mask=mask), model(alone)))(model)
+    real = output_masks(model.network, (x,), mask)[1]
+    assert_identical((mean, np.asarray(shares)[real].reshape(16, -1)), expected)
 
 
 @pytest.mark.slow

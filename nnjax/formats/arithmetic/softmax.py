@@ -1,4 +1,9 @@
-"""Softmax over the last axis."""
+"""Softmax over the last axis.
+
+Where `real` is false, a value is padding and counts for nothing. It must not be its row's largest.
+"""
+
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,38 +17,46 @@ from nnjax.formats.exact import divide, multiply, round_away, round_even
 from nnjax.formats.fixed_point import product, scaled, shift_away, shift_up, split, wide
 
 
-def in_float32(x: jax.Array, grid: Grid, output: Grid, beta: float) -> jax.Array:
-    shares = jax.nn.softmax(_gaps(x).astype(jnp.float32) * (-beta * grid.scale))
+def in_float32(x: jax.Array, grid: Grid, output: Grid, beta: float, real: Any = None) -> jax.Array:
+    shares = jax.nn.softmax(_gaps(x).astype(jnp.float32) * (-beta * grid.scale), where=real)
     return output.codes(round_even(shares / output.scale))
 
 
-def from_float_table(x: jax.Array, grid: Grid, output: Grid, beta: float) -> jax.Array:
-    powers = _exponentials(grid, beta)[_gaps(x)]
+def from_float_table(
+    x: jax.Array, grid: Grid, output: Grid, beta: float, real: Any = None
+) -> jax.Array:
+    powers = _counted(_exponentials(grid, beta)[_gaps(x)], real)
     steps = multiply(powers, divide(1, _sum_in_order(powers) * output.scale))
     return output.codes(jnp.trunc(steps + 0.5) if output.dtype == jnp.uint8 else round_away(steps))
 
 
-def from_uint16_table(x: jax.Array, grid: Grid, output: Grid, beta: float) -> jax.Array:
+def from_uint16_table(
+    x: jax.Array, grid: Grid, output: Grid, beta: float, real: Any = None
+) -> jax.Array:
     """LiteRT's on Arm, which sums 16-bit exponentials exactly and scales them in fixed point."""
     table = round_away(multiply(_exponentials(grid, beta), 65535)).astype(jnp.int32)
-    powers = table[_gaps(x)]
+    powers = _counted(table[_gaps(x)], real)
     total = powers.sum(-1, keepdims=True).astype(jnp.float32)
     return output.codes(scaled(powers, divide(1, total * output.scale)))
 
 
-def through_floats(x: jax.Array, grid: Grid, output: Grid, beta: float) -> jax.Array:
+def through_floats(
+    x: jax.Array, grid: Grid, output: Grid, beta: float, real: Any = None
+) -> jax.Array:
     """The reference kernels of DEQUANTIZE, a float32 SOFTMAX and QUANTIZE, one after another."""
     logits = grid.values(x)
-    powers = expf(multiply(logits - logits.max(-1, keepdims=True), beta))
+    powers = _counted(expf(multiply(logits - logits.max(-1, keepdims=True), beta)), real)
     return by_quotient(divide(powers, _sum_in_order(powers)), output)
 
 
-def in_fixed_point(x: jax.Array, grid: Grid, output: Grid, beta: float) -> jax.Array:
+def in_fixed_point(
+    x: jax.Array, grid: Grid, output: Grid, beta: float, real: Any = None
+) -> jax.Array:
     """Exponents have 5 whole bits, and the sum of their powers has 12."""
     ratio = jnp.minimum(wide(grid.scale) * wide(jnp.float32(beta)) * 2**26, 2**31 - 1)
     gaps = jnp.arange(256)
     fits = gaps <= (31 * 2**26) >> jnp.maximum(split(ratio)[1], 0)
-    powers = jnp.where(fits, LONG.exp(scaled(-gaps, ratio), 5), 0)[_gaps(x)]
+    powers = _counted(jnp.where(fits, LONG.exp(scaled(-gaps, ratio), 5), 0)[_gaps(x)], real)
     total = shift_away(powers, 12).sum(-1, keepdims=True)
     zeros = lax.clz(total) - 32
     shares = product(powers, LONG.reciprocal((total << zeros) - 2**31))
@@ -51,13 +64,13 @@ def in_fixed_point(x: jax.Array, grid: Grid, output: Grid, beta: float) -> jax.A
 
 
 def from_int16_tables(
-    x: jax.Array, grid: Grid, output: Grid, beta: float, precision: type
+    x: jax.Array, grid: Grid, output: Grid, beta: float, precision: type, real: Any = None
 ) -> jax.Array:
     """Two tables, worked out in `precision`: exponents from -10 to 0, and divisors from 1 to 2."""
     exponentials = _knots(np.exp(np.linspace(-10, 0, 1025)).astype(precision))
     inverses = _knots(1 / np.linspace(1, 2, 1025, dtype=precision))
     ratio = divide(wide(grid.scale) * wide(jnp.float32(beta)), 10 / 65535)
-    powers = _interpolated(exponentials, scaled(-_gaps(x), ratio) + 65535)
+    powers = _counted(_interpolated(exponentials, scaled(-_gaps(x), ratio) + 65535), real)
     total = powers.sum(-1, keepdims=True)
     zeros = lax.clz(total) - 32
     inverse = _interpolated(inverses, shift_up(total << (zeros - 1), 14) - 2**16)
@@ -67,6 +80,10 @@ def from_int16_tables(
 def _exponentials(grid: Grid, beta: float) -> jax.Array:
     """For each gap that an 8-bit value can have to the largest of its row."""
     return expf(multiply(jnp.arange(256, dtype=jnp.float32), multiply(grid.scale, -beta)))
+
+
+def _counted(powers: jax.Array, real: jax.Array | None) -> jax.Array:
+    return powers if real is None else jnp.where(real, powers, jnp.zeros((), powers.dtype))
 
 
 def _sum_in_order(powers: jax.Array) -> jax.Array:
