@@ -218,7 +218,7 @@ LITERT_ARM = (
         gains=_BELOW_256,
     )
     | _rows("mean", _BYTES, partial(means.in_float32, multiply_add=fused_multiply_add))
-    | _rows("softmax", _BYTES, softmax.from_uint16_table)
+    | _rows("softmax", _BYTES, softmax.from_uint16_table, longest_row=2**15)
     | _rows("sigmoid", _BYTES, partial(_fused_table, curve=_sigmoid))
     | _rows("tanh", _BYTES, partial(_fused_table, curve=_tanh))
     | _rows("elu", _INT8, partial(_fused_table, curve=_elu))

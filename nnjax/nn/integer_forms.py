@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import jax
 
-from nnjax.formats.targets import Target
+from nnjax.formats.targets import Target, find_target
 from nnjax.nn.arguments import axes_of
 from nnjax.nn.arithmetic import Add, Multiply, Subtract
 from nnjax.nn.axes import Concatenate
@@ -84,7 +84,10 @@ def _mean(layer: Reduce | MeanOverTime, o: Operands) -> jax.Array:
 
 
 def _requantize(_: Activation, o: Operands) -> jax.Array:
-    return integer.requantize(o.codes[0], o.quants[0], o.result, o.codes[0].dtype, o.target)
+    (x,), type = o.codes, o.codes[0].dtype.name
+    # An imported change of type ends in this step, which keeps the scale and needs no operator.
+    target = o.target if o.target.runs("requantize", type, type) else find_target(None)
+    return integer.requantize(x, o.quants[0], o.result, type, target)
 
 
 _FORMS: dict[type[Layer], Form] = {

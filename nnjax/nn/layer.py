@@ -12,6 +12,7 @@ from typing import Any, ClassVar, Literal, NamedTuple
 import jax
 
 from nnjax.errors import NnjaxError, listing
+from nnjax.kernels.xla import precision_for
 from nnjax.ops.masks import Masks, are_several, common_mask, covers, first_mask, leading_masks
 from nnjax.ops.rearranged import any_rearranged, exact_masks, joint_mask, real_values
 
@@ -217,7 +218,8 @@ def run_layer(
     layer: Layer, params: Params, state: State, inputs: tuple[Any, ...], ctx: Context
 ) -> tuple[Any, State, Masks]:
     """A layer's output, its next state, and the masks of the output."""
-    output, state, masks = layer._run(params, state, inputs, ctx)
+    with precision_for(ctx.target):
+        output, state, masks = layer._run(params, state, inputs, ctx)
     arrays = jax.tree.leaves(output)
     for mask in jax.tree.leaves(leading_masks(masks)):
         if not any(covers(mask, y) for y in arrays):

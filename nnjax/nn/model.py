@@ -10,7 +10,6 @@ import jax.numpy as jnp
 from nnjax.errors import NnjaxError, any_batch, listing, require_integer
 from nnjax.formats.encoded import is_float, widened
 from nnjax.formats.targets import find_target
-from nnjax.kernels.xla import precision_for
 from nnjax.nn.adapters import as_layer
 from nnjax.nn.arrays import as_arrays
 from nnjax.nn.holdout import Holdout
@@ -195,10 +194,9 @@ def forward_with_masks(
     if not ctx.target and not ctx.training and len(own := targets_of(network)) == 1:
         ctx = dataclasses.replace(ctx, target=own[0])
     masks = input_masks(inputs, ctx.mask)
-    with precision_for(ctx.target):
-        outputs, state, masks = run_layer(
-            network, params, state, zero_padding(inputs, masks), with_masks(ctx, masks)
-        )
+    outputs, state, masks = run_layer(
+        network, params, state, zero_padding(inputs, masks), with_masks(ctx, masks)
+    )
     outputs = jax.tree.map(lambda y: widened(y) if is_float(y) else y, outputs)
     masks = exact_masks(masks)
     return zero_padding(outputs, masks), state, masks

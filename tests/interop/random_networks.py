@@ -274,6 +274,8 @@ def model_of_every_operator(seed, format, target):
             odd = nn.Slice(0, 31, axis=3), nn.FullyConnected(9, use_bias=False, activation="relu6")
             layers.append(nn.Sequential(*odd))
     if type or format == "float32":
+        padded = nn.Conv(4, (2, 2), padding=((1, 0), (1, 1)))
+        layers.append(nn.Sequential(padded, nn.Permute((3, 1, 2)), nn.Slice(1, None, axis=2)))
         names = [name for name in [*CLAMPS, *CURVES, "gelu", "tanh_gelu"] if runs(name)]
         layers += map(nn.Activation, dict.fromkeys(names + IN_STEPS * (not type)))
     if format == "float32":

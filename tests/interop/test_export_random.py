@@ -10,10 +10,18 @@ import zlib
 
 import pytest
 
+import nnjax
+from nnjax import nn
 from nnjax.compress.plan import CODES
 from nnjax.formats.registry import FORMATS
 from nnjax.formats.targets import TARGETS
-from tests.interop.random_networks import assert_files_match, model_of_every_operator, random_model
+from tests.interop.random_networks import (
+    assert_files_match,
+    filled,
+    model_of_every_operator,
+    random_model,
+)
+from tests.support import assert_identical, normal
 
 # A `+` stands for integer weights under a float input.
 ALL_FORMATS = [*FORMATS, "int16", "int8+", "int4+", "uint8+"]
@@ -100,3 +108,14 @@ def test_no_operator_or_type_is_left_out(target):
     left_out -= {("dequantize", "uint8")} if target == "tflm" else set()
     shuffled = {("fully_connected", "float32", "shuffled_16x1")}
     assert left_out == (shuffled if target == "onert" else set())
+
+
+@pytest.mark.slow
+def test_int8_values_are_moved_as_uint8_in_onert_and_load_again(tmp_path):
+    layers = nn.Conv(4, (2, 2)), nn.Permute((3, 1, 2)), nn.Slice(1, None, axis=2)
+    model, x = filled(nn.Sequential(*layers), (6, 5, 3)), normal(8, 6, 5, 3)
+    small = nnjax.quantize(model, "int8", calibration=x, target="onert", io="integer")
+    assert_files_match("onert", [small])
+    nnjax.export(small, tmp_path / "moved.circle")
+    x = (x * 30).astype("int8")
+    assert_identical(nnjax.load(tmp_path / "moved.circle")(x, target="onert"), small(x))

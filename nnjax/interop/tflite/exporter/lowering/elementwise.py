@@ -31,6 +31,7 @@ _SELU_SCALE, _SELU_ALPHA = 1.0507009873554805, 1.6732632423543772
 def activation(builder: Builder, step: Step, x: Value) -> Value:
     """On integers, one of `none` moves codes to another grid."""
     if step.result and step.result != x.grid:
+        builder.target.kernel("requantize", x.dtype, x.dtype)
         return builder.each("QUANTIZE", x, step.result)
     return activated(builder, x, step.layer.activation)
 

@@ -19,6 +19,7 @@ class Limits(NamedTuple):
         has_groups: Whether CONV_2D takes a kernel with fewer channels than its input.
         has_transposed: Whether it has TRANSPOSE_CONV.
         has_variables: Whether an LSTM's state is in variable tensors, or starts from constants.
+        moves_int8: Whether SLICE and TRANSPOSE take int8. If not, they get the values as uint8.
         has_reverse: Whether every copy of it has REVERSE_V2.
         on_boards: Whether boards run old copies of it, or optimised kernels. Operators on integers
             are then written only in the forms that all of those compute correctly.
@@ -33,6 +34,7 @@ class Limits(NamedTuple):
     has_groups: bool = True
     has_transposed: bool = True
     has_variables: bool = True
+    moves_int8: bool = True
     has_reverse: bool = True
     on_boards: bool = False
 
@@ -50,6 +52,7 @@ _ONERT = Limits(
     has_groups=False,
     has_transposed=False,
     has_variables=False,  # it crashes on them
+    moves_int8=False,
 )
 
 LIMITS = {

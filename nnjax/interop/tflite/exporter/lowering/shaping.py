@@ -84,8 +84,8 @@ def transposed(builder: Builder, x: Value, order: Sequence[int]) -> Value:
         order = np.argsort(np.argsort([run[0] for run in runs])).tolist()
         view = x.reshape(*(math.prod(x.shape[a] for a in run) for run in sorted(runs, key=min)))
         require_few_axes(view.shape, x)
-    inputs = [view, builder.constant("order", order, "int32")]
-    y = builder.emit("TRANSPOSE", inputs, tuple(view.shape[axis] for axis in order), x.grid)
+    axes = builder.constant("order", order, "int32")
+    y = _moved(builder, "TRANSPOSE", view, [axes], tuple(view.shape[axis] for axis in order))
     return y.reshape(*shape)
 
 
@@ -95,7 +95,7 @@ def sliced(builder: Builder, x: Value, axis: int, start: int, stop: int) -> Valu
     view, at = _around(x, axis)
     begin, size = resized((0,) * view.ndim, at, start), resized(view.shape, at, stop - start)
     ends = builder.constant("begin", begin, "int32"), builder.constant("size", size, "int32")
-    y = builder.emit("SLICE", [view, *ends], size, x.grid)
+    y = _moved(builder, "SLICE", view, ends, size)
     return y.reshape(*resized(x.shape, axis, stop - start))
 
 
@@ -122,6 +122,14 @@ def padded(builder: Builder, x: Value, padding: Sequence[tuple[int, int]]) -> Va
 
 def resized(shape: Shape, axis: int, size: int) -> Shape:
     return (*shape[:axis], size, *shape[axis + 1 :])
+
+
+def _moved(builder: Builder, name: str, x: Value, others: Sequence[Value], shape: Shape) -> Value:
+    if not x.grid or x.dtype != "int8" or builder.limits.moves_int8:
+        return builder.emit(name, [x, *others], shape, x.grid)
+    unsigned = x.grid._replace(dtype="uint8", zero_point=x.grid.zero_point + 128)
+    y = builder.emit(name, [builder.each("QUANTIZE", x, unsigned), *others], shape, unsigned)
+    return builder.each("QUANTIZE", y, x.grid)
 
 
 def _around(x: Value, axis: int) -> tuple[Value, int]:

@@ -1,0 +1,51 @@
+"""What the targets for Arm promise besides their rounding, which the other tests compare."""
+
+import numpy as np
+import pytest
+
+import nnjax
+from nnjax import nn
+from nnjax.errors import NnjaxError
+from nnjax.interop.tflite import runtimes
+from nnjax.interop.tflite.exporter import verifying
+from tests.interop.random_networks import filled, model_of_every_operator
+from tests.runtimes.runners import run_files, run_on_arm
+from tests.support import assert_identical, normal
+
+
+def job_of(model, x, path):
+    nnjax.export(model, path)
+    return verifying.one_by_one(path.read_bytes(), x)
+
+
+@pytest.mark.slow
+def test_int4_needs_a_target_for_each_build_of_litert(tmp_path):
+    model, x = filled(nn.Conv(16, (3, 3)), (8, 8, 3)), normal(32, 8, 8, 3)
+    small = nnjax.quantize(model, "int4", calibration=x, target="litert_arm")
+    job = job_of(small, [x], tmp_path / "int4.tflite")
+    ((on_x86,),), ((on_arm,),) = run_files("litert", [job]), run_files("litert_arm", [job])
+    assert (on_x86 != on_arm).any()
+    np.testing.assert_array_equal(on_arm[:, 0], small(x))
+    np.testing.assert_array_equal(on_x86[:, 0], small(x, target="litert"))
+
+
+@pytest.mark.slow
+def test_the_reference_kernels_give_the_same_integers_on_arm(tmp_path):
+    jobs = []
+    for format in ("int8", "int4", "uint8", "int16"):
+        model = model_of_every_operator(0, format, "litert_reference")
+        jobs.append(job_of(model, verifying.random_inputs(model, 8), tmp_path / f"{format}.tflite"))
+    assert_identical(run_on_arm("litert_reference", jobs), run_files("litert_reference", jobs))
+
+
+@pytest.mark.parametrize(
+    ("name", "target"), [("m.tflite", "litert_arm"), ("m.circle", "onert_arm")]
+)
+def test_another_processor_exports_but_cannot_verify(name, target, tmp_path, monkeypatch):
+    monkeypatch.setattr(runtimes.platform, "machine", lambda: "x86_64")
+    model = filled(nn.FullyConnected(2), (3,))
+    with pytest.raises(NnjaxError, match="needs a 64-bit Arm processor"):
+        nnjax.export(model, tmp_path / name, target=target, verify=True)
+    nnjax.export(model, tmp_path / name, target=target)
+    x = normal(4, 3)
+    np.testing.assert_allclose(nnjax.load(tmp_path / name)(x), model(x), atol=1e-6)
