@@ -105,6 +105,12 @@ def _continued(earlier: Holdout, fresh: Holdout, examples: Batch, is_recording: 
     if not earlier.size:
         # Only its settings are known. They divide other data as well as any, unless order matters.
         was_last = earlier.sections[0].seed is None
+        if is_recording and not was_last:
+            warnings.warn(
+                "the model's run held out random examples, and did not record of which data. If "
+                "these are the same windows, validation will score too well: give data of its own.",
+                stacklevel=2,
+            )
         if is_recording or (was_last and sorted_class_sizes(examples.labels)):
             return fresh
         earlier = _sized(earlier, size)

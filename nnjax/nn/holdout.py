@@ -20,7 +20,7 @@ class Section(NamedTuple):
     seed: int | None = None
 
     def held_out(self) -> np.ndarray:
-        order = np.arange(self.size, dtype=np.int32 if self.size < 2**31 else np.int64)
+        order: np.ndarray = np.arange(self.size, dtype=np.int32 if self.size < 2**31 else np.int64)
         if self.seed is not None:
             np.random.default_rng(self.seed).shuffle(order)
         flags = np.zeros(self.size, bool)
@@ -45,6 +45,7 @@ class Holdout:
     checksums: tuple[tuple[int, int], ...] = ()
 
     def __post_init__(self) -> None:
+        require_integer("the number of sections", len(self.sections))
         require_integer("gap", self.gap, least=0, most=self.size)
         for size, fraction, seed in self.sections:
             if min(size, seed or 0) < 0 or not 0 <= fraction < 1:

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 from nnjax import nn
 from nnjax.data.dataset import Batch, resized
 from nnjax.errors import NnjaxError, any_batch, located, require_choice, require_number
+from nnjax.nn.grids import passed_on
 from nnjax.nn.layer import Context, Layer, Params, State
 from nnjax.nn.model import Model, forward_with_masks, require_model
 from nnjax.nn.structure import Path, Place, rewritten, single_layers, subtree, trace, undistributed
@@ -165,10 +166,12 @@ class Objective:
             if term.output is not None
         }
         if any(term.destandardized is not None for term in self.terms):
-            own["objective"] = sum(
-                term.weight * _measured(_in_standard_units(term, state), *rest, batch)["loss"]
-                for term, *rest in compared
+            standard = (
+                term.weight
+                * _measured(_in_standard_units(term, state), y, wanted, mask, batch)["loss"]
+                for term, y, wanted, mask in compared
             )
+            own["objective"] = functools.reduce(jnp.add, standard)
         return lead | own | {"loss": functools.reduce(jnp.add, losses)}
 
     def compared(self, outputs: Any, masks: Masks, labels: Any) -> list[tuple[Term, Any, Any, Any]]:
@@ -282,7 +285,7 @@ def _in_standard_units(term: Term, state: State) -> Term:
 
 def _final_activation(_: Any, layer: Layer, inputs: Any, masks: Any) -> str | None:
     if isinstance(undistributed(layer), KEEP_RANGE):
-        return inputs and inputs[0]
+        return inputs and inputs[0] and passed_on(layer, inputs[0])
     return layer._without_activation()[1]
 
 

@@ -16,6 +16,7 @@ from nnjax.errors import NnjaxError
 from nnjax.nn.dense import Product
 from nnjax.nn.model import Model, forward, output_masks
 from nnjax.nn.structure import Path, Place, placed, single_layers, subtree, trace, undistributed
+from nnjax.nn.walk import layer_values
 from nnjax.ops.masks import common_mask, covers
 from nnjax.train.logits import ends_linearly
 from nnjax.train.objective import KEEP_RANGE, Objective, Term
@@ -121,12 +122,12 @@ def _is_regression(term: Term, outputs: Any, labels: Any) -> bool:
     """Whether the loss grows with the error and depends on nothing else, as Huber's does."""
     if not (hasattr(outputs, "shape") and hasattr(labels, "shape")) or outputs.size != labels.size:
         return False
-    if not callable(term.loss):
+    if not callable(function := term.loss):
         return term.loss in ("mse", "mae")
 
     def loss(label: int, error: int) -> float:
         given = jax.numpy.full(outputs.shape, label + error, np.float32)
-        return float(term.loss(given, jax.numpy.full(labels.shape, label, labels.dtype)).mean())
+        return float(function(given, jax.numpy.full(labels.shape, label, labels.dtype)).mean())
 
     at_one, at_five = ([loss(label, error) for error in (-1, 0, 1)] for label in (1, 5))
     return at_one[0] > at_one[1] < at_one[2] and np.allclose(at_one, at_five)
@@ -144,11 +145,14 @@ def _may_center(model: Model, term: Term) -> bool | None:
     An output that is bounded, or that its user has already scaled, stays as it is.
     """
 
-    def visit(place: Place, layer: nn.Layer, inputs: Any, _: Any) -> Any:
-        layer = undistributed(layer)
-        return inputs and inputs[0] if isinstance(layer, KEEP_RANGE) else _Maker(place.home, layer)
+    values = iter(jax.eval_shape(lambda model: layer_values(model, model.example.zeros()), model))
 
-    maker = trace(model.network, None, visit)
+    def visit(place: Place, layer: nn.Layer, inputs: Any, _: Any) -> Any:
+        layer, (_, outputs) = undistributed(layer), next(values)
+        maker = inputs[0] if isinstance(layer, KEEP_RANGE) else _Maker(place.home, layer)
+        return jax.tree.map(lambda _: maker, outputs)
+
+    maker = trace(model.network, model.example.symbols(), visit)
     maker = maker[term.output or 0] if type(maker) is tuple else maker
     if not isinstance(maker, _Maker):
         return None
@@ -185,8 +189,8 @@ def _followed_by(network: nn.Layer, layer: nn.Layer, output: int | None, outputs
         if len(ends) < outputs:  # one member gives them all
             ends = [f"{ends[0]}/{i}" for i in range(outputs)]
         taken = {*network._chain(), *network.input_names}
-        names = (f"{layer.type_name}_{n}" if n else layer.type_name for n in range(len(taken) + 1))
-        name = next(name for name in names if name not in taken)
+        stems = (f"{layer.type_name}_{n}" if n else layer.type_name for n in range(len(taken) + 1))
+        name = next(name for name in stems if name not in taken)
         node, ends[output or 0] = nn.Node(layer, ends[output or 0], name=name), name
         return nn.Graph(
             *network.layers, node, input_names=network.input_names, outputs=ends, name=network.name

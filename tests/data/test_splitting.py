@@ -85,6 +85,7 @@ def test_a_loaded_model_keeps_its_split(suffix, tmp_path):
         assert scored_rows(x, loaded, validation=0.25, **options)[1:] == (trained, scored)
 
 
+@pytest.mark.slow
 def test_further_training_never_scores_what_has_trained():
     x = normal(60, 3)
     model, trained, scored = scored_rows(x[:40], validation=0.25, seed=1)
@@ -133,6 +134,7 @@ def test_the_command_holds_out_the_end_of_a_windowed_table(cli, tmp_path):
 
 
 @pytest.mark.parametrize("released", [False, True])
+@pytest.mark.slow
 def test_the_command_trains_a_run_further_on_the_same_split(released, cli, tmp_path):
     source, run = ROOT / "tests/fixtures/version_2", tmp_path / "run"
     if released:

@@ -30,6 +30,7 @@ def r_squared(outputs, labels):
 
 
 @pytest.mark.parametrize(("loss", "error"), [("mse", np.square), ("mae", np.abs)])
+@pytest.mark.slow
 def test_it_trains_as_on_standardised_labels_and_reports_in_their_own_units(loss, error):
     mean, scale = Y[:96].mean(0), Y[:96].std(0)
     inputs = (X - X[:96].mean(0)) / X[:96].std(0)
@@ -83,13 +84,16 @@ def test_positive_outputs_are_scaled_but_not_shifted():
     assert model(100 * X).min() >= 0 and model(X).mean() > 1e3
 
 
+HEADS = nn.Graph(
+    nn.Node(nn.FullyConnected(2, activation="softmax", name="kind"), "input"),
+    nn.Node(nn.FullyConnected(2, name="amount"), "input"),
+    outputs=["kind", "amount"],
+)
+
+
 @pytest.mark.slow
-def test_of_several_outputs_only_the_regression_is_standardised():
-    heads = nn.Graph(
-        nn.Node(nn.FullyConnected(2, activation="softmax", name="kind"), "input"),
-        nn.Node(nn.FullyConnected(2, name="amount"), "input"),
-        outputs=["kind", "amount"],
-    )
+@pytest.mark.parametrize("heads", [HEADS, nn.Sequential(nn.FullyConnected(4), nn.Split(2))])
+def test_of_several_outputs_only_the_regression_is_standardised(heads):
     model = nnjax.Model.create(nn.Sequential(nn.Standardize(), heads), X)
     run = trained(model, (X, ((X[:, 0] > 0).astype(int), Y)), loss=["cross_entropy", "mse"])
     assert run.history[-1]["accuracy"] > 0.9
