@@ -5,7 +5,6 @@ same codes, so reshaping, masks, graphs and gradients need to know nothing of th
 """
 
 import dataclasses
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,10 +13,10 @@ import jax.numpy as jnp
 from jax import lax
 
 from nnjax.errors import NnjaxError, require_choice, require_flag
-from nnjax.formats.adapted import Sliced, base_of
+from nnjax.formats.adapted import base_of
 from nnjax.formats.affine import Affine
 from nnjax.formats.arithmetic.conversions import BY_PLACE
-from nnjax.formats.encoded import Carried, is_encoded, is_float, uncarried, widened
+from nnjax.formats.encoded import is_encoded, is_float, uncarried, widened
 from nnjax.formats.exact import divide, multiply, round_away, straight_through
 from nnjax.formats.registry import encode
 from nnjax.formats.targets import Target, find_target
@@ -66,7 +65,7 @@ class Quantized(Wrapper):
         value_types: With `takes_codes`, the integer type of each input's raw data, or None. An
             input of that type holds values, such as pixels, even if the type is `dtype`.
         gives_codes: Whether the output is codes.
-        pruned: Whether the state marks which weights are `kept`. The others get no gradient.
+        pruned: Whether the state marks which weights are `kept`. The others stay zero.
     """
 
     _: dataclasses.KW_ONLY
@@ -196,9 +195,7 @@ class Quantized(Wrapper):
     ) -> tuple[jax.Array, jax.Array]:
         core = self.layer if self._unfused == "none" else self.layer._without_activation()[0]
         in_floats = dataclasses.replace(run.ctx, target=None)
-        smooth = widened(
-            core.apply(self._learning(params, run.state), {}, *values, ctx=in_floats)[0]
-        )
+        smooth = widened(core.apply(params, {}, *values, ctx=in_floats)[0])
         quants = [run.quant(f"input_{i}") for i in range(len(codes))]
         fused = getattr(core, "activation", None) or "none"
         weights = self._integer_weights(params, run.state)
@@ -207,16 +204,6 @@ class Quantized(Wrapper):
         )
         y = self._form(len(codes)).compute(core, operands)
         return y, run.leave("result", y, smooth)
-
-    def _learning(self, params: Params, state: State) -> Params:
-        weight = params.get("weight")
-        if not self.pruned or not isinstance(weight, Carried | Sliced):
-            return params
-        kept = jnp.unpackbits(state["kept"], count=math.prod(weight.shape)).reshape(weight.shape)
-        if isinstance(weight, Sliced):
-            kept = lax.dynamic_slice_in_dim(kept, weight.start, weight.part.shape[-1], -1)
-            return params | {"weight": dataclasses.replace(weight, part=weight.part * kept)}
-        return params | {"weight": Carried(weight.weight, jnp.where(kept, weight.carrier, 0))}
 
     def _for_loss(self) -> Layer:
         return dataclasses.replace(self, gives_codes=False)
