@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
@@ -26,7 +26,7 @@ def is_differentiable(array: Any) -> bool:
 def find_states(opt_state: PyTree, kind: type[State] | tuple[type, ...]) -> list[State]:
     """The outermost states of this kind, however the transformations were combined."""
     nodes = jax.tree.leaves(opt_state, is_leaf=lambda node: isinstance(node, kind))
-    return [node for node in nodes if isinstance(node, kind)]
+    return cast(list[State], [node for node in nodes if isinstance(node, kind)])
 
 
 def find_state(opt_state: PyTree, kind: type[State]) -> State | None:

@@ -51,6 +51,10 @@ class Fingerprint:
         return cls(digest.hexdigest(), frozenset(reader.numbers), reader.is_complete)
 
 
+def _dtype(atom: Any) -> Any:
+    return atom.aval.dtype
+
+
 class _Reader:
     """Spells out a jaxpr. Its own printed form leaves out the values of arrays."""
 
@@ -67,7 +71,7 @@ class _Reader:
         def read(atom: Any) -> Any:
             if not isinstance(atom, Literal):
                 return values[atom]
-            return self._value(atom.val, None if is_key(atom.val) else atom.aval.dtype)
+            return self._value(atom.val, None if is_key(atom.val) else _dtype(atom))
 
         count = 0
         for equation in jaxpr.eqns:
@@ -75,7 +79,7 @@ class _Reader:
             if name in _FOLDED and all(isinstance(x, np.ndarray) and not x.ndim for x in operands):
                 (result,) = equation.outvars
                 with np.errstate(all="ignore"):
-                    values[result] = np.asarray(_FOLDED[name](*operands)).astype(result.aval.dtype)
+                    values[result] = np.asarray(_FOLDED[name](*operands)).astype(_dtype(result))
                 continue
             self.is_complete &= "callback" not in name
             yield " ".join([name, *map(self._text, operands)])

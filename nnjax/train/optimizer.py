@@ -69,7 +69,7 @@ class Optimizer:
             state = SlowWeightsState(weights, state)
 
         sam = find_state(state, contrib.SAMState)
-        extra_args = ("grad_fn",) if sam else ("value", "grad", "value_fn")
+        extra_args: tuple[str, ...] = ("grad_fn",) if sam else ("value", "grad", "value_fn")
         extra_args += ("obj_fn",) * (_holds(state, _SECOND_ORDER) and not sam)
         per_example = _holds(state, contrib.DifferentiallyPrivateAggregateState)
         is_opaque_sam = bool(sam and sam.cache is None)
@@ -113,7 +113,8 @@ def evaluation_weights(opt_state: optax.OptState, weights: PyTree) -> PyTree:
     """
     own = named_leaves(weights)
     chosen = dict(own)
-    for state in find_states(opt_state, _TWO_SETS_OF_WEIGHTS):
+    states: list[Any] = find_states(opt_state, _TWO_SETS_OF_WEIGHTS)
+    for state in states:
         match state:
             case SlowWeightsState():
                 kept = named_leaves(state.slow)

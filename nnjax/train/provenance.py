@@ -114,7 +114,7 @@ def _sketch(array: Any) -> list[float]:
     for number, start in enumerate(range(0, values.size, _VALUES_AT_A_TIME)):
         piece = values[start : start + _VALUES_AT_A_TIME].astype(np.float64)
         piece[~np.isfinite(piece)] = 0
-        squares += piece @ piece
+        squares += float(piece @ piece)
         projection += np.cos(number) * (piece @ direction[: len(piece)])
     return [float(np.sqrt(squares)), float(projection)]
 

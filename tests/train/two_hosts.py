@@ -215,12 +215,16 @@ def _as_host(folder, address, host):
     mapped.LOADED_BYTES, read = 0, []
     rows = mapped.as_examples(np.load(folder / f"{host}.npy", mmap_mode="r"))
     noted = mapped.Mapped(lambda r: read.append(r) or rows.read(r), x.shape, x.dtype, 16)
-    x[3] = 1e6  # on host 0 alone
+    x[3] = 6e4  # on host 0 alone, it overflows in the network
     fit(two_layers(), (noted, y), shuffle=False)
-    taken = np.concatenate([r for r in read if not isinstance(r, slice)])
+    # The first read is of the rows by which a model recognises its training data.
+    taken = np.concatenate([r for r in read if not isinstance(r, slice)][1:])
     assert taken.tolist() == [row for row in range(40) if row % 8 // 4 == host]
-    with pytest.warns(UserWarning, match="the input of hidden, in float16, is not finite"):
-        found, expected = (fit(data=(x, y), precision="float16", devices=d) for d in (None, alone))
+    with pytest.warns(UserWarning, match="some batches were skipped"):
+        model = two_layers(lambda hidden: 4 * hidden)
+        found, expected = (
+            fit(model, (x, y), precision="float16", devices=d) for d in (None, alone)
+        )
     assert found.history[0]["skipped_steps"] > 0
     device_cases.require_agreement("sharded masters", found, expected)
 
