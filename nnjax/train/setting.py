@@ -150,8 +150,9 @@ class Setting:
         planned = planner.as_it_is() if self.budget is None else planner.within(self.budget)
         # Only now is the model standardised, and in the run's precision.
         at_hand = self._whole if isinstance(self._whole, Dataset) else self.feed.first
-        require_within_types(planned.start.model, at_hand)
-        require_reachable_labels(self._objective, planned.start.model, at_hand)
+        with self.feed.devices.hosts.together():
+            require_within_types(planned.start.model, at_hand)
+            require_reachable_labels(self._objective, planned.start.model, at_hand)
         return planned
 
     @functools.cached_property

@@ -13,6 +13,7 @@ from nnjax.interop.tflite.exporter.lowering.builder import Builder, Grid, Step, 
 from nnjax.interop.tflite.exporter.lowering.limits import MOST_AXES, MOST_REDUCED_AXES
 from nnjax.interop.tflite.exporter.lowering.shaping import merged, require_few_axes
 from nnjax.nn.arguments import axes_of
+from nnjax.nn.destandardize import reciprocal
 from nnjax.ops.activations import CLAMPS, LEAKY_SLOPE
 
 ARITHMETIC = {nn.Add: "ADD", nn.Subtract: "SUB", nn.Multiply: "MUL", nn.Divide: "DIV"}
@@ -64,6 +65,13 @@ def mean(builder: Builder, step: Step, x: Value) -> Value:
 def standardize(builder: Builder, step: Step, x: Value) -> Value:
     mean, scale = (builder.constant(name, step.state[name]) for name in ("mean", "scale"))
     return combined(builder, "DIV", combined(builder, "SUB", x, mean), scale)
+
+
+def destandardize(builder: Builder, step: Step, x: Value) -> Value:
+    """With the operators of `standardize`, which are exact, and which firmware has already."""
+    divisor = builder.constant("reciprocal_scale", reciprocal(step.state["scale"]))
+    offset = builder.constant("negated_mean", -step.state["mean"])
+    return combined(builder, "SUB", combined(builder, "DIV", x, divisor), offset)
 
 
 def batch_norm(builder: Builder, step: Step, x: Value) -> Value:

@@ -11,7 +11,6 @@ from nnjax import nn
 from nnjax.errors import NnjaxError
 from nnjax.interop.nntrainer import layers as nntrainer
 from nnjax.interop.tflite.exporter.lowering import (
-    destandardizing,
     elementwise,
     products,
     recurrent,
@@ -38,7 +37,7 @@ _LOWERINGS: dict[type[Layer], Callable[..., Any]] = {
     nn.Reduce: elementwise.mean,
     nn.MeanOverTime: elementwise.mean,
     nn.Standardize: elementwise.standardize,
-    nn.Destandardize: destandardizing.destandardize,
+    nn.Destandardize: elementwise.destandardize,
     nn.BatchNorm: elementwise.batch_norm,
     nn.Concatenate: shaping.concatenate,
     nn.Reshape: shaping.reshape,
