@@ -156,7 +156,7 @@ def test_training_data_may_come_from_a_function(tmp_path):
     Path("run/config.toml").write_text(
         f"[data]\ntrain = '{tmp_path}/source.py:batches'\n[model]\nload = 'model.safetensors'\n"
     )
-    (x,) = training_samples(nnjax.load("run"), Path("run")).inputs
+    (x,) = training_samples(nnjax.load("run"), Path("run"), trust_code=True).inputs
     assert x.shape == (96, 4)
 
 
