@@ -96,6 +96,8 @@ def test_the_runtime_gives_the_models_numbers(format, target):
         if has_dense or (COUNT and not wanted):
             models += [random_model(seed, format, target, 5 if COUNT else 2) for seed in seeds]
     programs = assert_files_match(target, models)
+    if target == "tflm":  # boards get these values as int8
+        wanted -= {("depthwise_convolution", "int8", "int4")}
     assert wanted - set(rows_in(programs[0])) == set()
 
 
