@@ -39,6 +39,12 @@ _NAMES = {
 }
 
 
+def is_only_imported(row, target):
+    """`quantize` makes no such layer. tests/runtimes runs each in a file of its own."""
+    is_one_way = row[0] == "dequantize" and not TARGETS[target].runs("quantize", row[1])
+    return is_one_way or row[0] == "requantize" or row[1:] == ("int16", "int4")
+
+
 def rows_of(format, target):
     """The rows of the target's table that a model in this format must use."""
     type, weights = CODES.get(format, "float32"), format.replace("int16", "int8")
@@ -46,7 +52,7 @@ def rows_of(format, target):
     return {
         row
         for row in TARGETS[target]._table
-        if row[0] != "requantize"
+        if not is_only_imported(row, target)
         and row[1] == type
         and (row[2] == weights if len(row) == 3 else has_others)
     }
@@ -104,10 +110,7 @@ def test_the_runtime_gives_the_models_numbers(format, target):
 @pytest.mark.parametrize("target", TARGETS)
 def test_no_operator_or_type_is_left_out(target):
     drawn = set().union(*(rows_of(*pair) for pair in PAIRS if pair[1] == target))
-    left_out = {row for row in TARGETS[target]._table if row not in drawn}
-    # Only imported files have these. tests/runtimes runs each in a file of its own.
-    left_out -= {row for row in left_out if row[0] == "requantize" or row[1:] == ("int16", "int4")}
-    left_out -= {("dequantize", "uint8")} if target == "tflm" else set()
+    left_out = {row for row in TARGETS[target]._table if not is_only_imported(row, target)} - drawn
     shuffled = {("fully_connected", "float32", "shuffled_16x1")}
     assert left_out == (shuffled if target == "onert" else set())
 

@@ -71,6 +71,8 @@ def answered(target, type, format):
     rng, clamps = np.random.default_rng(turn), np.roll(CLAMPS, turn).tolist()
     for clamp, (size, scales, bias) in zip(clamps, VARIANTS, strict=True):
         scales = "per_tensor" if format in TARGETS[target].per_tensor_only else scales
+        if (target, format) == ("litert_arm", "int4"):  # nnjax writes no file with a lone row
+            size = (max(size[0], 2), *size[1:])
         layer = type, format, scales
         groups.append([draw(rng, *layer, kind, size, clamp, bias) for kind in KINDS * 4])
     return groups, in_runtime(target, flat(groups))

@@ -8,7 +8,7 @@ from nnjax import nn
 from nnjax.errors import NnjaxError
 from nnjax.interop.tflite import runtimes
 from nnjax.interop.tflite.exporter import verifying
-from tests.interop.random_networks import filled, model_of_every_operator
+from tests.interop.random_networks import assert_files_match, filled, model_of_every_operator
 from tests.runtimes.runners import run_files, run_on_arm
 from tests.support import assert_identical, normal
 
@@ -27,6 +27,14 @@ def test_int4_needs_a_target_for_each_build_of_litert(tmp_path):
     assert (on_x86 != on_arm).any()
     np.testing.assert_array_equal(on_arm[:, 0], small(x))
     np.testing.assert_array_equal(on_x86[:, 0], small(x, target="litert"))
+
+
+@pytest.mark.slow
+def test_int4_layers_with_a_single_row_round_as_those_with_many():
+    layers = nn.Conv(33, (3, 3), stride=(2, 2)), nn.Flatten(), nn.FullyConnected(40)
+    model, x = filled(nn.Sequential(*layers), (4, 4, 2)), normal(64, 4, 4, 2)
+    small = nnjax.quantize(model, "int4", calibration=x, target="litert_arm")
+    assert_files_match("litert_arm", [small], examples=128)
 
 
 @pytest.mark.slow

@@ -19,6 +19,8 @@ class Limits(NamedTuple):
         has_groups: Whether CONV_2D takes a kernel with fewer channels than its input.
         has_transposed: Whether it has TRANSPOSE_CONV.
         has_variables: Whether an LSTM's state is in variable tensors, or starts from constants.
+        has_int4_gemv: Whether its kernel for int4 weights rounds a lone row differently from
+            several. A second row is then added, and dropped afterwards.
         moves_int8: Whether SLICE and TRANSPOSE take int8. If not, they get the values as uint8.
         has_reverse: Whether every copy of it has REVERSE_V2.
         on_boards: Whether boards run old copies of it, or optimised kernels. Operators on integers
@@ -34,6 +36,7 @@ class Limits(NamedTuple):
     has_groups: bool = True
     has_transposed: bool = True
     has_variables: bool = True
+    has_int4_gemv: bool = False
     moves_int8: bool = True
     has_reverse: bool = True
     on_boards: bool = False
@@ -58,7 +61,7 @@ _ONERT = Limits(
 LIMITS = {
     "tflm": Limits(has_reverse=False, on_boards=True),
     "litert": _LITERT,
-    "litert_arm": _LITERT,
+    "litert_arm": _LITERT._replace(has_int4_gemv=True),
     "litert_reference": _LITERT,
     "onert": _ONERT._replace(arm_only=("shuffled_16x1",)),
     "onert_arm": _ONERT,

@@ -16,6 +16,7 @@ from nnjax.interop.tflite.exporter.lowering.boards import is_misread
 from nnjax.interop.tflite.exporter.lowering.builder import Builder, Step, Value
 from nnjax.interop.tflite.exporter.lowering.elementwise import activated, combined, fusing
 from nnjax.interop.tflite.exporter.lowering.limits import LIMITS
+from nnjax.interop.tflite.exporter.lowering.shaping import joined, sliced
 from nnjax.interop.tflite.program import ABSENT, Compressed, Sparsity, Tensor
 from nnjax.interop.tflite.weights import to_tensor
 
@@ -23,6 +24,10 @@ from nnjax.interop.tflite.weights import to_tensor
 def fully_connected(builder: Builder, step: Step, x: Value) -> Value:
     weight: Any = uncarried(step.params["weight"])
     rows, units = _rows(builder, x), weight.shape[1]
+    # XNNPACK takes the layer if its width is even.
+    if x.size == x.shape[-1] and x.size % 2 and needs_second_row(builder, step):
+        both = fully_connected(builder, step, joined(builder, [x.reshape(1, 1, -1)] * 2, 1, x.grid))
+        return sliced(builder, both, 1, 0, 1).reshape(*x.shape[:-1], units)
     if x.grid and step.result and builder.limits.on_boards:
         if is_misread(weight, x.grid, step.result):
             return _as_convolution(builder, step, x)
@@ -51,6 +56,11 @@ def fully_connected(builder: Builder, step: Step, x: Value) -> Value:
         fused, rest = fusing(step.layer)
         y = combined(builder, "ADD", y, builder.constant("bias", bias), fused)
     return activated(builder, y.reshape(*x.shape[:-1], units), rest)
+
+
+def needs_second_row(builder: Builder, step: Step) -> bool:
+    is_int4 = step.result is not None and format_of(step.params["weight"]) == "int4"
+    return is_int4 and builder.limits.has_int4_gemv
 
 
 def bias_of(builder: Builder, step: Step, x: Value) -> int:

@@ -16,6 +16,7 @@ from nnjax.interop.tflite.exporter.lowering.elementwise import activated, combin
 from nnjax.interop.tflite.exporter.lowering.products import (
     as_floats,
     bias_of,
+    needs_second_row,
     note_widening,
     refuse_rounding_inputs,
 )
@@ -54,6 +55,11 @@ def convolution(builder: Builder, step: Step, x: Value) -> Value:
         place = as_floats(builder, weight, layout)
 
     shape = (x.shape[0], *window.positions(image.shape[1:3]), units)
+    columns = shape[2]
+    if shape[:3] == (1, 1, 1) and not is_depthwise and needs_second_row(builder, step):
+        heights, (before, after) = window.padding
+        window = window._replace(padding=(heights, (before, after + window.stride[1])))
+        shape = (1, 1, 2, units)
     if (padding := _named_padding(image, window)) is None:
         image, padding = padded(builder, image, window.padding), "valid"
     fused, rest = fusing(step.layer)
@@ -68,7 +74,7 @@ def convolution(builder: Builder, step: Step, x: Value) -> Value:
         fused_activation_function=fused,
         **{"depth_multiplier": units // groups} if is_depthwise else {},
     )
-    return activated(builder, _like(x, y), rest)
+    return activated(builder, _like(x, sliced(builder, y, 2, 0, columns)), rest)
 
 
 def transposed_convolution(builder: Builder, step: Step, x: Value) -> Value:
