@@ -140,12 +140,12 @@ FORMATS = [
     ("int8", {"calibrated": True, "target": "tflm"}),
     ("int8", {}),
     ("uint8", {"calibrated": True, "target": "litert"}),
-    ("int8_hybrid", {}),
+    ("hybrid_int8", {}),
     ("int16", {"calibrated": True, "target": "tflm"}),
     ("float16", {}),
     ("int8", {"calibrated": True, "target": "litert"}),
     ("int4", {}),
-    ("int8", {"calibrated": True, "target": "onert"}),
+    ("uint8", {"calibrated": True, "target": "onert"}),
 ]
 
 
@@ -189,9 +189,17 @@ def assert_padding_changes_nothing(model, rng):
         assert_close(inputs[row][mask[row]], wanted_inputs[0], 1e-4)
     assert not inputs[~mask].any()
     assert real is None or not y[~real].any()
-    assert_close(
-        weights, jax.tree.map(lambda a, b: copies * (a + b), *(e[1] for e in expected)), 1e-4
-    )
+    stored = jax.tree.leaves(model.params)
+    # Each call rounds the gradient of a float16 weight to float16, by up to 2**-11 of its size.
+    rounding = 2.0**-11 if any(w.dtype == np.float16 for w in stored) else 0
+    for found, a, b in zip(
+        *map(jax.tree.leaves, (weights, *(e[1] for e in expected))), strict=True
+    ):
+        wanted = copies * (a + b)
+        allowed = rounding * (abs(found) + copies * (abs(a) + abs(b)))
+        np.testing.assert_array_less(
+            abs(found - wanted), allowed + 1e-4 * abs(wanted).max(initial=1)
+        )
 
 
 @pytest.mark.sweep
