@@ -88,7 +88,11 @@ class _Function(Layer):
         ):
             output = on_packed(
                 lambda x, own: self.function(zero_padding(x, own)),
-                *(*inputs, mask, range(1, mask.ndim), _unchanged, mask),
+                inputs[0],
+                mask,
+                range(1, mask.ndim),
+                _unchanged,
+                mask,
             )
         return output, state
 

@@ -69,7 +69,10 @@ class _Sliding(Product):
     def _slide(self, x: jax.Array, window: Window, mask: Any, **options: Any) -> jax.Array:
         return windows.over_real_steps(
             lambda x, window, _: convolution(x, window=window, **options),
-            *(x, window, self.padding, mask),
+            x,
+            window,
+            self.padding,
+            mask,
         )
 
     def _unpadded(self) -> Window:

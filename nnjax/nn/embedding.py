@@ -58,7 +58,7 @@ class Embedding(Layer):
         return {"weight": WeightRole("weight", output_axis=0)}
 
     def _masks_after(self, masks: Masks, inputs: tuple[Any, ...], output: Any) -> Masks:
-        if not any_rearranged(masks) or (real := real_values(*inputs, first_mask(masks))) is None:
+        if not any_rearranged(masks) or (real := real_values(inputs[0], first_mask(masks))) is None:
             return super()._masks_after(masks, inputs, output)
         return mask_of(real[..., None], output.shape)
 

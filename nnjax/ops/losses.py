@@ -108,7 +108,7 @@ def score_with(function: Callable[[Any, Any], jax.Array], outputs: Any, labels: 
     arrays, structure = jax.tree.flatten(labels)
     classes = arrays[place].astype(jnp.int32)
     arrays[place] = jnp.where(classes == UNLABELLED, 0, classes)
-    loss = jnp.asarray(function(outputs, structure.unflatten(arrays)), jnp.float32)
+    loss = jnp.asarray(function(outputs, jax.tree.unflatten(structure, arrays)), jnp.float32)
     is_plain = hasattr(outputs, "shape") and hasattr(labels, "shape")
     if not (is_plain or covers(classes, loss)):
         return Scores(loss)

@@ -85,7 +85,8 @@ def lined_up(inputs: Any, masks: Masks) -> tuple[Any, Masks]:
     if type(masks) is not tuple or not jax.tree.leaves(masks):
         return inputs, masks
     is_known = type(inputs) is tuple and len(inputs) == len(masks)
-    arrays, masks = list(inputs) if is_known else [None] * len(masks), list(masks)
+    arrays: list[Any] = list(inputs) if is_known else [None] * len(masks)
+    masks = list(masks)
     steps = [i for i, mask in enumerate(masks) if hasattr(mask, "ndim")]
     for i in steps[1:]:
         first = masks[steps[0]]

@@ -45,8 +45,8 @@ def ends_linearly(model: Model, output: int | None) -> bool:
 
 def require_traced_logits(objective: Objective, traced: Any, outputs: Any) -> None:
     """`outputs` has the structure of the first results of `traced`, a closed jaxpr."""
-    structure = jax.tree.structure(outputs)
-    variables = structure.unflatten(traced.jaxpr.outvars[: structure.num_leaves])
+    arrays, structure = jax.tree.flatten(outputs)
+    variables = jax.tree.unflatten(structure, traced.jaxpr.outvars[: len(arrays)])
     for term in objective.terms:
         if term.output is None:
             _require_logits(term, traced.jaxpr, variables)

@@ -47,7 +47,9 @@ class _Staged(Layer):
             # The last stage's backward pass follows at once, so it has nothing to gain.
             outputs, state = (jax.checkpoint(stage) if start + length < len(names) else stage)()
             done = done | outputs
-        output, masks = self.container._flow(*given, lambda name, *_: done.get(name, (None, None)))
+        output, masks = self.container._flow(
+            given[0], given[1], lambda name, *_: done.get(name, (None, None))
+        )
         return output, state, masks
 
     def output_mask(self, mask: jax.Array) -> Masks:
