@@ -1,5 +1,6 @@
 """FullyConnected on integers: checking its numbers, and choosing its rounding rule."""
 
+import contextlib
 import functools
 import math
 from typing import Any
@@ -62,7 +63,9 @@ def operands(
         checked_pair("input_quant", input_quant, dtype),
         checked_pair("output_quant", output_quant, dtype),
     )
-    with jax.ensure_compile_time_eval():
+    # Around traced scales, that block would also choose the division of this host's platform.
+    is_constant = is_concrete(*pairs[0], *pairs[1])
+    with jax.ensure_compile_time_eval() if is_constant else contextlib.nullcontext():
         quant = _numbers(*pairs, clamp, rule, dtype)
         _require_finite_multiplier(quant, weight)
     return None if bias is None else _checked_bias(bias, wide=dtype == jnp.int16), quant
