@@ -14,6 +14,13 @@ from tests.support import ROOT, unavailable
 jax.config.update("jax_num_cpu_devices", 8)
 # Training stays on this one, and so keeps the native kernels, unless a test asks for `devices`.
 jax.config.update("jax_default_device", jax.devices()[0])
+# Compiling is most of the suite's time. Workers, commands in subprocesses and later runs share it.
+for option, value in {
+    "jax_compilation_cache_dir": os.environ.get("JAX_COMPILATION_CACHE_DIR", f"{ROOT}/.jax_cache"),
+    "jax_persistent_cache_min_compile_time_secs": 0,
+}.items():
+    jax.config.update(option, value)
+    os.environ[option.upper()] = str(value)
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=25)
 settings.load_profile("seeded")
 

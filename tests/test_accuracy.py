@@ -80,6 +80,17 @@ def require_within_a_point(model, training, validation):
     assert small >= full - 0.01
 
 
+def require_within_a_point_with_lengths(model, training, validation):
+    """A file takes no lengths, so this simulates tflite-micro."""
+    rows = np.random.default_rng(0).permutation(len(training[0]))[:1024]
+    x, _, mask = (array[rows] for array in training)
+    small = nnjax.quantize(model, "int8", calibration=x, mask=mask, target="tflm")
+    full = nnjax.evaluate(model, validation)["accuracy"]
+    small = nnjax.evaluate(small, validation, target="tflm")["accuracy"]
+    print(f"float {full:.4f}, int8 {small:.4f}")
+    assert small >= full - 0.01
+
+
 @pytest.mark.slow
 def test_digits_in_float16_over_five_seeds(accuracy):
     half, full = (
@@ -106,8 +117,9 @@ def test_penguins_with_their_text_and_gaps(accuracy, reference):
 
 
 @pytest.mark.slow
-def test_japanese_vowels_in_float16(accuracy):
+def test_japanese_vowels_in_float16_and_int8(accuracy, run):
     assert accuracy("vowels.yaml") >= 0.96
+    require_within_a_point_with_lengths(nnjax.load(run), *parts_of(run))
 
 
 @pytest.mark.accuracy
@@ -148,8 +160,9 @@ def test_fashion_mnist_in_float16_int8_and_int4(accuracy, fashion_mnist, run):
 
 
 @pytest.mark.accuracy
-def test_fashion_mnist_with_convolutions_in_float16(accuracy, fashion_mnist):
+def test_fashion_mnist_with_convolutions_in_float16_and_int8(accuracy, fashion_mnist, run):
     assert accuracy("fashion_mnist_conv.toml") >= 0.9
+    require_within_a_point(nnjax.load(run), *parts_of(run))
 
 
 @pytest.mark.accuracy
@@ -159,8 +172,9 @@ def test_hapt_in_float16_and_int8(accuracy, reference, run):
 
 
 @pytest.mark.accuracy
-def test_spoken_digits_in_float16(accuracy, reference):
+def test_spoken_digits_in_float16_and_int8(accuracy, reference, run):
     assert accuracy("spoken_digits.toml", *from_file(reference / "data/fsdd_logmel.npz")) >= 0.98
+    require_within_a_point_with_lengths(nnjax.load(run), *parts_of(run))
 
 
 @pytest.mark.accuracy
