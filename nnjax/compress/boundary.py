@@ -47,7 +47,8 @@ def with_integer_io(model: Model) -> Model:
         # The example of a model that has had integer inputs no longer shows its data's types.
         if not getattr(site.layer, "takes_codes", 0) and not getattr(site.layer, "value_types", 0):
             flag(site, value_types=_value_types(given, inputs))
-        types |= dict.fromkeys(jax.tree.leaves(inputs), changes[site.place].layer.dtype)  # type: ignore[attr-defined]
+        dtype: str = changes[site.place].layer.dtype  # type: ignore[attr-defined]
+        types |= dict.fromkeys(jax.tree.leaves(inputs), dtype)
     arrays = tuple(
         jax.ShapeDtypeStruct(x.shape, types.get(i, x.dtype))
         for i, x in enumerate(model.example.arrays)

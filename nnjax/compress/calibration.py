@@ -109,7 +109,10 @@ def calibrate(
             ranges[path] = _without_outliers(edges, counts[path])
         else:
             ranges[path] = _with_least_error(edges, counts[path], dtype)
-    limits = {path: np.float32([min(low, 0), max(high, 0)]) for path, (low, high) in ranges.items()}
+    limits = {
+        path: np.array([min(low, 0), max(high, 0)], np.float32)
+        for path, (low, high) in ranges.items()
+    }
     reached = {path: [*own, *limits[path]] for path, own in extremes(limits).items()}
     return limits, {path: (min(values), max(values)) for path, values in reached.items()}
 
