@@ -60,6 +60,8 @@ _PER_TENSOR, _PER_UNIT = ("per_tensor",), ("per_unit",)
 
 _sigmoid, _tanh, _elu = map(curves.rounded_once, [jax.nn.sigmoid, jnp.tanh, jax.nn.elu])
 _product_twice = partial(binary.product, rule=requantize.TWICE)
+_sum_in_onert = partial(binary.sum_in_fixed_point, negates_first=True)
+_product_in_onert = partial(binary.product, rule=requantize.TWICE_NARROWEST)
 _fused_table = partial(curves.from_xnnpack_table, multiply_add=fused_multiply_add)
 
 _FLOATS = (
@@ -232,8 +234,8 @@ ONERT = (
     | _rows("requantize", ["int8 uint8", "uint8 int8"], conversions.in_fixed_point)
     | _rows(_CONVOLUTIONS, ["int8 int8"], requantize.TWICE)
     | _rows(_CONVOLUTIONS, ["uint8 uint8"], requantize.TWICE_NARROW, scales=_PER_TENSOR)
-    | _rows(_SUMS, _BYTES, partial(binary.sum_in_fixed_point, negates_first=True))
-    | _rows("multiply", _BYTES, partial(binary.product, rule=requantize.TWICE_NARROWEST))
+    | _rows(_SUMS, _BYTES, _sum_in_onert)
+    | _rows("multiply", _BYTES, _product_in_onert)
     | _rows("concatenate", _INT8, conversions.copied, shares=True)
     | _rows("concatenate", _UINT8, conversions.for_concatenation)
     | _rows("mean", _UINT8, means.in_onert)
@@ -251,4 +253,13 @@ ONERT_ARM = (
     | _rows("dequantize", _BYTES, conversions.to_values_by_eights)
     | _rows("requantize", ["int8 uint8", "uint8 int8"], conversions.in_sixteens)
     | _rows("depthwise_convolution", ["int8 int8"], requantize.TWICE_BY_EIGHTS)
+    | _rows("mean", _UINT8, partial(means.in_onert, multiply_add=fused_multiply_add))
+    | _rows(
+        "concatenate",
+        _UINT8,
+        partial(conversions.for_concatenation, multiply_add=fused_multiply_add),
+    )
+    # These add the zero point in 16 bits, where a larger result wraps around.
+    | _rows(_SUMS, _BYTES, _sum_in_onert, gains=(0, 63))
+    | _rows("multiply", _BYTES, _product_in_onert, gains=(0, 0.499))
 )

@@ -6,7 +6,15 @@ import jax
 import jax.numpy as jnp
 
 from nnjax.formats.arithmetic.grid import Grid
-from nnjax.formats.exact import divide, fused_multiply_add, multiply, round_away, round_even
+from nnjax.formats.exact import (
+    MultiplyAdd,
+    divide,
+    fused_multiply_add,
+    multiply,
+    multiply_add,
+    round_away,
+    round_even,
+)
 from nnjax.formats.fixed_point import scaled, scaled_upward, shift_up, wide
 
 
@@ -67,10 +75,12 @@ def copied(x: jax.Array, grid: Grid, output: Grid) -> jax.Array:
     return x
 
 
-def for_concatenation(x: jax.Array, grid: Grid, output: Grid) -> jax.Array:
+def for_concatenation(
+    x: jax.Array, grid: Grid, output: Grid, multiply_add: MultiplyAdd = multiply_add
+) -> jax.Array:
     """The zero point is scaled apart from the codes."""
     ratio = multiply(grid.scale, divide(1, output.scale))
-    steps = multiply(x.astype(jnp.float32), ratio) - multiply(grid.zero, ratio)
+    steps = multiply_add(x.astype(jnp.float32), ratio, multiply(-grid.zero, ratio))
     same = (grid.scale == output.scale) & (grid.zero_point == output.zero_point)
     return jnp.where(same, x, output.codes(round_away(steps)))
 

@@ -34,7 +34,13 @@ def in_fixed_point(total: jax.Array, grid: Grid, output: Grid, count: Count) -> 
     return output.codes(shift_away(*high))
 
 
-def in_onert(total: jax.Array, grid: Grid, output: Grid, count: Count) -> jax.Array:
+def in_onert(
+    total: jax.Array,
+    grid: Grid,
+    output: Grid,
+    count: Count,
+    multiply_add: MultiplyAdd = multiply_add,
+) -> jax.Array:
     ratio, mean = grid.ratio(output), divide(total.astype(jnp.float32), count)
-    codes = (multiply(mean, ratio) - multiply(grid.zero, ratio)) + output.zero
+    codes = multiply_add(mean, ratio, multiply(-grid.zero, ratio)) + output.zero
     return output.saturated(jnp.trunc(codes + 0.5))
