@@ -15,7 +15,7 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from nnjax.data.header import find_header
-from nnjax.data.table import PANDAS_INDEX, Table, by_name, matches
+from nnjax.data.table import PANDAS_INDEX, EmptyRow, Table, by_name, matches
 from nnjax.data.text import read_text
 from nnjax.errors import NnjaxError
 
@@ -28,7 +28,7 @@ def read_delimited(path: Path, known_names: Sequence[str]) -> Table:
     header = find_header(lines[:_HEADER_WITHIN_LINES], known_names)
     body = _Body("\n".join(lines[header.line :]), header.delimiter, header.line)
     columns = _named(header.names, body.cells(len(header.names)), body)
-    return Table(columns, body.where, header.delimiter, body.first_empty_line)
+    return Table(columns, body.where, header.delimiter, body.empty_rows)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,10 +44,16 @@ class _Body:
             return f"line {line}"
         return f"row {row + 1}"
 
-    def first_empty_line(self) -> int | None:
-        text = f"\n{self.text}".rstrip(f"{self._blank}\n")
-        found = re.search(f"\n[{self._blank}]*\n", text)
-        return self.header_line + text.count("\n", 0, found.end() - 1) if found else None
+    def empty_rows(self) -> list[EmptyRow]:
+        if not re.search(f"\n[{self._blank}]*\n", f"\n{self.text}".rstrip(f"{self._blank}\n")):
+            return []
+        empty, filled = [], 0
+        for line, cells in self._all_records():
+            if _holds_a_value(cells):
+                filled += 1
+            else:
+                empty.append(EmptyRow(line, filled, len(cells) > 1 or cells == [""]))
+        return [row for row in empty if row.rows_above < filled]
 
     @property
     def _blank(self) -> str:
@@ -55,6 +61,9 @@ class _Body:
         return f'{self.delimiter} \t"'
 
     def _records(self, *, strict: bool = False) -> Iterator[tuple[int, list[str]]]:
+        return (row for row in self._all_records(strict=strict) if _holds_a_value(row[1]))
+
+    def _all_records(self, *, strict: bool = False) -> Iterator[tuple[int, list[str]]]:
         """Rows with their line numbers, which Arrow does not keep. Slow, so only when needed."""
         # A StringIO would copy all of the text, at four bytes a character.
         lines = (found[0] for found in re.finditer(r".*\n|.+", self.text))
@@ -62,8 +71,7 @@ class _Body:
         line = self.header_line + 1
         try:
             for cells in reader:
-                if any(cell.strip() for cell in cells):
-                    yield line, cells
+                yield line, cells
                 line = self.header_line + reader.line_num + 1
         except csv.Error:
             raise NnjaxError(
@@ -112,6 +120,10 @@ class _Body:
         if not filled.any():
             raise _no_rows()
         return columns if filled.all() else [column.filter(filled) for column in columns]
+
+
+def _holds_a_value(cells: list[str]) -> bool:
+    return any(cell.strip() for cell in cells)
 
 
 def _no_rows() -> NnjaxError:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import io
+import warnings
 from pathlib import Path
 
 import jax
@@ -37,8 +38,6 @@ def write_predictions(
     if not overwrite and holds_data(path) and not was_written_for(_PURPOSE, path):
         raise would_be_lost(path, _PURPOSE)
     find_target(target)
-    if isinstance(source, TableSource):
-        source.warn_of_empty_rows()
     with located(source.path):
         require_digits(model, source.blurs)
     if model.precision == "float16" and not target:
@@ -49,6 +48,14 @@ def write_predictions(
     with located(source.path):
         found = predict(model, source.inputs, mask=source.mask, target=target)
     outputs = [_by_row(output, source) for output in jax.tree.leaves(found)]
+    is_by_row = isinstance(source, TableSource) and len(outputs[0]) == source.rows
+    empty_rows = source.empty_rows() if isinstance(source, TableSource) and is_by_row else []
+    if empty_rows and path.suffix.lower() != ".csv":
+        warnings.warn(
+            f"{source.path}: line {empty_rows[0].line} is empty, so the array has no entry for it. "
+            "To have each prediction on the line of its row, write a .csv.",
+            stacklevel=2,
+        )
     content = io.BytesIO()
     if path.suffix.lower() == ".npz":
         np.savez(content, **{f"output_{i}": output for i, output in enumerate(outputs)})  # type: ignore[arg-type]
@@ -58,7 +65,7 @@ def write_predictions(
         np.save(content, outputs[0])
     else:
         mask = output_masks(model.network, source.inputs, jax.tree.map(np.asarray, source.mask))
-        content.write(as_csv(model, outputs[0], common_mask(mask)).encode())
+        content.write(as_csv(model, outputs[0], common_mask(mask), empty_rows).encode())
     write_with_receipt(path, content.getvalue(), _PURPOSE)
     return len(outputs[0])
 

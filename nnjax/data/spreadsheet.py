@@ -2,6 +2,7 @@
 
 import csv
 import io
+import itertools
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -10,6 +11,7 @@ import jax
 import numpy as np
 
 from nnjax.data.categories import MONTH
+from nnjax.data.table import EmptyRow
 from nnjax.nn.model import Model
 from nnjax.ops.masks import covers
 
@@ -22,7 +24,8 @@ _REINTERPRETED = re.compile(
 _SHOWN_AS_WRITTEN = re.compile(r"-?(0|[1-9]\d{0,10})(\.0|\.\d{0,3}[1-9])?")
 
 
-def as_csv(model: Model, outputs: np.ndarray, mask: Any) -> str:
+def as_csv(model: Model, outputs: np.ndarray, mask: Any, empty_rows: Sequence[EmptyRow]) -> str:
+    """The input's `empty_rows` are repeated, so that each prediction stands beside its row."""
     is_one_row = outputs.ndim == 1 or (outputs.shape[1:-1] == (1, 1) and mask is None)
     outputs = outputs.reshape(len(outputs), -1) if is_one_row else outputs
     real = np.ones(outputs.shape[:-1], bool)
@@ -36,7 +39,13 @@ def as_csv(model: Model, outputs: np.ndarray, mask: Any) -> str:
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
     writer.writerow(map(_as_text, [*place_names, *names]))
-    writer.writerows(zip(*places, *columns, strict=True))
+    rows, written = zip(*places, *columns, strict=True), 0
+    for empty in () if place_names else empty_rows:
+        writer.writerows(itertools.islice(rows, empty.rows_above - written))
+        # Readers such as pandas skip a blank line and keep empty cells, in both files alike.
+        writer.writerow([""] * len(names) if empty.has_cells else [])
+        written = empty.rows_above
+    writer.writerows(rows)
     return text.getvalue()
 
 

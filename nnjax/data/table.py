@@ -4,7 +4,7 @@ import dataclasses
 import json
 import re
 from collections.abc import Callable, Sequence
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 import pyarrow as pa
@@ -17,6 +17,14 @@ MISSING = ("", "na", "n/a", "#n/a", "<na>", "nan", "null", "?")
 PANDAS_INDEX = re.compile(r"Unnamed: 0(\.\d+)?|__index_level_\d+__")
 
 
+class EmptyRow(NamedTuple):
+    """A row without a value. It `has_cells` if it is more than a blank line, as `,,` is."""
+
+    line: int
+    rows_above: int
+    has_cells: bool
+
+
 @dataclasses.dataclass(frozen=True)
 class Table:
     """Columns of one length: trimmed text, or the types that a Parquet file gave them.
@@ -24,13 +32,13 @@ class Table:
     Attributes:
         where: Says where a row stands in the file.
         delimiter: What stood between the cells, if anything.
-        first_empty_line: Finds one that was passed over above the last row.
+        empty_rows: Finds those that were skipped above the last row.
     """
 
     columns: dict[str, pa.Array]
     where: Callable[[int], str]
     delimiter: str = ""
-    first_empty_line: Callable[[], int | None] = lambda: None
+    empty_rows: Callable[[], list[EmptyRow]] = list
 
     def __len__(self) -> int:
         return len(next(iter(self.columns.values()), ()))

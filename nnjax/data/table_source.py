@@ -18,7 +18,7 @@ from nnjax.data.ranges import require_float16_inputs
 from nnjax.data.rounding import require_told_apart
 from nnjax.data.source import Selection, Source
 from nnjax.data.splitting import sorted_class_sizes
-from nnjax.data.table import MISSING, is_missing
+from nnjax.data.table import MISSING, EmptyRow, is_missing
 from nnjax.errors import NnjaxError, listing, located, unknown
 from nnjax.limits import require_plausible_unpacking
 from nnjax.nn.model import Model, Task
@@ -171,13 +171,8 @@ class TableSource(Source):
         padding = [(0, -len(rows) % window)] + [(0, 0)] * (rows.ndim - 1)
         return np.pad(rows, padding, mode="edge").reshape(-1, window, *rows.shape[1:])
 
-    def warn_of_empty_rows(self) -> None:
-        if line := self._table.first_empty_line():
-            warnings.warn(
-                f"{self.path}: line {line} is empty and gets no prediction, so later ones will not "
-                "stand beside their rows. Remove such lines, or write NA in them.",
-                stacklevel=2,
-            )
+    def empty_rows(self) -> list[EmptyRow]:
+        return self._table.empty_rows()
 
     def require_within_float16(self, model: Model) -> None:
         with located(self.path):

@@ -68,6 +68,18 @@ def train(cli, tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
+def test_predictions_stay_beside_their_rows_after_empty_ones(train, cli):
+    train()
+    first, second = '9e5,long,"two\n\nlines"', "1e6,long,"
+    Path("dense.csv").write_text(f"mass,coat,note\n{first}\n{second}\n")
+    Path("gaps.csv").write_text(f"mass,coat,note\n\n{first}\n,,\n \n{second}\n\n")
+    cli("predict", "run", "dense.csv", "--out=dense_p.csv")
+    assert not cli("predict", "run", "gaps.csv", "--out=gaps_p.csv").err
+    header, a, b = Path("dense_p.csv").read_text().splitlines()
+    assert Path("gaps_p.csv").read_text().splitlines() == [header, "", a, ",,", "", b]
+
+
+@pytest.mark.slow
 def test_predict_and_eval_apply_what_the_training_part_gave(train, cli):
     trained = train()
     assert "missing values: 1 in 'mass'" in trained.err and trained.json["missing"] == 1
