@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import importlib
+import json
 import operator
 import os
 import tomllib
@@ -19,6 +20,8 @@ from nnjax.nn.model import Model
 from nnjax.nn.model_file import read_safetensors, to_safetensors
 
 MODEL_FILE = "model.safetensors"
+
+_UNREADABLE = OSError, LookupError, RecursionError, TypeError, ValueError
 
 
 def _on_demand(module: str, function: str) -> Callable[..., Any]:
@@ -70,14 +73,24 @@ def _with_holdout_of_run(model: Model, file: Path) -> Model:
     """An older run says what it held out only in its config, which may have been lost."""
     if file.name != MODEL_FILE or model.task.holdout:
         return model
-    with contextlib.suppress(OSError, KeyError, RecursionError, TypeError, ValueError):
+    with contextlib.suppress(*_UNREADABLE):
         if (path := file.with_name("config.toml")).is_file():
             config = tomllib.loads(path.read_text("utf-8"))
             data, seed = config["data"], operator.index(config.get("seed", 0))
-            section = Section(0, data["validation"], seed if data.get("shuffle", True) else None)
-            holdout = Holdout((section,)) if section.fraction else None
+            fraction = data["validation"] if isinstance(data.get("validation"), float) else 0.0
+            section = Section(0, fraction, seed if data.get("shuffle", True) else None)
+            checksum = _training_checksum(file.parent)
+            is_known = fraction or checksum is not None
+            holdout = Holdout((section,), training_checksum=checksum) if is_known else None
             return dataclasses.replace(model, task=dataclasses.replace(model.task, holdout=holdout))
     return model
+
+
+def _training_checksum(run: Path) -> int | None:
+    for path in filter(Path.is_file, run.glob("checkpoints/*/run/metadata")):
+        with contextlib.suppress(*_UNREADABLE):
+            return operator.index(json.loads(path.read_bytes())["signature"]["data"][0])
+    return None
 
 
 def export(

@@ -1,6 +1,5 @@
 """Choosing validation examples that neither this run nor an earlier one has trained on."""
 
-import collections
 import dataclasses
 import warnings
 import zlib
@@ -11,13 +10,15 @@ import jax
 import numpy as np
 
 from nnjax.data.dataset import Batch
-from nnjax.data.mapped import pieces, take
+from nnjax.data.mapped import on_host, pieces, take
 from nnjax.data.windows import window_gap
 from nnjax.errors import NnjaxError
 from nnjax.nn.holdout import Holdout, Section
 from nnjax.nn.model import Task
 
 _CHECKSUMS = 16
+# So many of those examples, found in other data, are no coincidence.
+_TELLING_MATCHES = 4
 # Rows count as sorted if the classes have, on average, this fraction of them in their own stretch.
 _IN_PLACE = 0.8
 # A model cannot claim a data set this many times larger than the one at hand.
@@ -102,22 +103,28 @@ def _fresh(examples: Batch, fraction: float, seed: int | None, gap: int) -> Hold
 def _continued(earlier: Holdout, fresh: Holdout, examples: Batch, is_recording: bool) -> Holdout:
     """Hold out only what the model has not trained on: as before, and some of any added rows."""
     size, (_, fraction, seed) = examples.size, fresh.sections[0]
+    was_random = any(own.fraction and own.seed is not None for own in earlier.sections)
     if not earlier.size:
-        # Only its settings are known. They divide other data as well as any, unless order matters.
-        was_last = earlier.sections[0].seed is None
-        if is_recording and not was_last:
+        is_same, earlier = _trained_as(earlier, examples), _sized(earlier, size)
+        was_divided = earlier.sections[0].fraction > 0
+        is_one_sided = was_divided and not was_random and sorted_class_sizes(examples.labels)
+        if not is_same and is_recording and was_random:
             warnings.warn(
-                "the model's run held out random examples, and did not record of which data. If "
-                "these are the same windows, validation will score too well: give data of its own.",
+                "the model's run held out random examples, and did not record which. If it trained "
+                "on any of these windows, validation will score too well: give data of its own.",
                 stacklevel=2,
             )
-        if is_recording or (was_last and sorted_class_sizes(examples.labels)):
+        # Its settings divide other data as well as any, unless order matters.
+        if not is_same and (is_recording or is_one_sided or not was_divided):
             return fresh
-        earlier = _sized(earlier, size)
+        if is_one_sided:
+            raise _trained_on("with nothing held out of the first classes")
     elif not _is_for(earlier, examples):
         if _holds_moved(earlier, examples):
-            raise _trained_on("in another order, or with other rows among them")
+            raise _trained_on("or on some of them, in another order or among other rows")
         return fresh
+    if is_recording and was_random:
+        raise _trained_on("with windows from all along the recording")
     sections = [own._replace(fraction=min(own.fraction, fraction)) for own in earlier.sections]
     added = [Section(size - earlier.size, fraction, seed)] if size > earlier.size else []
     kept = Holdout((*sections, *added), max(earlier.gap, fresh.gap))
@@ -137,6 +144,16 @@ def _sized(holdout: Holdout, size: int) -> Holdout:
     return Holdout(tuple(section._replace(size=size) for section in holdout.sections[:1]))
 
 
+def _trained_as(holdout: Holdout, examples: Batch) -> bool:
+    """Whether dividing these examples by its settings gives exactly those that trained."""
+    if holdout.training_checksum is None:
+        return False
+    trains, checksum = ~_sized(holdout, examples.size).sections[0].held_out(), 0
+    for start, piece in pieces(on_host(jax.tree.leaves(examples.inputs)[0])):
+        checksum = zlib.crc32(piece[trains[start : start + len(piece)]].tobytes(), checksum)
+    return checksum == holdout.training_checksum
+
+
 def _is_for(holdout: Holdout, examples: Batch) -> bool:
     """Whether these are its examples. Some may have been edited, or added or cut at the end."""
     known = {row: checksum for row, checksum in holdout.checksums if 0 <= row < examples.size}
@@ -148,12 +165,13 @@ def _is_for(holdout: Holdout, examples: Batch) -> bool:
 
 
 def _holds_moved(holdout: Holdout, examples: Batch) -> bool:
-    """An example that occurs several times shows nothing: new data may well repeat it."""
-    known = {checksum for _, checksum in holdout.checksums}
-    found = collections.Counter(
-        own for _, piece in pieces(examples.inputs) for own in _checksums(piece) if own in known
-    )
-    return sum(count == 1 for count in found.values()) >= 0.75 * _CHECKSUMS
+    """Whether some of its examples are among these, and not because new data repeats them."""
+    each = (own for _, piece in pieces(examples.inputs) for own in _checksums(piece))
+    checksums, counts = np.unique(np.fromiter(each, np.uint32), return_counts=True)
+    matches = np.isin(checksums[counts == 1], [own for _, own in holdout.checksums]).sum()
+    # Examples match by chance about as often as they repeat one another.
+    by_chance = _CHECKSUMS * counts[counts > 1].sum() / counts.sum()
+    return bool(matches >= min(_TELLING_MATCHES + 3 * by_chance, 0.75 * _CHECKSUMS))
 
 
 def _checksums(inputs: Any) -> Iterator[int]:

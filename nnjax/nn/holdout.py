@@ -38,11 +38,14 @@ class Holdout:
         gap: How many examples on either side of a held-out one are left unused, because they
             share rows of a recording with it.
         checksums: The position and checksum of a few examples, to recognise the data set by.
+        training_checksum: For a run that recorded no `checksums`, the CRC-32 of the first input
+            of all the examples that trained, as its checkpoint has it.
     """
 
     sections: tuple[Section, ...]
     gap: int = 0
     checksums: tuple[tuple[int, int], ...] = ()
+    training_checksum: int | None = None
 
     def __post_init__(self) -> None:
         require_integer("the number of sections", len(self.sections))

@@ -1,5 +1,6 @@
 """Validation scores only examples that training has not seen."""
 
+import dataclasses
 import json
 import shutil
 
@@ -109,7 +110,15 @@ def test_a_fraction_of_examples_that_have_trained_is_refused():
         fit(fit().model, validation=0.25)
     with pytest.raises(nnjax.NnjaxError, match=r"already trained.*another order"):
         fit(fit(validation=0.25).model, (x[::-1], y[::-1]), validation=0.25)
+    with pytest.raises(nnjax.NnjaxError, match=r"already trained.*some of them"):
+        fit(fit(validation=0.25).model, (x[len(x) // 2 :], y[len(x) // 2 :]), validation=0.25)
     fit(fit(epochs=0).model, validation=0.25)
+
+
+def test_new_examples_that_repeat_old_ones_by_chance_are_not_refused():
+    old, new = np.random.default_rng(0).integers(4, size=(2, 64, 3)).astype(np.float32)
+    model = scored_rows(old, validation=0.25, seed=1)[0]
+    assert len(scored_rows(new, model, validation=0.25)[2]) == 16
 
 
 def table(path, x, y):
@@ -150,3 +159,28 @@ def test_the_command_trains_a_run_further_on_the_same_split(released, cli, tmp_p
     result = cli("train", tmp_path / "more.toml", "--out", tmp_path / "more", "--json").json
     history = map(json.loads, (run / "metrics.jsonl").read_text().splitlines())
     assert result["val_loss"] == pytest.approx(min(row["val_loss"] for row in history))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("is_resumed", [False, True])
+def test_windows_that_a_released_run_chose_from_at_random_are_not_scored(is_resumed, cli, tmp_path):
+    source = ROOT / "tests/fixtures/windowed_regression"
+    run = shutil.copytree(source, tmp_path / "run")
+    cli("train", source / "config.toml", "--out", run, "--resume")
+    if not is_resumed:  # the fixture has no model file, so make the one that the release wrote
+        model = nnjax.load(run)
+        task = dataclasses.replace(model.task, holdout=None)
+        nnjax.export(dataclasses.replace(model, task=task), run / "model.safetensors")
+    header, *rows = (source / "data.csv").read_text().splitlines()
+    other = np.loadtxt(rows, delimiter=",") + 1
+    np.savetxt(tmp_path / "other.csv", other, delimiter=",", header=header, comments="")
+
+    def train_on(data, status):
+        (tmp_path / "more.toml").write_text(f"""
+            data = {{ train = '{data}', label = "y", validation = 0.25 }}
+            model.load = "run"
+        """)
+        return cli("train", tmp_path / "more.toml", "--out", tmp_path / "more", status=status)
+
+    assert "from all along the recording" in train_on(source / "data.csv", 2).err
+    train_on("other.csv", 0)
