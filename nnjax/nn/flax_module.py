@@ -15,6 +15,7 @@ from nnjax.formats.encoded import decoded, is_encoded, is_float
 from nnjax.nn.flax_layers import adapt
 from nnjax.nn.flax_variables import Blueprint, is_plain, submodules
 from nnjax.nn.layer import Context, Layer, Params, State, WeightRole, key_for, snake_case
+from nnjax.optim.storage import likely_stacked_axes
 from nnjax.patterns import named_leaves
 
 # The arguments by which a `__call__` asks for the mode, and what each is in training.
@@ -32,10 +33,12 @@ class _FlaxModule(Layer):
 
     Attributes:
         trained: The names of the weights that train, unless all do.
+        stacked: The weights of layers stacked for `nnx.scan`, each with the axes that count them.
     """
 
     blueprint: Blueprint
     trained: frozenset[str] | None = dataclasses.field(default=None, repr=False)
+    stacked: tuple[tuple[str, int], ...] = dataclasses.field(default=(), repr=False)
 
     def init(self, key: jax.Array, *inputs: Any) -> tuple[Params, State]:
         return self.blueprint.params(), self.blueprint.state()
@@ -66,6 +69,9 @@ class _FlaxModule(Layer):
             for name, axis in axes.items()
             if axis is not None and weights[name].ndim > 1
         }
+
+    def _stacked_axes(self) -> Mapping[str, int]:
+        return dict(self.stacked)
 
     @property
     def _has_streams(self) -> bool:
@@ -98,7 +104,30 @@ class _FlaxModule(Layer):
 def flax_layer(module: Any) -> Layer:
     if not callable(module):
         raise NnjaxError(f"{type(module).__name__} has no __call__. Give it one.")
-    return _FlaxModule(Blueprint.of(module))
+    blueprint = Blueprint.of(module)
+    return _FlaxModule(blueprint, stacked=_stacked_weights(module, blueprint.params()))
+
+
+def _stacked_weights(module: Any, params: Params) -> tuple[tuple[str, int], ...]:
+    """NNX's own layers know the rank of one weight. For others, the shapes must tell."""
+    shapes = {name: weight.shape for name, weight in named_leaves(params).items()}
+    likely = likely_stacked_axes(shapes, _OUTPUT_AXES["kernel"])
+    axes = {name: likely[name] for name in shapes if name.rpartition("/")[2] == "kernel"}
+    for path, inner in submodules(module):
+        name = "/".join((*path, "embedding" if isinstance(inner, nnx.Embed) else "kernel"))
+        if name in shapes and (rank := _weight_rank(inner)):
+            axes[name] = len(shapes[name]) - rank
+    return tuple((name, count) for name, count in axes.items() if count > 0)
+
+
+def _weight_rank(layer: Any) -> int | None:
+    if isinstance(layer, nnx.Linear | nnx.Embed):
+        return 2
+    if isinstance(layer, nnx.Conv | nnx.ConvTranspose):
+        return len(jax.tree.leaves(layer.kernel_size)) + 2
+    if isinstance(layer, nnx.LinearGeneral):
+        return len(jax.tree.leaves((layer.in_features, layer.out_features)))
+    return len(layer.kernel_shape) if isinstance(layer, nnx.Einsum) else None
 
 
 def set_mode(module: Any, training: bool) -> None:

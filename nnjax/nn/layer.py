@@ -179,6 +179,10 @@ class Layer:
         """The layer as it runs in training when none of its weights train."""
         return self
 
+    def _stacked_axes(self) -> Mapping[str, int]:
+        """For each weight that holds a stack of layers, how many leading axes count them."""
+        return {}
+
     def _frozen_siblings(self) -> Collection[str]:
         """The weights in its container that train only if `trainable` asks for them."""
         return ()

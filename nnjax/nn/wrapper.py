@@ -22,6 +22,9 @@ class Wrapper(Layer, abstract=True):
     def weight_roles(self) -> Mapping[str, WeightRole]:
         return self.layer.weight_roles()
 
+    def _stacked_axes(self) -> Mapping[str, int]:
+        return self.layer._stacked_axes()
+
     def _output_masks(self, masks: Masks) -> Masks:
         return self.layer._output_masks(masks)
 

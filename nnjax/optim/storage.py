@@ -56,7 +56,7 @@ def store(
     shapes = {name: _shape(w) for name, w in leaves.items() if is_encoded(w) or is_float(w)}
     formats = assign(storage, leaves)
     given = {} if stacked is None else assign(stacked, leaves)
-    stacked_axes = _likely_stacked_axes(shapes, output_axis) | given
+    stacked_axes = likely_stacked_axes(shapes, output_axis) | given
 
     def convert(name: str, weight: Any) -> Any:
         if name not in formats or name not in shapes:
@@ -71,7 +71,7 @@ def store(
             if len(weight.shape) - axes < 2:
                 return weight
             if axes and (name in given or format not in Sparse.names):  # those have no scales
-                return _stack_in_storage(weight, format, output_axis, axes)
+                return stack_in_storage(weight, format, output_axis, axes)
             stored = in_storage(weight, format, output_axis)
             if isinstance(stored, Affine) and name not in given:
                 _require_even_first_axis(decoded(weight), stored.output_axis)
@@ -84,7 +84,7 @@ def _shape(weight: Any) -> Shape:
     return weight.shape if is_encoded(weight) else jnp.shape(weight)
 
 
-def _likely_stacked_axes(shapes: Mapping[str, Shape], output_axis: int) -> dict[str, int]:
+def likely_stacked_axes(shapes: Mapping[str, Shape], output_axis: int) -> dict[str, int]:
     """How many leading axes of each array count layers, going by its shape and its bias."""
 
     def of_weight(name: str, shape: Shape) -> int:
@@ -107,7 +107,8 @@ def _likely_stacked_axes(shapes: Mapping[str, Shape], output_axis: int) -> dict[
     return {name: vectors.get(shape, axes[name]) for name, shape in shapes.items()}
 
 
-def _stack_in_storage(weight: Weight, format: str, output_axis: int, axes: int) -> Weight:
+def stack_in_storage(weight: Weight, format: str, output_axis: int, axes: int) -> Weight:
+    """Encode each layer alone, of a weight whose first `axes` axes count layers."""
     values = decoded(weight)
     with located(f"as layers of shape {values.shape[axes:]}, with stacked={axes}"):
         if not axes <= (output_axis + values.ndim * (output_axis < 0)) < values.ndim:

@@ -21,6 +21,7 @@ from nnjax.data.devices import is_key
 from nnjax.data.hosts import Hosts
 from nnjax.errors import NnjaxError, listing, located, require_integer
 from nnjax.formats.encoded import is_encoded
+from nnjax.formats.prepared import Prepared
 from nnjax.formats.registry import from_arrays, in_file_form
 from nnjax.nn.model import Model
 from nnjax.nn.settings import from_settings, to_settings
@@ -65,6 +66,11 @@ def require_own_checkpoints(folder: Path) -> None:
 def saved_config(folder: Path) -> dict[str, Any] | None:
     """That of the newest whole checkpoint, if its run came from a config."""
     return _newest_account(folder).get("config")
+
+
+def saved_layout(folder: Path, hosts: Hosts) -> dict[str, str]:
+    """The type and shape of each array in the newest whole checkpoint."""
+    return hosts.gathered(hosts.on_first(lambda: _newest_account(folder).get("layout")))[0] or {}
 
 
 def began_as_released(folder: Path, hosts: Hosts) -> bool:
@@ -277,4 +283,6 @@ def _named_arrays(snapshot: Snapshot) -> dict[str, np.ndarray]:
 def _prepared(like: Any, stored: Any) -> Any:
     if not is_encoded(like):
         return stored
+    if isinstance(like, Prepared) and like._stack:
+        return like._each(_prepared, stored)
     return from_arrays(like.format, like.shape, stored, **like.options)

@@ -22,7 +22,14 @@ from nnjax.optim.pruning import gradually_pruned, pruning_end
 from nnjax.tables import Table, Tabular
 from nnjax.train import totals
 from nnjax.train.budget import Planned
-from nnjax.train.checkpoints import DATA_RULES, Checkpoints, Snapshot, began_as_released, host_copy
+from nnjax.train.checkpoints import (
+    DATA_RULES,
+    Checkpoints,
+    Snapshot,
+    began_as_released,
+    host_copy,
+    saved_layout,
+)
 from nnjax.train.evaluate import score
 from nnjax.train.history import history_table
 from nnjax.train.locking import exclusive
@@ -41,7 +48,7 @@ from nnjax.train.standardizing import unfitted_layers
 from nnjax.train.start import Start
 from nnjax.train.tensorboard import TensorBoardLog
 from nnjax.train.trainable import Trainable
-from nnjax.train.weight_migrations import with_released_lora
+from nnjax.train.weight_migrations import as_released
 
 _MONITOR = "monitor and monitor_from"
 
@@ -177,7 +184,8 @@ def fit(
     hosts = placement.devices.hosts
     if resume and checkpoints is not None:
         _as_released = began_as_released(Path(checkpoints), hosts)
-    model = with_released_lora(model, trainable, seed) if _as_released else model
+        if _as_released:
+            model = as_released(model, saved_layout(Path(checkpoints), hosts), trainable, seed)
     batching = Batching(batch_size, drop_last, shuffle, seed, is_plain=_as_released)
     with placement.devices.in_use(), contextlib.ExitStack() as stack:
         setting = Setting(model, data, validation, loss, loss_weights, batching, budget, placement)

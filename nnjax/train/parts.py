@@ -37,7 +37,7 @@ class Parts:
             if name not in ranges:
                 return weight if name in self.names else None
             start, stop, axis = ranges[name]
-            if isinstance(weight, Prepared) and weight.output_axis == axis:
+            if isinstance(weight, Prepared) and not weight._stack and weight.output_axis == axis:
                 return Units(weight, start, stop)
             return lax.slice_in_dim(decoded(weight), start, stop, axis=axis)
 

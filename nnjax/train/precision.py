@@ -9,9 +9,12 @@ import jax
 from nnjax.errors import NnjaxError, located, require_choice
 from nnjax.formats.encoded import FLOAT_TYPES, format_of, is_encoded, is_float
 from nnjax.formats.registry import FORMATS, in_storage
+from nnjax.formats.sparse import Sparse
 from nnjax.nn.model import Model
 from nnjax.nn.pruned import marked, pruned_weights, require_zeros_kept
+from nnjax.nn.structure import single_layers, undistributed
 from nnjax.nn.walk import named_weights
+from nnjax.optim.storage import stack_in_storage
 from nnjax.patterns import assign, map_named
 from nnjax.train.integer_layers import has_integer_layers
 from nnjax.train.parts import Parts
@@ -68,7 +71,7 @@ class Precision:
         if self.weights is None:
             return model
         weights, pruned = named_weights(model), pruned_weights(model)
-        is_calibrated = has_integer_layers(model)
+        is_calibrated, stacked = has_integer_layers(model), _stacked_axes(model)
         with located("precision.weights"):
             formats = assign(self.weights, weights)
             for format in formats.values():
@@ -89,7 +92,12 @@ class Precision:
             with located(name):
                 if axis is None:
                     return in_storage(weight, format if format in FLOAT_TYPES else self.compute)
-                stored = in_storage(weight, format, axis)
+                is_whole = format in (*FLOAT_TYPES, *Sparse.names, format_of(weight))
+                if name in stacked and not is_whole:
+                    axis += stacked[name] * (axis >= 0)
+                    stored = stack_in_storage(weight, format, axis, stacked[name])
+                else:
+                    stored = in_storage(weight, format, axis)
                 if name in pruned and stored is not weight:
                     require_zeros_kept(weight, stored)
                 return stored
@@ -108,6 +116,14 @@ class Precision:
                 else float(self.loss_scale)
             )
         return "dynamic" if "float16" in formats else 1.0
+
+
+def _stacked_axes(model: Model) -> dict[str, int]:
+    return {
+        "/".join((*path, name)): count
+        for path, layer in single_layers(model.network)
+        for name, count in undistributed(layer)._stacked_axes().items()
+    }
 
 
 def _name(format: Any) -> str:

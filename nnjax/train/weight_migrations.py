@@ -2,21 +2,25 @@
 
 That release stored frozen weights and a calibrated model's floats in the compute type, with a
 master for what trained of them. It held a schedule-free optimiser's training weights in the model
-itself, and let LoRA fill in pruned weights.
+itself, and let LoRA fill in pruned weights. It also chose other scales for integer weights.
 """
 
 import dataclasses
+import math
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-from nnjax.formats.encoded import FLOAT_TYPES
+from nnjax.formats.affine import Affine
+from nnjax.formats.encoded import FLOAT_TYPES, Weight
+from nnjax.formats.registry import encode
 from nnjax.nn.layer import Layer
 from nnjax.nn.low_rank import LowRank
-from nnjax.nn.model import Model
+from nnjax.nn.model import Model, require_model
 from nnjax.nn.pruned import pruned_weights
-from nnjax.nn.structure import Place, rewritten
+from nnjax.nn.quantized import Quantized
+from nnjax.nn.structure import Place, placed, rewritten, subtree
 from nnjax.train.trainable import Trainable, select
 
 Arrays = Mapping[str, np.ndarray]
@@ -53,7 +57,59 @@ def upgraded(stored: Arrays, arrays: Arrays, account: Mapping[str, Any]) -> dict
     return current
 
 
-def with_released_lora(model: Model, trainable: Trainable | None, seed: int) -> Model:
+def as_released(
+    model: Model, layout: Mapping[str, str], trainable: Trainable | None, seed: int
+) -> Model:
+    """A run's starting model in the form that the same program gave it in that release.
+
+    Only its layers and shapes matter: the checkpoint, which has `layout`, holds every value.
+    """
+    require_model(model)
+    params, state = model.params, model.state
+
+    def released(place: Place, layer: Layer) -> Layer:
+        nonlocal params, state
+        if not isinstance(layer, Quantized):
+            return _unstacked(layer)
+        home, own = "".join(f"{name}/" for name in place.home), subtree(params, place.home)
+        if isinstance(own.get("weight"), Affine):
+            weight = _released_weight(own["weight"], f"model/params/{home}weight", layout)
+            params = placed(params, place.home, own | {"weight": weight})
+        if layer.pruned and f"model/state/{home}kept" not in layout:  # pruned, in a dense format
+            rest = {k: v for k, v in subtree(state, place.home).items() if k != "kept"}
+            layer, state = dataclasses.replace(layer, pruned=False), placed(state, place.home, rest)
+        return dataclasses.replace(layer, value_types=())
+
+    network = rewritten(model.network, released)
+    model = dataclasses.replace(model, network=network, params=params, state=state)
+    return _with_released_lora(model, trainable, seed)
+
+
+def _released_weight(weight: Affine, name: str, layout: Mapping[str, str]) -> Weight:
+    """Dense layers had a scale for each unit, and int4 depthwise weights stayed packed."""
+    packed = f"uint8[{(math.prod(weight.shape) + 1) // 2}]"
+    was_packed = weight.format == "int8" and layout.get(f"{name}/codes") == packed
+    was_per_unit = layout.get(f"{name}/scale") == f"float32[{weight.form.units}]"
+    if not was_packed and not (was_per_unit and weight.per_tensor):
+        return weight
+    return encode(
+        weight,
+        "int4" if was_packed else weight.format,
+        output_axis=weight.output_axis,
+        scales="per_unit" if was_per_unit else "per_tensor",
+    )
+
+
+def _unstacked(layer: Any) -> Layer:
+    """The stacked layers of a Flax module shared their scales."""
+    if not layer._stacked_axes():
+        return layer
+    if isinstance(layer, LowRank):
+        return dataclasses.replace(layer, layer=_unstacked(layer.layer))
+    return dataclasses.replace(layer, stacked=())
+
+
+def _with_released_lora(model: Model, trainable: Trainable | None, seed: int) -> Model:
     """The model with the LoRA that `trainable` asks for, which adapts its pruned places too."""
     if trainable == "auto" or not pruned_weights(model):
         return model

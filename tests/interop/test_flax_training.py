@@ -25,6 +25,7 @@ from tests.support import (
     quick_jit,
     two_layers,
 )
+from tests.train.old_runs import scanned
 
 TRAINING = nn.Context(key=jax.random.key(0), training=True)
 
@@ -423,3 +424,14 @@ def test_kernels_of_one_module_cannot_take_two_ranks():
     module = nnx.Sequential(*(nnx.Linear(4, 4, rngs=nnx.Rngs(0)) for _ in range(2)))
     with pytest.raises(NnjaxError, match=r"rank 3, and another weight .* rank 2"):
         fit(Model.create(module, x), trainable={"layers/0": "lora 2", "layers/1": "lora 3"})
+
+
+@pytest.mark.slow
+def test_each_scanned_layer_has_scales_of_its_own_and_resumes(tmp_path):
+    model, options = scanned((10, 0.02)), {"precision": {"weights": "int8"}}
+    exact = model.params["blocks"]["kernel"]
+    stored = fit(model, **options, epochs=0).model.params["blocks"]["kernel"]
+    assert (abs(stored.decode() - exact).max(1) <= abs(exact).max(1) / 253).all()
+    fit(model, **options, checkpoints=tmp_path)
+    resumed = fit(model, **options, epochs=2, checkpoints=tmp_path, resume=True)
+    assert_identical(resumed.model.params, fit(model, **options, epochs=2).model.params)

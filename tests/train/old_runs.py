@@ -10,6 +10,7 @@ import numpy as np
 import optax
 
 import nnjax
+from nnjax import nn
 from nnjax.patterns import named_leaves
 from tests.support import blobs, fit, two_layers
 
@@ -17,6 +18,38 @@ RUNS = {
     "frozen": {"precision": "float16", "trainable": {"head": "first half"}},
     "schedule_free": {"optimizer": optax.contrib.schedule_free_sgd(0.5), "trainable": "last 1"},
 }
+
+
+def with_integer_inputs():
+    """Calibrated on integers, with the default scales."""
+    network = nn.Sequential(
+        nn.Reshape((2, 2)),
+        nn.DepthwiseConv(2, name="filter"),
+        nn.Flatten(),
+        nn.FullyConnected(3, name="head"),
+    )
+    pixels = np.round(np.abs(blobs()[0])).astype(np.uint8)
+    model, formats = nnjax.Model.create(network, pixels), {"filter": "int4", "head": "int8"}
+    return nnjax.quantize(model, formats, calibration=pixels, io="integer")
+
+
+def scanned(scales=(1.0, 0.5)):
+    """A Flax module of stacked layers, with weights of about these sizes."""
+    from flax import nnx
+
+    class Stack(nnx.Module):
+        def __init__(self):
+            stack = nnx.vmap(lambda: nnx.Linear(4, 4, rngs=nnx.Rngs(0)), axis_size=len(scales))
+            self.blocks = stack()
+            self.blocks.kernel[...] *= np.float32(scales)[:, None, None]
+
+        def __call__(self, x):
+            scan = nnx.scan(lambda x, f: f(x), in_axes=(nnx.Carry, 0), out_axes=nnx.Carry)
+            return scan(x, self.blocks)
+
+    return nnjax.Model.create(Stack(), blobs()[0])
+
+
 # Each with the function that makes its starting model.
 COMPRESSED_RUNS = {
     "calibrated": (
@@ -26,6 +59,8 @@ COMPRESSED_RUNS = {
         {"precision": "float16"},
     ),
     "pruned_lora": (lambda: nnjax.prune(two_layers(), 0.5), {"trainable": {"head": "lora 1"}}),
+    "integer_inputs": (with_integer_inputs, {}),
+    "scanned": (scanned, {"precision": {"weights": "int8"}}),
 }
 
 if __name__ == "__main__":
