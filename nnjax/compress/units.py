@@ -19,7 +19,7 @@ from nnjax.nn.structure import Path
 
 _CHANNEL_BY_CHANNEL = (
     *(nn.Activation, nn.AveragePool, nn.BatchNorm, nn.Destandardize, nn.Dropout, nn.Flatten),
-    *(nn.MaxPool, nn.MeanOverTime, nn.Reduce, nn.Upsample),
+    *(nn.MaxPool, nn.MeanOverTime, nn.Reduce, nn.StopGradient, nn.Upsample),
 )
 
 

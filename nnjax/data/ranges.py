@@ -72,6 +72,7 @@ def require_float16_inputs(
 
 def _first_to_compute(model: Model) -> tuple[Path, Layer | None]:
     for path, outer in single_layers(model.network):
-        if not isinstance(layer := undistributed(outer), nn.Dropout | nn.Flatten | nn.Reshape):
+        layer = undistributed(outer)
+        if not isinstance(layer, nn.Dropout | nn.Flatten | nn.Reshape | nn.StopGradient):
             return path, layer
     return (), None

@@ -9,7 +9,7 @@ from nnjax.nn.axes import Concatenate, Permute, Slice, Split
 from nnjax.nn.convolution import Conv, ConvTranspose, DepthwiseConv
 from nnjax.nn.dense import FullyConnected
 from nnjax.nn.destandardize import Destandardize
-from nnjax.nn.elementwise import Activation, Dropout, Power
+from nnjax.nn.elementwise import Activation, Dropout, Power, StopGradient
 from nnjax.nn.embedding import Embedding, PositionalEncoding
 from nnjax.nn.graph import Graph, Node
 from nnjax.nn.layer import Context, Layer, WeightRole
@@ -66,6 +66,7 @@ __all__ = [
     "Slice",
     "Split",
     "Standardize",
+    "StopGradient",
     "Subtract",
     "TimeDistributed",
     "Upsample",

@@ -114,6 +114,19 @@ class Dropout(Layer):
         return y.astype(x.dtype) if is_float(x) else y, state
 
 
+@dataclasses.dataclass(frozen=True)
+class StopGradient(Layer):
+    """Pass values on, and no gradient back. An exported file has no operator for it."""
+
+    _only_moves_values: ClassVar[bool] = True
+    _keeps_positions: ClassVar[bool] = True
+
+    def apply(
+        self, params: Params, state: State, x: jax.Array, *, ctx: Context
+    ) -> tuple[jax.Array, State]:
+        return jax.lax.stop_gradient(x), state
+
+
 def ones_in_padding(x: jax.Array, real: jax.Array | None) -> jax.Array:
     """For a divisor or a base, which must not be zero there."""
     return x if real is None else jnp.where(real, x, 1)

@@ -29,7 +29,7 @@ _NEVER = -1e30
 
 KEEP_RANGE = (
     *(nn.Dropout, nn.Flatten, nn.Permute, nn.Reshape, nn.Slice, nn.Split, nn.Upsample),
-    *(nn.AveragePool, nn.MaxPool, nn.MeanOverTime, nn.Reduce),
+    *(nn.AveragePool, nn.MaxPool, nn.MeanOverTime, nn.Reduce, nn.StopGradient),
 )
 
 

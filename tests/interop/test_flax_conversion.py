@@ -279,6 +279,29 @@ def test_a_scan_over_layers_is_unrolled():
     assert kinds(converted(net(call, blocks=stack), FLAT)) == 3 * ["fully_connected", "batch_norm"]
 
 
+@pytest.mark.slow
+def test_a_stopped_gradient_stays_stopped_and_is_left_out_of_files(tmp_path):
+    def call(m, x):
+        return m.head(jax.lax.stop_gradient(nnx.relu(m.body(x))) + m.side(x))
+
+    layers = {"body": L(nnx.Linear, 4, 5), "side": L(nnx.Linear, 4, 5)}
+    module, x = net(call, **layers, head=L(nnx.Linear, 5, 3)), blobs()[0]
+    model = converted(module, FLAT)
+    trained = fit(model).model
+    assert_close(trained(x), fit(Model.create(module, x)).model(x), 1e-4)
+    assert_close(trained.params["body"], model.params["body"], 0)
+    small = nnjax.quantize(trained, "int8", calibration=x)
+    for name in ("m.safetensors", "m.tflite"):
+        nnjax.export(small, tmp_path / name)
+        assert_close(nnjax.load(tmp_path / name)(x), small(x))
+
+
+def test_a_weight_whose_gradient_is_stopped_is_refused():
+    module = net(lambda m, x: x @ jax.lax.stop_gradient(m.f.kernel[...]), f=L(nnx.Linear, 4, 3))
+    with pytest.raises(NnjaxError, match="stop_gradient is applied to f/kernel"):
+        converted(module, FLAT)
+
+
 class InLinen(linen.Module):
     @linen.compact
     def __call__(self, x, train):

@@ -49,6 +49,7 @@ CASES = [
     Case(nn.DepthwiseConv(3, multiplier=2, activation="relu")),
     Case(nn.Divide(), PAIR),
     Case(nn.Dropout(0.5)),
+    Case(nn.StopGradient()),
     Case(nn.Embedding(5, 4), (TOKENS,)),
     Case(nn.Flatten(), any_length=False),
     Case(nn.FullyConnected(5, activation="relu6", bias_initializer="he_normal")),

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from nnjax import nn
 from nnjax.compress.merging import merge_lora
 from nnjax.compress.survey import Change, changed
-from nnjax.errors import NnjaxError
+from nnjax.errors import NnjaxError, listing
 from nnjax.formats.encoded import is_encoded, is_float, widened
 from nnjax.interop.flax.converter.checking import holds_at_other_sizes, require_agreement
 from nnjax.interop.flax.converter.rules import steps_for
@@ -21,10 +21,11 @@ from nnjax.interop.flax.converter.twins import mark_layers
 from nnjax.interop.flax.modules import Network
 from nnjax.nn.flax_module import _FlaxModule, call, set_mode
 from nnjax.nn.flax_variables import Blueprint, submodules
-from nnjax.nn.layer import Context, Layer
+from nnjax.nn.layer import Context, Layer, Params
 from nnjax.nn.model import Model
 from nnjax.nn.structure import Place, subtree, trace
 from nnjax.nn.walk import layer_values
+from nnjax.patterns import named_leaves
 
 Sites = dict[Place, tuple[_FlaxModule, tuple[Any, ...]]]
 
@@ -117,6 +118,17 @@ def _as_layers(original: Any, shapes: Sequence[Any], pins: bool) -> Change:
     parts = output if type(output) is tuple and len(output) > 1 else (output,)
     if not all(hasattr(y, "shape") for y in parts) or not all(isinstance(y, Term) for y in outputs):
         raise NnjaxError("it must give an array that depends on its input, or a tuple of several.")
+    _require_unstopped(original.params, terms)
     steps, results = steps_for(terms, inputs, outputs, pins)
     layer, *arrays = as_network(steps, list(inputs.values()), results)
     return Change(layer, *jax.tree.map(jnp.asarray, arrays))
+
+
+def _require_unstopped(params: Params, terms: Sequence[Term]) -> None:
+    """A layer can stop the gradient of its input, but not that of a weight."""
+    stopped = {id(term.operands[0]) for term in terms if term.operation == "stop_gradient"}
+    if names := [name for name, weight in named_leaves(params).items() if id(weight) in stopped]:
+        raise NnjaxError(
+            f"stop_gradient is applied to {listing(names)}, which would train once converted. "
+            "Remove that call, and freeze weights with trainable."
+        )

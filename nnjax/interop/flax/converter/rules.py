@@ -20,6 +20,7 @@ _RULES: dict[str, Callable[[Term], Any]] = {
     "reduce_window_min": windows.min_pool,
     "reduce_window_sum": windows.window_sum,
     "pad": windows.pad,
+    "stop_gradient": lambda term: Step(nn.StopGradient(), term.sources),
     "convert_element_type": moves.cast,
     "transpose": moves.transpose,
     "broadcast_in_dim": moves.broadcast,
@@ -30,7 +31,7 @@ _RULES: dict[str, Callable[[Term], Any]] = {
     **dict.fromkeys(["reshape", "squeeze"], moves.reshape),
     **dict.fromkeys(["concatenate", "stack"], moves.concatenate),
     **dict.fromkeys(["slice", "dynamic_slice", "split", "rev", "gather"], selections.selection),
-    **dict.fromkeys(["copy", "name", "stop_gradient", "sharding_constraint"], moves.unchanged),
+    **dict.fromkeys(["copy", "name", "sharding_constraint"], moves.unchanged),
 }
 
 

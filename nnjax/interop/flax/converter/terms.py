@@ -100,6 +100,8 @@ def _results(terms: list[Term], origin: Origin, equation: Any, operands: Any) ->
         if not isinstance(y, Term):
             return [y]
     elif not any(isinstance(operand, Term) for operand in operands):
+        if primitive.name == "stop_gradient":  # noted, since its operand may be a weight
+            terms.append(Term((), None, primitive, tuple(operands)))
         return jax.tree.leaves(primitive.bind(*operands, **settings))
     results = [
         Term(v.aval.shape, v.aval.dtype, primitive, tuple(operands), settings, i, origin)

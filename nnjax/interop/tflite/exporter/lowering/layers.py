@@ -24,7 +24,10 @@ from nnjax.nn.layer import Layer
 from nnjax.nn.structure import undistributed
 from nnjax.ops.integer.grids import Quant
 
-_IDLE = (nntrainer.NntrainerIni, nntrainer.NntrainerFlip, nntrainer.NntrainerTranslate, nn.Dropout)
+_IDLE = (
+    *(nntrainer.NntrainerIni, nntrainer.NntrainerFlip, nntrainer.NntrainerTranslate),
+    *(nn.Dropout, nn.StopGradient),
+)
 
 # A subclass has no entry, since it may compute something else.
 _LOWERINGS: dict[type[Layer], Callable[..., Any]] = {
