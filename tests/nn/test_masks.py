@@ -91,6 +91,7 @@ def test_batch_norm_after_a_transpose_takes_its_statistics_over_real_steps():
     [
         [lambda x: x - x.mean(1, keepdims=True)],
         [lambda x: x[:, ::-1]],
+        [lambda x: x - x[:, -1:]],
         [lambda x: jax.nn.softmax(x @ x.mT) @ x],
         [nn.Flatten(), jax.nn.softmax],
     ],
@@ -100,7 +101,23 @@ def test_a_function_that_combines_all_steps_is_refused_under_a_mask(layers):
         Model.create(nn.Sequential(*layers), X)(X, mask=LENGTHS)
 
 
-def test_a_function_of_each_step_is_not():
+@pytest.mark.sweep
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x + normal(50, 2)[None, : x.shape[1]],
+        lambda x: x * np.arange(x.shape[1], dtype=np.float32)[None, :, None],
+        lambda x: jax.lax.reduce_window(x, 0.0, jax.lax.add, (1, 3, 1), (1, 1, 1), "SAME"),
+    ],
+    ids=["table", "NumPy's positions", "moving sum"],
+)
+def test_a_function_of_positions_sees_the_sequence_alone(function):
+    x, mask = normal(1, 9, 2), np.arange(9)[None] >= 4
+    model = Model.create(nn.Sequential(nn.FullyConnected(2, bias_initializer="ones"), function), x)
+    assert_close(model(x, mask=mask)[:, 4:], model(x[:, 4:]))
+
+
+def test_a_function_of_each_step_is_not_refused():
     model = Model.create(lambda x: jax.nn.softmax(x[..., ::-1] @ np.ones((2, 6), np.float32)), X)
     assert_close(model(X, mask=LENGTHS)[BEHIND], model(X)[BEHIND])
 
