@@ -56,35 +56,35 @@ def as_batch(data: Any) -> Batch:
     return Batch(inputs, labels, as_examples_mask(mask, inputs))
 
 
-def _require_unlike_weights(lengths: Any, examples: Batch) -> None:
-    """Whole numbers may be weights too: all 1, or 1 for one class and more for others."""
-    if not isinstance(examples.mask, np.ndarray | jax.Array) or np.ndim(lengths) != 1:
-        return
-    lengths = np.asarray(lengths)
-    if (
-        len(lengths) < _ROWS_TO_TELL
-        or lengths.min() != 1
-        or lengths.max() == examples.mask.shape[1]
-    ):
-        return
+def like_weights(data: Any, examples: Batch) -> NnjaxError | None:
+    """The refusal for lengths that look like weights: all 1, or one number for each class.
+
+    `examples` is `as_batch(data)`.
+    """
+    if not isinstance(examples.mask, np.ndarray | jax.Array) or np.ndim(data[2]) != 1:
+        return None
+    lengths, labels = np.asarray(data[2]), examples.labels
+    fills_a_row = lengths.max() == examples.mask.shape[1]
+    if len(lengths) < _ROWS_TO_TELL or lengths.min() != 1 or fills_a_row:
+        return None
+    advice = " If these are lengths, give them as booleans: np.arange(time) < lengths[:, None]."
     if lengths.max() == 1:
-        raise _not_a_mask("holds only ones, so each sequence would keep just its first step")
-    labels = examples.labels
+        return _not_a_mask("holds only ones, so each sequence would keep just one step", advice)
     if not isinstance(labels, np.ndarray | jax.Array):
-        return
+        return None
     _, first, classes = np.unique(labels, return_index=True, return_inverse=True, axis=0)
-    if (
-        len(first) * _ROWS_TO_TELL <= 2 * len(lengths)
-        and (lengths == lengths[first][classes.ravel()]).all()
-    ):
-        raise _not_a_mask("holds one number for each class, of which the least is 1")
+    are_few = len(first) * _ROWS_TO_TELL <= 2 * len(lengths)
+    if are_few and (lengths == lengths[first][classes.ravel()]).all():
+        return _not_a_mask("holds one number for each class, of which the least is 1", advice)
+    return None
 
 
-def _not_a_mask(finding: str) -> NnjaxError:
+def _not_a_mask(finding: str, advice: str = "") -> NnjaxError:
     return NnjaxError(
         f"the third item {finding}, which suggests sample weights, as in Keras. Here it is a mask: "
         "booleans of shape (batch, time), or lengths as integers. To weight examples, give the "
         "labels as (labels, weights), with a loss of your own that multiplies by the weights."
+        + advice
     )
 
 
@@ -119,11 +119,11 @@ class Dataset:
     blurs: tuple[Blur, ...] = ()
 
     @classmethod
-    def of(cls, data: Any, name: str) -> Self:
+    def of(cls, data: Any, name: str, *, is_whole: bool = True) -> Self:
         with located(name):
             examples = as_batch(data)
-            if examples.mask is not None:
-                _require_unlike_weights(data[2], examples)
+            if is_whole and (refusal := like_weights(data, examples)):
+                raise refusal
             require_finite_inputs(examples.inputs, examples.mask)
         return cls(examples, name, blurs_in(data[0], data[1], examples.mask))
 

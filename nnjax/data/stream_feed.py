@@ -12,10 +12,10 @@ import jax
 import numpy as np
 
 from nnjax.data.blocks import BLOCK_BYTES, Block, Spread, Stacked, Steps, bytes_a_row
-from nnjax.data.dataset import Batch, Dataset, resized
+from nnjax.data.dataset import Batch, Dataset, like_weights, resized
 from nnjax.data.devices import Devices
 from nnjax.data.mapped import take
-from nnjax.errors import NnjaxError, listing
+from nnjax.errors import NnjaxError, listing, located
 
 _STREAMED_STEPS = 64
 # Progress, checkpoints and signals all wait while a block fills.
@@ -64,15 +64,23 @@ class StreamFeed:
         head = list(itertools.islice(rest, 1))
         if not head:
             raise NnjaxError(f"{self._name}: there are no batches. Give at least one.")
-        self.first = Dataset.of(head[0], f"{self._name}, batch 0")
+        self.first = Dataset.of(head[0], f"{self._name}, batch 0", is_whole=False)
         self._batches = batches
         self._begun: Iterable[Any] | None = itertools.chain(head, rest)
 
     def datasets(self) -> Iterator[Dataset]:
         batches, self._begun = self._begun or self._batches, None
-        number = -1
+        number, rows, doubtful, refusal = -1, 0, 0, None
         for number, batch in enumerate(batches):
-            yield Dataset.of(batch, f"{self._name}, batch {number}")
+            dataset = Dataset.of(batch, f"{self._name}, batch {number}", is_whole=False)
+            rows += dataset.examples.size
+            if own := like_weights(batch, dataset.examples):
+                doubtful, refusal = doubtful + dataset.examples.size, own
+            yield dataset
+        # A loader that sorts by length gives a few such batches.
+        if refusal and 2 * doubtful > rows:
+            with located(self._name):
+                raise refusal
         if number < 0:
             raise NnjaxError(
                 f"{self._name}: a second pass gave no batches. "

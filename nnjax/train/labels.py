@@ -18,6 +18,7 @@ from nnjax.ops.losses import UNLABELLED, class_indices, like_class_indices
 from nnjax.ops.masks import Masks, common_mask, covers, spread
 from nnjax.train.logits import require_traced_logits
 from nnjax.train.objective import Objective, Term, per_item_needed
+from nnjax.train.signed_labels import signed_labels
 
 
 def check_dataset(objective: Objective, model: Model, dataset: Dataset) -> bool:
@@ -62,12 +63,8 @@ def without_signed_labels(
             for term, *parts in objective.compared(outputs, masks, labels):
                 seen[term] |= _signs(term, *parts)
     for term in (term for term, values in seen.items() if values == {-1, 1}):
-        raise NnjaxError(
-            f"{dataset.name.partition(', batch ')[0]}: every label is -1 or +1, but "
-            f"{term.name} takes -1 for unlabelled, so only one class would be scored. For two "
-            "classes, give 0 and 1, as labels > 0. If -1 does mean unlabelled, add examples of "
-            "class 0, or leave those with -1 out."
-        )
+        with located(dataset.name.partition(", batch ")[0]):
+            raise signed_labels(term)
 
 
 def _signs(term: Term, outputs: Any, labels: Any, masks: Masks) -> set[int]:

@@ -24,6 +24,7 @@ from nnjax.train.optimizer import Optimizer
 from nnjax.train.placement import Placement
 from nnjax.train.precision import Precision, PrecisionLike
 from nnjax.train.rules import Rules, Strength
+from nnjax.train.signed_labels import none_seen
 from nnjax.train.staging import mixes_rows
 from nnjax.train.standardizing import require_fitted
 from nnjax.train.step import Step, TrainState
@@ -77,7 +78,8 @@ def make_step(
         seed=seed,
     )
     require_logits(start.step.objective, start.model)
-    return start.state(), start.step
+    state, seen = start.state(), none_seen(start.step.objective, start.model)
+    return state._replace(opt_state=(*state.opt_state, seen)) if seen.ones else state, start.step
 
 
 @dataclasses.dataclass(frozen=True)

@@ -27,6 +27,7 @@ from nnjax.train.optimizer import Optimizer, evaluation_weights, twice_different
 from nnjax.train.parts import Parts
 from nnjax.train.placement import Placement
 from nnjax.train.rules import Rules
+from nnjax.train.signed_labels import OnesSeen, watched
 
 
 class TrainState(NamedTuple):
@@ -65,6 +66,10 @@ class Step:
             batch = as_batch(batch)
             rows = math.ceil(batch.size / self.micro_batches)
             self.objective.require_batch_statistics(state.model, batch, rows)
+        if type(state.opt_state) is tuple and isinstance(seen := state.opt_state[-1], OnesSeen):
+            state, metrics = self(state._replace(opt_state=state.opt_state[:-1]), batch)
+            seen, metrics = watched(self.objective, seen, batch, metrics)
+            return state._replace(opt_state=(*state.opt_state, seen)), metrics
         state, result = self.until_finite(state, lambda state: self.gradients(state, batch))
         return self.applied(state, result, **self._functions_of_masters(state, batch))
 

@@ -60,6 +60,26 @@ def test_minus_one_means_unlabelled_once_any_label_is_zero():
         assert nnjax.evaluate(dense(2), data, loss="cross_entropy")["unlabelled"] == 12
 
 
+@pytest.mark.sweep
+@pytest.mark.parametrize(
+    ("units", "loss"), [(1, "binary_cross_entropy"), (2, "cross_entropy"), (2, CROSS_ENTROPY)]
+)
+def test_a_loop_of_ones_own_gets_no_accuracy_for_minus_one_and_one(units, loss):
+    first, step = nnjax.make_step(dense(units), loss=loss, optimizer=optax.sgd(0.1))
+
+    @jax.jit
+    def scanned(labels):
+        return jax.lax.scan(lambda state, y: step(state, (X, y)), first, labels)
+
+    signs = np.stack([SIGNS] * 4)
+    state, metrics = scanned(signs)
+    assert np.isnan(metrics["correct"]).tolist() == [False, False, True, True]
+    with pytest.raises(nnjax.NnjaxError, match=r"every label is -1 or \+1"):
+        step(state, (X, SIGNS))
+    signs[0, 0] = 0
+    assert np.isfinite(scanned(signs)[1]["correct"]).all()
+
+
 def test_a_loss_of_ones_own_may_take_signs():
     scores = nnjax.evaluate(dense(1), (X, SIGNS), loss=lambda z, y: optax.hinge_loss(z[:, 0], y))
     assert scores["count"] == 24
@@ -126,6 +146,12 @@ def test_sample_weights_are_not_taken_for_lengths(weights):
     for data in [(Z, SIGNS > 0, weights), [(Z, SIGNS > 0, weights)]]:
         with pytest.raises(nnjax.NnjaxError, match="sample weights"):
             fit(model, data)
+
+
+def test_a_batch_of_the_shortest_sequences_is_not_taken_for_weights():
+    model = Model.create(nn.Sequential(nn.MeanOverTime(), nn.FullyConnected(2)), Z)
+    by_length = [(Z, SIGNS > 0, np.full(24, length)) for length in (1, 2, 3)]
+    assert nnjax.evaluate(model, by_length, loss="cross_entropy")["count"] == 72
 
 
 @pytest.mark.parametrize("weights", [np.ones(24), WEIGHTS])
