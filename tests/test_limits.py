@@ -1,6 +1,5 @@
 """A small file cannot ask for unbounded time or memory, and one at a limit still works."""
 
-import dataclasses
 import gzip
 import io
 import json
@@ -102,7 +101,7 @@ def test_the_deepest_network_that_is_written_is_also_read(tmp_path):
     nnjax.export(model, path)
     assert_identical(nnjax.load(path)(normal(2, 3)), model(normal(2, 3)))
     with pytest.raises(NnjaxError, match="limit of 100 levels"):
-        nnjax.export(dataclasses.replace(model, network=nested(50)), path)
+        nnjax.export(nnjax.Model.create(nested(50), normal(1, 3)), path)
 
 
 @pytest.mark.parametrize(

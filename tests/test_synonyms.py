@@ -17,7 +17,7 @@ from tests.support import assert_close, fit, normal
         (lambda: nn.LSTM(2, activation="linear"), "none"),
         (lambda: nn.Activation("gelu_new"), "tanh_gelu"),
         (lambda: nn.FullyConnected(2, weight_initializer="glorot_normal"), "xavier_normal"),
-        (lambda: from_settings({"type": "dense"}), "fully_connected"),
+        (lambda: from_settings({"type": "Linear"}), "fully_connected"),
         (lambda: from_settings({"type": "Conv2DTranspose"}), "conv_transpose"),
         (lambda: from_settings({"type": "max_pool", "kernel_size": 2}), "size"),
         (lambda: fit(loss="sparse_categorical_crossentropy"), "cross_entropy"),
