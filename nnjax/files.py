@@ -40,6 +40,7 @@ _READERS: dict[str, Callable[[Path], Model]] = {
     ".ini": read_ini,
 }
 _WRITERS = {".safetensors": to_safetensors, ".gguf": _on_demand("gguf", "to_gguf"), ".bin": to_bin}
+EXPORT_SUFFIXES = [*_WRITERS, *USUAL_TARGETS]
 _for_device = _on_demand("tflite.exporter.files", "for_device")
 
 
@@ -109,7 +110,7 @@ def export(
     Args:
         model: Its formats become the file's; `nnjax.quantize` changes them.
         path: The file.
-        target: The default is the one that the model was calibrated for; else `tflm` for a .h,
+        target: The default is the one that the model was quantised for; else `tflm` for a .h,
             and both `litert` and `tflm` for a .tflite. If tflite-micro cannot run the model, it
             refuses to load that .tflite. Only `onert` reads a .circle.
         io: With `integer` the file takes and gives codes, and with `float` values. The default
@@ -119,7 +120,7 @@ def export(
     """
     file = Path(path)
     with located(file):
-        require_choice("kind of model file", file.suffix.lower(), [*_WRITERS, *USUAL_TARGETS])
+        require_choice("kind of model file", file.suffix.lower(), EXPORT_SUFFIXES)
         if file.suffix.lower() in USUAL_TARGETS:
             content = _for_device(model, file, target, io, verify).content
         elif target is not None or io is not None or verify is not False:

@@ -65,7 +65,7 @@ def on_device(model, data):
         unavailable("tflite-micro is not installed")
     x, y, mask = data
     content = for_device(model, Path("model.tflite"), "tflm").content
-    ((outputs,),) = runtimes.run_files("tflm", [(content, [np.float32(x[:, None])])], 2**22).outputs
+    ((outputs,),) = runtimes.run_files("tflm", [(content, [np.float32(x[:, None])])], 2**22)
     outputs = outputs[:, 0]
     chosen = outputs.argmax(-1) if outputs.shape[-1] > 1 else outputs[..., 0] > 0.5
     y = y.reshape(chosen.shape)

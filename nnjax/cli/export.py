@@ -25,6 +25,8 @@ if TYPE_CHECKING:
     from nnjax.nn.model import Model
 
 _MOST_COMPARED = 1024
+# A file for a target that lacks one of these formats holds such weights in float32.
+_UPCAST = ("float16", "bfloat16", "sparse", "sparse_16x1", "sparse_1x4", "shuffled_16x1")
 
 
 def command(
@@ -91,7 +93,9 @@ def command(
     from nnjax.interop.tflite.exporter.files import USUAL_TARGETS, target_for
 
     require_choice("method", method, METHODS)
-    _require_fitting(out, model_path, calibration, is_used=bool(formats) or verify)
+    _require_fitting(out, model_path, weights)
+    if calibration and not (formats or verify):
+        raise NnjaxError("--calibration has no use here. Add --format int8, or --verify.")
     if scales and not formats:
         raise NnjaxError("--scales has no use here. Add --format int8, or another integer format.")
     if not overwrite:
@@ -108,22 +112,24 @@ def command(
         if out.suffix.lower() in USUAL_TARGETS:
             with located(out):
                 target = target_for(original, out.suffix.lower(), target)
+                _require_some_effect(set(table.values()) - {"float32"}, target)
         model, samples = original, None
         if calibration:
             chosen = selection(inputs, None, lengths, calibration)
             samples = file_samples(model, calibration, chosen)
-        is_weight_only = False
         if formats and not _is_quantized_so(model, table, scales):
             if samples is None and (integers := [f for f in table.values() if f in CODES]):
                 samples = training_samples(model, model_path, trust_code=trust_code)
-                if is_weight_only := samples is None and "int16" not in integers:
+                if samples is None and "int16" not in integers:
                     _require_kept_as_integers(out, integers[0], target)
+                    if out.suffix.lower() == ".tflite":
+                        target = target or "litert"
             format = table["*"] if list(table) == ["*"] else table
             options: dict[str, Any] = {"method": method, "scales": scales, "target": target}
             model = quantize(model, format, calibration=samples, **options)
         samples = samples and at_most(samples, _MOST_COMPARED)
         layers = report(model, original, None if model is original else samples)
-        result = _written(model, out, target, io, verify and (samples or True), is_weight_only)
+        result = _written(model, out, target, io, verify and (samples or True))
     if as_json:
         result["layers"] = layers.rows
     else:
@@ -133,14 +139,16 @@ def command(
         raise typer.Exit(1)
 
 
-def _require_fitting(out: Path, model_path: Path, calibration: Path | None, is_used: bool) -> None:
-    from nnjax.files import MODEL_FILE
+def _require_fitting(out: Path, model_path: Path, weights: Path | None) -> None:
+    from nnjax.files import EXPORT_SUFFIXES, MODEL_FILE
 
+    with located(out):
+        require_choice("kind of model file", out.suffix.lower(), EXPORT_SUFFIXES)
     source = model_path / MODEL_FILE if model_path.is_dir() else model_path
-    if out.exists() and source.exists() and out.samefile(source):
+    if out.exists() and any(
+        p.exists() and out.samefile(p) for p in filter(None, [source, weights])
+    ):
         raise NnjaxError(f"{out}: this is the model itself. Give the export a name of its own.")
-    if calibration and not is_used:
-        raise NnjaxError("--calibration has no use here. Add --format int8, or --verify.")
 
 
 def _table(formats: list[str]) -> dict[str, str]:
@@ -148,6 +156,20 @@ def _table(formats: list[str]) -> dict[str, str]:
     if len(table) < len(formats):
         raise NnjaxError("--format is given twice for the same layers. Write PATTERN=F for some.")
     return table
+
+
+def _require_some_effect(formats: set[str], target: str | None) -> None:
+    """Refuse `--format` if the file would hold every weight in float32 all the same."""
+    from nnjax.formats.targets import find_target
+    from nnjax.interop.tflite.exporter.lowering.limits import LIMITS
+
+    if not (formats and target):
+        return
+    if formats <= set(_UPCAST) - {*LIMITS[target].expands, *(find_target(target).floating or ())}:
+        raise NnjaxError(
+            f"{target} does not run {min(formats)} weights, so the file would hold them in "
+            "float32. Leave --format out, or for a smaller file choose an integer format."
+        )
 
 
 def _require_kept_as_integers(out: Path, format: str, target: str | None) -> None:
@@ -188,7 +210,7 @@ def _is_quantized_so(model: "Model", table: dict[str, str], scales: str | None) 
 
 
 def _written(
-    model: "Model", out: Path, target: str | None, io: str | None, verify: Any, is_weight_only: bool
+    model: "Model", out: Path, target: str | None, io: str | None, verify: Any
 ) -> dict[str, Any]:
     """What there is to report. After a mismatch no file is written."""
     from nnjax.atomic import write_atomically
@@ -201,7 +223,7 @@ def _written(
         return {"out": str(out), "bytes": out.stat().st_size}
     try:
         with located(out):
-            file = for_device(model, out, target, io, verify, upcasts=not is_weight_only)
+            file = for_device(model, out, target, io, verify)
     except MismatchError as error:
         print(f"error: {error}", file=sys.stderr)
         return {"target": error.target, "mismatches": error.count}

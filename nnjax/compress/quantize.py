@@ -2,7 +2,7 @@
 
 import dataclasses
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -62,7 +62,8 @@ def quantize(
         scales: `per_unit` or `per_tensor`. The default is the finest that `target` runs, but for
             `tflm`, or no target, a calibrated dense layer gets the one scale that boards need,
             unless that would spoil the outputs for `calibration`.
-        target: The runtime that it is for. The model then rounds as that does, in training too.
+        target: The runtime that it is for, and the default for `export`. Layers on integers then
+            round as that does, in training too.
         io: `integer` makes it take and give quantised values, as a file exported from it then
             does. Data in floats, or in the integer type of `calibration`, still counts as raw.
         ranges: Whether further training keeps them `fixed`, or `moving`: widened to cover the
@@ -110,15 +111,17 @@ def quantize(
     kinds = dict.fromkeys(formats, scales)
     if samples and wrappers:
         if scales is None and is_for_boards(runtime):
-            dense = [
-                path
+            dense = {
+                path: formats[path]
                 for path in wrappers
-                if type(sites[path].layer) is nn.FullyConnected
-                and formats.get(path) in ("int8", "int16")
-            ]
-            kinds |= dict.fromkeys(needing_unit_scales(model, dense, samples), "per_unit")
+                if type(sites[path].layer) is nn.FullyConnected and path in formats
+            }
+            spoilt = needing_unit_scales(model, dense, samples)
+            kinds |= dict.fromkeys(spoilt, "per_unit")
+            choices = _in_int8(choices, [sites[path] for path in spoilt if dense[path] == "int4"])
         model = _on_integers(model, sites, wrappers, samples, method)
     model = _stored(model, sites, choices, types, kinds, runtime)
+    model = dataclasses.replace(model, export_target=None if wrappers else target)
     if wrappers or (isinstance(format, str) and format not in ("float16", "bfloat16")):
         # Devices compute the rest in float32.
         model = dataclasses.replace(model, precision="float32")
@@ -171,6 +174,19 @@ def _folded(
     weights = named_weights(model)
     kept = {name: choice for name, choice in choices.items() if name in weights}
     return model, (choices_for(everywhere, weights) if everywhere else {}) | kept
+
+
+def _in_int8(choices: dict[str, Choice], sites: Sequence[Site]) -> dict[str, Choice]:
+    """For int4 dense layers that need a scale for each unit, which tflite-micro lacks in int4."""
+    if sites:
+        warnings.warn(
+            f"{listing(site.name for site in sites)}: the units differ too much in size to share "
+            "the one scale that tflite-micro has for int4, so these weights are int8. To keep "
+            "them in int4, name the target litert, or accept the error with scales='per_tensor'.",
+            stacklevel=3,
+        )
+    names = ("/".join((*site.place.home, "weight")) for site in sites)
+    return choices | {name: choices[name]._replace(format="int8") for name in names}
 
 
 def _on_integers(

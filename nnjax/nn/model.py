@@ -81,6 +81,8 @@ class Model(Tabular):
         precision: The float type that it computes in.
         task: The loss, columns and class names that it was trained with.
         pruned: The names of the weights whose zeros stay zero in training, in any format.
+        export_target: The `target` of a `quantize` that changed only weights. It is the default
+            for a .tflite or .circle.
 
     >>> from nnjax import nn
     >>> model = Model.create(nn.FullyConnected(3), jnp.zeros((1, 5)), seed=0)
@@ -95,6 +97,7 @@ class Model(Tabular):
     precision: str = dataclasses.field(default="float32", metadata={"static": True})
     task: Task = dataclasses.field(default=Task(), metadata={"static": True})
     pruned: tuple[str, ...] = dataclasses.field(default=(), metadata={"static": True})
+    export_target: str | None = dataclasses.field(default=None, metadata={"static": True})
 
     @classmethod
     def create(cls, network: Layer, *inputs: Any, seed: int = 0) -> Self:

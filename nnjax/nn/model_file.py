@@ -26,6 +26,7 @@ from nnjax.errors import (
 from nnjax.formats.encoded import FLOAT_TYPES, is_encoded, is_float
 from nnjax.formats.prepared import require_unstacked
 from nnjax.formats.registry import FORMATS, from_arrays, in_file_form
+from nnjax.formats.targets import find_target
 from nnjax.limits import require_modest, require_shallow
 from nnjax.nn.model import Example, Model, require_model
 from nnjax.nn.settings import from_settings, require_few_layers, to_settings
@@ -63,7 +64,7 @@ def describe(model: Model) -> dict[str, Any]:
     task = {name: value for name, value in fields if value or name not in _SINCE_VERSION_2}
     pruned = [name for name in model.pruned if name in weights]
     holdout = model.task.holdout and dataclasses.asdict(model.task.holdout)
-    optional = {"pruned": pruned, "holdout": holdout}
+    optional = {"pruned": pruned, "holdout": holdout, "export_target": model.export_target}
     return {
         "version": 2 if task.keys() & _SINCE_VERSION_2 else 1,
         "network": network,
@@ -105,6 +106,7 @@ def template_of(description: dict[str, Any]) -> Model:
         network = from_settings(description["network"], saved=True)
         require_choice("precision", description["precision"], FLOAT_TYPES)
         task = task_from(description["task"], description.get("holdout"))
+        target = find_target(description.get("export_target")).name
     except UnregisteredError as error:
         raise UnregisteredError(
             f"{error} A layer of your own must be imported before loading."
@@ -129,7 +131,7 @@ def template_of(description: dict[str, Any]) -> Model:
     weights, pruned = named_leaves(template.params), tuple(description.get("pruned", ()))
     if strangers := [repr(name) for name in pruned if name not in weights]:
         raise NnjaxError(f"it lists {listing(strangers)} as pruned weights. Export it again.")
-    return dataclasses.replace(template, pruned=pruned)
+    return dataclasses.replace(template, pruned=pruned, export_target=target)
 
 
 def filled(template: Model, tensors: dict[str, Any], encoded: dict[str, Any]) -> Model:

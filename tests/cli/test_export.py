@@ -101,6 +101,27 @@ def test_an_integer_format_that_the_file_would_hold_in_floats_is_refused(cli, ar
     assert not list(Path().glob("m.*"))
 
 
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        ["m.h", "--format", "float16"],
+        ["m.circle", "--format", "sparse_1x4", "--format", "head=float32"],
+        ["m.tflite", "--format", "bfloat16", "--target", "litert"],
+    ],
+)
+def test_any_other_format_that_the_file_would_hold_in_floats_is_refused(cli, arguments):
+    assert "would hold them in float32" in cli("export", "run", *arguments, status=2).err
+    assert not list(Path().glob("m.*"))
+
+
+def test_the_weights_that_are_read_are_not_replaced(cli):
+    cli("export", "run", "w.gguf")
+    before = Path("w.gguf").read_bytes()
+    arguments = "run", "w.gguf", "--weights", "w.gguf", "--format", "float16"
+    assert "this is the model itself" in cli("export", *arguments, status=2).err
+    assert Path("w.gguf").read_bytes() == before
+
+
 @pytest.mark.slow
 def test_dense_layers_get_one_scale_unless_more_are_asked_for(cli):
     def scales(*arguments):

@@ -119,16 +119,30 @@ def test_a_scale_for_each_unit_is_right_on_old_boards(floats, written, tmp_path,
     assert (outputs(misread, X, "tflm") != model(X, target="tflm")).mean() > 0.5
 
 
+def with_uneven_units(floats):
+    """As after a batch norm is folded in, one unit has a huge weight, here on an input of zeros."""
+    weight = floats.params["a"]["weight"].at[:, 0].set(0).at[0, 0].set(100)
+    params = floats.params | {"a": floats.params["a"] | {"weight": weight}}
+    return dataclasses.replace(floats, params=params), X * (np.arange(16) > 0).astype(np.float32)
+
+
 @pytest.mark.slow
 def test_a_layer_that_one_scale_would_spoil_keeps_its_accuracy(floats, written):
-    # As after a batch norm is folded in, one unit has a huge weight, here on an input of zeros.
-    x = X * (np.arange(16) > 0).astype(np.float32)
-    weight = floats.params["a"]["weight"].at[:, 0].set(0).at[0, 0].set(100)
-    own = floats.params["a"] | {"weight": weight}
-    uneven = dataclasses.replace(floats, params=floats.params | {"a": own})
+    uneven, x = with_uneven_units(floats)
     model = nnjax.quantize(uneven, "int8", calibration=x)
     assert [model.params[name]["weight"].per_tensor for name in "ab"] == [False, True]
     assert_close(outputs(as_old_boards_read_it(written(model)), x, "tflm"), uneven(x), 0.03)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("target", [None, "tflm"])
+def test_an_int4_layer_that_one_scale_would_spoil_becomes_int8(floats, written, target):
+    uneven, x = with_uneven_units(floats)
+    with pytest.warns(UserWarning, match="a: the units differ too much in size"):
+        model = nnjax.quantize(uneven, "int4", calibration=x, target=target)
+    assert [model.params[name]["weight"].format for name in "ab"] == ["int8", "int4"]
+    found, expected = outputs(as_old_boards_read_it(written(model)), x, "tflm"), uneven(x)
+    assert np.linalg.norm(found - expected) < 0.2 * np.linalg.norm(expected)
 
 
 def test_scales_whose_float32_product_would_change_an_output_go_to_a_convolution(written):
@@ -226,6 +240,25 @@ def test_with_no_target_what_tflite_micro_cannot_run_does_not_load(floats, tmp_p
     assert read_program(file.content).operators[0].name == "RANK"
     path.write_bytes(file.content)
     assert_close(nnjax.load(path)(X, target="litert"), model(X, target="litert"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("format", ["int8", "sparse"])
+def test_a_file_for_litert_that_tflite_micro_would_misread_does_not_load(floats, written, format):
+    model = nnjax.prune(floats, 0.75) if format == "sparse" else nnjax.quantize(floats, format)
+    program = written(model, target="litert")
+    assert_close(outputs(program, X, "litert"), model(X))
+    with pytest.raises(NnjaxError, match="tflm exited"):
+        outputs(program, X, "tflm")
+
+
+def test_the_target_of_quantised_weights_is_the_default_for_export(floats, written, tmp_path):
+    nnjax.export(nnjax.quantize(floats, "float16", target="litert"), tmp_path / "m.safetensors")
+    model = nnjax.load(tmp_path / "m.safetensors")
+    assert {t.type for t in written(model).tensors if t.name.endswith("weight")} == {"float16"}
+    with pytest.warns(UserWarning, match="tflm does not run these float16 weights"):
+        assert for_device(model, tmp_path / "m.h").targets == ("tflm",)
+    assert for_device(nnjax.quantize(model, "float32"), tmp_path / "m.tflite").targets == BOTH
 
 
 @pytest.mark.slow

@@ -40,7 +40,7 @@ def run_files(target, jobs, arena=0):
         return run_on_arm(target, jobs)
     require_runtime(target)
     try:
-        return runtimes.run_files(target, jobs, arena).outputs
+        return runtimes.run_files(target, jobs, arena)
     except runtimes.UnfitProcessorError:  # its GGML kernels take AVX-512 VNNI for granted
         pytest.skip("onert's wheel uses instructions that this processor lacks")
 
@@ -49,7 +49,7 @@ def run_on_arm(target, jobs):
     """In the aarch64 wheel, under qemu-user. Starting it takes seconds, so give it many jobs."""
     if not (ARM_ROOT / "recipe").exists() or not shutil.which(ARM_PYTHON[0]):
         unavailable("the Arm runtimes need Debian's qemu-user; then run .ci/arm-runtimes")
-    return runtimes.run_files_with(ARM_PYTHON, target, jobs).outputs
+    return runtimes.run_files_with(ARM_PYTHON, target, jobs)
 
 
 def run_with_onert(module, folder):

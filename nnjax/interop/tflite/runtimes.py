@@ -38,13 +38,6 @@ class Job(NamedTuple):
     inputs: Sequence[np.ndarray]
 
 
-class Results(NamedTuple):
-    """Each job's outputs, and all that the runtime printed."""
-
-    outputs: list[list[np.ndarray]]
-    log: str
-
-
 def is_installed(target: str) -> bool:
     return _fits_processor(target) and importlib.util.find_spec(_PACKAGES[target][0]) is not None
 
@@ -62,15 +55,15 @@ def require_installed(target: str) -> None:
         )
 
 
-def run_files(target: str, jobs: Sequence[Job], arena: int = 0) -> Results:
-    """Each run starts from a reset state. `arena` is tflm's memory, in bytes."""
+def run_files(target: str, jobs: Sequence[Job], arena: int = 0) -> list[list[np.ndarray]]:
+    """Each job's outputs. A run starts from a reset state. `arena` is tflm's memory, in bytes."""
     require_installed(target)
     return run_files_with([sys.executable], target, jobs, arena)
 
 
 def run_files_with(
     python: Sequence[str], target: str, jobs: Sequence[Job], arena: int = 0
-) -> Results:
+) -> list[list[np.ndarray]]:
     """`run_files` with the Python that this command starts, such as one in an emulator."""
     with tempfile.TemporaryDirectory() as folder:
         paths = []
@@ -81,10 +74,10 @@ def run_files_with(
             np.savez(f"{paths[-1]}.in.npz", *inputs)
         command = [*python, "-P", _RUNNER, target, str(arena), *paths]
         ended = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)  # type: ignore[arg-type]
-        log, results = ended.stdout.decode(errors="replace"), [f"{p}.out.npz" for p in paths]
+        results = [f"{path}.out.npz" for path in paths]
         if ended.returncode or not Path(results[-1]).exists():
-            raise _failure(target, ended.returncode, log)
-        return Results([_arrays(result) for result in results], log)
+            raise _failure(target, ended.returncode, ended.stdout.decode(errors="replace"))
+        return [_arrays(result) for result in results]
 
 
 def _fits_processor(target: str) -> bool:

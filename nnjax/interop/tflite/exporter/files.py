@@ -13,7 +13,7 @@ from nnjax.formats.targets import find_target
 from nnjax.interop.tflite import runtimes
 from nnjax.interop.tflite.exporter import USUAL_TARGETS, verifying
 from nnjax.interop.tflite.exporter.header import to_header
-from nnjax.interop.tflite.exporter.lowering.boards import for_litert_alone, is_for_litert_alone
+from nnjax.interop.tflite.exporter.lowering.boards import is_for_litert_alone
 from nnjax.interop.tflite.exporter.lowering.model import inputs_of, to_program
 from nnjax.interop.tflite.program import Program
 from nnjax.interop.tflite.writing import write_program
@@ -47,21 +47,16 @@ def for_device(
     target: str | None = None,
     io: str | None = None,
     verify: Any = False,
-    upcasts: bool = True,
 ) -> Exported:
     """The content of a .tflite, .circle or .h file.
 
-    `verify` is a flag, or the inputs to verify on. With no target, weights that tflite-micro
-    cannot run are stored as float32 if it `upcasts`; otherwise the file is for LiteRT alone.
+    `verify` is a flag, or the inputs to verify on.
     """
     require_model(model)
     suffix = path.suffix.lower()
     target, kind = target_for(model, suffix, target), "circle" if suffix == ".circle" else "tflite"
     model = with_io(merge_lora(model), io)
-    if target or upcasts:
-        program = to_program(model, target, kind)
-    else:
-        program = for_litert_alone(to_program(model, "litert"))
+    program = to_program(model, target, kind)
     if model.task.lengths:
         warnings.warn(
             "the model was trained with sequence lengths, but devices have no masks. The file "
@@ -84,6 +79,8 @@ def target_for(model: Model, suffix: str, asked: str | None) -> str | None:
     """That asked for, else the one that the model was quantised for, else the usual one."""
     find_target(asked)
     own = targets_of(model.network)
+    if not own and model.export_target and suffix != ".h":
+        own = [model.export_target]
     if suffix == ".circle":
         if asked not in (None, "onert", "onert_arm"):
             raise NnjaxError(f"only onert reads .circle files. For {asked}, export a .tflite.")

@@ -34,7 +34,7 @@ class MismatchError(NnjaxError):
 def verify(model: Model, program: Program, content: bytes, target: str, data: Any = None) -> int:
     """The number of examples that it ran, all without a mismatch. None means random ones."""
     inputs = random_inputs(model) if data is None else _given_inputs(model, data)
-    (found,), _ = run_files(target, [one_by_one(content, inputs)], arena_bound(program))
+    (found,) = run_files(target, [one_by_one(content, inputs)], arena_bound(program))
     expected = expected_outputs(model, inputs, target)
     require_match(found, expected, tolerance_of(program, target), target)
     return len(inputs[0])

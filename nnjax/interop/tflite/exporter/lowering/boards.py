@@ -9,7 +9,7 @@ import numpy as np
 from nnjax.formats.affine import Affine
 from nnjax.formats.targets import TARGETS
 from nnjax.interop.tflite.exporter.lowering.builder import Grid
-from nnjax.interop.tflite.program import Operator, Program, Tensor
+from nnjax.interop.tflite.program import ABSENT, Operator, Program, Tensor
 
 # tflite-micro has never had this operator, and LiteRT computes it once, from a shape.
 _GUARD = "RANK"
@@ -20,6 +20,8 @@ def for_litert_alone(program: Program) -> Program:
 
     Some copies check neither a weight's type nor its sparsity, and would give wrong numbers.
     """
+    if is_for_litert_alone(program):
+        return program
     guard = Operator(_GUARD, program.inputs[:1], (len(program.tensors),))
     tensors = (*program.tensors, Tensor("not_for_tflite_micro", (), "int32"))
     return dataclasses.replace(program, tensors=tensors, operators=(guard, *program.operators))
@@ -27,6 +29,13 @@ def for_litert_alone(program: Program) -> Program:
 
 def is_for_litert_alone(program: Program) -> bool:
     return any(operator.name == _GUARD for operator in program.operators)
+
+
+def has_compressed_weights(program: Program) -> bool:
+    """Whether a float operator has sparse or integer weights, which tflite-micro can misread."""
+    floats = (op for op in program.operators if program.tensors[op.outputs[0]].type == "float32")
+    given = (program.tensors[place] for op in floats for place in op.inputs if place != ABSENT)
+    return any(t.data is not None and (t.sparsity or t.scales is not None) for t in given)
 
 
 def is_misread(weight: Affine, x: Grid, result: Grid) -> bool:

@@ -12,7 +12,7 @@ from nnjax import nn
 from nnjax.compress.folding import fold_batch_norm
 from nnjax.errors import NnjaxError, listing
 from nnjax.formats.encoded import format_of
-from nnjax.interop.tflite.exporter.lowering.boards import for_litert_alone
+from nnjax.interop.tflite.exporter.lowering.boards import for_litert_alone, has_compressed_weights
 from nnjax.interop.tflite.exporter.lowering.builder import Builder, Grid, Step, Value
 from nnjax.interop.tflite.exporter.lowering.layers import first_grid, lowered, passes_on, values_of
 from nnjax.interop.tflite.metadata import to_metadata
@@ -110,6 +110,8 @@ def to_program(model: Model, target: str | None, kind: str = "tflite") -> Progra
     else:
         builder = Builder(target, kind)
         program = _built(model, builder)
+        if target.startswith("litert") and has_compressed_weights(program):
+            program = for_litert_alone(program)
     for note, layers in builder.notes.items():
         warnings.warn(f"{listing(dict.fromkeys(layers))}: {note}.", stacklevel=4)
     return program
