@@ -1,4 +1,4 @@
-"""Folding batch norm, as it is outside training, into a product."""
+"""Folding a per-channel scale and offset, such as a batch norm's, into the layer before it."""
 
 import dataclasses
 from collections.abc import Collection
@@ -9,9 +9,9 @@ import jax.numpy as jnp
 
 from nnjax import nn
 from nnjax.compress.survey import Change, Site, changed, current, survey
-from nnjax.formats.encoded import widened
+from nnjax.formats.encoded import format_of, widened
 from nnjax.nn.model import Model
-from nnjax.nn.structure import Path, Place
+from nnjax.nn.structure import Path, Place, single_layers
 
 _PRODUCTS = (nn.FullyConnected, nn.Conv, nn.DepthwiseConv, nn.ConvTranspose)
 
@@ -47,6 +47,29 @@ def fold_batch_norm(
     return changed(model, changes)
 
 
+def fold_destandardize(model: Model) -> Model:
+    """Fold each into the float32 dense layer or convolution before it, leaving an identity."""
+    if not any(type(layer) is nn.Destandardize for _, layer in single_layers(model.network)):
+        return model
+    sites, changes = survey(model), dict[Place, Change]()
+    for site in sites.values():
+        if type(site.layer) is not nn.Destandardize or site.sources[0] is None:
+            continue
+        before, state = sites[site.sources[0]], current(model, site).state
+        layer, params, _ = current(model, before)
+        # A positive scale commutes with ReLU, but an offset does not.
+        activations = ("none", None) if site.layer.center else ("none", None, "relu")
+        if _takes(before, site, activations) and format_of(params["weight"]) == "float32":
+            bias = widened(params.get("bias", jnp.zeros(params["weight"].shape[-1])))
+            folded = {
+                "weight": _per_unit(params["weight"], state["scale"]),
+                "bias": bias * state["scale"] + state["mean"],
+            }
+            changes[before.place] = Change(dataclasses.replace(layer, use_bias=True), folded, {})  # type: ignore[call-arg]
+            changes[site.place] = Change(nn.Activation("none"), {}, {})
+    return changed(model, changes)
+
+
 def affine(norm: Any, params: Any, state: Any) -> tuple[jax.Array, jax.Array]:
     """The factor and offset of each channel."""
     factor = widened(params["scale"]) / jnp.sqrt(state["variance"] + norm.epsilon)
@@ -63,10 +86,10 @@ def _keeps_channels_last(site: Site) -> bool:
     return all(axis < rank - depth - 1 for depth, axis in enumerate(site.distribution))
 
 
-def _takes(before: Site, norm: Site) -> bool:
+def _takes(before: Site, norm: Site, activations: Collection[Any] = ("none", None)) -> bool:
     return (
         type(before.layer) in _PRODUCTS
-        and before.layer._without_activation()[1] in ("none", None)
+        and before.layer._without_activation()[1] in activations
         and before.users == (norm.place.path,)
         and not before.is_shared
         and _keeps_channels_last(before)

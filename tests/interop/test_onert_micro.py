@@ -13,6 +13,7 @@ from nnjax.interop.tflite.program import ABSENT
 from nnjax.interop.tflite.reading import read_program
 from nnjax.interop.tflite.writing import write_program
 from tests.interop.random_networks import filled
+from tests.support import assert_close, fit, normal
 
 Dense = nn.FullyConnected
 
@@ -112,3 +113,15 @@ def test_two_biases_in_one_buffer_are_refused(tmp_path):
     file.write_bytes(content)
     with pytest.raises(nnjax.NnjaxError, match="shares its bias"):
         kinds_written(file, "all")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("activation", [None, "relu"])
+def test_a_regression_with_standardised_labels_can_train(activation, tmp_path):
+    x, y = normal(16, 3), normal(16, 2) * np.float32([[2, 30]]) + 293
+    layers = nn.Standardize(), Dense(4, activation="relu"), Dense(2, activation=activation)
+    model = fit(nnjax.Model.create(nn.Sequential(*layers), x), (x, y), loss="mse").model
+    assert isinstance(model.network.layers[-1], nn.Destandardize)
+    nnjax.export(model, tmp_path / "m.circle")
+    assert kinds_written(tmp_path / "m.circle", "all") == ["all", "all"]
+    assert_close(nnjax.load(tmp_path / "m.circle")(x), model(x))

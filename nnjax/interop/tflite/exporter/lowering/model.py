@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from nnjax import nn
-from nnjax.compress.folding import fold_batch_norm
+from nnjax.compress.folding import fold_batch_norm, fold_destandardize
 from nnjax.errors import NnjaxError, listing
 from nnjax.formats.encoded import format_of
 from nnjax.interop.tflite.exporter.lowering.boards import for_litert_alone, has_compressed_weights
@@ -93,6 +93,8 @@ def to_program(model: Model, target: str | None, kind: str = "tflite") -> Progra
     """
     require_plain_containers(model.network)
     model = _folded(model)
+    if kind == "circle":  # onert-micro cannot train through the operators that scale an output
+        model = fold_destandardize(model)
     if target is None:
         builder = Builder("tflm", kind, also=["litert"])
         try:
