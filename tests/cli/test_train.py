@@ -184,7 +184,7 @@ def test_a_config_can_name_python_functions(cli, project):
     trained = cli("train", project / "p.yaml", "--out", RUN, "--json").json
     assert trained["val_accuracy"] > 0.9
     done = subprocess.run(
-        [sys.executable, "-m", "nnjax", "eval", RUN, "d.npz", "--json"],
+        [sys.executable, "-m", "nnjax", "eval", RUN, "d.npz", "--json", "--trust-code"],
         check=True,
         capture_output=True,
     )
