@@ -294,4 +294,6 @@ def _in_format(model, format, target, io):
     if format not in CODES:
         return nnjax.quantize(model, format.removesuffix("+"), target=target)
     (x,) = verifying.random_inputs(model, 32)
-    return nnjax.quantize(model, format, calibration=x, target=target, io=io)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*so these weights are int8")  # of a narrow int4 layer
+        return nnjax.quantize(model, format, calibration=x, target=target, io=io)
