@@ -18,8 +18,10 @@ from nnjax.interop.tflite.exporter import USUAL_TARGETS
 from nnjax.nn.holdout import Holdout, Section
 from nnjax.nn.model import Model
 from nnjax.nn.model_file import read_safetensors, to_safetensors
+from nnjax.receipts import write_with_receipt
 
 MODEL_FILE = "model.safetensors"
+EXPORT = "an export"  # the purpose that its receipt names
 
 _UNREADABLE = OSError, LookupError, RecursionError, TypeError, ValueError
 
@@ -130,4 +132,7 @@ def export(
             )
         else:
             content = _WRITERS[file.suffix.lower()](model)
-    write_atomically(file, content)
+    if file.suffix.lower() == ".bin":  # the one kind that cannot say who wrote it
+        write_with_receipt(file, content, EXPORT)
+    else:
+        write_atomically(file, content)

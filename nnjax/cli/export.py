@@ -214,12 +214,12 @@ def _written(
 ) -> dict[str, Any]:
     """What there is to report. After a mismatch no file is written."""
     from nnjax.atomic import write_atomically
-    from nnjax.config.exports import write_weights
+    from nnjax.files import export
     from nnjax.interop.tflite.exporter.files import USUAL_TARGETS, for_device, with_io
     from nnjax.interop.tflite.exporter.verifying import MismatchError
 
     if out.suffix.lower() not in USUAL_TARGETS:
-        write_weights(with_io(model, io), out, verify)
+        export(with_io(model, io), out, verify=verify)
         return {"out": str(out), "bytes": out.stat().st_size}
     try:
         with located(out):

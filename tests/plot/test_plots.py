@@ -42,6 +42,7 @@ def tallied(labels, predictions, classes):
 
 
 @pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:.*may never reach it")  # large labels make float16 overflow
 def test_the_loss_plot_has_each_step_of_the_same_loop_by_hand():
     x, _ = blobs()
     data = batches((x, 300 * x[:, :3]))
