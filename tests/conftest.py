@@ -1,3 +1,5 @@
+import gc
+import itertools
 import json
 import os
 from pathlib import Path
@@ -34,6 +36,16 @@ def pytest_collection_modifyitems(items):
             if item.function in begun:
                 item.add_marker(pytest.mark.slow)
             begun.add(item.function)
+
+
+_tests_begun = itertools.count(1)
+
+
+def pytest_runtest_setup():
+    """Each program that JAX keeps takes memory, and slows the lowering of all later ones."""
+    if next(_tests_begun) % 80 == 0:
+        jax.clear_caches()
+        gc.collect()
 
 
 @pytest.fixture(scope="session")
