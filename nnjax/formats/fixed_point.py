@@ -53,6 +53,12 @@ def scaled_upward(values: jax.Array, ratio: jax.Array) -> jax.Array:
     return shift_up(*high_product(values, *split(ratio)))
 
 
+def scaled_downward(values: jax.Array, ratio: jax.Array) -> jax.Array:
+    """The same, but the shift rounds down."""
+    high, right = high_product(values, *split(ratio))
+    return high >> right
+
+
 def scaled_once(values: jax.Array, ratio: jax.Array) -> jax.Array:
     """`values * ratio` as NEON kernels compute it: rounded only once, with ties upward."""
     multiplier, exponent = split(ratio)

@@ -260,6 +260,6 @@ ONERT_ARM = (
         partial(conversions.for_concatenation, multiply_add=fused_multiply_add),
     )
     # These add the zero point in 16 bits, where a larger result wraps around.
-    | _rows(_SUMS, _BYTES, _sum_in_onert, gains=(0, 63))
+    | _rows(_SUMS, _BYTES, binary.sum_in_onert_on_arm, gains=(0, 63))
     | _rows("multiply", _BYTES, _product_in_onert, gains=(0, 0.499))
 )

@@ -1,15 +1,20 @@
 """What the targets for Arm promise besides their rounding, which the other tests compare."""
 
+import itertools
+
 import numpy as np
 import pytest
 
 import nnjax
 from nnjax import nn
 from nnjax.errors import NnjaxError
+from nnjax.formats.targets import find_target
 from nnjax.interop.tflite import runtimes
 from nnjax.interop.tflite.exporter import verifying
+from nnjax.ops import integer
 from tests.interop.random_networks import assert_files_match, filled, model_of_every_operator
-from tests.runtimes.runners import run_files, run_on_arm
+from tests.runtimes import operator_cases
+from tests.runtimes.runners import in_runtime, run_files, run_on_arm
 from tests.support import assert_identical, normal
 
 
@@ -35,6 +40,28 @@ def test_int4_layers_with_a_single_row_round_as_those_with_many():
     model, x = filled(nn.Sequential(*layers), (4, 4, 2)), normal(64, 4, 4, 2)
     small = nnjax.quantize(model, "int4", calibration=x, target="litert_arm")
     assert_files_match("litert_arm", [small], examples=128)
+
+
+@pytest.mark.slow
+def test_onert_rounds_ties_in_sums_by_their_place_in_its_vectors():
+    shapes = [
+        [(1, 5, 9), (1, 5, 9)],
+        [(1, 40, 29), (1, 1, 29)],
+        [(1, 40, 1), (1, 40, 29)],
+        [(1, 6, 1, 29), (1, 1, 5, 29)],
+        [(1, 4, 1, 29), (1, 1, 5, 1)],
+        [(1, 1, 5, 1), (1, 6, 1, 29)],
+    ]
+    rng, cases, found, on_x86 = np.random.default_rng(0), [], [], []
+    for type, operator, pair in itertools.product(["int8", "uint8"], ["add", "subtract"], shapes):
+        # With these scales, a tenth of all sums lie halfway between two outputs.
+        quants = [(np.float32(scale), np.int32(type == "uint8") * 128) for scale in (1, 7, 10)]
+        a, b = (rng.integers(256, size=shape).astype(type) for shape in pair)
+        cases.append(operator_cases.binary(operator, a, b, *quants, "none"))
+        for results, target in [(found, "onert_arm"), (on_x86, "onert")]:
+            results.append(getattr(integer, operator)(a, b, *quants, find_target(target)))
+    assert_identical(found, in_runtime("onert_arm", cases))
+    assert any((a != b).any() for a, b in zip(found, on_x86, strict=True))
 
 
 @pytest.mark.slow
