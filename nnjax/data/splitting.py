@@ -105,6 +105,12 @@ def _continued(earlier: Holdout, fresh: Holdout, examples: Batch, is_recording: 
     size, (_, fraction, seed) = examples.size, fresh.sections[0]
     was_random = any(own.fraction and own.seed is not None for own in earlier.sections)
     if not earlier.size:
+        if is_recording and was_random and earlier.training_checksum is None:
+            raise NnjaxError(
+                "the model's run held out random examples, and without its checkpoints nothing "
+                "says whether it trained on these windows. Give validation data of its own, or "
+                "leave validation out."
+            )
         is_same, earlier = _trained_as(earlier, examples), _sized(earlier, size)
         was_divided = earlier.sections[0].fraction > 0
         is_one_sided = was_divided and not was_random and sorted_class_sizes(examples.labels)

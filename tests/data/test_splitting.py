@@ -183,4 +183,8 @@ def test_windows_that_a_released_run_chose_from_at_random_are_not_scored(is_resu
         return cli("train", tmp_path / "more.toml", "--out", tmp_path / "more", status=status)
 
     assert "from all along the recording" in train_on(source / "data.csv", 2).err
+    if not is_resumed:
+        shutil.move(run / "checkpoints", tmp_path)
+        assert "without its checkpoints" in train_on(source / "data.csv", 2).err
+        shutil.move(tmp_path / "checkpoints", run)
     train_on("other.csv", 0)
