@@ -17,7 +17,7 @@ from nnjax.nn.model import Model
 from nnjax.nn.structure import Path, single_layers, subtree, undistributed
 from nnjax.ops.masks import covers, spread
 
-_FLOAT16_MOST = float(np.finfo(np.float16).max)
+FLOAT16_MOST = float(np.finfo(np.float16).max)
 
 
 def require_within_types(model: Model, dataset: Dataset, target: str | None = None) -> None:
@@ -41,7 +41,7 @@ def require_float16_inputs(
     # Others, such as a norm or a user's own, may bring their input down in float32.
     if others or not isinstance(layer, nn.Standardize | Product | nn.RNN | nn.LSTM | nn.GRU):
         return
-    mean, reach, name = np.zeros(()), np.array(_FLOAT16_MOST), "/".join(path) or layer.type_name
+    mean, reach, name = np.zeros(()), np.array(FLOAT16_MOST), "/".join(path) or layer.type_name
     outcome = (
         f"the input of {name}, in float16, is not finite. Correct it, standardise the inputs "
         '(nn.Standardize, or standardize = true under [data]), or use precision "bfloat16"'
@@ -64,7 +64,7 @@ def require_float16_inputs(
             first = tuple(map(int, np.unravel_index(wrong.argmax(), wrong.shape)))
             value = cell(*first) if cell else f"inputs[{listing(first)}] is {x[first]!s}"
             raise NonFiniteError(
-                f"{value}, which is beyond float16's range ({_FLOAT16_MOST:g}): {outcome}."
+                f"{value}, which is beyond float16's range ({FLOAT16_MOST:g}): {outcome}."
             )
 
     check_in_pieces(refuse, on_host(x), mask)

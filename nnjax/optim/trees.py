@@ -23,6 +23,15 @@ def is_differentiable(array: Any) -> bool:
     return jnp.issubdtype(jnp.result_type(array), jnp.inexact)
 
 
+def map_states(kind: Any, function: Callable[[Any], Any], opt_state: PyTree) -> PyTree:
+    """Apply `function` to the outermost states of this kind, and leave all else as it is."""
+    return jax.tree.map(
+        lambda node: function(node) if isinstance(node, kind) else node,
+        opt_state,
+        is_leaf=lambda node: isinstance(node, kind),
+    )
+
+
 def find_states(opt_state: PyTree, kind: type[State] | tuple[type, ...]) -> list[State]:
     """The outermost states of this kind, however the transformations were combined."""
     nodes = jax.tree.leaves(opt_state, is_leaf=lambda node: isinstance(node, kind))

@@ -23,12 +23,9 @@ _MOVES = (
 def require_logits(objective: Objective, model: Model) -> None:
     """Trace the network on the model's example, and look at the last step of each output."""
 
-    def outputs(model: Model) -> Any:
-        ctx, inputs = Context(precision=objective.precision), model.example.zeros()
-        return forward(objective.network, model.params, model.state, inputs, ctx)[0]
-
     if any(isinstance(term.loss, str) and term.built_in.activation for term in objective.terms):
-        require_traced_logits(objective, *jax.make_jaxpr(outputs, return_shape=True)(model))
+        traced = jax.make_jaxpr(objective.example_outputs, return_shape=True)(model)
+        require_traced_logits(objective, *traced)
 
 
 def ends_linearly(model: Model, output: int | None) -> bool:

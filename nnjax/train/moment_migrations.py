@@ -1,12 +1,12 @@
 """Reading the moments of `adam_8bit` from a checkpoint that the first release wrote."""
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from nnjax.optim.moments import Adam8State, Logarithms, Ratios, in_blocks, shaped_like
+from nnjax.optim.trees import map_states
 from nnjax.patterns import PyTree
 
 
@@ -27,23 +27,15 @@ def as_stored(opt_state: PyTree) -> PyTree:
     def earlier(moment: Any) -> _PowerCoded:
         return _PowerCoded(*moment[:2])
 
-    return _map_nodes(Logarithms | Ratios, earlier, opt_state)
+    return map_states(Logarithms | Ratios, earlier, opt_state)
 
 
 def upgraded(opt_state: PyTree) -> PyTree:
     """What was read in the form of `as_stored`, with the same moments in the current encoding."""
 
     def current(state: Adam8State) -> Adam8State:
-        mu = _map_nodes(_PowerCoded, lambda moment: moment.decode(127, 3), state.mu)
-        nu = _map_nodes(_PowerCoded, lambda root: root.decode(255, 4) ** 2, state.nu)
+        mu = map_states(_PowerCoded, lambda moment: moment.decode(127, 3), state.mu)
+        nu = map_states(_PowerCoded, lambda root: root.decode(255, 4) ** 2, state.nu)
         return Adam8State.of(jnp.asarray(state.step), mu, nu)
 
-    return _map_nodes(Adam8State, current, opt_state)
-
-
-def _map_nodes(kind: Any, function: Callable[[Any], Any], tree: PyTree) -> PyTree:
-    return jax.tree.map(
-        lambda node: function(node) if isinstance(node, kind) else node,
-        tree,
-        is_leaf=lambda node: isinstance(node, kind),
-    )
+    return map_states(Adam8State, current, opt_state)

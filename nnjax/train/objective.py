@@ -136,6 +136,11 @@ class Objective:
         outputs, state, masks = forward_with_masks(self.network, params, state, batch.inputs, ctx)
         return self.measured(outputs, masks, batch, state), state
 
+    def example_outputs(self, model: Model) -> Any:
+        """The outputs that it scores, for the model's example input."""
+        ctx, inputs = Context(precision=self.precision), model.example.zeros()
+        return forward_with_masks(self.network, model.params, model.state, inputs, ctx)[0]
+
     def require_batch_statistics(self, model: Model, batch: Batch, rows: int) -> None:
         """Raise if, given `rows` rows of `batch` at a time, a batch norm would see one value."""
 

@@ -14,7 +14,7 @@ import numpy as np
 from optax.contrib import ReduceLROnPlateauState
 
 from nnjax.formats.encoded import widened
-from nnjax.optim.trees import all_true, find_states, map_weights
+from nnjax.optim.trees import all_true, find_states, map_states, map_weights
 from nnjax.train.programs import Program
 from nnjax.train.step import Step, TrainState
 
@@ -59,13 +59,16 @@ def _changed(
         chosen = choose(old, new)._replace(count=_PAUSED)
         return jax.tree.map(lambda a, b: jnp.where(_has_acted(new), a, b), chosen, old)
 
-    return step.placement.kept(state._replace(opt_state=_map_schedules(change, state.opt_state)))
+    return step.placement.kept(
+        state._replace(opt_state=map_states(ReduceLROnPlateauState, change, state.opt_state))
+    )
 
 
 def _called_once(step: Step, state: TrainState, loss: jax.Array) -> list[ReduceLROnPlateauState]:
     """The schedules' states after one value. Their settings are hidden inside `update`."""
     weights = step.parts.of(state.model.params)
-    armed = _map_schedules(
+    armed = map_states(
+        ReduceLROnPlateauState,
         lambda s: s._replace(count=jnp.zeros_like(s.count), avg_value=jnp.ones_like(s.avg_value)),
         state.opt_state,
     )
@@ -98,12 +101,3 @@ def _called_once(step: Step, state: TrainState, loss: jax.Array) -> list[ReduceL
 
 def _has_acted(schedule: ReduceLROnPlateauState) -> jax.Array:
     return (schedule.count == 0) & (schedule.avg_value == 0)
-
-
-def _map_schedules(change: Callable[[Any], Any], opt_state: Any) -> Any:
-    def is_schedule(node: Any) -> bool:
-        return isinstance(node, ReduceLROnPlateauState)
-
-    return jax.tree.map(
-        lambda node: change(node) if is_schedule(node) else node, opt_state, is_leaf=is_schedule
-    )

@@ -12,6 +12,7 @@ import numpy as np
 from nnjax import nn
 from nnjax.data.dataset import Dataset, resized
 from nnjax.data.mapped import pieces, take
+from nnjax.data.ranges import FLOAT16_MOST
 from nnjax.errors import NnjaxError
 from nnjax.nn.dense import Product
 from nnjax.nn.model import Model, forward, output_masks
@@ -21,7 +22,6 @@ from nnjax.ops.masks import common_mask, covers
 from nnjax.train.logits import ends_linearly
 from nnjax.train.objective import KEEP_RANGE, Objective, Term
 
-_FLOAT16_MOST = float(np.finfo(np.float16).max)
 # New layers give about 1, and Adam moves a weight by about its learning rate at each step.
 _FAR_FROM_OUTPUTS = 100
 # A user's subclass may do more than run its members.
@@ -54,8 +54,7 @@ def real_labels(objective: Objective, model: Model, dataset: Dataset, term: Term
     """A term's labels outside the padding, as rows with a column for each output if they fit."""
     examples = dataset.examples
     for _, (labels, mask) in pieces((examples.labels, examples.mask)):
-        inputs = resized(examples.inputs, len(jax.tree.leaves(labels)[0]))
-        piece = examples._replace(inputs=inputs, labels=labels, mask=mask)
+        piece = examples._replace(labels=labels, mask=mask)
         compared = _compared(objective, model, piece, rows=slice(None))
         _, outputs, own, mask = compared[objective.terms.index(term)]
         own = np.asarray(jax.tree.leaves(own)[0])
@@ -73,7 +72,7 @@ def require_reachable_labels(objective: Objective, model: Model, dataset: Datase
         each = (np.abs(own) for own in real_labels(objective, model, dataset, term) if own.size)
         sizes = [(own.max(), np.median(own[:: 1 + len(own) // 1024])) for own in each] or [(0, 0)]
         largest, usual = float(np.max(sizes, 0)[0]), float(np.median(sizes, 0)[1])
-        if usual < _FAR_FROM_OUTPUTS and largest <= _FLOAT16_MOST:
+        if usual < _FAR_FROM_OUTPUTS and largest <= FLOAT16_MOST:
             continue
         name = f"the label {model.task.label[0]!r}" if len(model.task.label) == 1 else "a label"
         advice = (
@@ -81,10 +80,10 @@ def require_reachable_labels(objective: Objective, model: Model, dataset: Datase
             "nn.Destandardize() as the last layer"
         )
         reached = _largest_output(model, dataset, term)
-        if model.precision == "float16" and max(reached, _FLOAT16_MOST) < largest:
+        if model.precision == "float16" and max(reached, FLOAT16_MOST) < largest:
             raise NnjaxError(
                 f"{dataset.name}: {name} reaches {largest:g}, which is beyond float16's range "
-                f'({_FLOAT16_MOST:g}). {advice}; or use precision "bfloat16" or "float32".'
+                f'({FLOAT16_MOST:g}). {advice}; or use precision "bfloat16" or "float32".'
             )
         if usual >= _FAR_FROM_OUTPUTS * max(reached / 10, 1):
             warnings.warn(

@@ -12,8 +12,7 @@ import jax.numpy as jnp
 from nnjax.data.dataset import Batch
 from nnjax.errors import NnjaxError
 from nnjax.formats.encoded import is_concrete
-from nnjax.nn.layer import Context
-from nnjax.nn.model import Model, forward
+from nnjax.nn.model import Model
 from nnjax.ops.losses import UNLABELLED
 from nnjax.ops.masks import covers, spread
 from nnjax.train.objective import Metrics, Objective, Term
@@ -32,14 +31,10 @@ class OnesSeen(NamedTuple):
 
 
 def none_seen(objective: Objective, model: Model) -> OnesSeen:
-    def run(model: Model) -> jax.Array:
-        ctx, inputs = Context(precision=objective.precision), model.example.zeros()
-        return forward(objective.network, model.params, model.state, inputs, ctx)[0]
-
     def has_two_classes(term: Term) -> bool:
         if term.loss != "cross_entropy" and not callable(term.loss):
             return term.loss == "binary_cross_entropy"
-        outputs = jax.eval_shape(run, model)
+        outputs = jax.eval_shape(objective.example_outputs, model)
         if type(outputs) is tuple and term.output is not None:
             outputs = dict(enumerate(outputs)).get(term.output)
         return getattr(outputs, "shape", ())[1:][-1:] == (2,)

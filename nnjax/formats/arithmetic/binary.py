@@ -5,8 +5,8 @@ from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
+from nnjax.formats.arithmetic.conversions import in_vectors
 from nnjax.formats.arithmetic.grid import Bounds, Grid
 from nnjax.formats.exact import divide, multiply, round_even
 from nnjax.formats.fixed_point import scaled, scaled_downward, scaled_once, shift_up, wide
@@ -57,11 +57,8 @@ def sum_in_onert_on_arm(
         return scalar
     by_sixteens = a.dtype == jnp.int8 and not repeats_a_value
     lanes, scale_term = (16, scaled_once) if by_sixteens else (8, scaled_downward)
-    inner = (1,) * (scalar.ndim - axes) + scalar.shape[-axes:]
-    size = math.prod(inner)
-    in_vectors = np.arange(size).reshape(inner) < size - size % lanes
     vector = sum_in_fixed_point(a, b, grids, bounds, sign, True, scale_term)
-    return jnp.where(in_vectors, vector, scalar)
+    return in_vectors(lanes, vector, scalar, axes)
 
 
 def _inner_loop(a: tuple[int, ...], b: tuple[int, ...]) -> tuple[int, bool]:

@@ -29,11 +29,11 @@ def by_reciprocal(x: jax.Array, output: Grid) -> jax.Array:
 
 
 def by_eights(x: jax.Array, output: Grid) -> jax.Array:
-    return _in_vectors(8, by_reciprocal(x, output), by_quotient(wide(x), output))
+    return in_vectors(8, by_reciprocal(x, output), by_quotient(wide(x), output))
 
 
 def by_eights_in_onert(x: jax.Array, output: Grid) -> jax.Array:
-    return _in_vectors(8, by_reciprocal(x, output), by_quotient(x, output))
+    return in_vectors(8, by_reciprocal(x, output), by_quotient(x, output))
 
 
 BY_PLACE = (by_eights, by_eights_in_onert)
@@ -42,7 +42,7 @@ BY_PLACE = (by_eights, by_eights_in_onert)
 def to_values_by_eights(x: jax.Array, grid: Grid) -> jax.Array:
     """onert's NEON loop scales the zero point apart from the values."""
     offset = multiply(-grid.zero, grid.scale)
-    return _in_vectors(8, fused_multiply_add(x, grid.scale, offset), grid.values(x))
+    return in_vectors(8, fused_multiply_add(x, grid.scale, offset), grid.values(x))
 
 
 def to_values(x: jax.Array, grid: Grid) -> jax.Array:
@@ -59,7 +59,7 @@ def in_fixed_point(x: jax.Array, grid: Grid, output: Grid) -> jax.Array:
 
 def in_sixteens(x: jax.Array, grid: Grid, output: Grid) -> jax.Array:
     upward = output.codes(scaled_upward(grid.steps(x), grid.wide_ratio(output)))
-    return _in_vectors(16, upward, in_fixed_point(x, grid, output))
+    return in_vectors(16, upward, in_fixed_point(x, grid, output))
 
 
 def in_xnnpack(x: jax.Array, grid: Grid, output: Grid) -> jax.Array:
@@ -85,8 +85,14 @@ def for_concatenation(
     return jnp.where(same, x, output.codes(round_away(steps)))
 
 
-def _in_vectors(lanes: int, vector: jax.Array, scalar: jax.Array) -> jax.Array:
-    """LiteRT's own kernels round otherwise after the last full vector of a file's one example."""
-    example = (1, *vector.shape[1:]) if vector.ndim > 1 else vector.shape
-    size = math.prod(example)
-    return jnp.where(jnp.arange(size).reshape(example) < size - size % lanes, vector, scalar)
+def in_vectors(
+    lanes: int, vector: jax.Array, scalar: jax.Array, axes: int | None = None
+) -> jax.Array:
+    """`vector` up to the last full vector of a kernel's loop, and `scalar` for what is left.
+
+    The loop spans so many last `axes`, by default those of a file's one example.
+    """
+    axes = axes or max(vector.ndim - 1, 1)
+    loop = (1,) * (vector.ndim - axes) + vector.shape[-axes:]
+    size = math.prod(loop)
+    return jnp.where(jnp.arange(size).reshape(loop) < size - size % lanes, vector, scalar)
