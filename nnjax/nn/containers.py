@@ -16,6 +16,7 @@ from nnjax import host
 from nnjax.errors import NnjaxError, listing, located
 from nnjax.limits import require_count, require_max_size
 from nnjax.nn.adapters import as_layer
+from nnjax.nn.auxiliary import split_auxiliary_loss, with_auxiliary_loss
 from nnjax.nn.layer import (
     Call,
     Context,
@@ -94,9 +95,12 @@ class Container(Layer, abstract=True):
         def call(name: str, inputs: tuple[Any, ...], masks: Masks) -> tuple[Any, Masks]:
             key = None if ctx.key is None else key_for(ctx.key, name)
             inner, owner = with_masks(dataclasses.replace(ctx, key=key), masks), self._owner(name)
-            output, next_state[owner], masks = run_layer(
+            output, state, masks = run_layer(
                 members[name], params.get(owner, {}), next_state.get(owner, {}), inputs, inner
             )
+            # The container holds the loss, since a layer that shares this state would replace it.
+            next_state[owner], loss = split_auxiliary_loss(state)
+            next_state.update(with_auxiliary_loss(next_state, loss))
             return output, masks
 
         return call

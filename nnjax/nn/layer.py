@@ -10,10 +10,12 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, ClassVar, Literal, NamedTuple
 
 import jax
+import jax.numpy as jnp
 
 from nnjax.errors import NnjaxError, listing
 from nnjax.kernels.xla import precision_for
 from nnjax.nn import threefry
+from nnjax.nn.auxiliary import mean_by_example, with_auxiliary_loss
 from nnjax.nn.traits import Traits
 from nnjax.ops.masks import (
     Masks,
@@ -59,6 +61,8 @@ class Context:
         mask: Booleans over the input's leading axes, such as (batch, time); true at real steps.
         input_masks: One mask or None for each input, where they differ. `mask` then joins them.
         rows: Booleans over the batch; false for rows that are only padding.
+        sample_weights: If the data has weights, how many times each example or each step counts
+            in statistics over the batch.
         precision: The float type to compute in. None keeps the input's.
         target: The runtime whose arithmetic to reproduce. None uses the fastest kernels.
         time_axes: The `vmap` axis name of each TimeDistributed around, for `jax.lax.psum`.
@@ -69,6 +73,7 @@ class Context:
     mask: jax.Array | None = None
     input_masks: tuple[Any, ...] | None = None
     rows: jax.Array | None = None
+    sample_weights: jax.Array | None = None
     precision: str | None = dataclasses.field(default=None, metadata={"static": True})
     target: str | None = dataclasses.field(default=None, metadata={"static": True})
     time_axes: tuple[str, ...] = dataclasses.field(default=(), metadata={"static": True})
@@ -80,6 +85,18 @@ class Context:
     _only_shapes: bool = dataclasses.field(default=False, repr=False, metadata={"static": True})
     # `mask` paired with the full masks, if some are `Rearranged`. Stale once `mask` is replaced.
     _rearranged: tuple[Any, Masks] | None = dataclasses.field(default=None, repr=False)
+
+    def add_loss(self, state: State, loss: jax.Array) -> State:
+        """Add an auxiliary loss in training: `return y, ctx.add_loss(state, loss)`.
+
+        Args:
+            state: The layer's next state.
+            loss: An array with the batch axis first. Each example's values are averaged over its
+                real steps, and added to that example's loss. A scalar is added to every example's.
+        """
+        if not self.training:
+            return state
+        return with_auxiliary_loss(state, mean_by_example(jnp.asarray(loss), self.mask))
 
 
 class WeightRole(NamedTuple):

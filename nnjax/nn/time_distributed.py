@@ -11,9 +11,11 @@ from nnjax import host
 from nnjax.errors import NnjaxError, any_batch, listing, require_flag, require_integer
 from nnjax.formats.encoded import is_float
 from nnjax.nn.adapters import as_layer
+from nnjax.nn.auxiliary import mean_by_example, split_auxiliary_loss, with_auxiliary_loss
 from nnjax.nn.layer import Call, Context, Layer, Params, State, WeightRole, require_inputs, traits
 from nnjax.nn.traits import Traits
 from nnjax.ops.masks import Masks, expand_mask, map_masks, zero_padding
+from nnjax.ops.sample_weights import weights_over
 from nnjax.ops.time_distributed import fill_padding, find_time, mask_for, restore_time
 
 
@@ -51,23 +53,32 @@ class TimeDistributed(Layer):
         time = f"time_{len(ctx.time_axes)}"
         to_split = None if self.shared_randomness else ctx.key
         keys = None if to_split is None else jax.random.split(to_split, steps)
+        weights, weights_axis = ctx.sample_weights, None
+        if weights is not None:
+            weights = weights_over(weights, jax.tree.leaves(inputs)[0].shape)
+            weights_axis = self.axis if weights.ndim > self.axis else None
 
-        def step(inputs: Any, mask: jax.Array | None, key: jax.Array | None) -> tuple[Any, State]:
-            key = ctx.key if key is None else key
+        def step(inputs: Any, mask: Any, key: jax.Array | None, weights: Any) -> tuple[Any, State]:
             inner = dataclasses.replace(
-                _within_step(ctx, mask), key=key, input_masks=None, time_axes=(*ctx.time_axes, time)
+                _within_step(ctx, mask),
+                key=ctx.key if key is None else key,
+                input_masks=None,
+                sample_weights=weights,
+                time_axes=(*ctx.time_axes, time),
             )
             return self.layer.apply(params, state, *inputs, ctx=inner)
 
         inputs = inputs if mask is None else fill_padding(inputs, mask)
-        all_steps = jax.vmap(step, (self.axis, self.axis, 0), axis_name=time)
-        outputs, states = all_steps(inputs, mask, keys)
-        outputs = restore_time(outputs, self.axis)
+        all_steps = jax.vmap(step, (self.axis, self.axis, 0, weights_axis), axis_name=time)
+        outputs, states = all_steps(inputs, mask, keys, weights)
+        outputs, (states, losses) = restore_time(outputs, self.axis), split_auxiliary_loss(states)
+        loss = None if losses is None else _mean_loss(losses, mask, self.axis)
         if mask is None:
-            return outputs, _mean_state(states, jnp.ones(steps))
+            return outputs, with_auxiliary_loss(_mean_state(states, jnp.ones(steps)), loss)
         self._require_time_in_place(mask, outputs)
         real_rows = jnp.moveaxis(mask, self.axis, 0).reshape(steps, -1).sum(1, dtype=jnp.float32)
-        return zero_padding(outputs, self.output_mask(mask)), _mean_state(states, real_rows)
+        outputs = zero_padding(outputs, self.output_mask(mask))
+        return outputs, with_auxiliary_loss(_mean_state(states, real_rows), loss)
 
     def output_mask(self, mask: jax.Array) -> Masks:
         if mask.ndim <= max(self.axis, 2):
@@ -136,6 +147,16 @@ def _within_step(ctx: Context, mask: jax.Array | None) -> Context:
     if mask is None or mask.ndim > 1:
         return dataclasses.replace(ctx, mask=mask)
     return dataclasses.replace(ctx, mask=None, rows=mask if ctx.rows is None else mask & ctx.rows)
+
+
+def _mean_loss(losses: jax.Array, mask: jax.Array | None, axis: int) -> jax.Array:
+    """Average auxiliary losses of shape (time,) or (time, batch) over each example's real steps."""
+    if mask is None:
+        return losses.mean(0)
+    real = jnp.moveaxis(mask, axis, 1)
+    return mean_by_example(
+        jnp.broadcast_to(expand_mask(jnp.atleast_2d(losses.T), real), real.shape), real
+    )
 
 
 def _mean_state(states: State, real_rows: jax.Array) -> State:

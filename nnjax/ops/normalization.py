@@ -33,7 +33,7 @@ class NormOperands(NamedTuple):
     Attributes:
         mask: Booleans over leading axes. The output is zero outside them.
         mean: A batch norm's moving mean. Without one, `x` is normalised over `axes`.
-        counted: The part of `mask` that counts in a batch's statistics.
+        counted: The part of `mask` that counts in a batch's statistics, or its weights as floats.
         steps: By name, the index along each `vmap` axis that those statistics also span. Only that
             `vmap` maps it, which is how the batching rule recognises the axis.
         clamped: In the backward pass, where the output was clamped, if `x` is not saved.
@@ -128,7 +128,8 @@ def _batch_statistics(operands: NormOperands, settings: NormSettings) -> Results
     x, momentum, used, moved = operands.x, settings.momentum or 0, [], []
     axes = tuple(axis for axis in range(x.ndim) if axis - x.ndim not in settings.axes)
     over = axes, operands.counted, tuple(operands.steps or ())
-    is_enough = count_real(x, *over).ravel() > 1
+    real = None if operands.counted is None else operands.counted.astype(bool)
+    is_enough = count_real(x, axes, real, over[2]).ravel() > 1
     known = _statistics(operands) if settings.knows_batch else (None, None)
     for old, own in zip(_statistics(operands), moments(x, *over, known), strict=True):
         new = own.ravel().astype(jnp.promote_types(own.dtype, old.dtype))

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from nnjax.formats.encoded import as_float32
+from nnjax.formats.encoded import as_float32, is_float
 from nnjax.formats.exact import straight_through
 from nnjax.ops.masks import expand_mask, zero_padding
 
@@ -39,12 +39,16 @@ def moments(
 ) -> tuple[jax.Array, jax.Array]:
     """Return the mean and biased variance over `axes` and the named `vmap` axes.
 
-    If their values are `known`, only their derivatives are computed.
+    A `mask` of floats weights the entries. If the moments' values are `known`, only their
+    derivatives are computed.
     """
     values = as_float32(x)
-    count = jnp.maximum(count_real(values, axes, mask, mapped_axes), 1)
+    count = count_real(values, axes, mask, mapped_axes)
+    weights = expand_mask(mask, x) if mask is not None and is_float(mask) else None
+    count = jnp.maximum(count, 1) if weights is None else jnp.where(count > 0, count, 1)
 
     def mean(values: jax.Array, value: jax.Array | None) -> jax.Array:
+        values = values if weights is None else values * weights
         found = lax.psum(values.sum(axes, keepdims=True), mapped_axes) / count
         return found if value is None else straight_through(value.reshape(found.shape), found)
 

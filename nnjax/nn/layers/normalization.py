@@ -39,6 +39,7 @@ from nnjax.nn.traits import Traits
 from nnjax.ops.activations import CLAMPS, activate
 from nnjax.ops.masks import Masks, expand_mask, first_mask, is_rearranged
 from nnjax.ops.normalization import NormOperands, NormSettings, normalize, normalize_by_batch
+from nnjax.ops.sample_weights import masked_weights, weights_over
 from nnjax.ops.windows import Sizes
 
 _STATISTICS = ("mean", "variance")
@@ -126,6 +127,10 @@ class BatchNorm(_Norm):
         if ctx._needs_batch_statistics:
             _require_several_values(x, self.axis, ctx)
         counted = _real(x, self.axis, ctx)
+        if ctx.sample_weights is not None:
+            counted = masked_weights(
+                weights_over(ctx.sample_weights, x.shape[: self.axis]), counted
+            )
         y, *moved = normalize_by_batch(operands, settings, self.momentum, counted, ctx.time_axes)
         named = zip(_STATISTICS, moved, strict=True)
         return self._activated(y, x, ctx), {k: new.astype(state[k].dtype) for k, new in named}
