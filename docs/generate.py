@@ -24,6 +24,7 @@ from nnjax.formats.registry import _BUILT_IN as BUILT_IN_FORMATS
 from nnjax.nn.serialization import WIRING, layer_keys
 from nnjax.ops.activations import ACTIVATIONS
 from nnjax.ops.losses import LOSSES
+from nnjax.train.scoring.selection import METRICS
 
 FOLDER = Path(__file__).parent / "reference"
 NOTE = "<!-- Made from the source by `python -m docs.generate`. Edit the docstrings there. -->"
@@ -41,6 +42,7 @@ SECTIONS = {
     "`[model]`": schema.ModelSection,
     "`[optimizer]`": schema.OptimizerSection,
     "`[optimizer.schedule]`": schema.ScheduleSection,
+    "`[optimizer.plateau]`": schema.PlateauSection,
     "`[train]`": schema.TrainSection,
     "`[prune]`": schema.PruneSection,
     "`[quantize]`": schema.QuantizeSection,
@@ -72,6 +74,7 @@ def names_for_checks():
         "wiring": WIRING,
         "activations": ACTIVATIONS,
         "losses": LOSSES,
+        "metrics": METRICS,
         "float_types": FLOAT_TYPES,
         "formats": sorted(BUILT_IN_FORMATS),
     }

@@ -27,6 +27,7 @@ from nnjax.targets.runtimes import TARGETS
 from nnjax.train.fit import Run
 from nnjax.train.loop.progress import Progress
 from nnjax.train.memory.plan import Plan
+from nnjax.train.scoring.selection import METRICS
 
 SNAPSHOT = Path(__file__).with_suffix(".txt")
 HEADING = "# What every release must keep. `python -m tests.public` adds what is new."
@@ -47,6 +48,7 @@ _NAMES = {
     "format": list(FORMATS),  # before any test registers its own
     "initializer": INITIALIZERS,
     "loss": LOSSES,
+    "metric": METRICS,
     "model file to read": files._READERS,
     "model file to write": [*files._WRITERS, *files.DEFAULT_TARGETS],
     "optimizer": checks.OPTIMIZER_KEYS,

@@ -27,6 +27,11 @@ CLAIMS = {
         "max(sizes[:-1]) <= 384 < sizes[-1] and 'The smallest budget that works' in refusal",
         "runs['auto'].plan.trainable['hidden'].startswith('units')",
     ],
+    "4_imbalanced_classes.ipynb": [
+        "scores['balanced']['recall'] > scores['plain']['recall'] + 0.03",
+        "scores['balanced']['accuracy'] < scores['plain']['accuracy']",
+        "balanced.model.task.classes == tuple(CLASSES)",
+    ],
 }
 
 
@@ -43,13 +48,17 @@ def test_each_notebook_is_tested_and_has_no_outputs():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", CLAIMS)
-def test_a_notebook_runs_and_its_claims_hold(name, tmp_path):
+def test_a_notebook_runs_and_its_claims_hold(name, tmp_path, request):
     if "tflite_micro" in (ROOT / "examples" / name).read_text("utf-8") and not find_spec(
         "tflite_micro"
     ):
         unavailable("tflite-micro is not installed")
     (tmp_path / "examples").mkdir()
-    (tmp_path / "configs").symlink_to(ROOT / "configs")
+    if "hapt.npz" in (ROOT / "examples" / name).read_text("utf-8"):
+        (tmp_path / "configs").mkdir()
+        (tmp_path / "configs/data").symlink_to(request.getfixturevalue("reference") / "data")
+    else:
+        (tmp_path / "configs").symlink_to(ROOT / "configs")
     notebook = nbformat.read(ROOT / "examples" / name, 4)
     notebook.cells += [nbformat.v4.new_code_cell(f"assert {claim}") for claim in CLAIMS[name]]
     NotebookClient(notebook, timeout=900).execute(cwd=tmp_path / "examples")

@@ -1,7 +1,10 @@
 """`nnjax eval` and `nnjax predict`: running a trained model on a data file."""
 
+import json
+import math
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -9,6 +12,7 @@ from nnjax.cli import common
 from nnjax.cli.cluster import Coordinator, HostCount, HostIndex, joined
 
 _DATA_HELP = "A table such as a .csv, or an .npz, .npy, IDX or .dat file."
+_MAX_CLASSES_SHOWN = 40
 
 
 def evaluate_command(
@@ -29,6 +33,17 @@ def evaluate_command(
             "each, separated by commas. Default: as in training."
         ),
     ] = None,
+    metrics: Annotated[
+        str | None,
+        typer.Option(
+            help="The metrics, separated by commas: accuracy, precision, recall, f1, auc, mae, "
+            "rmse, r2 or file.py:function. Default: those that suit the loss."
+        ),
+    ] = None,
+    sample_weights: Annotated[
+        str | None,
+        typer.Option(metavar="NAME", help="The column, array or file that holds sample weights."),
+    ] = None,
     target: common.Target = None,
     weights: common.Weights = None,
     coordinator: Coordinator = None,
@@ -37,27 +52,30 @@ def evaluate_command(
     trust_code: common.TrustCode = False,
     as_json: common.AsJson = False,
 ) -> None:
-    """Print a model's loss and accuracy on labelled data."""
+    """Print a model's loss and metrics on labelled data, also by class."""
     from nnjax.config.data import source_for
-    from nnjax.config.job import named_loss
+    from nnjax.config.job import named_loss, named_metrics
     from nnjax.config.saved_run import remembered_loss
     from nnjax.distributed.hosts import Hosts
-    from nnjax.train.evaluate import evaluate
+    from nnjax.train.evaluate import evaluate_by_class
 
     with joined(coordinator, hosts, host), common.stdout_kept_for_json(as_json):
         with Hosts.all().sharing_errors():
             model = common.open_trained_model(model_path, weights, trust_code)
             names = loss and loss.split(",")
             chosen = named_loss(names or remembered_loss(model_path, model, trust_code=trust_code))
-            selection = common.parse_selection(inputs, label, lengths, data, is_scored=True)
+            asked = named_metrics([name.strip() for name in metrics.split(",")] if metrics else ())
+            selection = common.parse_selection(
+                inputs, label, lengths, data, weights=sample_weights, is_scored=True
+            )
             source = source_for(model, data, selection, model.task)
             if model.precision == "float16" and not target:
                 source.require_within_float16(model)
             dataset, _ = source.labelled(model, chosen if isinstance(chosen, str) else None)
-        result = evaluate(model, dataset, loss=chosen, target=target)
+        result = evaluate_by_class(model, dataset, chosen, asked, target)
     arrays = {"inputs": ",".join(source.task.inputs)} if source.task.inputs else {}
     if not host:
-        common.print_result({**result, **source.counts, **arrays}, as_json)
+        _print_scores({**result, **source.counts, **arrays}, as_json)
 
 
 def predict_command(
@@ -89,3 +107,36 @@ def predict_command(
         source = source_for(model, data, selection, model.task)
         rows = write_predictions(model, source, out, target, overwrite)
     common.print_result({"rows": rows, **source.counts, "out": str(out)}, as_json)
+
+
+def _print_scores(result: Mapping[str, Any], as_json: bool) -> None:
+    if as_json:  # which has no NaN
+        unknown = (k for k, v in result.items() if isinstance(v, float) and not math.isfinite(v))
+        print(json.dumps({**result, **dict.fromkeys(unknown)}))
+        return
+    common.print_result({k: v for k, v in result.items() if not isinstance(v, list)}, as_json)
+    for name in (name for name, value in result.items() if isinstance(value, list)):
+        if name.endswith("by_class"):
+            prefix = name.removesuffix("by_class")
+            for table in _class_tables(prefix, result[name], result.get(f"{prefix}confusion")):
+                print(f"\n{table}")
+
+
+def _class_tables(prefix: str, rows: list[dict[str, Any]], matrix: Any) -> Iterator[str]:
+    """Format the metrics by class, and the confusion matrix if it is one small table."""
+    from nnjax.display import DisplayTable
+
+    def cell(value: Any) -> Any:
+        return f"{value:.4f}" if isinstance(value, float) else value
+
+    heading = {"class": f"{prefix}class"}
+    shown = [{heading.get(name, name): cell(own) for name, own in row.items()} for row in rows]
+    yield DisplayTable(shown, words=1).as_text()
+    if not matrix or len(matrix) > _MAX_CLASSES_SHOWN or isinstance(matrix[0][0], list):
+        return
+    counts = [
+        {"": i, "label": row["class"]} | {str(j): cell(count) for j, count in enumerate(own)}
+        for i, (row, own) in enumerate(zip(rows, matrix, strict=True))
+    ]
+    note = "confusion matrix: a row for each label, and a column for each prediction"
+    yield DisplayTable(counts, words=2, notes=[note]).as_text()

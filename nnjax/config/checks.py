@@ -1,11 +1,12 @@
 """Finding the mistakes in a config that the schema cannot, without waiting for JAX's import.
 
-`names.json` lists the built-in layers' keys, the activations, the losses and the formats.
+`names.json` lists the built-in layers' keys, the activations, losses, metrics and formats.
 `python -m docs.generate` writes it. Other values, and the names of users' own layers, are
 checked later by the library.
 """
 
 import json
+import re
 from collections.abc import Collection, Mapping
 from importlib import resources
 from typing import Any
@@ -44,6 +45,9 @@ def require_valid(config: Config) -> None:
     for loss in config.train.losses:
         if loss != "none" and not names_function(loss):
             require_choice("loss", loss, names["losses"])
+    for metric in config.train.metrics or ():
+        if not names_function(metric):
+            require_choice("metric", re.sub(r"^output_\d+_", "", metric), names["metrics"])
     if config.optimizer:
         require_optimizer_keys(config.optimizer)
     if isinstance(precision := config.train.precision, str) and precision not in names["formats"]:
@@ -86,7 +90,9 @@ def _require_known_layers(value: Any, place: str, names: Mapping[str, Any]) -> N
 
 def require_optimizer_keys(settings: OptimizerSection) -> None:
     with located("optimizer"):
-        _require_keys_of_type(settings, OPTIMIZER_KEYS, ["learning_rate", "schedule"])
+        _require_keys_of_type(settings, OPTIMIZER_KEYS, ["learning_rate", "schedule", "plateau"])
+        if settings.plateau and not (settings.plateau.rtol or settings.plateau.atol):
+            raise NnjaxError("plateau has rtol and atol of 0. Make one of them positive.")
         if settings.nesterov and not settings.momentum:
             raise NnjaxError("nesterov needs a momentum. Add one, such as momentum = 0.9.")
     with located("optimizer.schedule"):

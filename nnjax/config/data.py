@@ -70,7 +70,8 @@ def training_selection(data: DataSection, **more: Any) -> Selection:
     inputs = tuple(train.inputs or data.inputs or data.columns or ())
     drop, categories = tuple(data.drop or ()), tuple(data.categories or ())
     lengths = train.lengths or data.lengths
-    return Selection(inputs, label, lengths, drop, data.window, categories, **more)
+    weights = data.weights if train.weights is None else train.weights
+    return Selection(inputs, label, lengths, drop, data.window, categories, weights or None, **more)
 
 
 def validation_data(config: Config, model: Model, loss: str | None) -> Any:
@@ -81,7 +82,12 @@ def validation_data(config: Config, model: Model, loss: str | None) -> Any:
     if names_function(file.path):
         return from_function(file.path)
     selection = Selection(
-        tuple(file.inputs or ()), tuple(file.label or ()), file.lengths, is_scored=True
+        tuple(file.inputs or ()),
+        tuple(file.label or ()),
+        file.lengths,
+        weights=file.weights or None,
+        training_weights=config.data.weights if file.weights is None else None,
+        is_scored=True,
     )
     source = source_for(model, Path(file.path), selection, model.task)
     if file.path == config.data.train.path and source.task.inputs and not file.inputs:
@@ -110,8 +116,8 @@ def from_function(reference: str) -> Any:
 
 def training_function(section: DataSection) -> tuple[Any, tuple[Any, ...]]:
     """The data from the function in `data.train`, and its first inputs to initialise a model."""
-    file_keys = {"inputs", "label", "lengths", "columns", "drop", "categories", "window", "shape"}
-    for key in section.model_dump(include=file_keys, exclude_none=True):
+    others = {"train", "validation", "standardize", "shuffle"}
+    for key in section.model_dump(exclude=others, exclude_none=True):
         raise NnjaxError(
             f"data.{key} selects from a file, but data.train is a function. Remove the key."
         )

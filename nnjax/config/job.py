@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
@@ -33,6 +33,7 @@ from nnjax.train.datasets import resolve_holdout, split_data
 from nnjax.train.evaluate import evaluate
 from nnjax.train.fit import Run, run_training
 from nnjax.train.memory.plan import Plan, make_plan
+from nnjax.train.metrics import added_metrics
 from nnjax.train.options import FitOptions
 
 
@@ -69,16 +70,20 @@ class TrainingJob:
             steps = length_of(self.data)
             return steps and steps * options.epochs
         rows = self.data.examples.size
-        if isinstance(options.validation, Holdout):
+        if self.data.examples.weights is not None:  # examples without weight are left out
+            rows = self.parts()[0].examples.size
+        elif isinstance(options.validation, Holdout):
             rows = len(options.validation.rows(rows)[0])
         steps = (math.floor if options.drop_last else math.ceil)(rows / options.batch_size)
         return max(steps, 1) * options.epochs
 
     def metrics(self, model: Model, data: Any, prefix: str) -> dict[str, float]:
-        """Evaluate a model with this job's loss, for a row of the history."""
-        loss, weights, devices = self.options.loss, self.options.loss_weights, self.options.devices
-        scores = evaluate(model, data, loss=loss, loss_weights=weights, devices=devices)
-        return {prefix + key: scores[key] for key in ("loss", "accuracy") if key in scores}
+        """Evaluate a model with this job's loss and metrics, for a row of the history."""
+        shared = ("loss", "loss_weights", "metrics", "devices")
+        scores = evaluate(model, data, **{name: getattr(self.options, name) for name in shared})
+        known = {name: value for name, value in scores.items() if math.isfinite(value)}
+        names = ("loss", "accuracy", *added_metrics(known))
+        return {prefix + name: known[name] for name in names if name in known}
 
     def plan(self) -> Plan:
         return make_plan(self.model, self.data, self.options)
@@ -102,11 +107,15 @@ def build_training_job(
     """
     start = _network_or_model(config.model) if start is None else start
     task = start.task if isinstance(start, Model) else Task()
+    task = dataclasses.replace(task, classes=tuple(config.train.classes or task.classes))
     loss = named_loss(config.train.loss or (loss_of(start) if isinstance(start, Model) else None))
     loss_name = loss if isinstance(loss, str) else None
+    translated = {"training_config", "tensorboard", "loss", "metrics", "on_epoch"}
     options = FitOptions(
-        **config.train.model_dump(exclude={"training_config", "tensorboard", "loss"}),
+        **config.train.model_dump(exclude=translated),
         loss=loss,
+        metrics=named_metrics(config.train.metrics or ()),
+        on_epoch=named_function(config.train.on_epoch) if config.train.on_epoch else None,
         optimizer=None,
         validation=config.data.validation,
         shuffle=config.data.shuffle,
@@ -154,6 +163,11 @@ def named_loss(name: str | Loss | list[Any] | tuple[Any, ...] | None) -> Any:
         return named_function(name)
     require_choice("loss", name, LOSSES)
     return name
+
+
+def named_metrics(names: Sequence[str]) -> list[Any]:
+    """Import each `file.py:function` among the names of metrics."""
+    return [named_function(name) if names_function(name) else name for name in names]
 
 
 def _network_or_model(settings: ModelSection) -> Layer | Model:

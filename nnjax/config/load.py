@@ -29,7 +29,7 @@ SUFFIXES = (".toml", ".yaml", ".yml", ".ini")
 
 _MAX_NAME_BYTES = 255  # on the usual file systems
 _MAY_CHANGE_ON_RESUME = [
-    *("train.epochs", "train.patience", "train.min_delta", "train.tensorboard"),
+    *("train.epochs", "train.patience", "train.min_delta", "train.tensorboard", "train.metrics"),
     *("train.checkpoint_every", "train.keep_checkpoints", "train.devices", "train.shard_optimizer"),
 ]
 
@@ -186,12 +186,12 @@ def _map_paths(config: Config, change: Callable[[str], str]) -> dict[str, Any]:
             # For a file that holds one array, labels and lengths are files too.
             are_paths = source_class(Path(file["path"])).labels_are_paths
             for section in [file, *shared] if are_paths else []:
-                update(section, lambda path: path and change(path), "label", "lengths")
+                update(section, lambda path: path and change(path), "label", "lengths", "weights")
             update(file, in_file_or_function, "path")
     update(model, in_file_or_function, "load", "function", "weights")
     update(model, in_module, "imports")
     update(train, change, "training_config")
-    update(train, in_function, "loss")
+    update(train, in_function, "loss", "metrics", "on_epoch")
     return settings
 
 

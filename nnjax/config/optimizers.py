@@ -17,9 +17,13 @@ def build_optimizer(
     """Build the optimiser. `total_steps`, if known, is the default length of a schedule."""
     with located("optimizer.schedule"):
         rate = _learning_rate(settings.learning_rate, settings.schedule, total_steps)
-    options = settings.model_dump(exclude_none=True, exclude={"type", "learning_rate", "schedule"})
+    shared = {"type", "learning_rate", "schedule", "plateau"}
+    options = settings.model_dump(exclude_none=True, exclude=shared)
     library = optim if settings.type in optim.__all__ else optax
-    return getattr(library, settings.type)(rate, **options)
+    optimizer = getattr(library, settings.type)(rate, **options)
+    if settings.plateau is None:
+        return optimizer
+    return optax.chain(optimizer, optax.contrib.reduce_on_plateau(**settings.plateau.model_dump()))
 
 
 def _learning_rate(

@@ -31,6 +31,11 @@ def _as_text(value: Any) -> Any:
     return str(value).lower() if isinstance(value, int | float) else value
 
 
+def _with_text_keys(value: Any) -> Any:
+    """Write a table's keys as TOML does. YAML reads a class index as a number."""
+    return {str(key): own for key, own in value.items()} if isinstance(value, dict) else value
+
+
 Text = Annotated[str, BeforeValidator(_as_text)]
 Names = Annotated[list[str], BeforeValidator(_as_names)]
 Count = Annotated[int, Field(ge=1, lt=2**31)]
@@ -57,12 +62,14 @@ class FileSection(ConfigSection):
         inputs: Like `inputs` under `[data]`, but for this file only.
         label: Like `label` under `[data]`, but for this file only.
         lengths: Like `lengths` under `[data]`, but for this file only.
+        weights: Like `weights` under `[data]`, but for this file only. `""` means none.
     """
 
     path: str
     inputs: Names | None = None
     label: Names | None = None
     lengths: str | None = None
+    weights: str | None = None
 
 
 class DataSection(ConfigSection):
@@ -77,6 +84,8 @@ class DataSection(ConfigSection):
         label: What to predict. In a table, one or more columns. In an .npz, one array for each
             loss, by default `y`. For a .npy or IDX file, the path of the file of labels.
         lengths: The array or file that holds the true lengths of padded sequences.
+        weights: The column, array or file that holds the sample weights. A validation file is
+            weighted too, if it has that column or array.
         columns: The input columns of a table. The default is all columns except the label.
         drop: Columns of a table to leave out.
         categories: Columns to treat as categorical even though they hold numbers. Columns of text
@@ -95,6 +104,7 @@ class DataSection(ConfigSection):
     inputs: Names | None = None
     label: Names | None = None
     lengths: str | None = None
+    weights: str | None = None
     columns: Names | None = None
     drop: Names | None = None
     categories: Names | None = None
@@ -150,6 +160,26 @@ class ScheduleSection(ConfigSection):
     boundaries: list[Count] | None = None
 
 
+class PlateauSection(ConfigSection):
+    """Lowering the learning rate when `train.monitor` stops improving: `reduce_on_plateau`.
+
+    Attributes:
+        factor: What to multiply the learning rate by.
+        patience: The number of epochs without an improvement before that happens.
+        rtol: An improvement must be larger than this fraction of the best value so far.
+        atol: An improvement must also exceed that by this much.
+        cooldown: The number of epochs to wait after lowering the rate.
+        min_scale: The smallest fraction of the learning rate to go down to.
+    """
+
+    factor: Annotated[float, Field(gt=0, lt=1)] = 0.1
+    patience: Count = 10
+    rtol: Fraction = 1e-4
+    atol: NonNegative = 0.0
+    cooldown: Natural = 0
+    min_scale: Fraction = 0.0
+
+
 class OptimizerSection(ConfigSection):
     """The optimiser. Its keys have the same meanings and defaults as in Optax.
 
@@ -157,6 +187,7 @@ class OptimizerSection(ConfigSection):
         type: `sgd`, `adam`, `adamw`, `adam_8bit`, `adagrad`, `lion` or `rmsprop`.
         learning_rate: The learning rate, or its peak if there is a schedule.
         schedule: The name of a schedule, or a table with the keys of `[optimizer.schedule]`.
+        plateau: A table with the keys of `[optimizer.plateau]`.
         b1: The decay rate of the first moment, for the Adam variants and `lion`.
         b2: The decay rate of the second moment, for the Adam variants and `lion`.
         eps: A small number that prevents division by zero, for the Adam variants, `adagrad` and
@@ -170,6 +201,7 @@ class OptimizerSection(ConfigSection):
     type: str = "adam"
     learning_rate: NonNegative = 1e-3
     schedule: Annotated[ScheduleSection, _short_for("type")] = ScheduleSection()
+    plateau: PlateauSection | None = None
     b1: Fraction | None = None
     b2: Fraction | None = None
     eps: NonNegative | None = None
@@ -189,6 +221,11 @@ class TrainSection(ConfigSection):
         precision: `float32`, `float16`, `bfloat16`, or a table such as `{ compute = "float16",
             weights = "int8", loss_scale = 1024 }`. The default is float32 for a new model, and a
             loaded model keeps its own.
+        metrics: More metrics to compute on all of the data after each epoch: a list of `accuracy`,
+            `precision`, `recall`, `f1`, `auc`, `mae`, `rmse`, `r2` and `file.py:function`.
+        classes: The names of the classes, in the outputs' order. The labels may be these names or
+            their indices. The default is the sorted names in the labels, if those are text.
+        on_epoch: A `file.py:function` to call after each epoch, with the state and the history.
         devices: The number of accelerators on each host to split each batch across. The default is
             all of them.
         training_config: An onert-micro training config file, which says which layers of the model
@@ -202,6 +239,9 @@ class TrainSection(ConfigSection):
 
     loss: str | list[str] | None = None
     loss_weights: list[NonNegative] | None = None
+    class_weight: Annotated[Any, BeforeValidator(_with_text_keys)] = None
+    classes: Names | None = None
+    metrics: Names | None = None
     precision: Any = None
     epochs: Count = 1
     batch_size: Count = 32
@@ -216,11 +256,14 @@ class TrainSection(ConfigSection):
     weight_decay: Any = None
     bias_decay: Any = None
     clip_norm: Any = None
+    ema: Fraction | None = None
     patience: Count | None = None
     min_delta: NonNegative = 0.0
     keep_best: bool = False
     monitor: str = "val_loss"
+    monitor_mode: Literal["min", "max"] | None = None
     monitor_from: Natural = 0
+    on_epoch: str | None = None
     checkpoint_every: Count | None = None
     keep_checkpoints: Count = 2
     tensorboard: bool = False
@@ -333,9 +376,9 @@ def _explain(error: Mapping[str, Any]) -> NnjaxError:
 
 def _unknown_key(place: str, key: str, section: type[ConfigSection]) -> NnjaxError:
     homes = {f"[{name}]": _section_in(own.annotation) for name, own in Config.model_fields.items()}
-    for home, other in (homes | {"the top, before any section": Config}).items():
-        if other and key in other.model_fields:
-            return NnjaxError(f"{place} has no key {key!r}. Move it under {home}.")
+    homes |= {"the top, before any section": Config}
+    if found := [home for home, other in homes.items() if other and key in other.model_fields]:
+        return NnjaxError(f"{place} has no key {key!r}. Move it under {' or '.join(found)}.")
     return NnjaxError(f"{place}: {unknown('key', key, section.model_fields)}")
 
 

@@ -46,10 +46,12 @@ def named_function(reference: str) -> Callable[..., Any]:
             functions = [key for key, value in vars(module).items() if callable(value)]
             raise unknown("function", name, functions)
 
-    def call(*args: Any) -> Any:
+    @functools.wraps(function, updated=())
+    def call(*args: Any, **keywords: Any) -> Any:
         with users_code(reference):
-            return function(*args)
+            return function(*args, **keywords)
 
+    call.__name__ = name
     return call
 
 

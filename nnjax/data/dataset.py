@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from nnjax.data.float_limits import LossyFeature, find_lossy_features, require_float_limits
-from nnjax.data.mapped import Mapped, any_mapped, as_examples, check_in_chunks, on_host
+from nnjax.data.mapped import Mapped, any_mapped, as_examples, check_in_chunks, iter_chunks, on_host
 from nnjax.errors import Element, ElementError, NnjaxError, listing, located
 from nnjax.formats.encoded import is_float
 from nnjax.nn.model import Model
@@ -24,12 +24,14 @@ class Batch(NamedTuple):
         inputs: One pytree of arrays for each input of the model.
         mask: Booleans that are false at the padded steps of sequences, or None.
         rows: Booleans that are false at the rows that pad a short batch, or None.
+        weights: How many times each example or step counts, in float32, or None.
     """
 
     inputs: tuple[Any, ...]
     labels: Any
     mask: Any = None
     rows: Any = None
+    weights: Any = None
 
     @property
     def size(self) -> int:
@@ -57,6 +59,7 @@ class Dataset:
             if is_whole and (error := sample_weights_error(data, examples)):
                 raise error
             require_finite_inputs(examples.inputs, examples.mask)
+            _require_weights(examples, is_whole)
         return cls(examples, name, find_lossy_features(data[0], data[1], examples.mask))
 
     def take(self, rows: np.ndarray) -> Self:
@@ -67,14 +70,25 @@ class Dataset:
 
         return dataclasses.replace(self, examples=jax.tree.map(of, on_host(self.examples)))
 
+    def without_weightless(self) -> Self:
+        """The examples that have any weight."""
+        if self.examples.weights is None:
+            return self
+        with located(self.name):
+            rows = _weighted_rows(self.examples)
+        return self if len(rows) == self.examples.size else self.take(rows)
+
 
 def as_batch(data: Any) -> Batch:
-    """Convert `(inputs, labels[, mask])` to a `Batch` and check its shapes. Works on tracers."""
+    """Convert a user's tuple, even of tracers, to a `Batch` and check its shapes."""
     if isinstance(data, Batch):
         return data
-    if not isinstance(data, tuple | list) or len(data) not in (2, 3):
+    if not isinstance(data, tuple | list) or len(data) not in (2, 3, 4):
         found = f"{len(data)} items" if isinstance(data, tuple | list) else type(data).__name__
-        raise NnjaxError(f"found {found}. Give (inputs, labels) or (inputs, labels, mask).")
+        raise NnjaxError(
+            f"found {found}. Give (inputs, labels), (inputs, labels, mask) or "
+            "(inputs, labels, mask, weights)."
+        )
     inputs, labels = as_examples((data[0] if type(data[0]) is tuple else (data[0],), data[1]))
     shapes = [array.shape for array in jax.tree.leaves((inputs, labels))]
     if not jax.tree.leaves(inputs) or () in shapes or len({shape[0] for shape in shapes}) > 1:
@@ -84,15 +98,10 @@ def as_batch(data: Any) -> Batch:
         )
     if shapes[0][0] == 0:
         raise NnjaxError(f"there are no examples (shape {shapes[0]}). Give at least one.")
-    if len(data) == 2 or data[2] is None:
-        return Batch(inputs, labels)
-    if isinstance(data[2], dict):
-        raise _not_a_mask("is a dict")
-    mask = as_examples(list(data[2]) if isinstance(data[2], tuple) else data[2])
-    # The values of a traced mask cannot be checked for being 0 or 1.
-    if is_float(mask) and (mask.ndim == 1 or isinstance(mask, jax.core.Tracer)):
-        raise _not_a_mask("holds floats")
-    return Batch(inputs, labels, as_examples_mask(mask, inputs))
+    mask, weights = (*data, None, None)[2:4]
+    mask = None if mask is None else _as_mask(mask, inputs)
+    weights = None if weights is None else _as_weights(weights, shapes[0][0])
+    return Batch(inputs, labels, mask, weights=weights)
 
 
 def sample_weights_error(data: Any, examples: Batch) -> NnjaxError | None:
@@ -135,6 +144,14 @@ def as_examples_mask(mask: Any, inputs: Any) -> Any:
     return booleans
 
 
+def real_weights(weights: Any, mask: Any) -> Any:
+    """Checked weights in NumPy, with 0 for whatever padded steps hold. None stays None."""
+    if weights is None:
+        return None
+    weights = np.asarray(weights)
+    return np.where(outside_padding(weights > 0, mask), weights, 0)
+
+
 def resized(tree: Any, *leading: int) -> Any:
     """The `ShapeDtypeStruct` of each array, with the axes `leading` in place of its first."""
     return jax.tree.map(lambda x: jax.ShapeDtypeStruct((*leading, *x.shape[1:]), x.dtype), tree)
@@ -142,7 +159,7 @@ def resized(tree: Any, *leading: int) -> Any:
 
 def require_within_types(model: Model, dataset: Dataset, target: str | None = None) -> None:
     """Refuse a data set whose precision or range the model's float types cannot hold."""
-    inputs, _, mask, _ = dataset.examples
+    inputs, mask = dataset.examples.inputs, dataset.examples.mask
     with located(dataset.name):
         require_float_limits(model, inputs, mask, dataset.lossy_features, target)
 
@@ -173,12 +190,58 @@ def refuse_where(wrong: np.ndarray, what: str, values: np.ndarray, mask: Any, ad
         raise ElementError(Element(what, first, values[first]), f"{others}. {advice}")
 
 
+def _as_mask(given: Any, inputs: Any) -> Any:
+    if isinstance(given, dict):
+        raise _not_a_mask("is a dict")
+    mask = as_examples(list(given) if isinstance(given, tuple) else given)
+    # The values of a traced mask cannot be checked for being 0 or 1.
+    if is_float(mask) and (mask.ndim == 1 or isinstance(mask, jax.core.Tracer)):
+        raise _not_a_mask("holds floats")
+    return as_examples_mask(mask, inputs)
+
+
+def _as_weights(given: Any, examples: int) -> Any:
+    if isinstance(given, dict):
+        raise NnjaxError("the weights are a dict. Give an array; or for classes, use class_weight.")
+    weights = as_examples(list(given) if isinstance(given, tuple) else given)
+    if weights.shape[:1] != (examples,):
+        raise NnjaxError(
+            f"the weights have shape {weights.shape}, but there are {examples} examples. "
+            "Give one weight for each example, or for each of its steps."
+        )
+
+    def convert(rows: Any) -> Any:
+        is_column = rows.ndim > 1 and rows.shape[-1] == 1
+        return (rows[..., 0] if is_column else rows).astype(np.float32)
+
+    return weights.converted(convert) if isinstance(weights, Mapped) else convert(weights)
+
+
+def _require_weights(examples: Batch, is_whole: bool) -> None:
+    def refuse(weights: np.ndarray, mask: Any) -> None:
+        wrong = ~np.isfinite(weights) | (weights < 0)
+        refuse_where(wrong, "weights", weights, mask, "A weight is a finite number, 0 or more.")
+
+    if examples.weights is not None:
+        check_in_chunks(refuse, on_host(examples.weights), examples.mask)
+        if is_whole:
+            _weighted_rows(examples)
+
+
+def _weighted_rows(examples: Batch) -> np.ndarray:
+    """The indices of the examples that have any weight. There must be one."""
+    chunks = (real_weights(*chunk) for _, chunk in iter_chunks((examples.weights, examples.mask)))
+    rows = np.flatnonzero(np.concatenate([own.reshape(len(own), -1).any(1) for own in chunks]))
+    if not len(rows):
+        raise NnjaxError("every weight is 0. Give at least one example a positive weight.")
+    return rows
+
+
 def _not_a_mask(finding: str, advice: str = "") -> NnjaxError:
     return NnjaxError(
         f"the third item {finding}, which suggests sample weights, as in Keras. Here it is a mask: "
-        "booleans of shape (batch, time), or lengths as integers. To weight examples, give the "
-        "labels as (labels, weights), with a loss of your own that multiplies by the weights."
-        + advice
+        "booleans of shape (batch, time), or lengths as integers. Sample weights come fourth: "
+        "(inputs, labels, None, weights)." + advice
     )
 
 

@@ -107,7 +107,7 @@ def _columns(model: Model, outputs: np.ndarray) -> tuple[Sequence[str], Sequence
     if final_activation(model.network) != ("sigmoid" if binary else "softmax"):
         outputs = np.asarray(jax.nn.sigmoid(outputs) if binary else jax.nn.softmax(outputs))
     if binary and width > 1:
-        labels = task.label if len(task.label) == width else range(width)
+        labels = next(own for own in (task.label, task.classes, range(width)) if len(own) == width)
         return [f"p({label})" for label in labels], list(outputs.T)
     probabilities = np.concatenate([1 - outputs, outputs], axis=1) if binary else outputs
     classes = task.classes or tuple(map(str, range(probabilities.shape[1])))

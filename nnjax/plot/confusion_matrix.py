@@ -58,13 +58,13 @@ def confusion(
     side = float(np.clip(0.42 * size, 2.4, 7.5))
     figure = new_figure(side + 1 + 0.06 * longest, side + 1.7 + 0.08 * longest)
     axes = figure.subplots()
-    fractions = counts / np.maximum(counts.sum(1, keepdims=True), 1)
+    fractions = counts / np.where(counts.any(1), counts.sum(1), 1)[:, None]
     image = axes.imshow(
         fractions, cmap="Blues", vmin=0, vmax=1, interpolation="nearest", aspect="auto"
     )
     for label, found in np.argwhere(counts) if size <= _MOST_WITH_COUNTS else ():
         color = "white" if fractions[label, found] > 0.55 else "black"
-        count = f"{counts[label, found]:,}"
+        count = _written(counts[label, found])
         fontsize = min(10, 110 * side / size / len(count))
         axes.text(found, label, count, color=color, fontsize=fontsize, ha="center", va="center")
     is_crowded = 0.09 * longest > side / len(names)
@@ -73,8 +73,14 @@ def confusion(
     set_names(axes.yaxis, range(0, size, every), names)
     axes.set(xlabel="predicted", ylabel="label")
     axes.spines[:].set_visible(False)
-    axes.set_title(f"{counts.trace() / counts.sum():.1%} of {counts.sum():,} are right", loc="left")
+    total = counts.sum()
+    axes.set_title(f"{counts.trace() / total:.1%} of {_written(total)} are right", loc="left")
     scale = axes.inset_axes((1.04, 0, 0.035, 1))
     figure.colorbar(image, scale, format="{x:.0%}", label="fraction of the label")
     scale.spines[:].set_visible(False)
     return figure
+
+
+def _written(count: float) -> str:
+    """Format a count, which sample weights may make a fraction."""
+    return f"{count:,.0f}" if count >= 100 else f"{count:.3g}"

@@ -14,6 +14,7 @@ from nnjax.data.feed.iterables import IterableFeed
 from nnjax.data.mapped import take
 from nnjax.errors import NnjaxError, require_integer, require_number
 from nnjax.formats.encoded import as_float32, is_encoded, is_float
+from nnjax.nn.auxiliary import split_auxiliary_loss
 from nnjax.nn.layer import Context, Layer, Params, State, key_for, layer_name, with_masks
 from nnjax.nn.model import Model
 from nnjax.nn.traversal import Place, propagate_with_masks
@@ -119,12 +120,15 @@ def _gradients(objective: Objective, params: Params, state: State, batch: Batch)
 
     def loss(proxies: Params, zeros: Any) -> tuple[jax.Array, Any]:
         weights, seen = map_weights(with_proxy, params, proxies), dict[Any, Any]()
+        states = []
 
         def visit(place: Place, layer: Layer, inputs: tuple[Any, ...], masks: Masks) -> Any:
             key = key_for(jax.random.key(0), "/".join(place.path))
             ctx = with_masks(Context(key=key, training=True, precision="float32"), masks)
             own = subtree(weights, place.owner), subtree(state, place.owner)
-            arrays, structure = jax.tree.flatten(layer.apply(*own, *inputs, ctx=ctx)[0])
+            output, next_state = layer.apply(*own, *inputs, ctx=ctx)
+            states.append(next_state)
+            arrays, structure = jax.tree.flatten(output)
             name = len(seen), place  # JAX sorts a dict's keys
             seen[name] = [jnp.zeros_like(y) for y in arrays if is_float(y)]
             added = iter((zeros or seen)[name])
@@ -134,7 +138,8 @@ def _gradients(objective: Objective, params: Params, state: State, batch: Batch)
         inputs = zero_padding(batch.inputs, masks)
         outputs, after = propagate_with_masks(objective.network, inputs, visit, masks)
         after = exact_masks(after)
-        metrics = objective.metrics(zero_padding(outputs, after), after, batch, state)
+        _, auxiliary = split_auxiliary_loss(states)
+        metrics = objective.metrics(zero_padding(outputs, after), after, batch, state, auxiliary)
         return training_loss(metrics), seen
 
     proxies = map_weights(gradient_proxy, params)

@@ -1,14 +1,14 @@
-"""`plot.loss`: a run's loss curves and loss scale."""
+"""`plot.loss`: a run's loss curves, metrics and loss scale."""
 
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
 
-from nnjax.errors import NnjaxError
+from nnjax.errors import NnjaxError, require_choice
 from nnjax.plot.canvas import BLUE, GREEN, ORANGE, RED, SKY, new_figure, tidy
 from nnjax.train.fit import Run
-from nnjax.train.metrics import History
+from nnjax.train.metrics import History, added_metrics
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -17,25 +17,29 @@ if TYPE_CHECKING:
 _MOST_MARKED_EPOCHS = 40
 
 
-def loss(run: Run | History) -> "Figure":
-    """Plot the loss by step and, in mixed precision, the loss scale and the skipped steps.
+def loss(run: Run | History, *, metrics: str | Sequence[str] | None = None) -> "Figure":
+    """Plot the loss and metrics by step and, in mixed precision, the loss scale and skipped steps.
 
     Args:
         run: The result of `fit`. At most 1,024 evenly spaced steps are drawn, and a skipped step
             is marked at the next one that is drawn. A history alone, such as the rows of a
             `metrics.jsonl`, is drawn by epoch.
+        metrics: The metrics that get a panel each, such as `accuracy` or `f1`. The default is
+            those that the `metrics` of `fit` added to the history.
     """
     run = run if isinstance(run, Run) else Run(None, _rows(run))  # type: ignore[arg-type]
     if not run.history:
         raise NnjaxError("the run has no epoch to plot. Train for one or more.")
     is_scaled = "loss_scale" in run.history[-1]
-    figure = new_figure(4.6 if is_scaled else 3.4)
-    panels = figure.subplots(
-        1 + is_scaled, sharex=True, squeeze=False, height_ratios=[2.4, 1][: 1 + is_scaled]
-    )[:, 0]
+    names = _metric_names(run.history, metrics)
+    heights = [2.4, *[1.4] * len(names), *[1] * is_scaled]
+    figure = new_figure(3.4 + 1.2 * sum(heights[1:]))
+    panels = figure.subplots(len(heights), sharex=True, squeeze=False, height_ratios=heights)[:, 0]
     _draw_losses(panels[0], run)
+    for axes, name in zip(panels[1:], names, strict=False):
+        _draw_metric(axes, run, name)
     if is_scaled:
-        _draw_scale(panels[1], run)
+        _draw_scale(panels[-1], run)
     for axes in panels:
         tidy(axes, "y")
     panels[-1].set_xlabel("step")
@@ -88,6 +92,28 @@ def _draw_losses(axes: "Axes", run: Run) -> None:
     axes.yaxis.set_major_formatter(ticker.StrMethodFormatter("{x:.7g}"))
     axes.set_ylabel("loss")
     axes.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=4, frameon=False, borderaxespad=0)
+
+
+def _metric_names(history: History, asked: str | Sequence[str] | None) -> list[str]:
+    known = {name: value for row in history for name, value in row.items()}
+    if asked is None:
+        return added_metrics(known)
+    names = [asked] if isinstance(asked, str) else asked
+    for name in names:
+        require_choice("metric", name, [*known, *added_metrics(known)])
+    return list(dict.fromkeys(name.removeprefix("val_") for name in names))
+
+
+def _draw_metric(axes: "Axes", run: Run, name: str) -> None:
+    ends = [row["step"] for row in run.history]
+    marker = "o" * (len(ends) <= _MOST_MARKED_EPOCHS)
+    for key, color in [(name, BLUE), (f"val_{name}", ORANGE)]:
+        if any(key in row for row in run.history):
+            values = [row.get(key, np.nan) for row in run.history]
+            axes.plot(ends, values, color=color, label=key, marker=marker, markersize=3.5)
+    if run.best_epoch:
+        axes.axvline(ends[run.best_epoch - 1], color=ORANGE, linestyle=":")
+    axes.set_ylabel(name, parse_math=False)
 
 
 def _draw_scale(axes: "Axes", run: Run) -> None:

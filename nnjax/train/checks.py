@@ -12,17 +12,19 @@ from typing import Any
 import jax
 import numpy as np
 
-from nnjax.data.dataset import Batch, Dataset, refuse_where, require_finite, resized
-from nnjax.data.mapped import check_in_chunks, iter_chunks
+from nnjax.data.dataset import Batch, Dataset, real_weights, refuse_where, require_finite, resized
+from nnjax.data.mapped import check_in_chunks, iter_chunks, take
 from nnjax.errors import NnjaxError, located
 from nnjax.jax_internals import Literal, jaxprs_in_params
 from nnjax.jit_cache import jit_cache
-from nnjax.nn.layer import Context, Params, State
+from nnjax.nn.layer import Context, Layer, Params, State
 from nnjax.nn.model import Model, forward, output_masks
 from nnjax.nn.traversal import checks_values, require_input_values
 from nnjax.ops.losses import UNLABELLED, class_indices, like_class_indices
 from nnjax.ops.masks import Masks, common_mask, covers, expand_mask
 from nnjax.train.step.objective import LossTerm, Objective, per_item_loss_error, signed_labels_error
+
+Paired = list[tuple[LossTerm, Any, Any, Any]]
 
 _CALLS = ("jit", "checkpoint", "remat2", "closed_call", "custom_jvp_call", "custom_vjp_call")
 _PROBABILITIES = ("softmax", "logistic")
@@ -83,7 +85,9 @@ def refuse_signed_labels(
 
 
 def no_labels_error(name: str) -> NnjaxError:
-    return NnjaxError(f"{name}: every label is -1 or lies in the padding. Label at least one.")
+    return NnjaxError(
+        f"{name}: every label is -1, lies in the padding or has no weight. Label at least one."
+    )
 
 
 def require_logits(objective: Objective, model: Model) -> None:
@@ -95,14 +99,52 @@ def require_logits(objective: Objective, model: Model) -> None:
 
 def ends_linearly(model: Model, output: int | None) -> bool:
     """Whether the last operation of an output is that of a dense layer or a convolution."""
+    return _last_operation_of(model, output) in _LINEAR
 
+
+def ends_in_probabilities(model: Model, output: int | None) -> bool:
+    """Whether code of the user's own ends an output in a softmax or a sigmoid."""
+    return _last_operation_of(model, output) in _PROBABILITIES
+
+
+def paired_shapes(
+    objective: Objective, model: Model, examples: Batch, rows: slice = slice(8)
+) -> Paired:
+    """Each term with the shape of its outputs, and its labels and mask, for some examples."""
+    labels, mask = take((examples.labels, examples.mask), rows)
+    inputs = resized(examples.inputs, len(jax.tree.leaves(labels)[0]))
+    network = objective.network
+    outputs = _outputs(network).eval_shape(network, model.params, model.state, inputs)
+    masks = output_masks(network, inputs, mask)
+    compared = objective.pair_with_labels(outputs, masks, labels)
+    return [(term, y, wanted, common_mask(own)) for term, y, wanted, own in compared]
+
+
+def iter_paired(
+    objective: Objective, model: Model, dataset: Dataset
+) -> Iterator[tuple[Paired, Any]]:
+    """Yield `paired_shapes` for all examples, a chunk at a time, each with its weights or None."""
+    examples = dataset.examples
+    for _, (labels, mask, weights) in iter_chunks(
+        (examples.labels, examples.mask, examples.weights)
+    ):
+        chunk = examples._replace(labels=labels, mask=mask)
+        yield paired_shapes(objective, model, chunk, slice(None)), real_weights(weights, mask)
+
+
+@jit_cache(static_argnums=0)
+def _outputs(network: Layer, params: Params, state: State, inputs: Any) -> Any:
+    return forward(network, params, state, inputs, Context())[0]
+
+
+def _last_operation_of(model: Model, output: int | None) -> Any:
     def of(model: Model) -> Any:
         inputs = model.example.zeros()
         outputs, _ = forward(model.network, model.params, model.state, inputs, Context())
         return outputs if output is None else outputs[output]
 
     jaxpr = jax.make_jaxpr(of)(model).jaxpr
-    return _last_operation(jaxpr, jaxpr.outvars[0]) in _LINEAR
+    return _last_operation(jaxpr, jaxpr.outvars[0])
 
 
 def _signs(term: LossTerm, outputs: Any, labels: Any, masks: Masks) -> set[int]:

@@ -15,7 +15,9 @@ from nnjax.errors import NnjaxError, located
 from nnjax.nn.model import Model
 from nnjax.nn.task import Holdout, Task
 from nnjax.train.checks import check_dataset, refuse_signed_labels
+from nnjax.train.classes import class_weight_tables, with_class_names
 from nnjax.train.options import FitOptions
+from nnjax.train.scoring.selection import MetricSet
 from nnjax.train.standardize import (
     fit_standardization,
     require_reachable_labels,
@@ -34,10 +36,15 @@ class DataSplit(NamedTuple):
 
 
 def split_data(data: Any, task: Task, options: FitOptions) -> DataSplit:
-    """Split the data as `options.validation` says: a fraction, a `Holdout`, other data or None."""
+    """Split the data as `options.validation` says: a fraction, a `Holdout`, other data or None.
+
+    Examples of arrays that have no weight are then left out, so that they fill no batch.
+    """
     if holdout := resolve_holdout(data, task, options):
-        training, held_out = holdout.rows(data.examples.size)
-        return DataSplit(data.take(training), data.take(held_out), holdout)
+        rows = holdout.rows(data.examples.size)
+        training, held_out = (data.take(own).without_weightless() for own in rows)
+        return DataSplit(training, held_out, holdout)
+    data = data.without_weightless() if isinstance(data, Dataset) else data
     is_zero = isinstance(options.validation, numbers.Real)  # any other number gave a holdout
     return DataSplit(data, None if is_zero else options.validation, None)
 
@@ -104,6 +111,7 @@ class PreparedData:
                     _warn_if_sorted(data, objective, model.task)
         check = bool if isinstance(data, Dataset) else self._check
         self.feed = self.training_feed(self._split.training, check)
+        model = with_class_names(model, options.classes, objective, self.feed.first)
         if not options.legacy_data_rules:
             model, objective = with_label_standardization(model, objective, self.feed.first)
         self.model, self._objective = model, objective
@@ -112,6 +120,18 @@ class PreparedData:
     def has_loss_per_item(self) -> bool:
         """Whether the loss gives a value for each example or step, so that a batch can be split."""
         return self._check(self.feed.first)
+
+    @functools.cached_property
+    def class_weights(self) -> tuple[Any, ...] | None:
+        """The table of each loss. Balanced weights take a pass over the training part."""
+        return class_weight_tables(
+            self.options.class_weight, self._objective, self.model, self.feed
+        )
+
+    def metric_set(self, validation: Feed | None) -> MetricSet | None:
+        """The `metrics` option, checked against the losses and the data."""
+        datasets = (feed.first for feed in (self.feed, validation) if feed)
+        return MetricSet.of(self.options.metrics, self._objective, self.model, *datasets)
 
     def standardized_model(self) -> Model:
         """The model, with its Standardize and Destandardize layers fitted to the training part."""

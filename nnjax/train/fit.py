@@ -26,22 +26,32 @@ from nnjax.train.checkpoint.migrations import legacy_model
 from nnjax.train.checkpoint.provenance import Provenance
 from nnjax.train.checkpoint.storage import lock_folder
 from nnjax.train.datasets import PreparedData
-from nnjax.train.evaluate import score
+from nnjax.train.evaluate import measure, score
 from nnjax.train.loop.early_stopping import EarlyStopping
 from nnjax.train.loop.loop import Loop
+from nnjax.train.loop.plateau import has_plateau_schedule
 from nnjax.train.loop.progress import Progress, is_interactive, print_status, progress_display
 from nnjax.train.loop.tensorboard import TensorBoardLog
 from nnjax.train.memory.plan import Plan, choose_strategy
-from nnjax.train.metrics import RunRecord, StepSample, history_table, summarize
-from nnjax.train.options import FitOptions, LossLike, PrecisionLike, Strength, Trainable
+from nnjax.train.metrics import History, RunRecord, StepSample, history_table, summarize
+from nnjax.train.options import (
+    ClassWeight,
+    FitOptions,
+    LossLike,
+    MetricsLike,
+    PrecisionLike,
+    Strength,
+    Trainable,
+)
+from nnjax.train.scoring.selection import MetricSet
 from nnjax.train.standardize import unfitted_layers
 from nnjax.train.step.objective import Objective
-from nnjax.train.step.step import Placement
+from nnjax.train.step.step import Placement, TrainState
 
 # The options that decide when a run saves and stops.
 _SCHEDULE = (
     *("epochs", "checkpoint_every", "resume"),
-    *("monitor", "monitor_from", "patience", "min_delta", "keep_best"),
+    *("monitor", "monitor_mode", "monitor_from", "patience", "min_delta", "keep_best"),
 )
 
 
@@ -52,9 +62,12 @@ class Run(Tabular):
     Attributes:
         model: The trained model, each weight in its storage format.
         history: A dict for each epoch: `epoch`, `step`, `loss` and, where they apply, `accuracy`,
-            `penalty`, `unlabelled`, `val_loss`, `val_accuracy`, `loss_scale` and `skipped_steps`.
+            `penalty`, `unlabelled`, `val_loss`, `val_accuracy`, `loss_scale` and `skipped_steps`;
+            and each of `metrics`, also with `val_` before its name.
         plan: With a `budget`, how the steps were run and how much memory they took.
         best_epoch: With `keep_best`, the epoch that `model` is from, counted from 1.
+        state: The training state after the last epoch, as `make_step` has it: `model`,
+            `opt_state`, `step` and `key`.
     """
 
     model: Model
@@ -62,6 +75,7 @@ class Run(Tabular):
     plan: Plan | None = None
     best_epoch: int | None = None
     samples: tuple[StepSample, ...] = ()  # internal, for `plot.loss`
+    state: TrainState | None = None
 
     def _table(self) -> DisplayTable:
         notes = self.plan.summary.splitlines() if self.plan else []
@@ -75,6 +89,9 @@ def fit(
     loss: LossLike,
     loss_weights: Sequence[float] | None = None,
     optimizer: optax.GradientTransformation,
+    class_weight: ClassWeight = None,
+    classes: Sequence[str] | None = None,
+    metrics: MetricsLike = None,
     precision: PrecisionLike = None,
     epochs: int = 1,
     batch_size: int = 32,
@@ -87,6 +104,7 @@ def fit(
     weight_decay: Strength = None,
     bias_decay: Strength = None,
     clip_norm: Strength = None,
+    ema: float | None = None,
     micro_batches: int = 1,
     budget: int | str | None = None,
     devices: DevicesLike = None,
@@ -95,6 +113,7 @@ def fit(
     min_delta: float = 0.0,
     keep_best: bool = False,
     monitor: str = "val_loss",
+    monitor_mode: str | None = None,
     monitor_from: int = 0,
     checkpoints: str | os.PathLike[str] | None = None,
     checkpoint_every: int | None = None,
@@ -102,20 +121,29 @@ def fit(
     resume: bool = False,
     progress: bool | None = None,
     on_progress: Callable[[Progress], None] | None = None,
+    on_epoch: Callable[[TrainState, History], TrainState | str | None] | None = None,
     tensorboard: str | os.PathLike[str] | None = None,
 ) -> Run:
     """Train a model, and return the trained copy with its history. `model` is not changed.
 
     Args:
         model: From `Model.create`, `load` or an earlier run.
-        data: A tuple of arrays, (inputs, labels) or (inputs, labels, mask); or any iterable of
-            such batches, which are taken as they come. A mask is booleans or lengths.
+        data: A tuple of arrays, (inputs, labels), (inputs, labels, mask) or (inputs, labels, mask,
+            weights); or any iterable of such batches, which are taken as they come. A mask is
+            booleans, lengths or None. Weights are by example or by step.
         loss: `mse`, `mae`, `cross_entropy`, `binary_cross_entropy`, or a function of (outputs,
             labels) that gives a value for each example or step. For several outputs, a list with
             one of these or None for each; the labels are then a tuple, one array for each loss.
         loss_weights: What to multiply each of several losses by, before they are added.
         optimizer: Any Optax transformation. It sees float32 master weights and unscaled gradients.
             If it keeps averaged or slow weights for evaluation, those are validated and returned.
+        class_weight: Weights each item's training loss by its class: `balanced`, a list with a
+            weight for each class, or a dict from class indices or names to weights.
+        classes: The names of the classes, in the outputs' order. The model remembers them, and
+            exported files hold them.
+        metrics: More metrics to compute on all of the data after each epoch: a list of `accuracy`,
+            `precision`, `recall`, `f1`, `auc`, `mae`, `rmse`, `r2` and functions of (outputs,
+            labels), or a dict from names to those.
         precision: `float32`, `float16` or `bfloat16`; or a dict of `compute`, `weights` (a format,
             or formats by pattern), `loss_scale` and `overflow`. The default keeps the model's own.
         epochs: Passes over the data. A resumed run counts those already done.
@@ -134,6 +162,8 @@ def fit(
         weight_decay: Adds this times each weight to its gradient, after clipping.
         bias_decay: Adds this times each bias to its gradient, after clipping.
         clip_norm: A limit on the global norm of the gradients.
+        ema: The decay of an exponential moving average of the weights, such as 0.99. The average
+            is what is validated and returned.
         micro_batches: Accumulate each batch's gradient over this many parts, to save memory.
         budget: The most memory that a step may use on each accelerator, in bytes or as in `"2MiB"`.
             The fastest choice of micro-batches and recomputation that fits is taken, and the data
@@ -145,9 +175,11 @@ def fit(
         patience: Stop early, after this many epochs in a row without an improvement.
         min_delta: For `patience`, an improvement must be larger than this.
         keep_best: Return the model of the best epoch, not of the last.
-        monitor: The loss or accuracy in the history that `patience` and `keep_best` compare.
-        monitor_from: `patience` and `keep_best` ignore the epochs that end before this step, or
-            before `prune_gradually` has finished.
+        monitor: The metric in the history that `patience`, `keep_best` and an optimiser's
+            `reduce_on_plateau` go by.
+        monitor_mode: For a metric of your own: `max` if higher is better, or else `min`.
+        monitor_from: Epochs that end before this step are not monitored. `patience` and `keep_best`
+            also wait until `prune_gradually` has finished.
         checkpoints: A folder to save the whole training state in: periodically, at the end, and
             before Ctrl-C or SIGTERM stops the run.
         checkpoint_every: Steps between checkpoints. The default is once a minute.
@@ -158,6 +190,8 @@ def fit(
         on_progress: Called once all checks have passed, then about once a second and after
             each epoch, with `step`, `total_steps`, `loss`, `loss_scale`, `skipped_steps` and
             `history` as attributes. With several hosts, only the first calls it.
+        on_epoch: Called after each epoch as `on_epoch(state, history)`. It returns None to go on,
+            a changed state to go on from that, or `"stop"`.
         tensorboard: A folder to log the history and the batches' losses to, for TensorBoard.
 
     Raises:
@@ -186,27 +220,38 @@ def run_training(model: Model, data: Any, options: FitOptions) -> Run:
 
     with placement.devices.in_use(), contextlib.ExitStack() as stack:
         prepared = PreparedData(model, data, options, placement)
-        feed = prepared.feed
-        _require_passes(feed, "training data", epochs + bool(unfitted_layers(model)))
+        feed, validation = prepared.feed, prepared.validation_feed()
+        metrics = prepared.metric_set(validation)
+        surveys = bool(unfitted_layers(model)) + isinstance(options.class_weight, str)
+        _require_passes(feed, "training data", epochs * (1 + bool(metrics)) + surveys)
+        _require_passes(validation, "validation data", epochs)
         planned = choose_strategy(prepared.standardized_model(), prepared)
-        setup, validate = planned.setup, None
-        if validation := prepared.validation_feed():
-            _require_passes(validation, "validation data", epochs)
-            cut = planned.runner.for_scoring
-            validate = functools.partial(score, setup.step.objective, feed=validation, cut=cut)
+        setup, cut = planned.setup, planned.runner.for_scoring
+        objective = dataclasses.replace(setup.step.objective, class_weights=None)
+        metrics = metrics and dataclasses.replace(metrics, objective=objective)
+        validate = validation and functools.partial(
+            score, objective, feed=validation, metrics=metrics, cut=cut
+        )
+        in_training = metrics and functools.partial(measure, metrics, feed=feed.in_order(), cut=cut)
 
         if stopping.is_used:  # epochs that are not yet fully pruned would win
             first_step = max(options.monitor_from, pruning_end(setup.shapes.opt_state))
             options = options.but(monitor_from=first_step)
+            stopping = EarlyStopping(options)
         provenance = Provenance(model, options, setup, feed, validation)
         if hosts.count > 1:  # each updates its own copy of the weights, which must stay equal
             schedule = [folder is None, *(getattr(options, name) for name in _SCHEDULE)]
             agreed = {"plan": planned.strategy, "epochs, stopping or checkpoints": schedule}
-            hosts.require_same(provenance.shared_by_hosts() | agreed)
+            calls = [list(metrics.entries) if metrics else [], options.on_epoch is None]
+            hosts.require_same(
+                provenance.shared_by_hosts() | agreed | {"metrics or on_epoch": calls}
+            )
         start = Snapshot(setup.initial_state(), RunRecord(), None)
-        if stopping.is_used:
-            names = _metric_names(setup.step.objective, start.state.model, feed)
-            stopping.require_among(names, validates=bool(validate))
+        if stopping.is_used or has_plateau_schedule(start.state):
+            modes = _metric_modes(objective, metrics, start.state.model, feed)
+            stopping = stopping.among(modes, validates=bool(validate))
+        else:
+            stopping.require_no_monitor()
         if options.keep_best:
             start = start._replace(best=host_copy(start.state.model))
         manager = None if folder is None else CheckpointManager(folder, provenance)
@@ -228,30 +273,58 @@ def run_training(model: Model, data: Any, options: FitOptions) -> Run:
             if start.record.step:  # a finished run's old result could pass for a new one
                 print_status(f"resuming from step {start.record.step} of the run in {folder}")
             callbacks.append(stack.enter_context(progress_display()))
-        if planned.strategy.cached_layers and epochs:
-            feed = prepared.training_feed(planned.features(feed.first, start.state.model))
-        loop = Loop(planned.runner, *start, feed, options, validate, manager, callbacks, log)
+
+        def features_of(model: Model) -> Feed:
+            return prepared.training_feed(planned.features(prepared.feed.first, model))
+
+        feed_for = features_of if planned.strategy.cached_layers and epochs else None
+        loop = Loop(
+            planned.runner,
+            *start,
+            feed=feed_for(start.state.model) if feed_for else feed,
+            options=options,
+            stopping=stopping,
+            validate=validate,
+            measure=in_training,
+            feed_for=feed_for,
+            checkpoints=manager,
+            callbacks=callbacks,
+            log=log,
+        )
         del start  # so that a better model frees the first one's memory
         loop.run()
+        # A sharded optimiser may be too large for any one device, so it goes to the host.
+        opt_state = placement.devices.to_numpy(loop.state.opt_state)
+        state = placement.devices.uncommit(loop.state._replace(opt_state=opt_state))
 
     record = loop.record
     if is_shown and (done := len(record.history)) < epochs:
-        print_status(f"stopped early after epoch {done}: {options.monitor} no longer improves")
-    last = placement.devices.uncommit(loop.state.model)
-    trained = jax.tree.map(jnp.asarray, loop.best) if record.best_epoch else last
-    trained = mark_pruned(trained, {*trained.pruned, *gradually_pruned(loop.state.opt_state)})
-    holdout = prepared.holdout if epochs else model.task.holdout
-    trained = dataclasses.replace(trained, task=dataclasses.replace(trained.task, holdout=holdout))
-    return Run(trained, record.history, plan, record.best_epoch, record.samples)
+        why = "on_epoch asked to" if record.is_stopped else f"{options.monitor} no longer improves"
+        print_status(f"stopped early after epoch {done}: {why}")
+
+    def finished(own: Model) -> Model:
+        own = mark_pruned(own, {*own.pruned, *gradually_pruned(opt_state)})
+        holdout = prepared.holdout if epochs else model.task.holdout
+        return dataclasses.replace(own, task=dataclasses.replace(own.task, holdout=holdout))
+
+    state = state._replace(model=finished(state.model))
+    trained = finished(jax.tree.map(jnp.asarray, loop.best)) if record.best_epoch else state.model
+    return Run(trained, record.history, plan, record.best_epoch, record.samples, state)
 
 
-def _metric_names(objective: Objective, model: Model, feed: Feed) -> list[str]:
-    """The names of the metrics that an epoch will report."""
-    metrics, _ = jax.eval_shape(objective, model.params, model.state, feed.batch_like())
-    return list(summarize(dict.fromkeys(metrics, 1.0)))
+def _metric_modes(
+    objective: Objective, metrics: MetricSet | None, model: Model, feed: Feed
+) -> dict[str, str | None]:
+    """For each metric that can be monitored, whether its `min` or its `max` is best, if known."""
+    sums, _ = jax.eval_shape(objective, model.params, model.state, feed.batch_like())
+    names = [
+        name for name in summarize(dict.fromkeys(sums, 1.0)) if name.endswith(("loss", "accuracy"))
+    ]
+    added = {name: metric.mode for name, (metric, _) in metrics.entries.items()} if metrics else {}
+    return {name: "min" if name.endswith("loss") else "max" for name in names} | added
 
 
-def _require_passes(feed: Feed, name: str, passes: int) -> None:
+def _require_passes(feed: Feed | None, name: str, passes: int) -> None:
     if isinstance(feed, IterableFeed) and not feed.repeats and passes > 1:
         raise NnjaxError(
             f"{name}: an iterator runs out after one pass, and this run makes {passes}. "

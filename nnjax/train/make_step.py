@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Mapping, Sequence
-from typing import Self
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -45,15 +45,17 @@ def make_step(
     weight_decay: Strength = None,
     bias_decay: Strength = None,
     clip_norm: Strength = None,
+    ema: float | None = None,
     micro_batches: int = 1,
     seed: int = 0,
 ) -> tuple[TrainState, TrainStep]:
     """Build the step that `fit` runs, and its initial state, for a training loop of your own.
 
-    `step(state, batch)` is pure: jit it, scan it, donate its state. A batch is (inputs, labels) or
-    (inputs, labels, mask). It gives the next state and a dict of float32 scalars: `loss`, `count`
-    and `unlabelled`; `correct` where there are classes; `penalty` with a regulariser; and in
-    mixed precision `loss_scale` and `skipped`. The arguments are those of `fit`.
+    `step(state, batch)` is pure: jit it, scan it, donate its state. A batch is (inputs, labels),
+    perhaps with a mask and then weights. It gives the next state and a dict of float32 scalars:
+    `loss`, `count` and `unlabelled`; `correct` where there are classes; `penalty` with a
+    regulariser or an auxiliary loss; and in mixed precision `loss_scale` and `skipped`. The
+    arguments are those of `fit`.
 
     >>> from nnjax import nn
     >>> x, y = jnp.ones((4, 3)), jnp.zeros((4, 1))
@@ -90,7 +92,13 @@ class StepSetup:
 
     @classmethod
     def of(
-        cls, model: Model, options: FitOptions, placement: Placement, *, hoists: bool = True
+        cls,
+        model: Model,
+        options: FitOptions,
+        placement: Placement,
+        class_weights: tuple[Any, ...] | None = None,
+        *,
+        hoists: bool = True,
     ) -> Self:
         """Build the step. With `hoists`, the optimiser's settings are among its leaves."""
         loss, loss_weights, seed = options.loss, options.loss_weights, options.seed
@@ -116,9 +124,10 @@ class StepSetup:
         scale, retries = types.loss_scale_for(parts.of(model.params)), types.overflow == "retry"
         is_fixed = isinstance(scale, float) and not retries
         masters = map_weights(lambda w: jax.ShapeDtypeStruct(w.shape, jnp.float32), unrounded)
+        hoists = hoists and _are_plain(unrounded)
         step = TrainStep(
-            objective,
-            TracedOptimizer.of(options.optimizer, masters, hoists=hoists and _are_plain(unrounded)),
+            dataclasses.replace(objective, class_weights=class_weights),
+            TracedOptimizer.of(options.optimizer, masters, hoists=hoists, ema=options.ema),
             regularization,
             parts,
             None if scale is None else "fixed" if is_fixed else "dynamic",

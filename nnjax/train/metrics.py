@@ -1,8 +1,9 @@
 """A run's metrics: collected on the accelerator, summed on the host, and kept as a history."""
 
 import dataclasses
-import functools
-from collections.abc import Callable, Mapping, Sequence
+import math
+import re
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -11,9 +12,10 @@ import numpy as np
 from jax import lax
 
 from nnjax.data.dataset import Batch
-from nnjax.data.feed.blocks import Steps, Unpadded
+from nnjax.data.feed.blocks import Steps
 from nnjax.display import DisplayTable
-from nnjax.train.step.objective import Metrics
+from nnjax.train.step.means import Metrics
+from nnjax.train.step.objective import Objective
 
 Totals = dict[str, float]
 MAX_STEPS = 4096
@@ -22,8 +24,12 @@ History = Sequence[Mapping[str, float]]
 _COLUMNS = ("loss", "penalty", "count", "correct", "unlabelled", "loss_scale", "skipped")
 # Marks a metric that a step lacks.
 _ABSENT = np.finfo(np.float32).min
-_COUNTS, _MEANS = ("count", "correct", "unlabelled"), ("loss", "penalty")
+_COUNTS, _MEANS = ("count", "correct", "unlabelled", "weight"), ("loss", "penalty")
 _OF_EACH_OUTPUT = ("loss", "count", "correct")
+_STANDARD = re.compile(
+    r"epoch|step|penalty|count|unlabelled|loss_scale|skipped_steps|missing|unseen|stored_val_.*"
+    r"|(output_\d+_)?(loss|accuracy)"
+)
 _MAX_SAMPLES = 1024
 _MAX_ROWS = 12
 
@@ -45,6 +51,7 @@ class RunRecord:
         sums: The totals of the current epoch.
         samples: The metrics of single steps: of all at first, then of every second, every fourth
             and so on, so that there are at most 1,024.
+        is_stopped: Whether `on_epoch` asked to stop after the last epoch.
     """
 
     step: int = 0
@@ -56,6 +63,7 @@ class RunRecord:
     history: tuple[dict[str, float], ...] = ()
     best_epoch: int | None = None
     samples: tuple[StepSample, ...] = ()
+    is_stopped: bool = False
 
     @property
     def best_row(self) -> dict[str, float] | None:
@@ -68,10 +76,15 @@ class RunRecord:
         return cls(**{**fields, "history": tuple(fields["history"]), "samples": samples})
 
     @property
+    def weight(self) -> float:
+        """The total weight of the items that the current epoch has scored."""
+        return self.sums.get(_divisor("loss", self.sums), 0.0)
+
+    @property
     def loss(self) -> float | None:
         """The mean loss of the current epoch so far, or else that of the last one."""
-        if self.sums.get("count"):
-            return self.sums["loss"] / self.sums["count"]
+        if weight := self.weight:
+            return self.sums["loss"] / weight
         return self.history[-1]["loss"] if self.history else None
 
     def after_steps(self, metrics: Mapping[str, np.ndarray]) -> Self:
@@ -97,7 +110,8 @@ class RunRecord:
         if stride != _stride(self.step):
             kept = tuple(sample for sample in kept if sample.step % stride == 0)
         losses, scales = metrics["loss"], metrics.get("loss_scale")
-        is_known, so_far = np.isfinite(losses) & (metrics["count"] > 0), skipped.cumsum()
+        is_known = np.isfinite(losses) & (metrics[_divisor("loss", metrics)] > 0)
+        so_far = skipped.cumsum()
         return kept + tuple(
             StepSample(
                 self.step + 1 + i,
@@ -108,56 +122,61 @@ class RunRecord:
             for i in range(-(self.step + 1) % stride, len(skipped), stride)
         )
 
-    def after_epoch(self, validation: Mapping[str, float]) -> Self:
-        row = {"epoch": len(self.history) + 1, "step": self.step} | _shown(summarize(self.sums))
+    def after_epoch(self, training: Mapping[str, float], validation: Mapping[str, float]) -> Self:
+        row: dict[str, float] = {"epoch": len(self.history) + 1, "step": self.step}
+        row |= _shown({**summarize(self.sums), **training})
         row |= {f"val_{name}": value for name, value in _shown(validation).items()}
         if self.loss_scale is not None:
             row |= {"loss_scale": self.loss_scale, "skipped_steps": self.skipped_steps}
         return dataclasses.replace(self, step_in_epoch=0, sums={}, history=(*self.history, row))
 
 
+def metric_columns(objective: Objective) -> tuple[str, ...]:
+    """The names of the columns of the table that `run_steps` gives."""
+    weight = () if objective.class_weights is None else ("weight",)
+    outputs = range(objective.outputs or 0)
+    own = (f"output_{i}_{name}" for i in outputs for name in (*_OF_EACH_OUTPUT, *weight))
+    return (*_COLUMNS, *weight, *own)
+
+
 def run_steps(
-    step: Callable[[Any, Batch], tuple[Any, Metrics]], carry: Any, steps: Steps, outputs: int | None
+    step: Callable[[Any, Batch], tuple[Any, Metrics]],
+    carry: Any,
+    steps: Steps,
+    columns: Sequence[str],
 ) -> tuple[Any, jax.Array]:
     """Run up to `MAX_STEPS` steps of a block. Their number is traced, so one program serves all.
 
     The metrics come back as one table, because each array fetched costs as much as a small step.
     """
-    block, start, stop = steps
 
-    def body(batch_at: Callable[[jax.Array], Batch], index: jax.Array, loop: Any) -> Any:
-        carry, metrics = step(loop[0], batch_at(index))
-        row = as_row(metrics, outputs)
+    def body(batch: Batch, index: jax.Array, loop: Any) -> Any:
+        carry, metrics = step(loop[0], batch)
+        row = as_row(metrics, columns)
         return carry, lax.dynamic_update_index_in_dim(
-            loop[1], row, index - start, 0, allow_negative_indices=False
+            loop[1], row, index - steps.start, 0, allow_negative_indices=False
         )
 
-    table = jnp.zeros((min(block.capacity, MAX_STEPS), len(_columns(outputs or 0))), jnp.float32)
-    if not isinstance(block, Unpadded):
-        return lax.fori_loop(start, stop, functools.partial(body, block.batch), (carry, table))
-    short = jnp.clip(block.short_step, start, stop)
-    loop = lax.fori_loop(start, short, functools.partial(body, block.batch), (carry, table))
-    return lax.fori_loop(short, stop, functools.partial(body, block.short_batch), loop)
+    table = jnp.zeros((min(steps.block.capacity, MAX_STEPS), len(columns)), jnp.float32)
+    return steps.loop(body, (carry, table))
 
 
-def as_row(metrics: Metrics, outputs: int | None) -> jax.Array:
+def as_row(metrics: Metrics, columns: Sequence[str]) -> jax.Array:
     """Stack one step's metrics as a row of the table that `run_steps` gives."""
-    columns = _columns(outputs or 0)
     return jnp.stack([jnp.asarray(metrics.get(name, _ABSENT), jnp.float32) for name in columns])
 
 
-def fetch_metrics(table: jax.Array, steps: int) -> dict[str, np.ndarray]:
+def fetch_metrics(table: jax.Array, steps: int, columns: Sequence[str]) -> dict[str, np.ndarray]:
     """Wait for a table from `run_steps`, and give each metric's value at every step."""
-    names = _columns((table.shape[1] - len(_COLUMNS)) // len(_OF_EACH_OUTPUT))
-    columns = zip(names, np.asarray(table)[:steps].T.astype(np.float64), strict=True)
-    return {name: column for name, column in columns if column[0] != _ABSENT}
+    named = zip(columns, np.asarray(table)[:steps].T.astype(np.float64), strict=True)
+    return {name: column for name, column in named if column[0] != _ABSENT}
 
 
 def add_to_totals(totals: Totals, metrics: Mapping[str, np.ndarray]) -> Totals:
-    """Add the metrics of some steps to the totals, weighting each mean by its count."""
+    """Add the metrics of some steps to the totals, each mean times the weight of its items."""
     sums = {name: metrics[name] for name in metrics if name.endswith(_COUNTS)}
     means = (name for name in metrics if name.endswith(_MEANS))
-    sums |= {name: metrics[name] * metrics[_count_for(name)] for name in means}
+    sums |= {name: metrics[name] * metrics[_divisor(name, metrics)] for name in means}
     # Adding in order makes the totals the same however the steps were grouped.
     return {
         name: float(np.append(totals.get(name, 0.0), values).cumsum()[-1])
@@ -169,11 +188,27 @@ def summarize(totals: Totals) -> dict[str, float]:
     """Turn totals into mean losses, accuracies and counts."""
     names = [name for name in totals if name.endswith((*_MEANS, "correct"))]
     metrics = {
-        name.replace("correct", "accuracy"): totals[name] / totals[_count_for(name)]
-        for name in sorted(names, key=lambda name: (_count_for(name), not name.endswith("loss")))
-        if totals[_count_for(name)]
+        name.replace("correct", "accuracy"): totals[name] / totals[_divisor(name, totals)]
+        for name in sorted(names, key=lambda name: (_divisor(name, ()), not name.endswith("loss")))
+        if totals[_divisor(name, totals)]
     }
-    return metrics | {"count": int(totals["count"]), "unlabelled": int(totals["unlabelled"])}
+    return metrics | {name: as_count(totals[name]) for name in ("count", "unlabelled")}
+
+
+def as_count(weight: float) -> float:
+    """A sum of sample weights, as an integer if it is whole."""
+    return int(weight) if float(weight).is_integer() else float(weight)
+
+
+def added_metrics(row: Mapping[str, float]) -> list[str]:
+    """The names, without `val_`, of the metrics in a row that the option `metrics` added."""
+    names = dict.fromkeys(name.removeprefix("val_") for name in row)
+    return [name for name in names if not _STANDARD.fullmatch(name)]
+
+
+def is_reserved(name: str) -> bool:
+    """Whether a history may use this name for something other than a user's metric."""
+    return bool(_STANDARD.fullmatch(name)) or name.startswith("val_")
 
 
 def history_table(history: History, best_epoch: int | None, notes: Sequence[str]) -> DisplayTable:
@@ -205,14 +240,11 @@ def format_metric(name: str, value: Any) -> str:
     return f"{value:.4f}" if 1e-3 <= abs(value) < 1e5 else f"{value:.2e}"
 
 
-def _columns(outputs: int) -> list[str]:
-    own = (f"output_{i}_{name}" for i in range(outputs) for name in _OF_EACH_OUTPUT)
-    return [*_COLUMNS, *own]
-
-
-def _count_for(name: str) -> str:
+def _divisor(name: str, known: Collection[str]) -> str:
+    """The sum that a metric is a mean over. Class weights count only in a loss."""
     output, underscore, _ = name.rpartition("_")
-    return f"{output}{underscore}count"
+    weight = f"{output}{underscore}weight"
+    return weight if weight in known and name.endswith(_MEANS) else f"{output}{underscore}count"
 
 
 def _stride(steps: int) -> int:
@@ -224,5 +256,5 @@ def _shown(metrics: Mapping[str, float]) -> dict[str, float]:
     return {
         name: value
         for name, value in metrics.items()
-        if name != "count" and (value or name != "unlabelled")
+        if name != "count" and (value or name != "unlabelled") and math.isfinite(value)
     }

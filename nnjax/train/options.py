@@ -12,7 +12,7 @@ import jax
 import optax
 
 from nnjax.distributed.devices import DevicesLike
-from nnjax.errors import NnjaxError, require_choice, require_flag, require_integer
+from nnjax.errors import NnjaxError, require_choice, require_flag, require_integer, require_number
 from nnjax.ops.losses import Loss
 
 OneLoss = str | Loss | Callable[[Any, Any], jax.Array]
@@ -20,6 +20,9 @@ LossLike = OneLoss | Sequence[OneLoss | None]
 PrecisionLike = str | Mapping[str, Any] | None
 Strength = float | Mapping[str, float] | None
 Trainable = str | Mapping[str, str]
+ClassWeight = str | Mapping[Any, float] | Sequence[float] | None
+OneMetric = str | Callable[..., float] | Mapping[str, str | Callable[..., float]]
+MetricsLike = OneMetric | Sequence[OneMetric] | None
 
 _INTERNAL = ("config", "after_epoch", "legacy_data_rules")
 
@@ -38,6 +41,9 @@ class FitOptions:
     loss: LossLike
     optimizer: optax.GradientTransformation
     loss_weights: Sequence[float] | None = None
+    class_weight: ClassWeight = None
+    classes: Sequence[str] | None = None
+    metrics: MetricsLike = None
     precision: PrecisionLike = None
     epochs: int = 1
     batch_size: int = 32
@@ -50,6 +56,7 @@ class FitOptions:
     weight_decay: Strength = None
     bias_decay: Strength = None
     clip_norm: Strength = None
+    ema: float | None = None
     micro_batches: int = 1
     budget: int | str | None = None
     devices: DevicesLike = None
@@ -58,6 +65,7 @@ class FitOptions:
     min_delta: float = 0.0
     keep_best: bool = False
     monitor: str = "val_loss"
+    monitor_mode: str | None = None
     monitor_from: int = 0
     checkpoints: str | os.PathLike[str] | None = None
     checkpoint_every: int | None = None
@@ -65,6 +73,7 @@ class FitOptions:
     resume: bool = False
     progress: bool | None = None
     on_progress: Callable[..., None] | None = None
+    on_epoch: Callable[..., Any] | None = None
     tensorboard: str | os.PathLike[str] | None = None
     config: Mapping[str, Any] | None = None
     after_epoch: Callable[..., None] | None = None
@@ -76,6 +85,10 @@ class FitOptions:
         require_integer("seed", self.seed, least=0, most=2**32 - 1)
         for flag in ("drop_last", "shuffle", "shard_optimizer"):
             require_flag(flag, getattr(self, flag))
+        if self.ema is not None:
+            require_number("ema", self.ema, below=1)
+        if not (self.on_epoch is None or callable(self.on_epoch)):
+            raise NnjaxError(f"on_epoch is {self.on_epoch!r}. Give a function of (state, history).")
 
     @classmethod
     def from_arguments(cls, arguments: Mapping[str, Any], /, **more: Any) -> Self:

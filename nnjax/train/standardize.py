@@ -8,7 +8,7 @@ values near 1 and still predicts in the labels' units.
 import dataclasses
 import functools
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -16,22 +16,22 @@ import jax.numpy as jnp
 import numpy as np
 
 from nnjax import nn
-from nnjax.data.dataset import Dataset, resized
+from nnjax.data.dataset import Dataset, real_weights
 from nnjax.data.feed import Feed
 from nnjax.data.feed.iterables import IterableFeed
 from nnjax.data.float_limits import FLOAT16_MAX, is_constant, standardized_inputs
-from nnjax.data.mapped import iter_chunks, on_host, take
+from nnjax.data.mapped import on_host, take
 from nnjax.distributed.hosts import Hosts
 from nnjax.errors import NnjaxError
 from nnjax.graph.ir import flatten
-from nnjax.jit_cache import jit_cache
 from nnjax.nn.graph import append_layer, can_append_to
 from nnjax.nn.layer import final_activation
-from nnjax.nn.model import Model, forward, output_masks
+from nnjax.nn.model import Model
 from nnjax.nn.traversal import leaf_layers, unwrap_time
-from nnjax.ops.masks import common_mask, covers, is_sequence
+from nnjax.ops.masks import covers, expand_mask, is_sequence
+from nnjax.ops.sample_weights import weights_over
 from nnjax.patterns import KeyPath, subtree, with_subtree
-from nnjax.train.checks import ends_linearly
+from nnjax.train.checks import ends_linearly, iter_paired, paired_shapes
 from nnjax.train.step.objective import LossTerm, Objective
 
 _VALUES_AT_A_TIME = 2**20
@@ -69,7 +69,7 @@ def with_label_standardization(
     may_regress = any(callable(one.loss) or one.loss in ("mse", "mae") for one in objective.terms)
     if not (standardizes and may_regress and can_append_to(model.network)):
         return model, objective
-    for term, outputs, labels, mask in _paired_shapes(objective, model, dataset.examples):
+    for term, outputs, labels, mask in paired_shapes(objective, model, dataset.examples):
         if term.destandardized is not None or not _is_regression(term, outputs, labels):
             continue
         if (center := _may_center(model, objective, term)) is None:
@@ -94,7 +94,7 @@ def fit_standardization(model: Model, objective: Objective, feed: Feed) -> Model
     with hosts.sharing_errors():
         for dataset in feed.datasets():
             for path, read in readers.items():
-                for own in (_Moments.of(rows) for rows in read(dataset) if len(rows)):
+                for own in (_Moments.of(rows) for rows in read(dataset) if len(rows.values)):
                     sums[path] = sums[path].joined(own) if path in sums else own
     state = model.state
     for path, layer in layers.items():
@@ -114,7 +114,8 @@ def require_reachable_labels(objective: Objective, model: Model, dataset: Datase
     for term in objective.terms:
         if term.loss not in ("mse", "mae") or term.destandardized is not None:
             continue
-        each = (np.abs(own) for own in _real_labels(objective, model, dataset, term) if own.size)
+        labels = _real_labels(objective, model, dataset, term)
+        each = (np.abs(own) for own, _ in labels if own.size)
         sizes = [(own.max(), np.median(own[:: 1 + len(own) // 1024])) for own in each] or [(0, 0)]
         largest, usual = float(np.max(sizes, 0)[0]), float(np.median(sizes, 0)[1])
         if usual < _FAR_FROM_OUTPUTS and largest <= FLOAT16_MAX:
@@ -138,6 +139,30 @@ def require_reachable_labels(objective: Objective, model: Model, dataset: Datase
             )
 
 
+class _Rows(NamedTuple):
+    """A matrix of real values, with a positive weight for each row or with none."""
+
+    values: np.ndarray
+    weights: np.ndarray | None
+
+    @classmethod
+    def of(cls, values: np.ndarray, mask: Any, weights: Any) -> Self:
+        """Flatten all axes but the last. `mask` and `weights` cover leading ones, or are None."""
+
+        def as_matrix(array: np.ndarray) -> np.ndarray:
+            real = array if mask is None else array[mask]
+            return real.reshape(-1, real.shape[-1] if real.ndim > 1 else 1)
+
+        if weights is None:
+            return cls(as_matrix(values), None)
+        weights = as_matrix(np.broadcast_to(expand_mask(weights, values), values.shape)).max(1)
+        return cls(as_matrix(values)[weights > 0], weights[weights > 0])
+
+    def as_one_column(self) -> Self:
+        weights = None if self.weights is None else self.weights.repeat(self.values.shape[1])
+        return type(self)(self.values.reshape(-1, 1), weights)
+
+
 class _Moments(NamedTuple):
     """The sums of some rows' offsets from an origin, and of their squares, in float64.
 
@@ -150,10 +175,13 @@ class _Moments(NamedTuple):
     squares: np.ndarray
 
     @classmethod
-    def of(cls, rows: np.ndarray) -> Self:
-        origin = rows[0].astype(np.float64)
-        offsets = rows - origin
-        return cls(len(rows), origin, offsets.sum(0), np.einsum("ij,ij->j", offsets, offsets))
+    def of(cls, rows: _Rows) -> Self:
+        values, weights = rows
+        origin = values[0].astype(np.float64)
+        offsets = values - origin
+        weighted = offsets if weights is None else offsets * weights[:, None]
+        count = len(values) if weights is None else weights.sum(dtype=np.float64)
+        return cls(count, origin, weighted.sum(0), np.einsum("ij,ij->j", weighted, offsets))
 
     def joined(self, other: Self) -> Self:
         shift = other.origin - self.origin
@@ -192,9 +220,9 @@ def _reader(model: Model, objective: Objective, path: KeyPath, layer: nn.Layer) 
         )
     features = len(subtree(model.state, path)["mean"])
 
-    def read(dataset: Dataset) -> Iterator[np.ndarray]:
+    def read(dataset: Dataset) -> Iterator[_Rows]:
         for rows in _real_labels(objective, model, dataset, term):
-            yield rows if rows.shape[1] == features else rows.reshape(-1, 1)
+            yield rows if rows.values.shape[1] == features else rows.as_one_column()
 
     return read
 
@@ -208,58 +236,37 @@ def _input_of(model: Model, path: KeyPath) -> int:
     return index
 
 
-def _real_inputs(dataset: Dataset, index: int) -> Iterable[np.ndarray]:
-    inputs = dataset.examples.inputs
-    x = on_host(jax.tree.leaves(inputs)[index])
-    mask = on_host(dataset.examples.mask) if is_sequence(x, inputs) else None
+def _real_inputs(dataset: Dataset, index: int) -> Iterator[_Rows]:
+    inputs, _, mask, _, weights = on_host(dataset.examples)
+    x = jax.tree.leaves(inputs)[index]
+    is_masked = mask is not None and is_sequence(x, inputs)
+    if is_masked and mask.ndim == x.ndim:
+        raise NnjaxError(
+            f"{dataset.name}: Standardize needs an axis of features after the masked ones."
+        )
     examples = max(_VALUES_AT_A_TIME // max(x[:1].size, 1), 1)
     for start in range(0, len(x), examples):
-        part = slice(start, start + examples)
-        if mask is not None and mask.ndim == x.ndim:
-            raise NnjaxError(
-                f"{dataset.name}: Standardize needs an axis of features after the masked ones."
-            )
-        yield (x[part] if mask is None else x[part][mask[part]]).reshape(-1, x.shape[-1])
+        values, real, own = take((x, mask, weights), slice(start, start + examples))
+        own = None if own is None else weights_over(real_weights(own, real), values.shape[:-1])
+        yield _Rows.of(values, real if is_masked else None, own)
 
 
 def _real_labels(
     objective: Objective, model: Model, dataset: Dataset, term: LossTerm
-) -> Iterator[Any]:
+) -> Iterator[_Rows]:
     """Yield a term's unpadded labels as rows, with a column for each output if they fit."""
-    examples = dataset.examples
-    for _, (labels, mask) in iter_chunks((examples.labels, examples.mask)):
-        piece = examples._replace(labels=labels, mask=mask)
-        compared = _paired_shapes(objective, model, piece, rows=slice(None))
+    for compared, weights in iter_paired(objective, model, dataset):
         _, outputs, own, mask = compared[objective.terms.index(term)]
         own = np.asarray(jax.tree.leaves(own)[0])
         own = own.reshape(outputs.shape) if own.size == outputs.size else own[..., None]
-        is_masked = mask is not None and covers(mask, own)
-        own = own[np.asarray(mask)] if is_masked else own
-        yield own.reshape(-1, own.shape[-1] if own.ndim > 1 else 1)
+        mask = np.asarray(mask) if mask is not None and covers(mask, own) else None
+        yield _Rows.of(own, mask, None if weights is None else weights_over(weights, own.shape))
 
 
 def _largest_output(model: Model, dataset: Dataset, term: LossTerm) -> float:
     inputs, mask = take((dataset.examples.inputs, dataset.examples.mask), slice(32))
     outputs = model(*inputs, mask=mask)
     return float(np.abs(outputs if term.output is None else outputs[term.output]).max())
-
-
-def _paired_shapes(
-    objective: Objective, model: Model, examples: Any, rows: slice = slice(8)
-) -> list[tuple[LossTerm, Any, Any, Any]]:
-    """Each term with the shape of its outputs, and its labels and mask, for some examples."""
-    labels, mask = take((examples.labels, examples.mask), rows)
-    inputs = resized(examples.inputs, len(jax.tree.leaves(labels)[0]))
-    network = objective.network
-    outputs = _outputs(network).eval_shape(network, model.params, model.state, inputs)
-    masks = output_masks(network, inputs, mask)
-    compared = objective.pair_with_labels(outputs, masks, labels)
-    return [(term, y, wanted, common_mask(own)) for term, y, wanted, own in compared]
-
-
-@jit_cache(static_argnums=0)
-def _outputs(network: nn.Layer, params: Any, state: Any, inputs: Any) -> Any:
-    return forward(network, params, state, inputs, nn.Context())[0]
 
 
 def _is_regression(term: LossTerm, outputs: Any, labels: Any) -> bool:

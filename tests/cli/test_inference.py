@@ -21,9 +21,8 @@ def table(cli, project):
 
 def test_eval_and_predict_agree_with_the_library(cli, table):
     model, (x, y) = nnjax.load("run"), blobs()
-    assert cli("eval", "run/model.safetensors", table, "--json").json == nnjax.evaluate(
-        model, (x, y)
-    )
+    found = cli("eval", "run/model.safetensors", table, "--json").json
+    assert found.items() >= nnjax.evaluate(model, (x, y), metrics=["f1", "auc"]).items()
     assert "accuracy" in cli("eval", "run", table).out
     cli("predict", "run", table, "--out", "out/p.npy")
     np.testing.assert_array_equal(np.load("out/p.npy"), model(x))

@@ -97,7 +97,8 @@ def test_predict_and_eval_apply_what_the_training_part_gave(train, cli):
 
     Path("e.csv").write_text("mass,coat,kind\n1e6,long,7\n1e6,long,\n")
     scores = cli("eval", "run", "e.csv", "--json").json
-    assert scores == nnjax.evaluate(model, (np.float32([[1e6, 0, 1, 0]]), [0])) | {"unlabelled": 1}
+    expected = nnjax.evaluate(model, (np.float32([[1e6, 0, 1, 0]]), [0])) | {"unlabelled": 1}
+    assert scores.items() >= expected.items()
     assert cli("inspect", "run", "--json").json["columns"] == [
         {"name": "mass", "fill": median},
         {"name": "coat", "categories": COATS},

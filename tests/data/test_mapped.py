@@ -138,4 +138,5 @@ def test_the_command_streams_npy_idx_and_dat(stored, tmp_path, cli):
     for name in ("x.npy", "x.idx", "x.dat"):
         label = ["--label", tmp_path / "y.npy"] * (name != "x.dat")
         found = cli("eval", tmp_path / "m.safetensors", tmp_path / name, *label, "--json").json
-        assert_close(found, nnjax.evaluate(model, (x, y)))
+        expected = nnjax.evaluate(model, (x, y))
+        assert_close({key: found[key] for key in expected}, expected)

@@ -73,6 +73,12 @@ class ArrayFeed:
         examples = self.first.examples
         return on_host(examples) if self._on_host else jax.tree.map(_to_device, examples)
 
+    def in_order(self) -> "ArrayFeed":
+        """A feed of all the examples, unshuffled, that shares this one's copy of them."""
+        feed = ArrayFeed(self.first, self._options._replace(shuffle_seed=None, drop_last=False))
+        vars(feed)["_examples"] = self._examples
+        return feed
+
     def datasets(self) -> Iterator[Dataset]:
         yield self.first
 

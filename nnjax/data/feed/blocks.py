@@ -5,8 +5,9 @@ batch does.
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable, Iterable, Iterator
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -148,6 +149,19 @@ class Steps(NamedTuple):
     block: Block
     start: int
     stop: int
+
+    def loop(self, body: Callable[[Batch, jax.Array, Any], Any], carry: Any) -> Any:
+        """Compute `carry = body(batch, step, carry)` for each step, in compiled code."""
+        block, start, stop = self
+
+        def run(batch_of: Callable[[jax.Array], Batch], step: jax.Array, carry: Any) -> Any:
+            return body(batch_of(step), step, carry)
+
+        if not isinstance(block, Unpadded):
+            return lax.fori_loop(start, stop, functools.partial(run, block.batch), carry)
+        short = jnp.clip(block.short_step, start, stop)
+        carry = lax.fori_loop(start, short, functools.partial(run, block.batch), carry)
+        return lax.fori_loop(short, stop, functools.partial(run, block.short_batch), carry)
 
 
 def batch_at(block: Block, step: int, devices: Devices) -> Batch:

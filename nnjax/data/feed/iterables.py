@@ -78,6 +78,10 @@ class IterableFeed:
                 "Give a list, or an iterable that starts again."
             )
 
+    def in_order(self) -> "IterableFeed":
+        """This feed, which neither shuffles nor drops a batch."""
+        return self
+
     @property
     def is_list(self) -> bool:
         return type(self._batches) in (list, tuple)

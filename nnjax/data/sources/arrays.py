@@ -77,6 +77,11 @@ class ArraySource(Source):
         indices[real], classes = class_indices(_as_text(labels[real]), classes, outputs[-1], place)
         return indices, classes
 
+    def read_weights(self, outputs: tuple[int, ...]) -> np.ndarray | None:
+        name, usual = self._selection.weights, self._selection.training_weights
+        name = name or (usual and self._counterpart(usual))
+        return self._read(name) if name else None
+
     def _lengths_name(self) -> str | None:
         if self._selection.lengths is not None or self._remembered.lengths is None:
             return self._selection.lengths or None
@@ -97,7 +102,7 @@ class ArraySource(Source):
 
     @abc.abstractmethod
     def _read(self, name: str) -> np.ndarray:
-        """Read the labels or the lengths that go by this name."""
+        """Read the labels, lengths or weights that go by this name."""
 
     @abc.abstractmethod
     def _default_labels(self) -> tuple[str, ...]:

@@ -24,7 +24,7 @@ class RecordSource(Source):
         if selection != Selection():
             raise NnjaxError(
                 "a .dat has no names to select by: each record holds the inputs, then the labels. "
-                "Leave out inputs, label, lengths, drop and window."
+                "Leave out inputs, label, lengths, weights, drop and window."
             )
         shapes = [*record.inputs, *record.labels.values()]
         sizes, size = list(map(math.prod, shapes)), path.stat().st_size

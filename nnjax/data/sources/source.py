@@ -49,6 +49,9 @@ class Selection:
         drop: Columns to leave out.
         window: How many rows of a table make one sequence.
         categories: Columns to treat as categorical, whatever they hold.
+        weights: The name or path of the sample weights.
+        training_weights: For validation data that names none, the name of the training data's
+            weights. They are read if this file has their counterpart.
         divide: For a file to train on, chooses the examples to hold out, if any. A table's
             categories and fill values are fitted to the others.
         is_scored: Whether labels will be read, even though none are named here.
@@ -62,7 +65,9 @@ class Selection:
     drop: tuple[str, ...] = ()
     window: int | None = None
     categories: tuple[str, ...] = ()
-    # The caller sets these, and they select nothing.
+    weights: str | None = None
+    # The caller sets these, and no file has to honour them.
+    training_weights: str | None = field(default=None, compare=False)
     divide: Callable[[Dataset, Task], Holdout | None] | None = field(default=None, compare=False)
     is_scored: bool = field(default=False, compare=False)
     is_resumed: bool = field(default=False, compare=False)
@@ -112,8 +117,9 @@ class Source(abc.ABC):
         """Read the labels for `model`, and return the examples and the task with its classes."""
         with located(self.path):
             outputs = jax.eval_shape(model, *(x[:1] for x in self.inputs))
-            labels, classes = self.read_labels(jax.tree.leaves(outputs)[0].shape, loss)
-        dataset = Dataset.of((self.inputs, labels, self.mask), str(self.path))
+            shape = jax.tree.leaves(outputs)[0].shape
+            (labels, classes), weights = self.read_labels(shape, loss), self.read_weights(shape)
+        dataset = Dataset.of((self.inputs, labels, self.mask, weights), str(self.path))
         lossy = self.lossy_features + dataset.lossy_features
         dataset = dataclasses.replace(dataset, lossy_features=lossy)
         return dataset, dataclasses.replace(self.task, classes=classes)
@@ -126,6 +132,10 @@ class Source(abc.ABC):
             outputs: The shape of the model's first output.
             loss: The name of a built-in loss, or None for a user's own.
         """
+
+    def read_weights(self, outputs: tuple[int, ...]) -> np.ndarray | None:
+        """Return the sample weights, if any are selected. `outputs` is as in `read_labels`."""
+        return None
 
     @contextlib.contextmanager
     def locating_errors(self) -> Iterator[None]:

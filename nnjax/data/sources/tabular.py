@@ -3,6 +3,7 @@
 import abc
 import contextlib
 import dataclasses
+import functools
 import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -47,6 +48,7 @@ class TableSource(Source):
         known = self._remembered
         label = selection.label or (known.label if known.columns else ())
         self._table = self._read([*(selection.inputs or known.columns), *label, *selection.drop])
+        self._weights = self._weights_column(selection)
         self.task = Task(
             columns=self._input_columns(selection, known),
             label=label,
@@ -70,9 +72,7 @@ class TableSource(Source):
         is_classes = (
             len(names) == 1 and loss not in ("mse", "mae") and (loss is not None or width > 1)
         )
-        scored = self._windows(np.arange(self.rows))
-        # A model with one output for a whole window is scored against the window's last row.
-        scored = scored[:, -1] if self.task.window and len(outputs) < 3 else scored
+        scored = self._scored_rows(outputs)
         if is_classes and not self._has_numbered_classes:
             labels, classes = self._class_labels(names[0], width)
             return labels[scored], classes
@@ -80,6 +80,9 @@ class TableSource(Source):
         if is_classes and (labels == labels.round()).all() and np.abs(labels).max() < 2**31:
             return labels[..., 0].astype(np.int32), ()
         return labels, ()
+
+    def read_weights(self, outputs: tuple[int, ...]) -> np.ndarray | None:
+        return None if self._weights is None else self._row_weights[self._scored_rows(outputs)]
 
     @contextlib.contextmanager
     def locating_errors(self) -> Iterator[None]:
@@ -109,8 +112,31 @@ class TableSource(Source):
     def _read(self, known_names: Sequence[str]) -> Table:
         """Read the file. `known_names` are columns that it should have, to find its header by."""
 
+    def _scored_rows(self, outputs: tuple[int, ...]) -> np.ndarray:
+        """The row of each item. One output for a whole window is scored against its last row."""
+        rows = self._windows(np.arange(self.rows))
+        return rows[:, -1] if self.task.window and len(outputs) < 3 else rows
+
+    def _weights_column(self, selection: Selection) -> str | None:
+        if selection.weights:
+            return self._table.find(selection.weights)
+        with contextlib.suppress(NnjaxError):
+            return selection.training_weights and self._table.find(selection.training_weights)
+        return None
+
+    @functools.cached_property
+    def _row_weights(self) -> np.ndarray:
+        if self._weights is None:
+            return np.ones(self.rows)
+        (weights,) = read_numbers(self._table, [self._weights])
+        for row in np.flatnonzero(~(weights >= 0))[:1]:
+            cell = self._table.cell(int(row), self._weights)
+            raise NnjaxError(f"{cell}, but a weight is a number, 0 or more. Correct it.")
+        return weights
+
     def _input_columns(self, selection: Selection, known: Task) -> tuple[str, ...]:
-        excluded = set(map(self._table.find, (*selection.drop, *selection.label)))
+        others = filter(None, (*selection.drop, *selection.label, self._weights))
+        excluded = set(map(self._table.find, others))
         named = selection.inputs or known.columns
         if sorted(map(normalize_name, named)) == sorted(map(normalize_name, known.columns)):
             named = known.columns  # the model's own columns, listed in another order
@@ -122,7 +148,7 @@ class TableSource(Source):
             raise unknown("column", absent, self._table.columns)
         if both := excluded.intersection(columns):
             raise NnjaxError(
-                f"{listing(sorted(both))} is an input, and also the label or dropped. "
+                f"{listing(sorted(both))} is an input, and also the label, the weights or dropped. "
                 "Keep it in one place."
             )
         if not columns:
@@ -177,11 +203,14 @@ class TableSource(Source):
         return [self._table.text(name).dictionary_encode().indices.to_numpy() for name in names]
 
     def _training_rows(self) -> np.ndarray:
+        """The rows to fit to. One without weight is still an input if it is a step of a window."""
+        window, rows = self.task.window or 1, np.arange(self.rows)
+        if window == 1 and self._row_weights.any():
+            rows = np.flatnonzero(self._row_weights)
         if self.holdout is None:
-            return np.arange(self.rows)
-        window = self.task.window or 1
+            return rows
         examples, _ = self.holdout.rows(-(-self.rows // window))
-        return np.flatnonzero(np.isin(np.arange(self.rows) // window, examples))
+        return rows[np.isin(rows // window, examples)]
 
     def _drop_unlabelled(self) -> None:
         """Warn of rows without a label, and drop them unless they are steps of a window."""

@@ -78,6 +78,10 @@ def class_indices(
     names = [unicodedata.normalize("NFC", str(spelling)) for spelling in spellings]
     classes = tuple(known) or _sort_names(names)
     indices = _find_names(names, classes)
+    if all(isinstance(_canonical(name), str) for name in known) and set(indices) == {None}:
+        # The classes were named for a model whose data numbers them, with -1 for unlabelled.
+        numbered = _find_names(names, [str(index) for index in range(-1, len(known))])
+        indices = [None if place is None else place - 1 for place in numbered]
     for name, row, index in zip(names, first, indices, strict=True):
         if index is None:
             raise NnjaxError(

@@ -53,6 +53,9 @@ class IniSource(Source):
         fitted = tuple(map(_reshape_labels, arrays, shapes))
         return fitted if len(fitted) > 1 else fitted[0], classes
 
+    def read_weights(self, outputs: tuple[int, ...]) -> np.ndarray | None:
+        return self._source.read_weights(outputs[:1])
+
 
 def _reshape_labels(labels: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
     if _squeezed(labels.shape[1:]) == _squeezed(shape):

@@ -11,6 +11,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from optax.contrib import ReduceLROnPlateauState
 
 from nnjax.data.dataset import Dataset
 from nnjax.data.feed import Feed
@@ -21,6 +22,7 @@ from nnjax.formats.registry import in_file_form
 from nnjax.kernels.cpu.ffi import layer_kernels_take
 from nnjax.nn.model import Model
 from nnjax.nn.serialization import to_settings
+from nnjax.optim.trees import find_states
 from nnjax.patterns import named_leaves
 from nnjax.train.make_step import StepSetup
 from nnjax.train.options import FitOptions
@@ -67,6 +69,12 @@ class Provenance:
             "loss_weights": task.loss_weights or None,
         }
         signature |= {f"the units of {name} that train": units for name, units in step.parts.ranges}
+        if self.options.ema:
+            signature |= {"ema": float(self.options.ema)}
+        if tables := step.objective.class_weights:
+            # Balanced weights follow from the data, which has checks of its own.
+            setting, numbers = self.options.class_weight, jax.tree.map(np.ndarray.tolist, tables)
+            signature |= {"class_weight": setting if isinstance(setting, str) else numbers}
         if self.options.keep_best:
             signature |= {"keep_best": self.options.monitor, "validation": self._validation_data}
         return _as_json(signature | ({} if self.options.legacy_data_rules else DATA_RULES))
@@ -117,12 +125,17 @@ class Provenance:
         """Other options that change the result. A resume compares those that were saved."""
         step, options, strengths = self.setup.step, self.options, self.setup.step.regularization
         tables = strengths.l2.by_name, strengths.decay, strengths.clip_norm.by_name
+        has_plateau = bool(find_states(self.setup.shapes.opt_state, ReduceLROnPlateauState))
+        is_monitored = options.keep_best or has_plateau
         return {
             "decay or clipping": [tuple(table.items()) for table in tables],
             "trainable": sorted(step.parts.names),
             "loss_scale or overflow": [self.setup.loss_scale, step.retries],
             "micro_batches or budget": [options.micro_batches, options.budget_bytes],
             _MONITOR: [options.monitor, options.monitor_from] if options.keep_best else None,
+            "the monitored metric": [options.monitor, options.monitor_mode]
+            if is_monitored
+            else None,
         }
 
     @functools.cached_property

@@ -4,10 +4,12 @@ import collections
 import contextlib
 import dataclasses
 import functools
+import math
 import os
 import signal
 import threading
 import time
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import FrameType
 from typing import Any, NoReturn, Self
@@ -23,16 +25,19 @@ from nnjax.train.checkpoint.manager import CheckpointManager, Snapshot, host_cop
 from nnjax.train.checks import no_labels_error
 from nnjax.train.loop.early_stopping import EarlyStopping, Wait
 from nnjax.train.loop.nonfinite import OverflowMonitor, require_finite_weights
+from nnjax.train.loop.on_epoch import EpochAnswer, call_on_epoch
 from nnjax.train.loop.plateau import has_plateau_schedule, step_plateau_schedules
 from nnjax.train.loop.progress import Progress, ProgressCallback, print_status
 from nnjax.train.loop.runner import Runner
 from nnjax.train.loop.tensorboard import TensorBoardLog
-from nnjax.train.metrics import MAX_STEPS, RunRecord, fetch_metrics
+from nnjax.train.metrics import MAX_STEPS, RunRecord, fetch_metrics, metric_columns
 from nnjax.train.options import FitOptions
 from nnjax.train.step.step import TrainState
 
 # Each dispatch allocates the step's temporaries again, so it lasts as long as reporting allows.
 _WATCHED_SECONDS, _UNWATCHED_SECONDS = 1.0, 3.0
+
+Scorer = Callable[[Model], Mapping[str, float]]
 
 
 @dataclasses.dataclass
@@ -41,6 +46,10 @@ class Loop:
 
     All hosts see the same metrics, and so decide alike. Whatever depends on a clock or a signal is
     settled in `_agree_among_hosts`.
+
+    Attributes:
+        measure: Computes the `metrics` option on the training data.
+        feed_for: If the feed holds the outputs of frozen layers, makes it for another model.
     """
 
     runner: Runner
@@ -49,7 +58,10 @@ class Loop:
     best: Model | None
     feed: Feed
     options: FitOptions
-    validate: Callable[[Model], Mapping[str, float]] | None
+    stopping: EarlyStopping
+    validate: Scorer | None
+    measure: Scorer | None
+    feed_for: Callable[[Model], Feed] | None
     checkpoints: CheckpointManager | None
     callbacks: Sequence[ProgressCallback]
     log: TensorBoardLog | None
@@ -60,8 +72,8 @@ class Loop:
         self._steps_per_dispatch = 1
         self._caught_up_at: float | None = None
         self._overflows = OverflowMonitor(self.runner)
-        self._stopping = EarlyStopping(self.options)
-        self._wait = functools.reduce(self._stopping.waited, self.record.history, Wait())
+        self._columns = metric_columns(self.runner.step.objective)
+        self._wait = functools.reduce(self.stopping.waited, self.record.history, Wait())
         self._interruption = Interruption()
         self._hosts = self.runner.devices.hosts
         self._signal, self._is_time_to_save = 0, False
@@ -86,9 +98,12 @@ class Loop:
     def _train(self) -> None:
         skip, every = self.record.step_in_epoch, self.options.checkpoint_every
         self.state = step_plateau_schedules(self.runner.step, self.state, None)
-        reads_epochs = self._stopping.is_used or has_plateau_schedule(self.state)
+        calls = self.validate or self.measure or self.options.after_epoch or self.options.on_epoch
+        reads_epochs = calls or self.stopping.is_used or has_plateau_schedule(self.state)
+        if self.record.is_stopped:  # its answer changed nothing, so it can be asked again
+            self._call_on_epoch()
         for epoch in range(len(self.record.history), self.options.epochs):
-            if not skip and self._stopping.gives_up(self._wait):
+            if not skip and (self.record.is_stopped or self.stopping.gives_up(self._wait)):
                 break
             for steps in self._dispatches(epoch, skip):
                 self._dispatch(steps)
@@ -96,7 +111,7 @@ class Loop:
                 if self._is_time_to_save or (every and self._dispatched % every == 0):
                     self._save()
             skip = 0
-            if self.validate or self.options.after_epoch or reads_epochs:
+            if reads_epochs:
                 self._catch_up()
                 self._close_epoch()
             else:
@@ -151,23 +166,23 @@ class Loop:
             self._backlog.popleft()()
 
     def _record_steps(self, steps: Steps, table: jax.Array) -> None:
-        metrics = fetch_metrics(table, steps.stop - steps.start)
+        metrics = fetch_metrics(table, steps.stop - steps.start, self._columns)
         self.record = self.record.after_steps(metrics)
         self._overflows.after_steps(self.state, self.record, steps, metrics)
         self._report_progress()
 
     def _close_epoch(self) -> None:
-        if not self.record.sums["count"]:
+        if not self.record.weight:
             if self.record.skipped_in_a_row:
                 self._overflows.stop_skipping(self.state, self.record)
             raise no_labels_error(self.feed.first.name)
-        validation = self.validate(self.state.model) if self.validate else {}
-        self.record = self.record.after_epoch(validation)
+        validation = self._scores(self.validate, "validation")
+        self.record = self.record.after_epoch(self._scores(self.measure, "training"), validation)
         row = self.record.history[-1]
-        self._wait = self._stopping.waited(self._wait, row)
-        loss = row.get("val_loss", row["loss"])
+        self._wait = self.stopping.waited(self._wait, row)
+        loss = self.stopping.as_loss(row)
         self.state = step_plateau_schedules(self.runner.step, self.state, loss)
-        if self._stopping.is_best(row, self.record.best_row):
+        if self.stopping.is_best(row, self.record.best_row):
             require_finite_weights(self.state, self.record)
             self.best = host_copy(self.state.model)
             self.record = dataclasses.replace(self.record, best_epoch=len(self.record.history))
@@ -175,7 +190,29 @@ class Loop:
             require_finite_weights(self.state, self.record)
             state = self.runner.devices.to_numpy(self.state)
             self._hosts.on_first(self.options.after_epoch, state, self.record.history)
+        if self.options.on_epoch:
+            self._call_on_epoch()
         self._report_progress()
+
+    def _scores(self, scorer: Scorer | None, data: str) -> Mapping[str, float]:
+        scores = scorer(self.state.model) if scorer else {}
+        for name in (name for name, value in scores.items() if not math.isfinite(value)):
+            warnings.warn(
+                f"{name} is not defined on the {data} data, so the history lacks it. "
+                "AUC, for one, needs items of two classes.",
+                stacklevel=2,
+            )
+        return scores
+
+    def _call_on_epoch(self) -> None:
+        answer = EpochAnswer()
+        if on_epoch := self.options.on_epoch:
+            require_finite_weights(self.state, self.record)
+            answer = call_on_epoch(on_epoch, self.runner.step, self.state, self.record.history)
+        self.record = dataclasses.replace(self.record, is_stopped=answer.stops)
+        if answer.state is not None:
+            self.state = answer.state
+            self.feed = self.feed_for(self.state.model) if self.feed_for else self.feed
 
     def _report_progress(self) -> None:
         """Call the callbacks, unless there are several hosts.

@@ -1,4 +1,4 @@
-"""Giving `optax.contrib.reduce_on_plateau` the loss of each epoch, and not that of each batch.
+"""Giving `optax.contrib.reduce_on_plateau` each epoch's monitored metric, not each batch's loss.
 
 One batch's loss is so noisy that any few steps look like a plateau, and the learning rate would
 fall to nothing within an epoch. The schedule may lie anywhere inside the user's optimiser, with

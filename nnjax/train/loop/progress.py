@@ -7,7 +7,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 
-from nnjax.train.metrics import History, format_metric
+from nnjax.train.metrics import History, added_metrics, format_metric
 
 _SECONDS_BETWEEN_DRAWINGS = 0.25
 _LINE = (
@@ -89,7 +89,7 @@ def _terminal_bar() -> Iterator[ProgressCallback]:
             description=_epoch(now),
             completed=now.step,
             total=now.total_steps,
-            metrics="  ".join(_metric_texts(now)),
+            metrics="  ".join([*_metric_texts(now), *_score_texts(now)]),
         )
 
 
@@ -128,9 +128,7 @@ class _NotebookBar:
 
 
 def _drawn(now: Progress, *times: str, is_over: bool = False) -> dict[str, str]:
-    last = now.history[-1] if now.history else {}
-    names = [name for name in ("val_loss", "val_accuracy") if name in last]
-    scores = [f"{name.replace('_', ' ')} {format_metric(name, last[name])}" for name in names]
+    scores = _score_texts(now, "val_loss", "val_accuracy")
     metrics = [] if is_over and now.loss is None else _metric_texts(now)
     parts = [_epoch(now, is_over), *metrics, *scores, *times]
     total = now.total_steps or (is_over and max(now.step, 1))
@@ -166,6 +164,14 @@ def _metric_texts(now: Progress) -> list[str]:
     if now.loss_scale is None:
         return [f"loss {now.loss:.4g}"]
     return [f"loss {now.loss:.4g}", f"scale {now.loss_scale:.8g}", f"skipped {now.skipped_steps}"]
+
+
+def _score_texts(now: Progress, *standard: str) -> list[str]:
+    """The last epoch's `standard` metrics and those that were asked for, validated if possible."""
+    last = now.history[-1] if now.history else {}
+    asked = (f"val_{name}" if f"val_{name}" in last else name for name in added_metrics(last))
+    names = (name for name in (*standard, *asked) if name in last)
+    return [f"{name.replace('_', ' ')} {format_metric(name, last[name])}" for name in names]
 
 
 def _duration(seconds: float) -> str:

@@ -14,7 +14,7 @@ from nnjax.data.feed.blocks import Block, Steps, batch_at
 from nnjax.distributed.devices import Devices, bytes_per_device
 from nnjax.jit_cache import jit_cache
 from nnjax.nn.task import Task
-from nnjax.train.metrics import run_steps
+from nnjax.train.metrics import metric_columns, run_steps
 from nnjax.train.step.step import TrainState, TrainStep, with_task
 
 # On a GPU, autotuning and atomic additions would give a resumed run other bits than an unbroken
@@ -122,7 +122,7 @@ def compiled_bytes(compiled: Any) -> int:
 
 
 def _many_steps(step: TrainStep, state: TrainState, steps: Steps) -> Any:
-    state, table = run_steps(step, state, steps, step.objective.outputs)
+    state, table = run_steps(step, state, steps, metric_columns(step.objective))
     return step.placement.constrain(state), step.placement.devices.constrain_replicated(table)
 
 

@@ -164,7 +164,9 @@ def choose_strategy(model: Model, data: PreparedData) -> PlannedStep:
         raise per_item_loss_error("micro-batches")
 
     def planner_for(trainable: Trainable) -> Planner:
-        setup = StepSetup.of(model, options.but(trainable=trainable), data.placement)
+        own = options.but(trainable=trainable)
+        setup = StepSetup.of(model, own, data.placement, data.class_weights)
+        setup.step.require_usable_weights(data.feed.first.examples)
         return Planner(setup, trainable, data.feed, bool(budget and data.has_loss_per_item))
 
     trainable = with_defaults(options.trainable, model)

@@ -183,7 +183,7 @@ class Planner:
         first = _constant_prefix(step.objective.network, step.parts.names)
         if not first or not isinstance(self.feed, ArrayFeed):
             return 0
-        (x,), _, mask, _ = shapes = self.batch_for(Strategy(1, cached_layers=first))
+        (x,), _, mask, *_ = shapes = self.batch_for(Strategy(1, cached_layers=first))
         if not hasattr(x, "shape") or are_several(mask):
             return 0
         examples = self.feed.first.examples

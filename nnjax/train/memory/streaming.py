@@ -12,7 +12,7 @@ from nnjax.data.feed.blocks import Block, Stacked, Steps, Unpadded, bytes_per_ro
 from nnjax.distributed.devices import Devices
 from nnjax.errors import NnjaxError, listing
 from nnjax.train.loop.runner import JitProgram, Runner
-from nnjax.train.metrics import as_row
+from nnjax.train.metrics import as_row, metric_columns
 from nnjax.train.step.step import BackwardResult, TrainState, TrainStep
 
 
@@ -163,5 +163,5 @@ def _last_part(step: TrainStep, state: TrainState, sums: BackwardResult) -> Any:
 
 
 def _with_row(step: TrainStep, state: TrainState, metrics: Any) -> Any:
-    row = as_row(metrics, step.objective.outputs)
+    row = as_row(metrics, metric_columns(step.objective))
     return state, step.placement.devices.constrain_replicated(row)

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import math
 import operator
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple, Self
@@ -12,18 +11,19 @@ import jax.numpy as jnp
 
 from nnjax import nn
 from nnjax.data.dataset import Batch, resized
-from nnjax.errors import NnjaxError, any_batch, located, require_choice, require_number
+from nnjax.errors import NnjaxError, located, require_choice, require_number
 from nnjax.formats.encoded import is_concrete
+from nnjax.nn.auxiliary import split_auxiliary_loss
 from nnjax.nn.layer import Context, Layer, Params, State, final_activation, split_activation, traits
 from nnjax.nn.model import Model, forward_with_masks, require_model
 from nnjax.nn.quantized.layer import with_float_outputs
 from nnjax.nn.traversal import Place, leaf_layers, propagate, unwrap_time
 from nnjax.ops.losses import LOSSES, UNLABELLED, Loss, Scores, score_with
 from nnjax.ops.masks import Masks, are_several, common_mask, covers, expand_mask, zero_padding
+from nnjax.ops.sample_weights import masked_weights, weights_over
 from nnjax.patterns import KeyPath, subtree
 from nnjax.train.options import LossLike, OneLoss
-
-Metrics = dict[str, jax.Array]
+from nnjax.train.step.means import Metrics, mean_scores, weights_by_class
 
 # A logit whose probability is exactly 0, and whose loss is still finite.
 _NEVER = -1e30
@@ -88,12 +88,13 @@ class LossTerm(NamedTuple):
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Objective:
-    """A network with its losses. Objectives that differ only in `weights` share compiled code.
+    """A network with its losses. Objectives that differ only in their leaves share compiled code.
 
     Attributes:
         network: The model's network, without the final activations that the losses apply.
-        weights: What each term is multiplied by, or None for 1. They are the pytree's leaves.
+        weights: What each term is multiplied by, or None for 1.
         outputs: The length of the list of losses, or None if one loss scores all outputs.
+        class_weights: For each term, None or a table as `weights_by_class` takes it.
     """
 
     network: Layer = dataclasses.field(metadata={"static": True})
@@ -102,6 +103,7 @@ class Objective:
     precision: str = dataclasses.field(metadata={"static": True})
     outputs: int | None = dataclasses.field(default=None, metadata={"static": True})
     target: str | None = dataclasses.field(default=None, metadata={"static": True})
+    class_weights: tuple[Any, ...] | None = None
 
     @classmethod
     def of(cls, model: Model, loss: LossLike, weights: Sequence[float] | None = None) -> Self:
@@ -131,17 +133,22 @@ class Objective:
     ) -> tuple[Metrics, State]:
         """Compute the mean `loss` over the `count` real, labelled items. A key means training."""
         outputs, state, masks = self.forward(params, state, batch, key)
-        return self.metrics(outputs, masks, batch, state), state
+        state, auxiliary = split_auxiliary_loss(state)
+        return self.metrics(outputs, masks, batch, state, auxiliary), state
 
     def forward(
         self, params: Params, state: State, batch: Batch, key: jax.Array | None = None
     ) -> tuple[Any, State, Masks]:
         """Run the network on a batch, and give its outputs, next state and output masks."""
+        rows, weights = batch.rows, zero_padding(batch.weights, batch.mask)
+        if weights is not None:  # to a layer, an example without weight is batch padding
+            rows = masked_weights(weights_over(weights, (batch.size,)), rows) > 0
         ctx = Context(
             key=key,
             training=key is not None,
             mask=batch.mask,
-            rows=batch.rows,
+            rows=rows,
+            sample_weights=weights,
             precision="float32" if self.target else self.precision,
             target=self.target,
         )
@@ -163,13 +170,19 @@ class Objective:
         if rows == 1:
             jax.eval_shape(run, model, resized(batch, 1), jax.eval_shape(jax.random.key, 0))
 
-    def metrics(self, outputs: Any, masks: Masks, batch: Batch, state: State) -> Metrics:
-        """Score the outputs with every loss.
+    def metrics(
+        self, outputs: Any, masks: Masks, batch: Batch, state: State, auxiliary: Any = None
+    ) -> Metrics:
+        """Score the outputs with every loss, and add the layers' `auxiliary` loss.
 
         With standardised labels, `loss` is in the labels' units and `objective` in standard ones.
         """
         compared = self.pair_with_labels(outputs, masks, batch.labels)
-        parts = [_term_metrics(*part, batch) for part in compared]
+        tables = self.class_weights or (None,) * len(compared)
+        parts = [
+            _term_metrics(*part, batch, table, auxiliary)
+            for part, table in zip(compared, tables, strict=True)
+        ]
         # Accuracy and counts are those of the first output that has classes.
         lead = next((part for part in parts if "correct" in part), parts[0])
         weights = self.weights or (1.0,) * len(parts)
@@ -177,17 +190,21 @@ class Objective:
         own = {
             term.metric(name): part[name]
             for term, part in zip(self.terms, parts, strict=True)
-            for name in part.keys() - {"unlabelled"}
+            for name in part.keys() - {"unlabelled", "penalty"}
             if term.output is not None
         }
         if any(term.destandardized is not None for term in self.terms):
             standard = (
                 weight
-                * _term_metrics(_in_standard_units(term, state), y, wanted, mask, batch)["loss"]
-                for weight, (term, y, wanted, mask) in zip(weights, compared, strict=True)
+                * _term_metrics(_in_standard_units(term, state), *scored, batch, table)["loss"]
+                for weight, (term, *scored), table in zip(weights, compared, tables, strict=True)
             )
             own["objective"] = functools.reduce(jnp.add, standard)
-        return lead | own | {"loss": functools.reduce(jnp.add, losses)}
+        metrics = lead | own | {"loss": functools.reduce(jnp.add, losses)}
+        if auxiliary is None:
+            return metrics
+        del metrics["penalty"]
+        return with_penalty(metrics, jnp.stack([part["penalty"] for part in parts]).mean())
 
     def pair_with_labels(
         self, outputs: Any, masks: Masks, labels: Any
@@ -212,6 +229,12 @@ class Objective:
 def training_loss(metrics: Metrics) -> jax.Array:
     """The value whose gradient training follows."""
     return metrics.get("objective", metrics["loss"])
+
+
+def with_penalty(metrics: Metrics, penalty: jax.Array) -> Metrics:
+    """Add a term to the loss, and to the part of it that is reported as `penalty`."""
+    names = [name for name in ("loss", "objective", "penalty") if name in metrics]
+    return metrics | {"penalty": penalty} | {name: metrics[name] + penalty for name in names}
 
 
 def loss_names(loss: LossLike) -> Any:
@@ -378,40 +401,29 @@ def _final_activation(_: Any, layer: Layer, inputs: Any, masks: Any) -> Any:
     return final_activation(layer)
 
 
-def _term_metrics(term: LossTerm, outputs: Any, labels: Any, masks: Any, batch: Batch) -> Metrics:
+def _term_metrics(
+    term: LossTerm,
+    outputs: Any,
+    labels: Any,
+    masks: Any,
+    batch: Batch,
+    class_weights: Any,
+    auxiliary: jax.Array | None = None,
+) -> Metrics:
     outputs, labels, mask = term.without_padding(outputs, labels, masks)
     scores = term.score(outputs, labels)
+    by_class = None if class_weights is None else weights_by_class(class_weights, outputs, labels)
     if scores.loss.ndim:
-        return _mean(scores, mask, batch.rows)
+        return mean_scores(scores, mask, batch, by_class, auxiliary)
     # A loss that gives one number for the whole batch cannot leave anything out.
-    if mask is not None or batch.rows is not None:
-        raise per_item_loss_error("micro-batches" if mask is None else "padded steps")
+    for what, given in [
+        ("padded steps", mask),
+        ("micro-batches", batch.rows),
+        ("sample weights", batch.weights),
+        ("class weights", by_class),
+    ]:
+        if given is not None:
+            raise per_item_loss_error(what)
     shape = (batch.size,) if scores.correct is None else scores.correct.shape
-    return _mean(Scores(jnp.zeros(shape), scores.correct), None, None) | {"loss": scores.loss}
-
-
-def _mean(scores: Scores, mask: jax.Array | None, rows: jax.Array | None) -> Metrics:
-    """Average the scores over the items that are neither padding nor unlabelled."""
-    loss = scores.loss
-    items = next(own.shape for own in (scores.correct, scores.labelled, loss) if own is not None)
-    if loss.shape != items and loss.shape[: len(items)] == items:
-        loss = loss.reshape(*items, math.prod(loss.shape[len(items) :])).mean(-1)
-    real = jnp.ones(items, bool)
-    for flags in (mask, rows, real):
-        if flags is not None and not covers(flags, loss):
-            raise NnjaxError(
-                f"the loss has shape {loss.shape}, but it must begin with "
-                f"{any_batch(flags.shape)}. "
-                "Return one value for each example or, where labels are by step, for each step."
-            )
-        real = real if flags is None else real & expand_mask(flags, real)
-    counted = real if scores.labelled is None else real & scores.labelled
-    count = counted.sum(dtype=jnp.float32)
-    metrics = {
-        "loss": jnp.where(counted, loss, 0).sum() / jnp.maximum(count, 1),
-        "count": count,
-        "unlabelled": real.sum(dtype=jnp.float32) - count,
-    }
-    if scores.correct is not None:
-        metrics["correct"] = (counted & scores.correct).sum(dtype=jnp.float32)
-    return metrics
+    counts = mean_scores(Scores(jnp.zeros(shape), scores.correct), None, batch, None, auxiliary)
+    return counts | {"loss": scores.loss}

@@ -8,6 +8,7 @@ import contextlib
 import dataclasses
 import functools
 import logging
+import math
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, NoReturn, Self
 
@@ -34,8 +35,17 @@ class SlowWeightsState(NamedTuple):
     inner: optax.OptState
 
 
+class AverageState(NamedTuple):
+    """An exponential moving average of the weights, over `steps` steps."""
+
+    steps: jax.Array
+    average: PyTree
+    inner: optax.OptState
+
+
 # The states that hold a second set of weights, and the field that it is in.
-_SECOND_WEIGHTS = {
+SECOND_WEIGHTS = {
+    AverageState: "average",
     SlowWeightsState: "slow",
     contrib.ScheduleFreeState: "z",
     contrib.SAMState: "cache",
@@ -90,15 +100,18 @@ class TracedOptimizer:
     averages: bool = dataclasses.field(metadata={"static": True})
 
     @classmethod
-    def of(cls, optimizer: Any, weights: PyTree, *, hoists: bool = False) -> Self:
+    def of(
+        cls, optimizer: Any, weights: PyTree, *, hoists: bool = False, ema: float | None = None
+    ) -> Self:
         """Trace an optimiser for `weights`, the shapes of the master weights that train.
 
         With `hoists`, its settings become leaves where they can. It then takes only those shapes.
+        With `ema`, it also keeps a moving average of the weights, with that decay.
         """
-        probe = _Probe.of(optimizer, weights)
+        probe = _Probe.of(optimizer, weights, ema)
         state, sam = probe.state, find_state(probe.state, contrib.SAMState)
         is_opaque_sam = bool(sam and sam.cache is None)
-        averages = _holds(state, tuple(_SECOND_WEIGHTS)) and not is_opaque_sam
+        averages = bool(ema) or (_holds(state, tuple(SECOND_WEIGHTS)) and not is_opaque_sam)
         functions: Any = probe.hoisted() if hoists else None
         if functions is None:
             fingerprint = probe.fingerprint()
@@ -141,14 +154,14 @@ def require_optimizer(optimizer: Any) -> None:
 def evaluation_weights(opt_state: optax.OptState, weights: PyTree) -> PyTree:
     """The weights to evaluate and ship, given the float32 ones at which gradients are taken.
 
-    They are a schedule-free optimiser's average, lookahead's slow weights, or SAM's weights
-    before its ascent. For any other optimiser they are `weights`.
+    They are the average of `ema` or of a schedule-free optimiser, lookahead's slow weights, or
+    SAM's weights before its ascent. For any other optimiser they are `weights`.
     """
     own = named_leaves(weights)
     chosen = dict(own)
-    states: list[Any] = find_states(opt_state, tuple(_SECOND_WEIGHTS))
+    states: list[Any] = find_states(opt_state, tuple(SECOND_WEIGHTS))
     for state in states:
-        kept = named_leaves(getattr(state, _SECOND_WEIGHTS[type(state)]))
+        kept = named_leaves(getattr(state, SECOND_WEIGHTS[type(state)]))
         if not kept.keys() <= own.keys():
             raise NnjaxError(
                 "the optimizer keeps a second set of weights, for evaluation, in another tree than "
@@ -189,7 +202,7 @@ class _Probe:
     state: optax.OptState
 
     @classmethod
-    def of(cls, optimizer: Any, weights: PyTree) -> Self:
+    def of(cls, optimizer: Any, weights: PyTree, ema: float | None = None) -> Self:
         require_optimizer(optimizer)
         if isinstance(optimizer, optax.MultiSteps):  # it hands on keywords, but does not say so
             transformation = optax.GradientTransformationExtraArgs(optimizer.init, optimizer.update)
@@ -199,6 +212,9 @@ class _Probe:
             init, state = Hoisted.of(transformation.init, weights)
         if _holds(state, optax.LookaheadState):
             transformation = _with_slow_weights(transformation)
+            init, state = Hoisted.of(transformation.init, weights)
+        if ema:
+            transformation = _with_average(transformation, ema)
             init, state = Hoisted.of(transformation.init, weights)
         return cls(transformation, init, weights, state)
 
@@ -295,6 +311,28 @@ def _with_slow_weights(
         both = optax.LookaheadParams(params, state.slow)
         updates, inner = lookahead.update(grads, state.inner, both, **extra)
         return updates.fast, SlowWeightsState(optax.apply_updates(state.slow, updates.slow), inner)
+
+    return optax.GradientTransformationExtraArgs(init, update)
+
+
+def _with_average(
+    optimizer: optax.GradientTransformationExtraArgs, decay: float
+) -> optax.GradientTransformationExtraArgs:
+    """Wrap an optimiser so that it also averages the weights that it would have evaluated."""
+
+    def init(params: PyTree) -> AverageState:
+        return AverageState(jnp.zeros((), jnp.int32), params, optimizer.init(params))
+
+    def update(
+        grads: PyTree, state: AverageState, params: PyTree = None, **extra: Any
+    ) -> tuple[PyTree, AverageState]:
+        updates, inner = optimizer.update(grads, state.inner, params, **extra)
+        weights = evaluation_weights(inner, optax.apply_updates(params, updates))
+        steps = optax.safe_increment(state.steps)
+        # As in Adam's bias correction, the starting value gets no share of the average.
+        rate = (1 - decay) / -jnp.expm1(steps.astype(jnp.float32) * math.log(decay))
+        average = jax.tree.map(lambda old, new: old + rate * (new - old), state.average, weights)
+        return updates, AverageState(steps, average, inner)
 
     return optax.GradientTransformationExtraArgs(init, update)
 

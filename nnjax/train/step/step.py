@@ -15,6 +15,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 from nnjax import optim
 from nnjax.data.dataset import Batch, as_batch
 from nnjax.distributed.devices import Devices
+from nnjax.errors import NnjaxError
 from nnjax.nn.layer import Params, State
 from nnjax.nn.model import Model
 from nnjax.nn.task import Task
@@ -26,7 +27,8 @@ from nnjax.optim.skipping import SkipState
 from nnjax.optim.trees import Finiteness, find_state, map_weights
 from nnjax.patterns import named_leaves
 from nnjax.train.options import FitOptions
-from nnjax.train.step.objective import Metrics, Objective, OnesSeen, training_loss
+from nnjax.train.step.means import Metrics, divisor
+from nnjax.train.step.objective import Objective, OnesSeen, training_loss, with_penalty
 from nnjax.train.step.optimizer import TracedOptimizer, evaluation_weights, twice_differentiable
 from nnjax.train.step.qat import ScaleTracker
 from nnjax.train.step.regularization import Regularization
@@ -65,13 +67,16 @@ class BackwardResult(NamedTuple):
         return jax.tree.map(jnp.zeros_like, self)._replace(state=state)
 
     def plus(self, part: Self, batch: Batch) -> "BackwardResult":
-        """Add a micro-batch, weighted by its count of items, so that `average` gives the mean."""
-        grads, metrics = jax.tree.map(jnp.add, self[:2], part.times(part.metrics["count"])[:2])
+        """Add a micro-batch, times the weight of its items, so that `average` gives the mean."""
+        weight = part.metrics.get("weight", part.metrics["count"])
+        grads, metrics = jax.tree.map(jnp.add, self[:2], part.times(weight)[:2])
         state = jax.tree.map(lambda *xs: jnp.where(batch.rows.any(), *xs), part.state, self.state)
         return BackwardResult(grads, metrics, state)
 
     def average(self) -> "BackwardResult":
-        """Divide accumulated gradients and losses by the count of items."""
+        """Divide accumulated gradients and losses by the weight of all items."""
+        if "weight" in self.metrics:
+            return self.times(1 / divisor(self.metrics["weight"]))
         return self.times(1 / jnp.maximum(self.metrics["count"], 1))
 
     def times(self, factor: jax.Array) -> "BackwardResult":
@@ -150,12 +155,22 @@ class TrainStep:
             batch = as_batch(batch)
             rows = math.ceil(batch.size / self.micro_batches)
             self.objective.require_batch_statistics(state.model, batch, rows)
+            self.require_usable_weights(batch)
         if type(state.opt_state) is tuple and isinstance(seen := state.opt_state[-1], OnesSeen):
             state, metrics = self(state._replace(opt_state=state.opt_state[:-1]), batch)
             seen, metrics = seen.after(self.objective, batch, metrics)
             return state._replace(opt_state=(*state.opt_state, seen)), metrics
         state, result = self.retry_until_finite(state, lambda state: self.gradients(state, batch))
         return self.apply_gradients(state, result, **self._functions_of_masters(state, batch))
+
+    def require_usable_weights(self, batch: Batch) -> None:
+        """Raise if the optimiser treats each example alone, and so would ignore the weights."""
+        is_weighted = batch.weights is not None or self.objective.class_weights is not None
+        if is_weighted and self.optimizer.per_example:
+            raise NnjaxError(
+                "the optimizer needs a separate gradient for each example, but sample and class "
+                "weights are relative to the whole batch. Leave them out."
+            )
 
     def gradients(self, state: TrainState, batch: Batch) -> BackwardResult:
         """Differentiate the loss of a whole batch, in micro-batches if there are several."""
@@ -329,9 +344,7 @@ class TrainStep:
         params = self.parts.insert(params, trained)
         metrics, layer_state = self.objective(params, layer_state, batch, key)
         if self.regularization.l2 or self.regularization.foreign:
-            metrics["penalty"] = self.regularization.penalty(trained)
-            for name in metrics.keys() & {"loss", "objective"}:
-                metrics[name] += metrics["penalty"]
+            metrics = with_penalty(metrics, self.regularization.penalty(trained))
         return training_loss(metrics), (metrics, layer_state)
 
 

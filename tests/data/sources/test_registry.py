@@ -62,4 +62,5 @@ def test_a_new_kind_of_data_takes_one_class_and_one_row(cli, tmp_path, monkeypat
     cli("predict", path, data, "--out", "y.npy")
     assert_close(np.load("y.npy"), model(x))
     found = cli("eval", path, data, "--loss", "cross_entropy", "--json").json
-    assert_close(found, nnjax.evaluate(model, (x, y), loss="cross_entropy"))
+    expected = nnjax.evaluate(model, (x, y), loss="cross_entropy")
+    assert_close({key: found[key] for key in expected}, expected)

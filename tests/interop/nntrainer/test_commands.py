@@ -54,7 +54,8 @@ def test_a_run_folder_stands_on_its_own(train, cli):
     scores = cli("eval", "run", "train.dat", "--json").json
     assert scores["count"] == 43 and scores["accuracy"] > 0.85
     labelled = X[:, None, None], ONE_HOT[:, None, None]
-    assert nnjax.evaluate(nnjax.load("run"), labelled) == pytest.approx(scores)
+    expected = nnjax.evaluate(nnjax.load("run"), labelled)
+    assert expected == pytest.approx({key: scores[key] for key in expected})
     cli("predict", "run", "train.dat", "--out", "y.csv")
     assert Path("y.csv").read_text().startswith("prediction,p(0),p(1),p(2)\n0,")
 

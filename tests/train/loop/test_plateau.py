@@ -48,6 +48,16 @@ def test_with_an_accumulation_size_it_counts_runs_of_batches():
     assert distance(halving(accumulation_size=5)) == 14 + 6 * 0.5
 
 
+@pytest.mark.parametrize(
+    ("scores", "epochs_at_full_rate"), [([7] * 5, 3), ([-7] * 5, 3), ([-2, -1, 0, 1, 2], 5)]
+)
+def test_a_metric_that_should_rise_can_decide(scores, epochs_at_full_rate):
+    each = iter(scores)
+    options = {"metrics": {"own": lambda outputs, labels: next(each)}, "monitor_mode": "max"}
+    expected = 4 * (epochs_at_full_rate + (5 - epochs_at_full_rate) / 2)
+    assert distance(halving(), monitor="own", **options) == expected
+
+
 def test_the_validation_loss_decides():
     x, y = blobs()
     optimizer = optax.chain(optax.sgd(0.1), reduce_on_plateau(factor=1e-6, patience=1))
