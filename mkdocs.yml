@@ -11,6 +11,7 @@ nav:
       - models.md
       - layers.md
       - training.md
+      - metrics.md
       - memory.md
       - faults.md
       - scale.md

@@ -228,11 +228,14 @@ def run_training(model: Model, data: Any, options: FitOptions) -> Run:
         planned = choose_strategy(prepared.standardized_model(), prepared)
         setup, cut = planned.setup, planned.runner.for_scoring
         objective = dataclasses.replace(setup.step.objective, class_weights=None)
-        metrics = metrics and dataclasses.replace(metrics, objective=objective)
-        validate = validation and functools.partial(
-            score, objective, feed=validation, metrics=metrics, cut=cut
-        )
-        in_training = metrics and functools.partial(measure, metrics, feed=feed.in_order(), cut=cut)
+        validate = in_training = None
+        if metrics:
+            metrics = dataclasses.replace(metrics, objective=objective)
+            in_training = functools.partial(measure, metrics, feed=feed.in_order(), cut=cut)
+        if validation:
+            validate = functools.partial(
+                score, objective, feed=validation, metrics=metrics, cut=cut
+            )
 
         if stopping.is_used:  # epochs that are not yet fully pruned would win
             first_step = max(options.monitor_from, pruning_end(setup.shapes.opt_state))

@@ -1,7 +1,6 @@
 """A run's metrics: collected on the accelerator, summed on the host, and kept as a history."""
 
 import dataclasses
-import math
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple, Self
@@ -256,5 +255,5 @@ def _shown(metrics: Mapping[str, float]) -> dict[str, float]:
     return {
         name: value
         for name, value in metrics.items()
-        if name != "count" and (value or name != "unlabelled") and math.isfinite(value)
+        if name != "count" and (value or name != "unlabelled")
     }

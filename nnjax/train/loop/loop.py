@@ -176,8 +176,9 @@ class Loop:
             if self.record.skipped_in_a_row:
                 self._overflows.stop_skipping(self.state, self.record)
             raise no_labels_error(self.feed.first.name)
-        validation = self._scores(self.validate, "validation")
-        self.record = self.record.after_epoch(self._scores(self.measure, "training"), validation)
+        validation = self._scores(self.validate, "validation") if self.validate else {}
+        training = self._scores(self.measure, "training") if self.measure else {}
+        self.record = self.record.after_epoch(training, validation)
         row = self.record.history[-1]
         self._wait = self.stopping.waited(self._wait, row)
         loss = self.stopping.as_loss(row)
@@ -194,9 +195,10 @@ class Loop:
             self._call_on_epoch()
         self._report_progress()
 
-    def _scores(self, scorer: Scorer | None, data: str) -> Mapping[str, float]:
-        scores = scorer(self.state.model) if scorer else {}
-        for name in (name for name, value in scores.items() if not math.isfinite(value)):
+    def _scores(self, scorer: Scorer, data: str) -> dict[str, float]:
+        scores = dict(scorer(self.state.model))
+        for name in [name for name, value in scores.items() if not math.isfinite(value)]:
+            del scores[name]
             warnings.warn(
                 f"{name} is not defined on the {data} data, so the history lacks it. "
                 "AUC, for one, needs items of two classes.",
@@ -219,7 +221,7 @@ class Loop:
 
         Several hosts call them in `_agree_among_hosts`, so that all learn if a callback fails.
         """
-        if self._hosts.count == 1:
+        if self._hosts.count == 1 and (self.callbacks or self.log):
             self._call_back()
 
     def _call_back(self) -> None:

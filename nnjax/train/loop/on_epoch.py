@@ -59,7 +59,7 @@ def _like(old: TrainState, new: Any) -> TrainState:
             f"it returned {type(new).__name__}. Return None to go on, a state to go on from "
             'that, as from state._replace(model=...), or "stop".'
         )
-    if jax.tree.structure(new) != jax.tree.structure(old):
+    if len({jax.tree.structure(own) for own in (old, new)}) > 1:
         raise NnjaxError(
             "the state that it returned has other layers, names or weight formats than the one "
             "that it got. Change only the values of arrays."

@@ -196,8 +196,8 @@ class Objective:
         if any(term.destandardized is not None for term in self.terms):
             standard = (
                 weight
-                * _term_metrics(_in_standard_units(term, state), *scored, batch, table)["loss"]
-                for weight, (term, *scored), table in zip(weights, compared, tables, strict=True)
+                * _term_metrics(_in_standard_units(term, state), y, z, mask, batch, table)["loss"]
+                for weight, (term, y, z, mask), table in zip(weights, compared, tables, strict=True)
             )
             own["objective"] = functools.reduce(jnp.add, standard)
         metrics = lead | own | {"loss": functools.reduce(jnp.add, losses)}
