@@ -7,6 +7,7 @@ from collections.abc import Collection
 _SYNONYMS = {
     # Activations
     "swish": "silu",
+    "hard_swish": "hard_silu",
     "none": "linear identity",
     "sigmoid": "logistic expit",
     "tanh_gelu": "gelu_new gelu_tanh gelu_approximate approximate_gelu gelu_pytorch_tanh",
@@ -23,6 +24,8 @@ _SYNONYMS = {
     "reduce": "global_average_pooling1d global_average_pooling2d global_max_pooling1d "
     "global_max_pooling2d adaptive_avg_pool1d adaptive_avg_pool2d",
     "upsample": "up_sampling1d up_sampling2d",
+    "resize": "resizing interpolate",
+    "depth_to_space": "pixel_shuffle",
     "batch_norm": "batch_normalization batch_norm1d batch_norm2d",
     "layer_norm": "layer_normalization",
     "standardize": "normalization",
@@ -73,8 +76,8 @@ _SYNONYMS = {
 
 # Each is spelt much like something of nnjax's that computes something else.
 _LACKING = """
-    celu prelu rrelu glu geglu swiglu relu2 hard_swish hard_silu hard_sigmoid log_sigmoid
-    log_softmax softmin softsign softshrink tanhshrink sparse_plus squareplus
+    celu prelu rrelu glu geglu swiglu relu2 log_sigmoid
+    softmin softsign softshrink tanhshrink sparse_plus squareplus
     group_norm instance_norm rms_norm separable_conv1d separable_conv2d conv_lstm2d
     alpha_dropout gaussian_dropout spatial_dropout1d spatial_dropout2d dropout1d dropout2d
     msle mape rmse binary_focal_crossentropy categorical_focal_crossentropy

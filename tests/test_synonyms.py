@@ -15,6 +15,7 @@ from tests.support import assert_close, fit, normal
         (lambda: nn.Activation("silu"), "swish"),
         (lambda: nn.FullyConnected(2, activation="SiLU"), "swish"),
         (lambda: nn.LSTM(2, activation="linear"), "none"),
+        (lambda: nn.Activation("Hardswish"), "hard_swish"),
         (lambda: nn.Activation("gelu_new"), "tanh_gelu"),
         (lambda: nn.FullyConnected(2, weight_initializer="glorot_normal"), "xavier_normal"),
         (lambda: from_settings({"type": "Linear"}), "fully_connected"),
@@ -35,7 +36,7 @@ def test_swish_is_silu():
     assert_close(nnjax.Model.create(nn.Activation("swish"), x)(x), jax.nn.silu(x))
 
 
-@pytest.mark.parametrize("name", ["celu", "prelu", "hard_swish", "hardsigmoid", "log_softmax"])
+@pytest.mark.parametrize("name", ["celu", "prelu", "log_sigmoid", "softsign"])
 def test_a_function_that_is_only_spelt_alike_is_not(name):
     with pytest.raises(nnjax.NnjaxError, match=f"'{name}'. Choose from"):
         nn.Activation(name)

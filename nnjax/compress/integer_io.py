@@ -38,10 +38,11 @@ def with_integer_io(model: Model) -> Model:
             ops[op.path] = _quantized_standardize(graph, op)
     for last in filter(None, (graph.producer(graph.origin(y)) for y in graph.outputs)):
         # int8 covers a range that includes 0, which could not tell labels such as 293 ± 2 apart.
-        if type(last.layer) is not nn.Destandardize:
+        if type(last.layer) is not nn.Destandardize and not last.traits.converts_type:
             flag(last, gives_codes=True)
             for reader in filter(None, graph.readers(last)):
-                flag(reader, takes_codes=True)
+                if type(reader.layer) is not nn.ArgMax:  # which finds the same index either way
+                    flag(reader, takes_codes=True)
 
     dtypes = [x.dtype for x in graph.inputs]
     for op, positions in _first_ops(graph):
@@ -49,7 +50,8 @@ def with_integer_io(model: Model) -> Model:
         # The example of a model that has had integer inputs no longer shows its data's types.
         if not (op.quantized and (op.quantized.takes_codes or op.quantized.value_types)):
             flag(op, value_types=_raw_dtypes([x.dtype for x in graph.inputs], positions))
-        dtypes = [before.dtype if i in positions else own for i, own in enumerate(dtypes)]
+        taken = {at: before.dtype_of(before.arrival(i)) for i, at in enumerate(positions)}
+        dtypes = [taken.get(at, own) for at, own in enumerate(dtypes)]
     arrays = tuple(map(jax.ShapeDtypeStruct, (x.shape for x in graph.inputs), dtypes))
     example = Example(model.example.structure, arrays)
     return dataclasses.replace(replace(model, ops.values()), example=example)
@@ -88,7 +90,12 @@ def _quantized_standardize(graph: FlatGraph, op: Op) -> Op:
         raise _not_integer(reader or op)
     position = [graph.origin(x) for x in reader.inputs].index(op.outputs[0])
     wrapper = dataclasses.replace(
-        reader.quantized, layer=op.layer, name=None, pruned=False, gives_codes=False
+        reader.quantized,
+        layer=op.layer,
+        name=None,
+        pruned=False,
+        gives_codes=False,
+        source_dtypes=(),
     )
     return op.but(quantized=wrapper, state=op.state | {"result": reader.state[f"input_{position}"]})
 

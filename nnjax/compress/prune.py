@@ -30,7 +30,7 @@ from nnjax.nn.layer import Context, final_activation
 from nnjax.nn.model import Model, require_model
 from nnjax.nn.traversal import require_plain_containers
 from nnjax.nn.weights import mark_pruned, named_weights, pruned_weights, with_zeros
-from nnjax.ops.activations import activate
+from nnjax.ops.activations import ROW_ACTIVATIONS, activate
 from nnjax.optim.pruning import End, PruningState
 from nnjax.patterns import KeyPath, PyTree, assign, map_named, named_leaves
 from nnjax.train.step.optimizer import require_optimizer
@@ -228,7 +228,7 @@ class _OutputUnitsError(NnjaxError):
 def _downstream_ops(graph: FlatGraph, op: Op) -> list[Op]:
     """The ops that a layer's units pass through, up to and including the layers that mix them."""
     waiting, found = list(graph.consumers(op)), []
-    can_shrink = _mixes_channels(graph, op) and final_activation(op.layer) != "softmax"
+    can_shrink = _mixes_channels(graph, op) and final_activation(op.layer) not in ROW_ACTIVATIONS
     if None not in waiting and not can_shrink:
         raise NnjaxError("only a dense layer or plain convolution without softmax can lose units.")
     while waiting:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import warnings
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import jax
@@ -31,14 +31,15 @@ from nnjax.formats.registry import FORMATS, encode, in_storage
 from nnjax.graph.expand import expand, primitive_ops
 from nnjax.graph.ir import FlatGraph, Op, flatten, replace
 from nnjax.graph.passes import fold_batch_norm, fold_constants
-from nnjax.graph.quant_groups import quant_groups, with_quant_params
-from nnjax.nn.layer import State, defines_expand, layer_name, split_activation
+from nnjax.graph.quant_groups import observers, quant_groups, with_quant_params
+from nnjax.nn.layer import State, defines_expand, expansion_of, layer_name, split_activation
 from nnjax.nn.model import Model
 from nnjax.nn.quantized.layer import QUANTIZED_DTYPES, kept_bits, min_weight_scale
 from nnjax.nn.quantized.operators import integer_operator
 from nnjax.nn.traversal import require_plain_containers, unwrapped_layers
 from nnjax.nn.weights import mark_pruned, named_weights, pruned_weights, require_zeros_kept
 from nnjax.patterns import KeyPath, assign, map_named, subtree, with_subtree
+from nnjax.targets.quant_params import QuantParams
 from nnjax.targets.runtimes import Target, find_target
 from nnjax.train.standardize import require_fitted
 
@@ -47,6 +48,8 @@ Choices = dict[str, FormatChoice]
 # A layer that could have stayed in floats is quantised unless the outputs' error then exceeds this
 # fraction of their standard deviation, and grows by more than this factor.
 _HARMLESS_ERROR, _HARMLESS_RATIO = 0.05, 2
+# These expand only to suit the integer operators, and are quantised as any other arithmetic is.
+_ARITHMETIC = (nn.Add, nn.Multiply, nn.Divide, nn.PReLU)
 
 
 def quantize(
@@ -114,7 +117,7 @@ def quantize(
     # One integer format for the whole model also applies to layers that have no matrix.
     is_uniform = samples and isinstance(format, str) and format in ACTIVATION_DTYPES
     uniform = table["*"] if is_uniform else None
-    model, choices = _fold_into_weights(model, choices, uniform, bool(samples))
+    model, choices = _fold_into_weights(model, choices, uniform, table if samples else {})
     if samples:
         dtype = ACTIVATION_DTYPES.get(uniform or "")
         quantizer = _Quantizer(samples, method, ranges, scales, runtime, dtype)
@@ -160,7 +163,8 @@ class _Quantizer:
         Layers such as `LayerNorm` are expanded before calibration, because JAX must compute with
         the same intermediate scales as the runtime. They stay in floats if that spoils the outputs.
         """
-        expanded, names = self._expand(model, choices)
+        model, _ = self._expand(model, choices, lambda layer: type(layer) in _ARITHMETIC)
+        expanded, names = self._expand(model, choices, lambda layer: type(layer) not in _ARITHMETIC)
         result, notes = self._calibrate_and_encode(expanded, choices)
         if not names:
             return result, notes
@@ -177,18 +181,24 @@ class _Quantizer:
             f"the calibration data: {listing(names)}. The format int16 is more precise.",
         ]
 
-    def _expand(self, model: Model, choices: Choices) -> tuple[Model, list[str]]:
-        """Expand the layers that can then run wholly on integers, and give their names."""
-        if not any(map(defines_expand, unwrapped_layers(model.network).values())):
+    def _expand(
+        self, model: Model, choices: Choices, where: Callable[[nn.Layer], bool]
+    ) -> tuple[Model, list[str]]:
+        """Expand the selected layers that can then run wholly on integers, and give their names."""
+        if not any(map(defines_expand, filter(where, unwrapped_layers(model.network).values()))):
             return model, []
         graph, weights = flatten(model), named_weights(model)
         given_a_format = {weights[name].path for name in choices}
         candidates = {
-            op.path for op in graph if defines_expand(op.layer) and op.owner not in given_a_format
+            op.path
+            for op in graph
+            if op.owner not in given_a_format and expansion_of(op.wrapped, op.step_inputs)
         }
+        if not any(where(graph.ops[path].layer) for path in candidates):
+            return model, []
         formats = _layer_formats(model, choices)
         dtypes, _ = activation_dtypes(graph, formats, self.dtype, self.target, candidates)
-        paths = [path for path in dtypes if path in candidates]
+        paths = [path for path in dtypes if path in candidates and where(graph.ops[path].layer)]
         expanded = expand(model, lambda op: any(op.path[: len(p)] == p for p in paths))
         return expanded, [graph.ops[path].name for path in paths]
 
@@ -232,12 +242,36 @@ class _Quantizer:
         ranges, extremes = calibrate(model, wrappers, self.samples, self.method)
         owners = {op.owner for op in wrapped.values()}
         # Wrapping changes no tensor's shape, so the graph needs no second trace.
-        groups = quant_groups(dataclasses.replace(graph, ops={**graph.ops, **wrapped}))
+        graph = dataclasses.replace(graph, ops={**graph.ops, **wrapped})
+        groups = quant_groups(graph)
         new_groups = [g for g in groups if any(o.path[:-1] in owners for o in g.members)]
         model = replace(model, wrapped.values())
         state = with_quant_params(_with_ranges(model.state, ranges), new_groups)
         # Runtimes compute the other layers in float32.
-        return dataclasses.replace(model, state=_with_ranges(state, extremes), precision="float32")
+        model = dataclasses.replace(model, state=_with_ranges(state, extremes), precision="float32")
+        alone = (op for op in wrapped.values() if not graph.is_shared(op))
+        changed = [new for op in alone if (new := self._with_sources(op, graph, model.state))]
+        return replace(model, changed) if changed else model
+
+    def _with_sources(self, op: Op, graph: FlatGraph, state: State) -> Op | None:
+        """The op, requantising the inputs that arrive with another scale or type. None if none do.
+
+        An input that the target cannot requantise is converted through floats.
+        """
+        assert op.quantized is not None
+        own, dtypes = subtree(state, op.owner), list[str | None]()
+        runtime = self.target if self.target.name else find_target("litert")
+        for position, x in enumerate(op.inputs):
+            dtypes.append(None)
+            if (producer := graph.producer(graph.origin(x))) and producer.quantized:
+                before = observers(producer)[-1]
+                source = before.layer.quant(subtree(state, producer.owner), before.path[-1])
+                quant = op.quantized.quant(own, f"input_{position}")
+                if _should_requantize(source.concrete(), quant.concrete(), runtime):
+                    dtypes[-1] = source.dtype
+                    own = own | {f"source_{position}": subtree(state, before.path)}
+        wrapper = dataclasses.replace(op.quantized, source_dtypes=tuple(dtypes))
+        return op.but(quantized=wrapper, state=own) if any(dtypes) else None
 
     def _wrap(self, op: Op, dtype: str, pruned: Collection[str]) -> Op:
         """The op in a `Quantized` wrapper, with float32 weights and uncalibrated ranges."""
@@ -250,6 +284,14 @@ class _Quantizer:
         if is_pruned:
             state["kept"] = kept_bits(params["weight"])
         return op.but(quantized=wrapper, params=params, state=state)
+
+
+def _should_requantize(source: QuantParams, quant: QuantParams, target: Target) -> bool:
+    key = "requantize", source.dtype, quant.dtype
+    if source == quant or not target.runs(*key):
+        return False
+    least, most = target.kernel(*key).multipliers
+    return least <= source.scale / quant.scale <= most
 
 
 def _with_input_dtypes(model: Model, samples: Samples) -> Model:
@@ -302,15 +344,26 @@ def _require_float_layers(model: Model, formats: Mapping[KeyPath, str]) -> None:
 
 
 def _fold_into_weights(
-    model: Model, choices: Choices, uniform: str | None, is_calibrated: bool
+    model: Model, choices: Choices, uniform: str | None, calibrated: Mapping[str, str]
 ) -> tuple[Model, Choices]:
-    """Fold batch norms and per-channel constants, and update the choices for the new weights."""
-    into, alone = _layer_formats(model, choices), uniform is not None
-    model = fold_batch_norm(model, into, alone)
-    model = fold_constants(model, into, alone) if is_calibrated else model
-    weights = named_weights(model)
-    kept = {name: choice for name, choice in choices.items() if name in weights}
-    return model, (choose_formats(uniform, weights) if uniform else {}) | kept
+    """Fold batch norms and per-channel constants, and update the choices for the new weights.
+
+    `calibrated` is the table of formats if there is calibration data, and is otherwise empty.
+    """
+    into, weights = _layer_formats(model, choices), named_weights(model)
+    assigned: dict[str, str] = assign(calibrated, weights)
+    integer = {weights[n].path: own for n, own in assigned.items() if own in ACTIVATION_DTYPES}
+    model = fold_batch_norm(model, into, integer)
+    model = fold_constants(model, into, uniform is not None) if calibrated else model
+    new: Choices = {}
+    for name, weight in named_weights(model).items():
+        # A batch norm that became a convolution passes its format on.
+        format = uniform or integer.get(weight.path) or integer.get(weight.path[:-1])
+        if name in choices:
+            new[name] = choices[name]
+        elif format and weight.output_axis is not None and name not in weights:
+            new[name] = FormatChoice(format, is_named=False)
+    return model, new
 
 
 def _with_ranges(state: State, ranges: Ranges) -> State:

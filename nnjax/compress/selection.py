@@ -16,6 +16,7 @@ from nnjax.graph.ir import FlatGraph, Op, Tensor
 from nnjax.nn.model import Model
 from nnjax.nn.quantized.operators import integer_operator
 from nnjax.nn.weights import NamedWeight
+from nnjax.ops.integer.formulas import is_available
 from nnjax.patterns import KeyPath, assign, matching, subtree, with_subtree
 from nnjax.targets.runtimes import Target
 
@@ -179,21 +180,20 @@ def is_much_worse(
 
 
 def _needs_quantizing(op: Op) -> bool:
-    return not (op.quantized or op.keeps_values or op.traits.stays_float32)
+    return not (
+        op.quantized or op.keeps_values or op.traits.stays_float32 or op.traits.converts_type
+    )
 
 
 def _runs_on_integers(op: Op, dtype: str, target: Target) -> bool:
     """Whether the target has the op's operators. A matmul's formats are checked when encoding."""
-    operator, has_weights = integer_operator(op.layer, len(op.inputs)), op.layer.weight_roles()
-    if operator is None:
+    if integer_operator(op.layer, len(op.inputs)) is None:
         return False
-    if has_weights and op.step_inputs[0].ndim > 4 and operator.name != "fully_connected":
-        return False
-    activation = nn.Quantized(op.layer).unfused_activation
-    needed = [] if activation == "none" else [activation]
-    if not has_weights and not isinstance(op.layer, nn.Activation):
-        needed.append(operator.name)
-    return all(target.runs(name, dtype) for name in needed)
+    wrapper = nn.Quantized(op.layer, dtype=dtype)
+    needed = {wrapper.unfused_activation} - {"none"}
+    if not op.layer.weight_roles() and not isinstance(op.layer, nn.Activation):
+        needed.add(wrapper.operator(len(op.inputs)).name)
+    return all(is_available(name, dtype, target) for name in needed)
 
 
 def _has_uneven_units(weight: np.ndarray, format: str) -> bool:

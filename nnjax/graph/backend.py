@@ -29,6 +29,7 @@ from nnjax.nn.quantized.operators import Operands, activate
 from nnjax.nn.traversal import leaf_layers, require_plain_containers
 from nnjax.ops import integer
 from nnjax.patterns import subtree
+from nnjax.targets.arithmetic.conversions import POSITION_DEPENDENT
 from nnjax.targets.quant_params import QuantParams
 from nnjax.targets.runtimes import Target, find_target
 
@@ -47,11 +48,12 @@ class View:
     Attributes:
         tensor: The back end's number for that tensor.
         shape: The array's shape. The tensor is reshaped only when an operator needs that.
-        quant: The tensor's quantisation parameters, or None if it is float32.
+        quant: The tensor's quantisation parameters, or None if it holds real values.
         stays_quantized: Whether the model too has integers here, as with `io="integer"`. Otherwise
             it has their dequantised values.
         data: The values, if they come from a `Constant` layer. Axes along which the layer only
             repeats them, such as time, have a stride of 0.
+        real_dtype: Its type if it has no `quant`: float32, or an integer type such as an index's.
     """
 
     tensor: int
@@ -59,6 +61,7 @@ class View:
     quant: QuantParams | None = None
     stays_quantized: bool = False
     data: np.ndarray | None = None
+    real_dtype: str = "float32"
 
     @property
     def ndim(self) -> int:
@@ -70,7 +73,7 @@ class View:
 
     @property
     def dtype(self) -> str:
-        return self.quant.dtype if self.quant else "float32"
+        return self.quant.dtype if self.quant else self.real_dtype
 
     def reshape(self, *shape: int) -> Self:
         rest = self.size // abs(math.prod(shape))
@@ -93,7 +96,9 @@ class Backend(abc.ABC):
         self.target, self.layer = self.targets[0], ""
 
     @abc.abstractmethod
-    def new_tensor(self, shape: Shape, quant: QuantParams | None = None, role: str = "") -> View:
+    def new_tensor(
+        self, shape: Shape, quant: QuantParams | None = None, role: str = "", dtype: str = "float32"
+    ) -> View:
         """Add a tensor that no operator computes, such as an input."""
 
     @abc.abstractmethod
@@ -104,6 +109,10 @@ class Backend(abc.ABC):
     def convert(self, x: View, quant: QuantParams | None) -> View:
         """Quantise or requantise a tensor, or dequantise it if `quant` is None."""
 
+    @abc.abstractmethod
+    def cast(self, x: View, dtype: str) -> View:
+        """Convert the numbers that a tensor stores to another type, whatever they stand for."""
+
 
 class InputEncoding(NamedTuple):
     """How the values of one of a model's inputs are standardised and quantised, and by whom.
@@ -113,6 +122,8 @@ class InputEncoding(NamedTuple):
         is_quantized: Whether the caller standardises and quantises it, and not the model.
         standardization: The `mean` and `scale` of each feature, if it is standardised.
         raw_dtype: If it `is_quantized`, the integer type of the original data, such as pixels.
+        real_dtype: The type that the program takes, unless it `is_quantized`. It is the model's own
+            integer type if a `Cast` reads the input.
     """
 
     shape: Shape
@@ -120,6 +131,7 @@ class InputEncoding(NamedTuple):
     is_quantized: bool = False
     standardization: dict[str, np.ndarray] | None = None
     raw_dtype: str | None = None
+    real_dtype: str = "float32"
 
     @property
     def is_raw(self) -> bool:
@@ -152,7 +164,10 @@ def lower(
     for op in graph:
         backend.layer = exported_name(op)
         try:
-            outputs = lowering.run(op, [views[x] for x in op.inputs])
+            given = [views[x] for x in op.inputs]
+            if op.keeps_values and not given[0].quant and given[0].data is None:
+                given = [_quantized_early(backend, graph, op, *given)]
+            outputs = lowering.run(op, given)
         except NnjaxError as error:
             refusals.append(f"{backend.layer}: {error}")
             outputs = [backend.new_tensor(y.shape) for y in op.outputs]
@@ -163,7 +178,9 @@ def lower(
         )
     backend.layer = "output"
     outputs = [views[y] for y in graph.outputs]
-    return inputs, [y if y.stays_quantized else _dequantized(backend, y) for y in outputs]
+    return inputs, [
+        _dequantized(backend, y) if y.quant and not y.stays_quantized else y for y in outputs
+    ]
 
 
 def exported_name(op: Op) -> str:
@@ -182,11 +199,14 @@ def input_encodings(graph: FlatGraph) -> list[InputEncoding]:
             if isinstance(op.layer, nn.Standardize) and tensor is x:
                 constants = {name: np.asarray(op.state[name]) for name in ("mean", "scale")}
                 found[x] = found[x]._replace(standardization=constants)
+            if type(op.layer) is nn.Cast and graph.origin(tensor) is x and "int" in x.dtype:
+                found[x] = found[x]._replace(real_dtype=x.dtype)
             if not op.quantized:
                 continue
-            is_quantized = op.quantized.takes_codes and x.dtype == op.quantized.dtype
+            quant = _arrival_quants(op)[position]
+            is_quantized = op.quantized.takes_codes and x.dtype == quant.dtype
             found[x] = found[x]._replace(
-                quant=list(_quant_params(op).values())[position],
+                quant=quant,
                 is_quantized=is_quantized,
                 raw_dtype=op.quantized.raw_dtype(position) if is_quantized else None,
             )
@@ -206,7 +226,7 @@ class _OpLowering(NamedTuple):
 
     def run(self, op: Op, inputs: Sequence[View]) -> list[View]:
         if op.quantized and type(op.layer) is not nn.Standardize:
-            pairs = zip(inputs, _quant_params(op).values(), strict=False)
+            pairs = zip(inputs, _arrival_quants(op), strict=True)
             inputs = [self._quantized_if_constant(x, quant, op.time_axes) for x, quant in pairs]
         return self._over_time(op, inputs)
 
@@ -240,8 +260,17 @@ class _OpLowering(NamedTuple):
                 f"{type(op.layer).__name__} has no operator, and no `expand` method that builds it "
                 "from other layers. Replace it, or run it outside the model."
             )
+        if op.traits.converts_type:
+            return self._emit(op, inputs)
         if not op.keeps_values:
-            return self._emit(op, [_dequantized(self.backend, x) for x in inputs])
+            outputs = self._emit(op, [_dequantized(self.backend, x) for x in inputs])
+            if all(x.real_dtype == "float32" for x in inputs):
+                return outputs
+            # The few layers that keep integers, such as a concatenation of indices, do so here too.
+            pairs = zip(outputs, op.outputs, strict=True)
+            return [
+                self.backend.cast(y, own.dtype) if "int" in own.dtype else y for y, own in pairs
+            ]
         (x,) = inputs
         outputs = self._emit(op, inputs, x.quant)
         return [dataclasses.replace(y, stays_quantized=x.stays_quantized) for y in outputs]
@@ -249,11 +278,14 @@ class _OpLowering(NamedTuple):
     def _on_integers(self, op: Op, inputs: Sequence[View]) -> View:
         wrapper, quants = op.quantized, _quant_params(op)
         assert wrapper is not None
+        arrivals = _arrival_quants(op)
         op, standardizes = op.but(quantized=None), type(op.layer) is nn.Standardize
         if standardizes and not (wrapper.takes_codes and inputs[0].stays_quantized):
             inputs = self._unwrapped(op, inputs)
-        pairs = zip(inputs, quants.values(), strict=False)
-        inputs = [self._quantized(x, quant, wrapper.takes_codes) for x, quant in pairs]
+        inputs = [
+            self._requantized(self._quantized(x, arrival, wrapper.takes_codes), quant)
+            for x, arrival, quant in zip(inputs, arrivals, quants.values(), strict=False)
+        ]
         y = inputs[0]
         if "result" in quants and not standardizes:
             y = self._integer_operator(op, wrapper, inputs, quants["result"])
@@ -298,6 +330,16 @@ class _OpLowering(NamedTuple):
             )
         return self.backend.convert(_dequantized(self.backend, x), quant)
 
+    def _requantized(self, x: View, quant: QuantParams) -> View:
+        before = x.quant
+        assert before is not None
+        if before == quant:
+            return x
+        if not self.backend.target.runs("requantize", before.dtype, quant.dtype):
+            return self._quantized(dataclasses.replace(x, stays_quantized=False), quant, False)
+        self._require_supported(lambda target, x: integer.requantize(x, before, quant, target), [x])
+        return self.backend.convert(x, quant)
+
     def _quantized_if_constant(self, x: View, quant: QuantParams, time_axes: Shape) -> View:
         """Quantise a constant now, unless the targets would round it differently."""
         if x.data is None or x.quant:
@@ -341,7 +383,7 @@ class _OpLowering(NamedTuple):
 
 def _input(backend: Backend, encoding: InputEncoding) -> View:
     quant = encoding.quant if encoding.is_quantized else None
-    x = backend.new_tensor(encoding.shape, quant, "input")
+    x = backend.new_tensor(encoding.shape, quant, "input", encoding.real_dtype)
     return dataclasses.replace(x, stays_quantized=encoding.is_quantized and not encoding.is_raw)
 
 
@@ -352,9 +394,27 @@ def _dequantized(backend: Backend, x: View) -> View:
             "before it give floats."
         )
     if x.quant is None:
-        return x
+        return backend.cast(x, "float32")
     backend.target.kernel("dequantize", x.dtype)
     return backend.convert(x, None)
+
+
+def _quantized_early(backend: Backend, graph: FlatGraph, op: Op, x: View) -> View:
+    """Quantise floats before an op moves them, if all that read them would do the same later."""
+    origin, quants = graph.origin(op.inputs[0]), set[QuantParams]()
+    for reader in graph.readers(op):
+        if not (reader and reader.quantized) or type(reader.layer) is nn.Standardize:
+            return x
+        pairs = zip(reader.inputs, _arrival_quants(reader), strict=True)
+        quants.update(quant for tensor, quant in pairs if graph.origin(tensor) is origin)
+    if len(quants) != 1 or x.dtype != "float32":
+        return x
+    (quant,) = quants
+    for target in backend.targets:
+        key = "quantize", quant.dtype
+        if not target.runs(*key) or target.kernel(*key).rule in POSITION_DEPENDENT:
+            return x
+    return backend.convert(x, quant)
 
 
 def _before_standardizing(graph: FlatGraph, tensor: Tensor) -> Tensor:
@@ -370,6 +430,13 @@ def _quant_params(op: Op) -> dict[str, QuantParams]:
     assert op.quantized is not None
     names = op.quantized.tensor_names(len(op.inputs))
     return {name: op.quantized.quant(op.state, name).concrete() for name in names}
+
+
+def _arrival_quants(op: Op) -> list[QuantParams]:
+    """The parameters with which each input of a quantised op arrives."""
+    assert op.quantized is not None
+    names = map(op.quantized.arrival, range(len(op.inputs)))
+    return [op.quantized.quant(op.state, name).concrete() for name in names]
 
 
 def _ignores_time(op: Op, inputs: Sequence[View]) -> bool:

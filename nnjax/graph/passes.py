@@ -28,7 +28,7 @@ class AffineStep(NamedTuple):
 
 
 def fold_batch_norm(
-    model: Model, into: Collection[KeyPath] | None = None, alone: bool = False
+    model: Model, into: Collection[KeyPath] | None = None, alone: Collection[KeyPath] = ()
 ) -> Model:
     """Fold each batch norm into the dense layer or convolution before it, leaving an identity.
 
@@ -36,21 +36,22 @@ def fold_batch_norm(
 
     Args:
         into: The paths of the layers that may change. The default is all.
-        alone: Whether any other batch norm becomes a 1x1 depthwise convolution, where it can.
+        alone: The paths of the batch norms that, if they cannot be folded, become other layers
+            that have integer operators.
     """
     if not _has_layer(model, nn.BatchNorm):
         return model
     graph, changed = flatten(model), list[Op]()
     for op in graph:
         norm = op.layer
-        if type(norm) is not nn.BatchNorm or graph.is_shared(op) or not _is_on_channels(norm, op):
+        if type(norm) is not nn.BatchNorm:
             continue
-        factor, offset = scale_and_offset(op)
-        linear = _linear_before(graph, op.inputs[0])
+        can_fold = not graph.is_shared(op) and _is_on_channels(norm, op)
+        linear = _linear_before(graph, op.inputs[0]) if can_fold else None
         if linear and (into is None or linear.path in into):
-            changed += _fold(linear, op, factor, offset, activation=norm.activation)
-        elif alone and (rank := op.step_inputs[0].ndim - 2) in (1, 2):
-            layer, params = _depthwise(rank, factor, offset, norm.activation)
+            changed += _fold(linear, op, *scale_and_offset(op), activation=norm.activation)
+        elif op.owner in alone:
+            layer, params = _without_statistics(norm, op, graph.is_shared(op))
             changed.append(op.but(layer=layer, params=params, state={}))
     return replace(model, changed)
 
@@ -59,7 +60,8 @@ def fold_constants(model: Model, into: Collection[KeyPath | None], alone: bool) 
     """Fold each run of arithmetic with per-channel constants, as `fold_batch_norm` folds a norm.
 
     On integers a `Constant` has one scale, which would lose its small channels. A weight has a
-    scale for each channel. The arguments are those of `fold_batch_norm`.
+    scale for each channel. With `alone`, a factor that has no layer to fold into becomes a 1x1
+    depthwise convolution.
     """
     if not _has_layer(model, nn.Constant):
         return model
@@ -160,6 +162,27 @@ def _without_constant(step: AffineStep, layers: Sequence[nn.Layer], params: Para
     graph = nn.Graph(nn.Node(layers[0], "x"), *layers[1:], input_names=names)
     zero = step.constant.but(layer=nn.Constant(), params={}, state={"value": host.full((), 0)})
     return [step.op.but(layer=graph, params=params), zero]
+
+
+def _without_statistics(norm: nn.BatchNorm, op: Op, is_shared: bool) -> tuple[nn.Layer, Params]:
+    """A batch norm as a 1x1 depthwise convolution, or else as arithmetic with two constants."""
+    (factor, offset), rank = scale_and_offset(op), op.step_inputs[0].ndim
+    shape = (len(factor), *[1] * (rank - 1 - norm.axis % rank))
+    if len(shape) > 1 or is_shared:  # the layers that share it may differ in rank
+        arrays = {"scale": factor, "bias": offset}
+        return nn.Graph(
+            nn.Constant(1, shape, trainable=True, name="scale"),
+            nn.Node(nn.Multiply(), ("input", "scale"), name="scaled"),
+            nn.Constant(0, shape, trainable=True, name="bias"),
+            nn.Node(nn.Add(activation=norm.activation), ("scaled", "bias"), name="output"),
+        ), {name: {"value": host.to_jax(np.reshape(x, shape))} for name, x in arrays.items()}
+    if rank > 2:
+        return _depthwise(rank - 2, factor, offset, norm.activation)
+    # A loss finds a last softmax only if no reshape follows it.
+    last = [nn.Activation("softmax")] * (norm.activation == "softmax")
+    layer, params = _depthwise(1, factor, offset, "none" if last else norm.activation)
+    layers = nn.Reshape((1, *shape)), layer, nn.Flatten(), *last
+    return nn.Sequential(*layers), {layer.type_name: params}
 
 
 def _depthwise(rank: int, factor: Any, offset: Any, activation: str) -> tuple[nn.Layer, Params]:

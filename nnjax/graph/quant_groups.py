@@ -21,6 +21,10 @@ class Observer(NamedTuple):
     layer: nn.Quantized
 
     @property
+    def dtype(self) -> str:
+        return self.layer.dtype_of(self.path[-1])
+
+    @property
     def is_imposed(self) -> bool:
         """Whether the operator dictates its quantisation parameters, as a softmax does."""
         return self.path[-1] == "activated" and self.layer.fixed_output is not None
@@ -29,7 +33,7 @@ class Observer(NamedTuple):
     def is_pinned(self) -> bool:
         """Whether training keeps the range fixed: by request, or because callers depend on it."""
         layer, name = self.layer, self.path[-1]
-        is_first = name.startswith("input") or isinstance(layer.layer, nn.Standardize)
+        is_first = name.startswith(("input", "source")) or isinstance(layer.layer, nn.Standardize)
         is_last = name == layer.tensor_names(1)[-1]
         is_at_boundary = (layer.takes_codes and is_first) or (layer.gives_codes and is_last)
         return self.is_imposed or layer.ranges == "fixed" or is_at_boundary
@@ -47,6 +51,14 @@ def observers(op: Op) -> list[Observer]:
     if not op.quantized:
         return []
     names = op.quantized.tensor_names(len(op.inputs))
+    return [Observer((*op.owner, name), op.quantized) for name in names]
+
+
+def arrivals(op: Op) -> list[Observer]:
+    """The observer in which each input arrives: its own, unless it is requantised first."""
+    if not op.quantized:
+        return []
+    names = map(op.quantized.arrival, range(len(op.inputs)))
     return [Observer((*op.owner, name), op.quantized) for name in names]
 
 
@@ -70,23 +82,25 @@ def quant_groups(graph: FlatGraph) -> list[QuantGroup]:
     for op in graph:
         if not op.quantized:
             continue
-        own, dtype = observers(op), op.quantized.dtype
-        found.update({observer.path: observer for observer in own})
+        own = observers(op)
+        found.update({observer.path: observer for observer in own + arrivals(op)})
         inputs = () if isinstance(op.layer, nn.Standardize) else op.inputs
         shares = bool(inputs) and op.quantized.operator(len(inputs)).shares
         sources.update(observer.path for observer in own[len(inputs) :] if not shares)
-        for observer, tensor in zip(own, map(graph.origin, inputs), strict=False):
-            producer = graph.producer(tensor)
+        for observer, arrival, x in zip(own, arrivals(op), map(graph.origin, inputs), strict=False):
+            producer, is_requantized = graph.producer(x), arrival.path != observer.path
             before = observers(producer)[-1] if producer and producer.quantized else None
             if before is None:  # floats are quantised once, for all that read them
-                join(observer.path, (producer or tensor, dtype))
-                sources.add(observer.path)
-            elif before.layer.dtype != dtype or (
-                shares and len(inputs) > 1 and is_imposed(before.path)
+                join(arrival.path, (producer or x, arrival.dtype))
+                sources.add(arrival.path)
+            elif before.dtype != arrival.dtype or (
+                shares and len(inputs) > 1 and not is_requantized and is_imposed(before.path)
             ):
-                sources.add(observer.path)
+                sources.add(arrival.path)
             else:
-                join(observer.path, before.path)
+                join(arrival.path, before.path)
+            if is_requantized:
+                sources.add(observer.path)
             if shares:
                 join(observer.path, own[-1].path)
     members: dict[Hashable, list[Observer]] = {}
@@ -102,7 +116,7 @@ def with_quant_params(state: State, groups: list[QuantGroup]) -> State:
     """The state with each group's scale and zero point computed from the ranges of its sources."""
     for group in groups:
         imposed = [subtree(state, o.path) for o in group.members if o.is_imposed]
-        dtype = group.members[0].layer.dtype
+        dtype = group.members[0].dtype
         quant = imposed[0] if imposed else quant_for_range(*_ends(state, group), dtype)
         for path, _ in group.members:
             own = subtree(state, path) | {key: quant[key] for key in ("scale", "zero_point")}
@@ -120,7 +134,7 @@ def widen_ranges(groups: list[QuantGroup], old: State, seen: State, widens: jax.
         first, is_free = group.members[0], not any(o.is_pinned for o in group.members)
         if is_free:
             ends = _ends(old, group), _ends(seen, group)
-            quant = widen_quant(subtree(old, first.path), *ends, first.layer.dtype)
+            quant = widen_quant(subtree(old, first.path), *ends, first.dtype)
         for path, _ in group.members:
             own = subtree(old, path)
             if is_free:

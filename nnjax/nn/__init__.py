@@ -7,16 +7,26 @@ from nnjax.nn import flax as _flax  # noqa: F401 - lets containers take Flax mod
 from nnjax.nn.containers import Sequential
 from nnjax.nn.graph import Graph, Node
 from nnjax.nn.layer import Context, Layer, WeightRole
-from nnjax.nn.layers.arithmetic import Add, Divide, MatMul, Multiply, Subtract
+from nnjax.nn.layers.arithmetic import (
+    Add,
+    Divide,
+    MatMul,
+    Maximum,
+    Minimum,
+    Multiply,
+    PReLU,
+    Subtract,
+)
 from nnjax.nn.layers.attention import Attention, MultiHeadAttention
 from nnjax.nn.layers.convolution import Conv, ConvTranspose, DepthwiseConv
 from nnjax.nn.layers.dense import FullyConnected
-from nnjax.nn.layers.elementwise import Activation, Constant, Dropout, Power, StopGradient
+from nnjax.nn.layers.elementwise import Activation, Cast, Constant, Dropout, Power, StopGradient
 from nnjax.nn.layers.embedding import Embedding, PositionalEncoding
 from nnjax.nn.layers.low_rank import LowRank
 from nnjax.nn.layers.normalization import BatchNorm, LayerNorm
-from nnjax.nn.layers.pooling import AveragePool, MaxPool, MeanOverTime, Reduce, Upsample
+from nnjax.nn.layers.pooling import ArgMax, AveragePool, MaxPool, MeanOverTime, Reduce
 from nnjax.nn.layers.recurrent import GRU, LSTM, RNN, GRUCell, LSTMCell, RNNCell
+from nnjax.nn.layers.resizing import DepthToSpace, Resize, Upsample
 from nnjax.nn.layers.shaping import Concatenate, Flatten, Pad, Permute, Reshape, Slice, Split
 from nnjax.nn.layers.standardize import Destandardize, Standardize
 from nnjax.nn.quantized.layer import Quantized
@@ -28,14 +38,17 @@ __all__ = [
     "RNN",
     "Activation",
     "Add",
+    "ArgMax",
     "Attention",
     "AveragePool",
     "BatchNorm",
+    "Cast",
     "Concatenate",
     "Constant",
     "Context",
     "Conv",
     "ConvTranspose",
+    "DepthToSpace",
     "DepthwiseConv",
     "Destandardize",
     "Divide",
@@ -51,10 +64,13 @@ __all__ = [
     "LowRank",
     "MatMul",
     "MaxPool",
+    "Maximum",
     "MeanOverTime",
+    "Minimum",
     "MultiHeadAttention",
     "Multiply",
     "Node",
+    "PReLU",
     "Pad",
     "Permute",
     "PositionalEncoding",
@@ -63,6 +79,7 @@ __all__ = [
     "RNNCell",
     "Reduce",
     "Reshape",
+    "Resize",
     "Sequential",
     "Slice",
     "Split",

@@ -213,7 +213,7 @@ class Sequential(Container):
             return self, None
         layers[computing[-1]], activation = layers[computing[-1]]._without_activation()
         # Rearranging leaves a sigmoid's meaning alone, but may move a softmax off its axis.
-        if activation == "softmax" and computing[-1] < len(layers) - 1:
+        if activation in ("softmax", "arg_max") and computing[-1] < len(layers) - 1:
             return self, None
         return self._with_layers(layers), activation
 

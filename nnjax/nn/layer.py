@@ -44,6 +44,9 @@ _RESERVED = {
     *("sequential", "standardize", "time_distributed"),
 }
 BUILT_IN = "nnjax."
+# Marks a field that is saved only if it differs from its default. A layer then has the same
+# settings as it had before the field existed, so that its checkpoints resume.
+ADDED_LATER = "added_later"
 
 
 def snake_case(name: str) -> str:
@@ -126,7 +129,7 @@ class Layer:
     types: ClassVar[dict[str, type["Layer"]]] = {}
 
     def __init_subclass__(cls, abstract: bool = False) -> None:
-        cls.type_name = snake_case(cls.__name__)
+        cls.type_name = vars(cls).get("_type_name") or snake_case(cls.__name__)
         taken = cls.type_name in _RESERVED and not cls._is_built_in()
         if not (abstract or taken or cls.__name__.startswith("_")):
             Layer.types[cls._saved_name()] = cls

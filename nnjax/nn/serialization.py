@@ -29,7 +29,7 @@ from nnjax.limits import require_count, require_max_size, require_shallow
 from nnjax.nn.containers import Sequential
 from nnjax.nn.graph import Graph, Node
 from nnjax.nn.inputs import Example
-from nnjax.nn.layer import BUILT_IN, Layer
+from nnjax.nn.layer import ADDED_LATER, BUILT_IN, Layer
 from nnjax.nn.model import Model, require_model
 from nnjax.nn.task import task_fields, task_from
 from nnjax.patterns import map_named, named_leaves
@@ -178,6 +178,8 @@ def to_settings(layer: Layer) -> dict[str, Any]:
     settings = {"type": layer._saved_name()}
     for field in dataclasses.fields(layer):
         value = getattr(layer, field.name)
+        if field.metadata.get(ADDED_LATER) and value == field.default:
+            continue
         # An initialiser has done its work by the time there are weights to save.
         if field.init and not (field.name.endswith("_initializer") and callable(value)):
             settings[field.name] = _to_plain(value, f"{layer.type_name}.{field.name}")

@@ -22,6 +22,7 @@ class Traits(NamedTuple):
         acts_on_last_axis: It treats all axes but the last alike, so time may stay among them.
         casts_input: It first casts its input to the compute type, where that can overflow.
         stays_float32: It computes in float32 at any precision, and is not quantised.
+        converts_type: It takes values of any type, gives its `dtype`, and is not quantised.
         is_random: It draws random numbers in training.
         uses_batch_statistics: In training, it normalises by the statistics of the batch.
         mixes_examples: One example can change its output for another, in this step or a later one.
@@ -44,6 +45,7 @@ class Traits(NamedTuple):
     acts_on_last_axis: bool = False
     casts_input: bool = False
     stays_float32: bool = False
+    converts_type: bool = False
     is_random: bool = False
     uses_batch_statistics: bool = False
     mixes_examples: bool = False

@@ -71,11 +71,15 @@ ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
     "none": lambda z: z,
     **FUSED,
     "softmax": functools.partial(jax.nn.softmax, axis=-1),
+    "log_softmax": functools.partial(jax.nn.log_softmax, axis=-1),
+    "l2_normalize": lambda z: z * lax.rsqrt(jnp.maximum((z * z).sum(-1, keepdims=True), 1e-12)),
     "leaky_relu": lambda z: jnp.where(z > 0, z, LEAKY_SLOPE * z),
     "elu": jax.nn.elu,
     "selu": jax.nn.selu,
     "softplus": jax.nn.softplus,
     "swish": jax.nn.silu,
+    "hard_swish": jax.nn.hard_swish,
+    "hard_sigmoid": jax.nn.hard_sigmoid,
     "mish": jax.nn.mish,
     "gelu": functools.partial(jax.nn.gelu, approximate=False),
     "tanh_gelu": functools.partial(jax.nn.gelu, approximate=True),
@@ -83,13 +87,18 @@ ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
     "sin": jnp.sin,
     "cos": jnp.cos,
     "tan": jnp.tan,
+    "square": jnp.square,
     "sqrt": lambda z: power(z, 0.5),
     "rsqrt": jax.lax.rsqrt,
     "exp": jnp.exp,
     "log": jnp.log,
     "abs": jnp.abs,
     "negative": jnp.negative,
+    "floor": jnp.floor,
+    "round": jnp.rint,
 }
+# These combine the values along the last axis. All others act on each value alone.
+ROW_ACTIVATIONS = ("softmax", "log_softmax", "l2_normalize")
 
 
 def clamp_bounds(clamp: Clamp | None) -> dict[str, Any]:
@@ -102,7 +111,7 @@ def activate(
 ) -> jax.Array:
     """Apply an activation in float32, and round once to the type of `x`.
 
-    `real` broadcasts to `x`, and is false for padding, which a softmax leaves out. A named
+    `real` broadcasts to `x`, and is false for padding, which `ROW_ACTIVATIONS` leave out. A named
     `target` gets the plain definition, whose last bits do not depend on the kernels in use.
     """
     if activation == "none":
@@ -110,8 +119,9 @@ def activate(
     if activation in cpu.NAMES and not target and cpu.supports(x) and is_unpartitioned(x):
         return _value(x, activation=activation, in_place=True)
     z = as_float32(x)
-    if activation == "softmax" and real is not None and real.shape[-1] > 1:
-        y = jnp.where(real, jax.nn.softmax(jnp.where(real, z, jnp.finfo(z.dtype).min)), 0)
+    if activation in ROW_ACTIVATIONS and real is not None and real.shape[-1] > 1:
+        neutral = 0 if activation == "l2_normalize" else jnp.finfo(z.dtype).min
+        y = jnp.where(real, ACTIVATIONS[activation](jnp.where(real, z, neutral)), 0)
     elif activation in ("sqrt", "rsqrt", "exp", "log") and real is not None:
         # NaN or an infinity in the padding would reach the gradients.
         y = jnp.where(real, ACTIVATIONS[activation](jnp.where(real, z, 1)), 0)

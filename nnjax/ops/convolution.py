@@ -11,7 +11,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
 from nnjax.formats.affine import Hybrid
 from nnjax.formats.encoded import Weight, as_float32, decoded, is_encoded, is_float, without_proxy
@@ -24,7 +23,7 @@ from nnjax.ops.dense import apply_adapted, dense, is_adapted
 from nnjax.ops.depthwise import depthwise_convolution
 from nnjax.ops.float_convolution import float_convolution
 from nnjax.ops.integer.linear import hybrid_convolution
-from nnjax.ops.windows import Padding, Window, masked_axes, padded, patches, shifted
+from nnjax.ops.windows import Padding, Window, masked_axes, padded, patches, shifted, spread_out
 from nnjax.targets.runtimes import find_target, to_supported_format
 
 
@@ -75,15 +74,9 @@ def transposed_convolution(
     if is_adapted(weight):
         linear = functools.partial(transposed_convolution, window=window, target=target)
         return apply_adapted(linear, dense, x, weight, bias, activation, target)
-    axes = zip(window.spans, window.padding, window.stride, strict=True)
-    edges = [
-        (span - 1 - before, span - 1 - after, step - 1) for span, (before, after), step in axes
-    ]
-    x = lax.pad(x, jnp.zeros((), x.dtype), [(0, 0, 0), *edges, (0, 0, 0)])
-    rank = len(window.size)
-    plain = window._replace(stride=(1,) * rank, padding=((0, 0),) * rank)
+    x, plain = spread_out(x, window)
     if not is_encoded(weight):
-        kernel = jnp.flip(jnp.asarray(weight), range(rank))
+        kernel = jnp.flip(jnp.asarray(weight), range(len(window.size)))
         fused = activation if activation in FUSED else "none"
         with precision_for(target):
             y = convolution(x, kernel, bias, plain, fused)

@@ -1,4 +1,4 @@
-"""Pooling and upsampling on (batch, *space, channels), leaving out edge and sequence padding.
+"""Pooling on (batch, *space, channels), leaving out edge and sequence padding.
 
 Where a native kernel fits, a pool is a primitive, and the transpose of its tangent is the backward
 kernel. Under `vmap` those primitives have more leading axes than the batch.
@@ -21,8 +21,6 @@ from nnjax.ops.masks import expand_mask, zero_padding
 from nnjax.ops.reductions import reduce
 from nnjax.ops.rowwise import is_unpartitioned, rowwise, tangent_primitive
 from nnjax.ops.windows import Window, shifted, unpadded
-
-UPSAMPLINGS = ("nearest", "linear")
 
 
 def max_pool(x: jax.Array, window: Window, mask: jax.Array | None = None) -> jax.Array:
@@ -48,30 +46,6 @@ def global_mean(x: jax.Array) -> jax.Array:
     if x.dtype.itemsize == 2 and is_unpartitioned(x) and cpu.supports_averages(x, window):
         return _average_pool(x, window=window)
     return reduce(x, "mean", tuple(range(1, x.ndim - 1))).astype(x.dtype)
-
-
-def upsample(
-    x: jax.Array, factors: tuple[int, ...], method: str, mask: jax.Array | None = None
-) -> jax.Array:
-    """Repeat each cell, or interpolate between the cells' centres."""
-    if method == "nearest":
-        return upsample_nearest(x, factors)
-
-    def resized(values: jax.Array) -> jax.Array:
-        lengths = (n * factor for n, factor in zip(x.shape[1:-1], factors, strict=True))
-        return jax.image.resize(values, (len(values), *lengths, values.shape[-1]), "linear")
-
-    y = resized(zero_padding(as_float32(x), mask))
-    if mask is not None:
-        fraction = resized(_real(x, mask)).astype(y.dtype)
-        y /= jnp.where(fraction > 0, fraction, 1)
-    return y.astype(x.dtype)
-
-
-def upsample_nearest(x: jax.Array, factors: tuple[int, ...]) -> jax.Array:
-    for axis, factor in enumerate(factors[: x.ndim - 1], 1):
-        x = x.repeat(factor, axis)
-    return x
 
 
 def _argmax_windows(x: jax.Array, window: Window) -> tuple[jax.Array, jax.Array]:

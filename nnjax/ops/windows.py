@@ -113,6 +113,19 @@ def with_padding(x: jax.Array, window: Window, fill: Any = 0) -> jax.Array:
     return lax.pad(x, jnp.asarray(fill, x.dtype), edges)
 
 
+def transposed_edges(window: Window) -> list[tuple[int, int]]:
+    """The padding of the plain convolution that equals a transposed one. Negative padding crops."""
+    axes = zip(window.spans, window.padding, strict=True)
+    return [(span - 1 - before, span - 1 - after) for span, (before, after) in axes]
+
+
+def spread_out(x: jax.Array, window: Window, fill: Any = 0) -> tuple[jax.Array, Window]:
+    """Return the input and window on which a flipped kernel computes a transposed convolution."""
+    gaps = zip(transposed_edges(window), window.stride, strict=True)
+    edges = [(0, 0, 0), *((*pair, stride - 1) for pair, stride in gaps), (0, 0, 0)]
+    return lax.pad(x, jnp.asarray(fill, x.dtype), edges), unpadded(window.size, 1, window.dilation)
+
+
 def shifted(x: jax.Array, window: Window, fill: Any = 0) -> list[jax.Array]:
     """Return, for each cell of the window in row-major order, its input at every position."""
     require_count(math.prod(window.size), "cells in its window")

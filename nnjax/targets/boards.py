@@ -127,8 +127,12 @@ class _ConvSizes:
 
 def _reference(call: KernelCall) -> list[int]:
     y = call.output_shape
-    if call.operator == "MEAN":  # int32 sums, and two lists of axes
+    if call.operator in ("MEAN", "SUM"):  # int32 sums, and two lists of axes
         return [4 * math.prod(y)] * (call.dtype != "float32") + [32, 32]
+    if call.operator == "REDUCE_MAX":
+        return [32, 32]
+    if call.operator == "TRANSPOSE_CONV" and call.dtype != "float32":  # a sum for each output
+        return [(8 if call.dtype == "int16" else 4) * math.prod(y)]
     if call.operator == "UNIDIRECTIONAL_SEQUENCE_LSTM":  # one step of each gate
         return [4 * y[0] * y[-1]] * 4
     return [math.prod(call.weight_shape)] if call.weight_dtype == "int4" else []  # unpacked to int8
@@ -142,6 +146,8 @@ def _cmsis_nn(call: KernelCall) -> list[int]:
             sizes.append(_cmsis_im2col(_ConvSizes(call), call.dtype))
         case "DEPTHWISE_CONV_2D", "int8" | "int16":
             sizes.append(_cmsis_depthwise(_ConvSizes(call), call.dtype))
+        case "TRANSPOSE_CONV", "int8":
+            sizes += _cmsis_transposed(call)
         case "AVERAGE_POOL_2D", "int8" | "int16":
             sizes.append(4 * y[-1])
         case "FULLY_CONNECTED", "int8" if len(y) > 2:  # it runs as a pointwise convolution
@@ -152,6 +158,17 @@ def _cmsis_nn(call: KernelCall) -> list[int]:
 def _cmsis_im2col(conv: _ConvSizes, type: str) -> int:
     """Four windows in whole Helium vectors, which is also room for two upcast to int16."""
     return 8 * round_up(conv.window, 8) if type == "int16" else 4 * round_up(conv.window, 16)
+
+
+def _cmsis_transposed(call: KernelCall) -> list[int]:
+    """Its rows of sums, or else windows for a convolution; and a flipped kernel for that."""
+    units, height, width, channels = call.weight_shape
+    columns = (call.input_shape[2] - 1) * call.stride[1] + max(width, *call.stride)
+    sums = 4 * max(height, call.stride[0]) * columns * units
+    # Earlier releases hold every pixel's products with the whole kernel.
+    products = 4 * math.prod(call.input_shape[1:3]) * height * width * units
+    windows = 4 * round_up(height * width * channels, 16)
+    return [max(sums, products, windows), math.prod(call.weight_shape)]
 
 
 def _cmsis_depthwise(conv: _ConvSizes, type: str) -> int:

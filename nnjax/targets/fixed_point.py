@@ -88,21 +88,42 @@ def multiply_single_rounding(values: jax.Array, real_multiplier: jax.Array) -> j
     return rounding_right_shift(values.astype(jnp.int64) * multiplier, 31 - exponent)
 
 
-def inverse_sqrt(values: jax.Array, bits: int) -> jax.Array:
-    """Compute `2 ** bits / sqrt(values)` for positive integers, as TFLite does.
+def inverse_sqrt(values: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Compute `1 / sqrt(values)` for positive integers, as a quantised multiplier and exponent.
 
-    Its `GetInvSqrtQuantizedMultiplierExp` scales a value into [1/4, 1) by a power of four, and
-    takes five steps of Newton's method on numbers with 28 bits of fraction.
+    TFLite's `GetInvSqrtQuantizedMultiplierExp` scales a value into [1/4, 1) by a power of four,
+    and takes five steps of Newton's method on numbers with 28 bits of fraction.
     """
     times = rounding_doubling_high_mul
     pairs = (lax.clz(values.astype(jnp.int32)).astype(jnp.int64) - 3) // 2
-    half = values.astype(jnp.int64) << 2 * pairs >> 2
+    half = values.astype(jnp.int64) << 2 * (pairs + 1) >> 4
     estimate = jnp.full_like(half, 2**28)
     for _ in range(5):
         cube = jnp.minimum(times(times(estimate, estimate), estimate) << 6, Q31.one)
         estimate = (times(estimate, 3 * 2**27) - times(half, cube)) << 3
-    result = times(1 << (bits - 11 + pairs), times(estimate, round(2**30.5)))
-    return jnp.where(values == 1, 2**bits, result)
+    multiplier = times(estimate, round(2**30.5)) << jnp.maximum(pairs - 11, 0)
+    exponent = jnp.minimum(pairs - 11, 0)
+    return jnp.where(values == 1, Q31.one, multiplier), jnp.where(values == 1, 0, exponent)
+
+
+def logarithm(x: jax.Array) -> jax.Array:
+    """Compute the natural logarithm of a Q12.19 number of at least 1, in Q5.26, as TFLite does.
+
+    It splits `x` into a power of the root of two, and a rest for a rational function.
+    """
+    times, root, fourth_root = rounding_doubling_high_mul, 1518500250, 1805811301  # of 1/2
+    zeros = lax.clz(x) - 32
+    other_zeros = lax.clz(times(x, root)) - 33
+    rests = 2 * times(x << (zeros - 1), root), x << other_zeros
+    rest = jnp.minimum(jnp.minimum(*rests), Q31.one)
+    octaves = jnp.maximum(((12 - zeros) << 25) + 2**23, ((12 - other_zeros) << 25) - 2**23)
+    mean, distance = (rest + fourth_root + 1) >> 1, 2 * (rest - fourth_root)
+    square = times(distance, distance)
+    numerator = times(distance, rest) + times(times(distance, square), 117049297)
+    denominator = times(mean, 1057819769 + distance + times(square, 127690142))
+    denominator += times(distance, 638450708)
+    fraction = times(rounding_divide_by_pot(numerator, 6), Q31.reciprocal(denominator))
+    return 2 * (times(octaves, round(math.log(2) * 2**31)) + fraction)
 
 
 def interpolate(table: jax.Array, positions: jax.Array) -> jax.Array:

@@ -11,7 +11,7 @@ import numpy as np
 
 from nnjax.formats.exact import fused_multiply_add
 from nnjax.targets import dynamic_range, requantize
-from nnjax.targets.arithmetic import activations, binary, conversions, means, softmax
+from nnjax.targets.arithmetic import activations, binary, conversions, means, resizing, softmax
 from nnjax.targets.requantize import Rounding
 
 
@@ -24,8 +24,9 @@ class Kernel(NamedTuple):
         scales: The kinds of scales that its weight may have.
         shares: Whether its inputs and output must have one scale and zero point.
         multipliers: The least and greatest requantisation multiplier that it takes.
-        longest_row: How many entries a softmax can sum in its integers. More go through floats.
+        longest_row: How many entries a softmax or log_softmax can sum in its integers.
         input_scales: The least and greatest scale of a softmax's input.
+        lanes: `rule` holds for whole vectors of this many values, so a file pads to those.
     """
 
     rule: Any = None
@@ -34,6 +35,7 @@ class Kernel(NamedTuple):
     multipliers: tuple[float, float] = (0, 2**14)
     longest_row: float = math.inf
     input_scales: tuple[float, float] = (0, math.inf)
+    lanes: int = 1
 
 
 # Keys are an operator and its activations' type; then its weight's format, or the output type of
@@ -45,6 +47,8 @@ FIXED_OUTPUTS = {
     "softmax": _PROBABILITIES,
     "sigmoid": _PROBABILITIES,
     "tanh": {"int8": (2**-7, 0), "uint8": (2**-7, 128), "int16": (2**-15, 0)},
+    "log_softmax": {"int8": (2**-4, 127), "uint8": (2**-4, 255)},
+    "l2_normalize": {"int8": (2**-7, 0), "uint8": (2**-7, 128)},
 }
 
 
@@ -82,6 +86,7 @@ _BYTES, _SIGNED, _INTEGERS = _INT8 + _UINT8, _INT8 + _INT16, _INT8 + _UINT8 + _I
 _HYBRID, _SAME_BYTES = ["float32 hybrid_int8"], ["int8 int8", "uint8 uint8"]
 _CONVOLUTIONS, _ADDS = "convolution depthwise_convolution", "add subtract"
 _POOLS, _CLAMPS = "average_pool max_pool", "relu relu6 relu_n1_to_1"
+_EXTREMES = "maximum minimum"
 _PAIRS = [f"{source} {result}" for source in _INTEGERS for result in _INTEGERS]
 _BELOW_1, _BELOW_256, _ANY = (0, 0.99999), (0, 255.999), (0, math.inf)
 _RSQRT_MULTIPLIERS = (2**-11, 2**29)  # beyond, its shifts leave 32 bits
@@ -93,6 +98,8 @@ _rsqrt_in_float32 = partial(activations.in_float32, activation=activations.rsqrt
 _mul_reference = partial(binary.mul, rule=requantize.GEMMLOWP)
 _mul_in_onert = partial(binary.mul, rule=requantize.GEMMLOWP_F32_MULTIPLIER)
 _mul_on_arm = partial(binary.mul_in_litert, rule=requantize.XNNPACK_RNDNU)
+_sum_in_float32 = partial(means.in_float32, averages=False)
+_hard_swish_on_arm = partial(activations.hard_swish_in_fixed_point, in_neon=True)
 _images_on_arm = partial(dynamic_range.images_xnnpack, rows=dynamic_range.asymmetric_kleidi)
 
 _FLOATS = (
@@ -125,6 +132,18 @@ OWN = (
     | _smooth(_INTEGERS, activations.in_float32, elu=jax.nn.elu)
     | _smooth(_SIGNED, activations.in_float32, abs=jnp.abs)
     | _rows("rsqrt", _SIGNED, _rsqrt_in_float32, multipliers=_ANY)
+    | _rows("hard_swish prelu reduce_min resize_nearest", _FLOAT)
+    | _rows(f"{_EXTREMES} reduce_max reduce_min", _INTEGERS, shares=True)
+    | _rows("gather strided_slice depth_to_space", _INTEGERS)
+    | _smooth(_BYTES, activations.in_float32, hard_swish=jax.nn.hard_swish)
+    | _smooth(_INT8, activations.in_float32, exp=activations.exp, log=activations.log)
+    | _rows("log_softmax", _BYTES, softmax.log_in_float32)
+    | _rows("l2_normalize", _BYTES, activations.l2_normalize)
+    | _rows("prelu", _BYTES, partial(binary.prelu, rule=requantize.FLOAT32))
+    | _rows("squared_difference", _INT8, binary.squared_difference)
+    | _rows("sum", _INTEGERS, _sum_in_float32)
+    | _rows("resize_nearest", _INTEGERS, resizing.nearest, shares=True)
+    | _rows("resize_linear", _BYTES, resizing.linear_in_float32, shares=True)
 )
 
 TFLM = (
@@ -153,6 +172,20 @@ TFLM = (
     | _rows("rsqrt", _SIGNED, activations.rsqrt_in_fixed_point, multipliers=_RSQRT_MULTIPLIERS)
     | _rows("sigmoid", _INT16, activations.sigmoid_of_int16)
     | _rows("tanh", _INT16, activations.tanh_of_int16)
+    # Only its newest releases have REDUCE_MIN, which many boards lack.
+    | _rows("hard_swish prelu resize_nearest", _FLOAT)
+    | _rows(_EXTREMES, _SIGNED, shares=True)
+    | _rows("reduce_max", _INT8, shares=True)
+    | _rows("gather depth_to_space", _INT8)
+    | _rows("strided_slice", _SIGNED)
+    | _rows("hard_swish", _INT8, activations.hard_swish_in_fixed_point, multipliers=(0, 127))
+    | _rows("log_softmax", _INT8, softmax.log_in_fixed_point, longest_row=4095)
+    | _rows("l2_normalize", _INT8, activations.l2_normalize)
+    | _rows("prelu", _INT8, partial(binary.prelu, rule=requantize.GEMMLOWP))
+    | _rows("squared_difference", _INT8, binary.squared_difference)
+    | _rows("sum", _SIGNED, means.sum_in_fixed_point)
+    | _rows("resize_nearest", _SIGNED, resizing.nearest, shares=True)
+    | _rows("resize_linear", _INT8, resizing.linear_in_fixed_point, shares=True)
 )
 
 LITERT_REFERENCE = (
@@ -190,6 +223,22 @@ LITERT_REFERENCE = (
     | _rows("rsqrt", _INT16, activations.rsqrt_from_int16_table, multipliers=_ANY)
     | _rows("sigmoid", _INT16, activations.sigmoid_of_int16)
     | _rows("tanh", _INT16, activations.tanh_of_int16)
+    # A file for both runtimes cannot use the int16 operators that tflite-micro lacks, such as EXP
+    # and PRELU. They are left out, so that a model has the same integers with and without a target.
+    | _rows("hard_swish prelu reduce_min resize_nearest", _FLOAT)
+    | _rows(f"{_EXTREMES} reduce_max reduce_min", _INTEGERS, shares=True)
+    | _rows("gather strided_slice", _INTEGERS)
+    | _rows("depth_to_space", _BYTES)
+    | _rows("hard_swish", _BYTES, activations.hard_swish_in_fixed_point, multipliers=(0, 127))
+    | _smooth(_INT8, activations.from_table, exp=activations.exp, log=activations.log)
+    | _rows("log_softmax", _BYTES, softmax.log_in_fixed_point, longest_row=4095)
+    | _rows("l2_normalize", _BYTES, activations.l2_normalize)
+    | _rows("prelu", _BYTES, partial(binary.prelu, rule=requantize.GEMMLOWP))
+    | _rows("squared_difference", _INT8, binary.squared_difference)
+    | _rows("sum", _INTEGERS, means.sum_in_fixed_point)
+    | _rows("resize_nearest", _INTEGERS, resizing.nearest, shares=True)
+    | _rows("resize_linear", _UINT8, resizing.linear_in_float32, shares=True)
+    | _rows("resize_linear", _INT8, resizing.linear_in_fixed_point, shares=True)
 )
 
 # Where XNNPACK, or the optimised kernel for what it declines, departs from the reference.
@@ -215,6 +264,11 @@ LITERT = (
     | _rows("sigmoid", _INT16, activations.sigmoid_of_int16_in_litert)
     | _rows("tanh", _INT16, activations.tanh_of_int16_in_litert)
     | _smooth(_INT8, activations.from_xnnpack_table, elu=_elu)
+    | _rows("log_softmax", _BYTES, softmax.log_from_float_table)
+    | _rows("sum", _BYTES, _sum_in_float32)
+    | _rows("sum", _INT16, means.sum_of_int16)
+    | _rows("resize_nearest", _UINT8, resizing.nearest_in_litert, shares=True)
+    | _rows("resize_linear", _BYTES, resizing.linear_in_xnnpack, shares=True)
 )
 
 # Where the NEON kernels of LiteRT's aarch64 build depart from those for x86-64.
@@ -231,6 +285,10 @@ LITERT_ARM = (
     | _smooth(_BYTES, _fused(activations.from_xnnpack_table), sigmoid=_sigmoid, tanh=_tanh)
     | _smooth(_INT8, _fused(activations.from_xnnpack_table), elu=_elu)
     | _rows("rsqrt", _INT16, _fused(activations.rsqrt_from_int16_table), multipliers=_ANY)
+    | _rows("log_softmax", _BYTES, _fused(softmax.log_from_float_table))
+    | _rows("hard_swish", _BYTES, _hard_swish_on_arm, multipliers=(0, 127), lanes=32)
+    | _rows("sum", _BYTES, _fused(_sum_in_float32))
+    | _rows("resize_linear", _BYTES, _fused(resizing.linear_in_xnnpack), shares=True)
 )
 
 ONERT = (
@@ -251,6 +309,12 @@ ONERT = (
     | _rows("max_pool", _UINT8, requantize.GEMMLOWP, shares=True)
     | _rows("softmax", _BYTES, softmax.from_float_table)
     | _smooth(_UINT8, activations.from_table, sigmoid=activations.sigmoid, tanh=_tanh)
+    | _rows(_EXTREMES, _UINT8, shares=True)
+    | _rows("gather", _UINT8)
+    | _rows("depth_to_space", _BYTES)
+    | _rows("log_softmax", _UINT8, softmax.log_from_float_table)
+    | _rows("l2_normalize", _UINT8, activations.l2_normalize)
+    | _rows("resize_linear", _UINT8, resizing.linear_in_onert, shares=True)  # for int8 it is wrong
 )
 
 # onert has NEON kernels for these, and runs plain C++ on x86-64.
@@ -262,6 +326,8 @@ ONERT_ARM = (
     | _rows("depthwise_convolution", ["int8 int8"], requantize.RUY_DEPTHWISE)
     | _rows("mean", _UINT8, _fused(means.in_onert))
     | _rows("concatenate", _UINT8, _fused(conversions.for_concatenation))
+    | _rows("log_softmax", _UINT8, _fused(softmax.log_from_float_table))
+    | _rows("resize_linear", _UINT8, _fused(resizing.linear_in_onert), shares=True)
     # These add the zero point in 16 bits, where a larger result wraps around.
     | _rows(_ADDS, _BYTES, binary.add_in_onert_on_arm, multipliers=(0, 63))
     | _rows("multiply", _BYTES, _mul_in_onert, multipliers=(0, 0.499))

@@ -25,9 +25,10 @@ class Limits(NamedTuple):
 
     Attributes:
         max_rank: How many axes an operator's tensors may have.
-        max_reduced_axes: Over how many axes a MEAN may run.
+        max_reduced_axes: Over how many axes a reduction may run.
         max_concatenated: How many inputs a CONCATENATION may have.
         max_sparse_blocks: How many blocks a sparse weight may store.
+        cast_types: The types between which CAST converts.
         decoded_at_load: Weights that DEQUANTIZE or DENSIFY turns into float32 as the file loads.
         single_row_only: Weights that FULLY_CONNECTED multiplies correctly only by a single row.
         arm_only: Weights that only its Arm builds take.
@@ -40,6 +41,7 @@ class Limits(NamedTuple):
         has_int4_gemv: Whether its kernel for int4 weights rounds a lone row differently from
             several. A second row is then added, and dropped afterwards.
         moves_int8: Whether SLICE and TRANSPOSE take int8. If not, they get the values as uint8.
+        cast_drops_scale: Whether loading a CAST takes the scale from its input, for all readers.
         on_boards: Whether boards run old releases of it, or optimised kernels. Integer operators
             are then written only in the forms that all of those compute correctly.
     """
@@ -48,6 +50,7 @@ class Limits(NamedTuple):
     max_reduced_axes: int = 2
     max_concatenated: int = 10
     max_sparse_blocks: int = 2**31 - 1
+    cast_types: tuple[str, ...] = ("float32", "int8", "uint8", "int16", "int32", "int64")
     decoded_at_load: tuple[str, ...] = ()
     single_row_only: tuple[str, ...] = ()
     arm_only: tuple[str, ...] = ()
@@ -59,6 +62,7 @@ class Limits(NamedTuple):
     has_variables: bool = True
     has_int4_gemv: bool = False
     moves_int8: bool = True
+    cast_drops_scale: bool = False
     on_boards: bool = False
 
 
@@ -251,7 +255,9 @@ _TFLM = Target(
     },
     floating=("float32",),
     per_tensor_only=("int4",),
-    limits=Limits(has_reverse=False, on_boards=True),
+    limits=Limits(
+        cast_types=("float32", "int8", "int16", "int32"), has_reverse=False, on_boards=True
+    ),
 )
 
 _LITERT = Target(
@@ -300,6 +306,7 @@ _ONERT = Target(
     half_scales=True,
     limits=Limits(
         max_sparse_blocks=2**16 - 1,
+        cast_types=("float32", "uint8", "int32", "int64"),
         single_row_only=("sparse_16x1", "shuffled_16x1"),
         arm_only=("shuffled_16x1",),
         unfusable=dict.fromkeys(["hybrid_int8", "sparse_16x1", "shuffled_16x1"], ("relu_n1_to_1",))
@@ -309,6 +316,7 @@ _ONERT = Target(
         has_transposed_conv=False,
         has_variables=False,  # it crashes on them
         moves_int8=False,
+        cast_drops_scale=True,
     ),
 )
 

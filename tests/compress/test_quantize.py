@@ -124,8 +124,8 @@ def test_formats_mix_and_none_stays_float_in_silence():
         ["b", "q8_0", "int8"],
     ]
     assert_close(mixed(X), model(X), 0.03)
-    with pytest.warns(UserWarning, match="compute in floats: power"):
-        nnjax.quantize(two_layers(nn.Power(2)), "int8", calibration=X)
+    with pytest.warns(UserWarning, match="compute in floats: function"):
+        nnjax.quantize(two_layers(lambda x: x**2), "int8", calibration=X)
 
 
 @pytest.mark.slow

@@ -18,7 +18,7 @@ class Interpreter(Backend):
         super().__init__("tflm")
         self.x, self.arrays = x, []
 
-    def new_tensor(self, shape, quant=None, role=""):
+    def new_tensor(self, shape, quant=None, role="", dtype="float32"):
         return self.result(self.x if role == "input" else np.zeros(shape))
 
     def embed(self, data, quant=None):
@@ -26,6 +26,10 @@ class Interpreter(Backend):
 
     def convert(self, x, quant):
         raise AssertionError("a float model needs no conversion")
+
+    def cast(self, x, dtype):
+        assert x.dtype == dtype
+        return x
 
     def result(self, array):
         self.arrays.append(np.asarray(array, np.float64))

@@ -51,20 +51,23 @@ class _Residual(nn.Layer):
         return nn.Graph(dense, nn.Node(nn.Add(), ["input", "branch"]))
 
 
-FLOAT, NEITHER = {"quantizes": False}, {"quantizes": False, "exports": False}
+NEITHER = {"quantizes": False, "exports": False}
 PAIR, STEP = (X, normal(3, 6, 4, seed=1) + 3), (X[:, 0], normal(3, 5))
 CASES = [
     Case(nn.Activation("softmax")),
-    Case(nn.Add(activation="relu"), PAIR),
+    Case(nn.Add(activation="relu"), (*PAIR, X)),
+    Case(nn.ArgMax(), (X + np.float32(6) * (TOKENS[..., None] % 4 == np.arange(4)),)),
     Case(nn.Attention(causal=True), PAIR, **NEITHER),
     Case(nn.AveragePool(3, stride=1, padding="same")),
-    Case(nn.BatchNorm(activation="swish", bias_initializer="normal"), **FLOAT),
+    Case(nn.BatchNorm(activation="swish", bias_initializer="normal")),
+    Case(nn.Cast("float32")),
     Case(nn.Concatenate(), PAIR),
     Case(nn.Constant("normal", (4,), trainable=True), any_length=False),
     Case(nn.Conv(5, 2, stride=2, dilation=2, padding="causal", bias_initializer="normal")),
-    Case(nn.ConvTranspose(5, 3, stride=2, padding="same", activation="gelu"), **FLOAT),
+    Case(nn.ConvTranspose(5, 3, stride=2, padding="same", activation="gelu")),
+    Case(nn.DepthToSpace(2)),
     Case(nn.DepthwiseConv(3, multiplier=2, activation="relu")),
-    Case(nn.Divide(), PAIR, **FLOAT),
+    Case(nn.Divide(), PAIR),
     Case(nn.Dropout(0.5)),
     Case(nn.StopGradient()),
     Case(nn.Embedding(5, 4), (TOKENS,), **NEITHER),
@@ -80,7 +83,6 @@ CASES = [
             nn.Reduce("max", name="pooled"),
             outputs=["pooled", "sum"],
         ),
-        **NEITHER,
     ),
     Case(
         nn.LSTM(5, bidirectional=True, return_sequences=True, return_state=True, cell_clip=0.5),
@@ -91,27 +93,31 @@ CASES = [
     Case(nn.LowRank(nn.Conv(5, 2, activation="relu"), 2)),
     Case(nn.MatMul(), (X.reshape(3, 6, 2, 2),) * 2, **NEITHER),
     Case(nn.MaxPool(2, padding=[[0, 1]])),
+    Case(nn.Maximum(), (X, X[::-1])),
     Case(nn.MeanOverTime()),
+    Case(nn.Minimum(), (X, X[::-1], -X)),
     Case(
         nn.MultiHeadAttention(2, value_units=3, dropout=0.1, bias_initializer="normal"), **NEITHER
     ),
     Case(nn.Multiply(), PAIR),
+    Case(nn.PReLU()),
     Case(nn.Pad([[2, 1], [0, 1]])),
     Case(nn.Permute([2, 1]), any_length=False),
     Case(nn.PositionalEncoding(), **NEITHER),
-    Case(nn.Power(-1), PAIR[1:], **FLOAT),
+    Case(nn.Power(2)),
     Case(nn.Quantized(nn.Conv(5, 2, activation="tanh", bias_initializer="normal"))),
     Case(nn.RNN(5, return_sequences=True, bias_initializer="normal"), **NEITHER),
     Case(nn.RNNCell(5), STEP, **NEITHER),
-    Case(nn.Reduce("min"), **NEITHER),
+    Case(nn.Reduce("min")),
     Case(nn.Reshape((-1, 2, 2))),
+    Case(nn.Resize((6, 5)), (X.reshape(3, 6, 2, 2),), any_length=False),
     Case(
         nn.Sequential(
             nn.FullyConnected(5, name="première"), nn.Sequential(nn.Flatten(), nn.FullyConnected(2))
         ),
         any_length=False,
     ),
-    Case(nn.Slice(1, axis=1)),
+    Case(nn.Slice(1, axis=1, step=2)),
     Case(nn.Split([1, 3])),
     Case(nn.Standardize()),
     Case(nn.Destandardize()),
@@ -119,7 +125,7 @@ CASES = [
     Case(
         nn.TimeDistributed(nn.Sequential(nn.FullyConnected(5, activation="tanh"), nn.Dropout(0.1)))
     ),
-    Case(nn.Upsample(2, method="linear"), **NEITHER),
+    Case(nn.Upsample(2, method="linear")),
     Case(_Residual()),
 ]
 
@@ -170,7 +176,7 @@ def test_half_precision_stays_half_and_close_under_strict_promotion(case, dtype)
         def loss(params, inputs):
             outputs, _ = case.layer.apply(params, model.state, *inputs, ctx=ctx)
             is_float32 = traits(case.layer).stays_float32 or isinstance(case.layer, nn.Quantized)
-            wanted = "float32" if is_float32 else precision
+            wanted = "float32" if is_float32 else getattr(case.layer, "dtype", precision)
             assert {y.dtype.name for y in jax.tree.leaves(outputs)} == {wanted}
             return total(outputs), outputs
 
@@ -259,7 +265,8 @@ def test_it_quantises_or_is_declared_to_stay_in_floats(case):
             nnjax.quantize(model, "int8", calibration=case.inputs)
         return
     small = nnjax.quantize(model, "int8", calibration=case.inputs)
-    assert all(op.quantized or op.keeps_values or op.traits.stays_float32 for op in flatten(small))
+    plain = [op for op in flatten(small) if not (op.quantized or op.keeps_values)]
+    assert all(op.traits.stays_float32 or op.traits.converts_type for op in plain)
     assert_close(*quick_jit(lambda *x: (small(*x), model(*x)))(*case.inputs), 0.03)
 
 

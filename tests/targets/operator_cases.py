@@ -19,6 +19,9 @@ _CODES = {
     "max_pool": "MAX_POOL_2D",
     "sigmoid": "LOGISTIC",
     "requantize": "QUANTIZE",
+    "l2_normalize": "L2_NORMALIZATION",
+    "resize_linear": "RESIZE_BILINEAR",
+    "resize_nearest": "RESIZE_NEAREST_NEIGHBOR",
 }
 _OPTIONS = {"add": "AddOptions", "subtract": "SubOptions", "multiply": "MulOptions"}
 
@@ -47,7 +50,8 @@ class Case:
 
 def unary(operator, x, input_quant, output_quant, type=None, **settings):
     output = Tensor(x.shape, type or x.dtype.name, None, *output_quant)
-    options = None
+    tables = {"log_softmax": "LogSoftmaxOptions", "l2_normalize": "L2NormOptions"}
+    options = (tables[operator], {}) if operator in tables else None
     if "alpha" in settings:
         options = "LeakyReluOptions", {"Alpha": settings["alpha"]}
     if "beta" in settings:
@@ -61,7 +65,8 @@ def binary(operator, a, b, a_quant, b_quant, output_quant, activation="none"):
     output = Tensor(np.broadcast_shapes(a.shape, b.shape), a.dtype.name, None, *output_quant)
     fields = _fused(activation) | ({} if operator == "multiply" else {"PotScaleInt16": False})
     other = Tensor(b.shape, b.dtype.name, b, *b_quant)
-    return Case(operator, a, a_quant, output, (other,), (_OPTIONS[operator], fields))
+    options = (_OPTIONS[operator], fields) if operator in _OPTIONS else None
+    return Case(operator, a, a_quant, output, (other,), options)
 
 
 def concatenation(parts, quants, output_quant, axis):
@@ -71,10 +76,20 @@ def concatenation(parts, quants, output_quant, axis):
     return Case("concatenate", parts[0], quants[0], output, tuple(others[1:]), options)
 
 
-def mean(x, input_quant, output_quant, axes, keepdims):
+def reduction(operator, x, input_quant, output_quant, axes, keepdims):
     output = Tensor(x.sum(axes, keepdims=keepdims).shape, x.dtype.name, None, *output_quant)
     options = "ReducerOptions", {"KeepDims": keepdims}
-    return Case("mean", x, input_quant, output, (constant(np.int32(axes)),), options)
+    return Case(operator, x, input_quant, output, (constant(np.int32(axes)),), options)
+
+
+def resizing(operator, x, quant, size, coordinates):
+    output = Tensor((len(x), *size, x.shape[3]), x.dtype.name, None, *quant)
+    kind = (
+        "ResizeBilinearOptions" if operator == "resize_linear" else "ResizeNearestNeighborOptions"
+    )
+    flags = {"AlignCorners": "align_corners", "HalfPixelCenters": "half_pixel"}
+    fields = {flag: coordinates == name for flag, name in flags.items()}
+    return Case(operator, x, quant, output, (constant(np.int32(size)),), (kind, fields))
 
 
 def pooling(operator, x, quant, window, activation="none"):

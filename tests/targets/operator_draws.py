@@ -67,6 +67,12 @@ def draw(rng, key, kind, variant, scales="per_tensor", max_multiplier=np.inf):
         "requantize": _requantize,
         "concatenate": _concatenate,
         "mean": _mean,
+        "sum": _mean,
+        "prelu": _prelu,
+        "squared_difference": _squared_difference,
+        "log": _rsqrt,
+        **dict.fromkeys(["log_softmax", "l2_normalize"], _rows),
+        **dict.fromkeys(["resize_linear", "resize_nearest"], _resize),
         "softmax": _softmax,
         "rsqrt": _rsqrt,
         **dict.fromkeys(["add", "subtract", "multiply"], _binary),
@@ -154,6 +160,8 @@ def _requantize(rng, kind, variant, operator, type, result):
 def _activation(rng, kind, variant, operator, type):
     first, settings = quant(rng, type, kind), {}
     second = find_target(None).fixed_output(operator, type) or _related(rng, type, kind, first)
+    if operator == "hard_swish" and second[0] < first[0] / 100:  # which runtimes refuse
+        second = quant(rng, type, kind, first[0] / 100)
     if kind == "far" and operator in ("sigmoid", "tanh"):
         first = quant(rng, type, kind, first[0] * 10 ** rng.uniform(-2, 1.5))
     if kind == "same" and operator in ("sigmoid", "tanh") and type == "int16":
@@ -164,7 +172,9 @@ def _activation(rng, kind, variant, operator, type):
     elif "gelu" in operator:
         settings = {"approximate": operator == "tanh_gelu"}
     name = operator.removeprefix("tanh_")
-    case = files.unary(name, _every_value(rng, type), first, second, **settings)
+    x = _every_value(rng, type)
+    x = x[:, :512] if operator == "hard_swish" else x  # whole vectors, as exported files have
+    case = files.unary(name, x, first, second, **settings)
     return Call(
         case,
         lambda x, a, b, t: integer.activate(x, operator, a, b, t, alpha),
@@ -183,6 +193,8 @@ def _rsqrt(rng, kind, variant, operator, type):
     first = quant(rng, type, kind, scale)[0], np.int32(zero)
     largest = unsaturated_from**-0.5 / (limits.max - zero)
     second = np.float32(2 ** np.round(np.log2(largest)) if kind == "ties" else largest), first[1]
+    if operator == "log":
+        second = quant(rng, type, kind, np.abs(np.log(first[0] * np.float32([1, 255]))).max() / 100)
     case = files.unary(operator, x, first, second)
     return Call(
         case, lambda x, *rest: integer.activate(x, operator, *rest), _typed(type, first, second)
@@ -199,6 +211,45 @@ def _softmax(rng, kind, variant, operator, type):
     return Call(
         case, lambda x, pair, target: integer.softmax(x, pair, target, beta), _typed(type, pair)
     )
+
+
+def _rows(rng, kind, variant, operator, type):
+    pair = quant(rng, type, kind, 10 ** rng.uniform(-3, 0) if kind == "far" else None)
+    x = codes(rng, type, _pick([(400, 12), (20, 301)], variant), 20, 3 if kind == "same" else 2**16)
+    fixed = find_target(None).fixed_output(operator, type)
+    return Call(
+        files.unary(operator, x, pair, fixed),
+        lambda x, *rest: integer.activate(x, operator, *rest),
+        _typed(type, pair, fixed),
+    )
+
+
+def _resize(rng, kind, variant, operator, type):
+    coordinates, method = _pick(["half_pixel", "asymmetric"], variant), operator.partition("_")[2]
+    x, size = codes(rng, type, (2, 7, 12, 19)), (10, 9)
+    return Call(
+        files.resizing(operator, x, quant(rng, type, kind), size, coordinates),
+        lambda x, target: integer.resize(x, size, method, coordinates, target),
+        (),
+    )
+
+
+def _prelu(rng, kind, variant, operator, type):
+    x, slope = codes(rng, type, (2, 9, 9, 19)), codes(rng, type, (1, 1, 19))
+    first, second = quant(rng, type, kind), quant(rng, type, kind, 2**-8)
+    quants = first, second, _related(rng, type, kind, first)
+    return Call(
+        files.binary(operator, x, slope, *quants), integer.prelu, (slope, *_typed(type, *quants))
+    )
+
+
+def _squared_difference(rng, kind, variant, operator, type):
+    a, b = codes(rng, type, (67, 1)), codes(rng, type, (1, 131))
+    first = quant(rng, type, kind)
+    second = _related(rng, type, "random" if kind == "far" else kind, first)
+    quants = first, second, quant(rng, type, kind, max(first[0], second[0]) ** 2 * 128)
+    case = files.binary(operator, a, b, *quants)
+    return Call(case, integer.squared_difference, (b, *_typed(type, *quants)))
 
 
 def _binary(rng, kind, variant, operator, type):
@@ -238,9 +289,10 @@ def _mean(rng, kind, variant, operator, type):
     first = quant(rng, type, kind)
     second = _related(rng, type, kind, first)
     x = codes(rng, type, shape, int(first[1]), 2**16 if kind == "random" else 60)
-    case = files.mean(x, first, second, axes, keepdims)
+    case = files.reduction(operator, x, first, second, axes, keepdims)
+    function = integer.mean if operator == "mean" else integer.total
     return Call(
-        case, lambda x, *rest: integer.mean(x, axes, *rest, keepdims), _typed(type, first, second)
+        case, lambda x, *rest: function(x, axes, *rest, keepdims), _typed(type, first, second)
     )
 
 

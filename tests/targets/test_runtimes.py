@@ -35,14 +35,19 @@ def float_cases():
         "elu": ({}, jax.nn.elu(x)),
         "gelu": ({"approximate": False}, jax.nn.gelu(x, False)),
         "tanh_gelu": ({"approximate": True}, jax.nn.gelu(x)),
+        "hard_swish": ({}, x * np.clip(x + 3, 0, 6) / 6),
         "softmax": ({"beta": 0.5}, jax.nn.softmax(x / 2)),
     }
     for name, (settings, result) in unary.items():
         yield name, files.unary(name.removeprefix("tanh_"), x, none, none, **settings), result
     for name in ["add", "subtract", "multiply"]:
         yield name, files.binary(name, x, y, none, none, none), getattr(np, name)(x, y)
+    yield "prelu", files.binary("prelu", x, y[0], none, none, none), np.where(x < 0, x * y, x)
+    yield "reduce_min", files.reduction("reduce_min", x, none, none, (1,), False), x.min(1)
+    nearest = files.resizing("resize_nearest", x, none, (8, 4), "half_pixel")
+    yield "resize_nearest", nearest, x.repeat(2, 1)
     yield "concatenate", files.concatenation([x, y], [none] * 2, none, 1), np.hstack([x, y])
-    yield "mean", files.mean(x, none, none, (1,), True), x.mean(1, keepdims=True)
+    yield "mean", files.reduction("mean", x, none, none, (1,), True), x.mean(1, keepdims=True)
     yield "average_pool", files.pooling("average_pool", x, none, WINDOW), cells.mean((2, 4))
     yield "max_pool", files.pooling("max_pool", x, none, WINDOW), cells.max((2, 4))
     sums = np.einsum("biujvc,uvc->bijc", cells, weight[0])
@@ -113,7 +118,7 @@ def convolve(shape, target=TFLM, output_quant=QUANT, bias=None, x=VALUES):
         (lambda: ONERT.kernel("mean", "int8"), "float32, uint8; or .*: tflm, litert, litert_arm"),
         (lambda: ONERT.kernel("convolution", "uint8", "uint8", "per_unit"), "scales='per_tensor'"),
         (lambda: integer.activate(VALUES, "tanh", QUANT, QUANT, TFLM), "fixed output"),
-        (lambda: integer.activate(VALUES, "swish", QUANT, QUANT, TFLM), "unknown activation"),
+        (lambda: integer.activate(VALUES, "swish", QUANT, QUANT, TFLM), "not available"),
         (
             lambda: integer.add(VALUES, VALUES, QUANT, QUANT, QuantParams("int8", 1e-4, 0), LITERT),
             "multiplier of 1000,",

@@ -14,7 +14,7 @@ from nnjax.graph.builder import Builder
 from nnjax.graph.ir import Tensor
 from nnjax.interop.flax.shaping import as_tensor
 from nnjax.interop.flax.tracing import Traced, TrainableArray
-from nnjax.ops.activations import ACTIVATIONS
+from nnjax.ops.activations import ACTIVATIONS, ROW_ACTIVATIONS
 
 _ELEMENTWISE = {
     *("add", "sub", "mul", "div", "neg", "abs", "sign", "max", "min", "clamp", "select_n"),
@@ -91,7 +91,8 @@ def _evaluate(operand: Any, known: dict[Traced, Any], weights: list[TrainableArr
 
 @functools.cache
 def _known() -> dict[str, np.ndarray]:
-    names = [name for name in ACTIVATIONS if name not in ("none", "softmax")]
+    # A square is converted as the product or the power that it was written as.
+    names = [name for name in ACTIVATIONS if name not in ("none", "square", *ROW_ACTIVATIONS)]
     values = jax.jit(lambda x: [ACTIVATIONS[name](x) for name in names])(_PROBE)
     return dict(zip(names, map(np.asarray, values), strict=True))
 

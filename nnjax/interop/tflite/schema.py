@@ -115,7 +115,15 @@ _WINDOW = ("padding", "stride_h", "stride_w", _FUSED)
 _DILATION = ("dilation_h_factor", "dilation_w_factor")
 _POOL = _options("Pool2D", *_WINDOW, "filter_height", "filter_width")
 _REDUCER = _options("Reducer", "keep_dims")
+_COORDINATES = ("align_corners", "half_pixel_centers")
 _MASKS = ("begin_mask", "end_mask", "ellipsis_mask", "new_axis_mask", "shrink_axis_mask")
+_WITHOUT_OPTIONS = (
+    *("RELU", "RELU6", "RELU_N1_TO_1", "RELU_0_TO_1", "PRELU", "TANH", "LOGISTIC", "ELU"),
+    *("HARD_SWISH", "SIN", "COS", "SQUARE", "SQRT", "RSQRT", "EXP", "LOG", "ABS", "NEG"),
+    *("FLOOR", "CEIL", "ROUND", "FLOOR_DIV", "FLOOR_MOD", "POW", "ADD_N"),
+    *("PADV2", "TILE", "BROADCAST_TO", "SPACE_TO_BATCH_ND", "BATCH_TO_SPACE_ND"),
+    *("FILL", "ZEROS_LIKE", "QUANTIZE", "DEQUANTIZE", "DENSIFY"),
+)
 
 OPERATORS: dict[str, OptionsTable] = {
     "FULLY_CONNECTED": _options(
@@ -139,11 +147,28 @@ OPERATORS: dict[str, OptionsTable] = {
     ),
     "AVERAGE_POOL_2D": _POOL,
     "MAX_POOL_2D": _POOL,
+    "L2_POOL_2D": _POOL,
     "ADD": _options("Add", _FUSED, "pot_scale_int16"),
     "SUB": _options("Sub", _FUSED, "pot_scale_int16"),
     "MUL": _options("Mul", _FUSED),
     "DIV": _options("Div", _FUSED),
+    "MAXIMUM": _options("MaximumMinimum"),
+    "MINIMUM": _options("MaximumMinimum"),
+    "SQUARED_DIFFERENCE": _options("SquaredDifference"),
     "CONCATENATION": _options("Concatenation", "axis", _FUSED),
+    "ARG_MAX": _options("ArgMax", "output_type"),
+    "ARG_MIN": _options("ArgMin", "output_type"),
+    "RESIZE_BILINEAR": _options("ResizeBilinear", *_COORDINATES),
+    "RESIZE_NEAREST_NEIGHBOR": _options("ResizeNearestNeighbor", *_COORDINATES),
+    "DEPTH_TO_SPACE": _options("DepthToSpace", "block_size"),
+    "SPACE_TO_DEPTH": _options("SpaceToDepth", "block_size"),
+    "MIRROR_PAD": _options("MirrorPad", "mode"),
+    "SPLIT": _options("Split", "num_splits"),
+    "SPLIT_V": _options("SplitV", "num_splits"),
+    "UNPACK": _options("Unpack", "num", "axis"),
+    "CAST": _options("Cast"),
+    "LOG_SOFTMAX": _options("LogSoftmax"),
+    "L2_NORMALIZATION": _options("L2Norm", _FUSED),
     "MEAN": _REDUCER,
     "SUM": _REDUCER,
     "REDUCE_MAX": _REDUCER,
@@ -164,9 +189,22 @@ OPERATORS: dict[str, OptionsTable] = {
     "SOFTMAX": _options("Softmax", "beta"),
     "LEAKY_RELU": _options("LeakyRelu", "alpha"),
     "GELU": _options("Gelu", "approximate"),
-    **dict.fromkeys(["RELU", "RELU6", "RELU_N1_TO_1", "TANH", "LOGISTIC", "ELU"], OptionsTable()),
-    **dict.fromkeys(["SIN", "COS", "SQRT", "RSQRT", "EXP", "LOG", "ABS", "NEG"], OptionsTable()),
-    **dict.fromkeys(["QUANTIZE", "DEQUANTIZE", "DENSIFY"], OptionsTable()),
+    **dict.fromkeys(_WITHOUT_OPTIONS, OptionsTable()),
+}
+
+# The operator of each of nnjax's activations that has one.
+ACTIVATIONS = {
+    name: name.upper()
+    for name in [
+        *("relu", "relu6", "relu_n1_to_1", "leaky_relu", "elu", "gelu", "hard_swish", "tanh"),
+        *("sin", "cos", "square", "sqrt", "rsqrt", "exp", "log", "abs", "floor", "round"),
+        *("softmax", "log_softmax"),
+    ]
+} | {
+    "sigmoid": "LOGISTIC",
+    "negative": "NEG",
+    "l2_normalize": "L2_NORMALIZATION",
+    "tanh_gelu": "GELU",
 }
 
 # Fields that hold a list of int32.
@@ -192,6 +230,8 @@ CHOICES: dict[str, Mapping[str, int]] = {
     | {"shuffled_16x1": 127},
     "quantized_bias_type": TYPES,
     "out_type": TYPES,
+    "output_type": TYPES,
+    "mode": _by_lowercase_name(tflite.MirrorPadMode),
 }
 
 
@@ -207,13 +247,18 @@ _WEIGHTED_VERSIONS = {
     "DEPTHWISE_CONV_2D": {"int8 int8": 3, "int8 int4": 7, "int16 int8": 5, "float32 int8": 6},
 }
 # The version for int16 of each operator whose int8 form is version 2.
-_INT16_VERSIONS = {"ADD": 4, "MUL": 4, "SLICE": 4, "TRANSPOSE": 5, "LEAKY_RELU": 2} | dict.fromkeys(
-    [
-        *("SUB", "CONCATENATION", "MEAN", "PAD", "AVERAGE_POOL_2D", "MAX_POOL_2D"),
-        *("SOFTMAX", "LOGISTIC", "TANH", "RELU", "RELU6", "DEQUANTIZE", "ABS", "RSQRT"),
-    ],
-    3,
-)
+_INT16_VERSIONS = {
+    name: version
+    for version, names in [
+        (2, "LEAKY_RELU SUM ARG_MAX ARG_MIN LOG_SOFTMAX L2_NORMALIZATION EXP LOG"),
+        (2, "STRIDED_SLICE DEPTH_TO_SPACE SQUARED_DIFFERENCE"),
+        (3, "SUB CONCATENATION MEAN REDUCE_MAX REDUCE_MIN PAD AVERAGE_POOL_2D MAX_POOL_2D"),
+        (3, "SOFTMAX LOGISTIC TANH RELU RELU6 DEQUANTIZE ABS RSQRT"),
+        (4, "ADD MUL MAXIMUM MINIMUM SLICE GATHER RESIZE_BILINEAR RESIZE_NEAREST_NEIGHBOR"),
+        (5, "TRANSPOSE"),
+    ]
+    for name in names.split()
+}
 
 
 def version_of(
@@ -236,6 +281,9 @@ def version_of(
         return max({"int8": 2, "float16": 3, "int4": 6}.get(x.type, 1), 5 * is_per_unit)
     if name == "QUANTIZE":
         return 2 if output.type == "int16" else 1
+    if name == "TRANSPOSE_CONV":
+        return 3 if len(inputs) > 3 else 1  # with a bias
     if name in _INT16_VERSIONS:
-        return {"int8": 2, "int16": _INT16_VERSIONS[name]}.get(x.type, 1)
+        least = 3 if any(map(options.get, _COORDINATES)) else 1
+        return max(least, {"int8": 2, "int16": _INT16_VERSIONS[name]}.get(x.type, 1))
     return 1

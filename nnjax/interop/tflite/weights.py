@@ -9,6 +9,7 @@
 
 import dataclasses
 import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -83,6 +84,26 @@ def to_tensor(name: str, weight: Weight, layout: str) -> TfliteTensor:
     if format == "shuffled_16x1":
         return TfliteTensor(name, shape, data=arrays["values"].astype(np.float32).reshape(shape))
     return TfliteTensor(name, shape, format, arrays["blocks"].ravel())
+
+
+def rearranged(
+    weight: Any, change: Callable[[np.ndarray], np.ndarray], units: slice = slice(None)
+) -> Any:
+    """Some `units` of a kernel, after `change` has moved its values or put zeros between them.
+
+    The last axis must stay. Quantised values keep their scales, and a sparse kernel becomes dense.
+    """
+    weight = without_proxy(weight)
+    if (format := format_of(weight)) not in ("int8", "int4", "uint8"):
+        values = np.asarray(as_float32(weight))
+        return change(values.astype(np.float16) if format == "float16" else values)[..., units]
+    arrays = jax.device_get(weight.to_arrays())
+    codes, zero = arrays.pop("codes"), arrays.get("zero_point", 0)
+    codes = _unpack_int4(codes, weight.shape) if format == "int4" else codes
+    codes = (change(codes.astype(np.int32) - zero) + zero)[..., units].astype(codes.dtype)
+    arrays = {name: array[units] if len(array) > 1 else array for name, array in arrays.items()}
+    arrays["codes"] = _pack_int4(codes) if format == "int4" else codes
+    return from_arrays(format, codes.shape, arrays)
 
 
 def to_sparse_tensor(name: str, weight: Weight, layout: str) -> TfliteTensor:

@@ -2,14 +2,17 @@
 
 import dataclasses
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 from nnjax.errors import NnjaxError, any_batch, require_integer
 from nnjax.nn.layer import Context, OutputAndState, Params, State
 from nnjax.nn.layers.arguments import in_compute_type, set_fields, validate_padding, validate_sizes
 from nnjax.nn.layers.dense import Linear
+from nnjax.nn.traits import Traits
 from nnjax.ops import packing, windows
 from nnjax.ops.convolution import (
     convolution,
@@ -17,8 +20,10 @@ from nnjax.ops.convolution import (
     transposed_convolution,
     transposed_convolution_mask,
 )
-from nnjax.ops.masks import zero_padding
+from nnjax.ops.masks import expand_mask
 from nnjax.ops.windows import Padding, Sizes, Window, per_axis
+
+Convolve = Callable[[jax.Array, Window], jax.Array]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,17 +66,25 @@ class _Sliding(Linear):
                 f"the input has shape {any_batch(x.shape)}, but the weights were made for {width} "
                 "values along axis -1. Reshape the input to match."
             )
-        options = {"bias": params.get("bias"), "activation": self._activation, "target": ctx.target}
-        return self._slide(x, window, ctx.mask, weight=weight, **options), state
+        options: dict[str, Any] = {"activation": self._activation, "target": ctx.target}
+        convolve = functools.partial(
+            self._convolve, weight=weight, bias=params.get("bias"), **options
+        )
+        return self._over_real_steps(convolve, x, window, ctx.mask), state
 
     def output_mask(self, mask: jax.Array) -> jax.Array:
         return windows.mask_after(mask, self.unpadded_window(), self.padding)
 
-    def _slide(self, x: jax.Array, window: Window, mask: Any, **options: Any) -> jax.Array:
-        def slide(x: jax.Array, window: Window, _: Any) -> jax.Array:
-            return convolution(x, window=window, **options)
+    def _convolve(self, x: jax.Array, window: Window, **options: Any) -> jax.Array:
+        return convolution(x, window=window, **options)
 
-        return windows.over_real_steps(slide, x, window, self.padding, mask)
+    def _over_real_steps(
+        self, convolve: Convolve, x: jax.Array, window: Window, mask: Any, fill: Any = 0
+    ) -> jax.Array:
+        def slide(x: jax.Array, window: Window, _: Any) -> jax.Array:
+            return convolve(x, window)
+
+        return windows.over_real_steps(slide, x, window, self.padding, mask, fill)
 
     def unpadded_window(self) -> Window:
         return windows.unpadded(self.kernel_size, self.stride, self.dilation)
@@ -143,6 +156,11 @@ class DepthwiseConv(_Sliding):
     def _inputs_of(self, kernel: tuple[int, ...]) -> int:
         return kernel[-1] // self.multiplier
 
+    def _traits(self) -> Traits:
+        # A batch norm becomes such a layer, and must still pass on a mask that was rearranged.
+        only_scales = {*per_axis(self.kernel_size, 1), self.stride, self.multiplier} == {1}
+        return super()._traits()._replace(keeps_positions=only_scales and self.padding == "valid")
+
 
 @dataclasses.dataclass(frozen=True)
 class ConvTranspose(_Sliding, _Filters):
@@ -159,12 +177,17 @@ class ConvTranspose(_Sliding, _Filters):
             return mask
         return packing.resized_mask(mask, windows.masked_axes(mask, window), resize)
 
-    def _slide(self, x: jax.Array, window: Window, mask: Any, **options: Any) -> jax.Array:
+    def _convolve(self, x: jax.Array, window: Window, **options: Any) -> jax.Array:
+        return transposed_convolution(x, window=window, **options)
+
+    def _over_real_steps(
+        self, convolve: Convolve, x: jax.Array, window: Window, mask: Any, fill: Any = 0
+    ) -> jax.Array:
         def slide(x: jax.Array, mask: Any) -> jax.Array:
-            return transposed_convolution(zero_padding(x, mask), window=window, **options)
+            return convolve(jnp.where(expand_mask(mask, x), x, jnp.asarray(fill, x.dtype)), window)
 
         if mask is None:
-            return slide(x, None)
+            return convolve(x, window)
         axes = windows.masked_axes(mask, window)
         resize = functools.partial(transposed_convolution_mask, window=window)
         return packing.apply_packed(slide, x, mask, axes, resize, self.output_mask(mask))

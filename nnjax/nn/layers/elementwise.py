@@ -17,7 +17,7 @@ from nnjax.nn.layer import Context, Layer, OutputAndState, Params, State, Weight
 from nnjax.nn.layers.arguments import compute_type, set_fields, validate_activation, validate_sizes
 from nnjax.nn.layers.initializers import Initializer, initialize, require_initializer
 from nnjax.nn.traits import IDENTITY, Traits
-from nnjax.ops.activations import ACTIVATIONS, activate, power
+from nnjax.ops.activations import ACTIVATIONS, ROW_ACTIVATIONS, activate, power
 from nnjax.ops.windows import per_axis
 
 
@@ -48,9 +48,10 @@ class Activation(Activated):
 
     Attributes:
         activation: `none`, `relu`, `relu6`, `relu_n1_to_1`, `leaky_relu` with slope 0.01, `elu`,
-            `selu`, `gelu`, `tanh_gelu`, `sigmoid_gelu`, `swish`, `mish`, `softplus`, `tanh`,
-            `sigmoid`, `softmax` over the last axis, `sin`, `cos`, `tan`, `sqrt`, `rsqrt`,
-            `exp`, `log`, `abs` or `negative`.
+            `selu`, `gelu`, `tanh_gelu`, `sigmoid_gelu`, `swish`, `hard_swish`, `mish`, `softplus`,
+            `tanh`, `sigmoid`, `hard_sigmoid`, which is `relu6(x + 3) / 6`, `sin`, `cos`, `tan`,
+            `square`, `sqrt`, `rsqrt`, `exp`, `log`, `abs`, `negative`, `floor` or `round`; or,
+            over the last axis, `softmax`, `log_softmax` or `l2_normalize`.
     """
 
     activation: str = dataclasses.field()
@@ -66,7 +67,7 @@ class Activation(Activated):
         return Traits(
             is_identity=self.activation == "none",
             keeps_positions=True,
-            acts_by_channel=self.activation != "softmax",
+            acts_by_channel=self.activation not in ROW_ACTIVATIONS,
             acts_on_last_axis=True,
         )
 
@@ -82,7 +83,7 @@ class Power(Layer):
     exponent: float
 
     def __post_init__(self) -> None:
-        if not _is_finite_number(self.exponent):
+        if not is_finite_number(self.exponent):
             raise NnjaxError(f"exponent must be a number; got {self.exponent!r}.")
 
     def apply(self, params: Params, state: State, x: jax.Array, *, ctx: Context) -> OutputAndState:
@@ -93,6 +94,35 @@ class Power(Layer):
 
     def _traits(self) -> Traits:
         return Traits(keeps_positions=True, acts_on_last_axis=True)
+
+
+@dataclasses.dataclass(frozen=True)
+class Cast(Layer):
+    """Convert values to another type. Floats become integers by dropping their fractions.
+
+    As a network's first layer, it makes an exported file take the integer type of the model's
+    example input.
+
+    Attributes:
+        dtype: `float32`, `int8`, `uint8`, `int16`, `int32` or `int64`. Unless JAX has 64-bit types
+            enabled, only an exported file gives int64, and the layer gives int32.
+    """
+
+    dtype: str
+
+    def __post_init__(self) -> None:
+        require_choice("dtype", self.dtype, ["float32", "int8", "uint8", "int16", "int32", "int64"])
+
+    def apply(self, params: Params, state: State, x: jax.Array, *, ctx: Context) -> OutputAndState:
+        return jnp.asarray(x).astype(jax.dtypes.canonicalize_dtype(self.dtype)), state
+
+    def _traits(self) -> Traits:
+        return Traits(
+            keeps_positions=True,
+            acts_on_last_axis=True,
+            stays_float32=self.dtype == "float32",
+            converts_type=True,
+        )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -158,7 +188,7 @@ class Constant(Layer):
     trainable: bool = dataclasses.field(default=False, kw_only=True)
 
     def __post_init__(self) -> None:
-        if not _is_finite_number(self.value):
+        if not is_finite_number(self.value):
             require_initializer("value", self.value)  # type: ignore[arg-type]
         shape = () if self.shape in ((), []) else validate_sizes("shape", self.shape)
         set_fields(self, shape=per_axis(shape, 1))
@@ -195,5 +225,5 @@ class Constant(Layer):
         return Traits(is_constant=True, stays_float32=True)
 
 
-def _is_finite_number(value: object) -> bool:
+def is_finite_number(value: object) -> bool:
     return isinstance(value, numbers.Real) and not isinstance(value, bool) and math.isfinite(value)

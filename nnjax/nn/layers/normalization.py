@@ -36,7 +36,7 @@ from nnjax.nn.layers.elementwise import Activated, Activation, Constant
 from nnjax.nn.layers.initializers import Initializer, initialize, require_initializer
 from nnjax.nn.layers.pooling import Reduce
 from nnjax.nn.traits import Traits
-from nnjax.ops.activations import CLAMPS, activate
+from nnjax.ops.activations import CLAMPS, ROW_ACTIVATIONS, activate
 from nnjax.ops.masks import Masks, expand_mask, first_mask, is_rearranged
 from nnjax.ops.normalization import NormOperands, NormSettings, normalize, normalize_by_batch
 from nnjax.ops.sample_weights import masked_weights, weights_over
@@ -142,7 +142,8 @@ class BatchNorm(_Norm):
     def _traits(self) -> Traits:
         mixes = self.statistics != "moving"
         own = super()._traits()._replace(uses_batch_statistics=mixes, mixes_examples=mixes)
-        return own._replace(ends_linearly=True, acts_by_channel=self.activation != "softmax")
+        by_channel = self.activation not in ROW_ACTIVATIONS
+        return own._replace(ends_linearly=True, acts_by_channel=by_channel)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

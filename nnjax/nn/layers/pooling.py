@@ -1,40 +1,44 @@
-"""Pooling, upsampling and reductions."""
+"""Pooling and reductions."""
 
 import dataclasses
 from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 from nnjax.errors import NnjaxError, any_batch, require_choice, require_flag
-from nnjax.formats.encoded import is_float
-from nnjax.nn.layer import Context, Layer, OutputAndState, Params, State, exact_mask_in
+from nnjax.formats.encoded import as_float32, is_float
+from nnjax.nn.layer import (
+    Context,
+    Layer,
+    OutputAndState,
+    Params,
+    State,
+    exact_mask_in,
+    real_values_in,
+)
 from nnjax.nn.layers.arguments import (
     in_compute_type,
     normalize_axes,
     require_mask_can_follow,
+    require_one_axis,
     set_fields,
     validate_axes,
     validate_padding,
     validate_sizes,
 )
+from nnjax.nn.layers.elementwise import Activation
 from nnjax.nn.traits import Traits
-from nnjax.ops import packing, windows
+from nnjax.ops import windows
 from nnjax.ops.masks import Masks, any_rearranged, first_mask, mask_of, real_values
-from nnjax.ops.pooling import (
-    UPSAMPLINGS,
-    average_pool,
-    global_mean,
-    max_pool,
-    upsample,
-    upsample_nearest,
-)
+from nnjax.ops.pooling import average_pool, global_mean, max_pool
 from nnjax.ops.reductions import REDUCTIONS, reduce
 from nnjax.ops.windows import Padding, Sizes, Window, per_axis
 
 
 class _Resampling(Layer):
-    """The base of layers that pool or repeat the values of each channel."""
+    """The base of layers that pool or reduce the values of each channel."""
 
     def _traits(self) -> Traits:
         return Traits(keeps_range=True, acts_by_channel=True)
@@ -90,39 +94,6 @@ class AveragePool(_Pool):
 
     def apply(self, params: Params, state: State, x: jax.Array, *, ctx: Context) -> OutputAndState:
         return self._pooled(average_pool, in_compute_type(x, ctx), ctx.mask), state
-
-
-@dataclasses.dataclass(frozen=True)
-class Upsample(_Resampling):
-    """Stretch each axis between batch and channels.
-
-    Attributes:
-        factor: A whole number for one axis; (height, width) for images.
-        method: `nearest` repeats each cell, and `linear` interpolates between their centres.
-    """
-
-    factor: Sizes
-    _: dataclasses.KW_ONLY
-    method: str = "nearest"
-
-    def __post_init__(self) -> None:
-        set_fields(self, factor=validate_sizes("factor", self.factor))
-        require_choice("method", self.method, UPSAMPLINGS)
-
-    def apply(self, params: Params, state: State, x: jax.Array, *, ctx: Context) -> OutputAndState:
-        x, mask, window = in_compute_type(x, ctx), ctx.mask, windows.unpadded(self.factor)
-        windows.require_rank(x.shape, window)
-
-        def stretched(x: jax.Array, mask: Any) -> jax.Array:
-            return upsample(x, window.size, self.method, mask)
-
-        if mask is None or self.method == "nearest":
-            return stretched(x, mask), state
-        axes, resize = windows.masked_axes(mask, window), self.output_mask
-        return packing.apply_packed(stretched, x, mask, axes, resize, resize(mask)), state
-
-    def output_mask(self, mask: jax.Array) -> jax.Array:
-        return upsample_nearest(mask, per_axis(self.factor, 1))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -193,3 +164,53 @@ class MeanOverTime(_Resampling):
 
     def _masks_after(self, masks: Masks, inputs: tuple[Any, ...], output: Any) -> Masks:
         return Reduce("mean", axes=1)._masks_after(masks, inputs, output)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ArgMax(Layer):
+    """Give the index of the largest value along an axis, which goes. Of equal ones, the first wins.
+
+    Padding is left out, and is not counted. If it ends a network and takes the last axis,
+    `cross_entropy` trains on its input.
+
+    Attributes:
+        axis: The axis to search.
+        smallest: Whether to find the smallest value instead.
+        dtype: `int32` or `int64`, as in `Cast`.
+    """
+
+    axis: int = -1
+    smallest: bool = False
+    dtype: str = "int32"
+
+    def __post_init__(self) -> None:
+        require_one_axis(self.axis)
+        require_flag("smallest", self.smallest)
+        require_choice("dtype", self.dtype, ["int32", "int64"])
+
+    def apply(self, params: Params, state: State, x: jax.Array, *, ctx: Context) -> OutputAndState:
+        (axis,), (real,) = normalize_axes(x, self.axis), real_values_in([x], ctx)
+        require_mask_can_follow(self.axis, x, ctx)
+        scores = -as_float32(x) if self.smallest else as_float32(x)
+        if real is None or real.shape[axis] == 1:
+            index = scores.argmax(axis)
+        else:
+            place = jnp.where(real, scores, -jnp.inf).argmax(axis, keepdims=True)
+            index = (real & (jax.lax.broadcasted_iota(place.dtype, x.shape, axis) < place)).sum(
+                axis
+            )
+        return index.astype(jax.dtypes.canonicalize_dtype(self.dtype)), state
+
+    def output_mask(self, mask: jax.Array) -> jax.Array | None:
+        return Reduce("max", axes=self.axis).output_mask(mask)
+
+    def _masks_after(self, masks: Masks, inputs: tuple[Any, ...], output: Any) -> Masks:
+        return Reduce("max", axes=self.axis)._masks_after(masks, inputs, output)
+
+    def _without_activation(self) -> tuple[Layer, str | None]:
+        picks_class = self.axis == -1 and not self.smallest
+        name = self.name or self.type_name
+        return (Activation("none", name=name), "arg_max") if picks_class else (self, None)
+
+    def _traits(self) -> Traits:
+        return Traits(converts_type=True)

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from nnjax.errors import NnjaxError, any_batch, listing, require_choice, require_integer
 from nnjax.formats.encoded import is_float
 from nnjax.limits import require_count
-from nnjax.nn.layer import Context, Layer, OutputAndState, Params, State
+from nnjax.nn.layer import ADDED_LATER, Context, Layer, OutputAndState, Params, State
 from nnjax.nn.layers.arguments import (
     normalize_axes,
     require_mask_can_follow,
@@ -242,30 +242,39 @@ def _slices(sizes: tuple[int, ...]) -> list[slice]:
 
 @dataclasses.dataclass(frozen=True)
 class Slice(_AlongAxis):
-    """Take `x[start:stop]` along `axis`. As in Python, negative positions count from the end.
+    """Take `x[start:stop:step]` along `axis`. As in Python, negative positions count from the end.
 
     Attributes:
         start: The first position that is kept.
         stop: The first position that is not kept. The default is the end.
+        step: The distance between the kept positions. `Slice(-1, step=-1)` reverses an axis.
     """
 
     start: int = 0
     stop: int | None = None
+    step: int = dataclasses.field(default=1, kw_only=True, metadata={ADDED_LATER: True})
 
     def __post_init__(self) -> None:
         super().__post_init__()
         require_integer("start", self.start, least=-_MAX_INDEX)
         require_integer("stop", 0 if self.stop is None else self.stop, least=-_MAX_INDEX)
+        require_integer("step", self.step, least=-_MAX_INDEX)
+        if not self.step:
+            raise NnjaxError("step is 0. Give 1 to keep every position, or -1 to go backwards.")
+
+    @property
+    def part(self) -> slice:
+        return slice(self.start, self.stop, self.step)
 
     def apply(self, params: Params, state: State, x: jax.Array, *, ctx: Context) -> OutputAndState:
         axis = self._axis(x, ctx)
-        if self._is_masked(ctx.mask) and min(self.start, self.stop or 0) < 0:
+        if self._is_masked(ctx.mask) and min(self.start, self.stop or 0, self.step) < 0:
             raise NnjaxError(
                 f"start {self.start} and stop {self.stop} count from the end of axis {axis}, where "
                 "the padding is. Count from the front, or for the last real step use a recurrent "
                 "layer without return_sequences."
             )
-        part, size = slice(self.start, self.stop), x.shape[axis]
+        part, size = self.part, x.shape[axis]
         if not range(size)[part] or max(abs(self.start), abs(self.stop or 0)) > size:
             raise NnjaxError(
                 f"start {self.start} and stop {self.stop} select nothing, or reach beyond axis "
@@ -274,8 +283,10 @@ class Slice(_AlongAxis):
         return self._part(x, axis, part, ctx.mask), state
 
     def output_mask(self, mask: jax.Array) -> jax.Array:
-        part = slice(self.start, self.stop)
-        return self._mask_of_part(mask, part) if self._is_masked(mask) else mask
+        return self._mask_of_part(mask, self.part) if self._is_masked(mask) else mask
+
+    def _traits(self) -> Traits:
+        return super()._traits()._replace(keeps_positions=self.step > 0)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -18,9 +18,10 @@ from nnjax.errors import NnjaxError, require_choice, require_flag
 from nnjax.formats.adapted import base_of
 from nnjax.formats.affine import Affine
 from nnjax.formats.encoded import as_float32, is_encoded, is_float, without_proxy
-from nnjax.formats.exact import divide, multiply, round_away
+from nnjax.formats.exact import divide, multiply, round_away, straight_through
 from nnjax.formats.registry import encode
 from nnjax.nn.layer import (
+    ADDED_LATER,
     Context,
     Layer,
     OutputAndState,
@@ -36,7 +37,8 @@ from nnjax.nn.layer import (
     traits,
 )
 from nnjax.nn.layers.arguments import set_fields
-from nnjax.nn.layers.elementwise import Activation
+from nnjax.nn.layers.arithmetic import Subtract
+from nnjax.nn.layers.elementwise import Activation, Power
 from nnjax.nn.layers.standardize import Standardize
 from nnjax.nn.quantized import operators
 from nnjax.nn.quantized.operators import IntegerOperator, Operands, integer_operator
@@ -81,6 +83,8 @@ class Quantized(Wrapper):
             input of that type holds real values, such as pixels, even if the type is `dtype`.
         gives_codes: Whether the output is quantised, and not float32.
         pruned: Whether the state marks which weights are `kept`. The others stay zero.
+        source_dtypes: For each input, None, or the type in which it arrives if it must be
+            requantised first. The state then has its former scale as `source_0` and so on.
     """
 
     _: dataclasses.KW_ONLY
@@ -91,6 +95,9 @@ class Quantized(Wrapper):
     gives_codes: bool = False
     pruned: bool = False
     value_types: tuple[str | None, ...] = ()
+    source_dtypes: tuple[str | None, ...] = dataclasses.field(
+        default=(), metadata={ADDED_LATER: True}
+    )
 
     def __post_init__(self) -> None:
         if type(self.layer) is not Standardize and integer_operator(self.layer) is None:
@@ -100,11 +107,12 @@ class Quantized(Wrapper):
         find_target(self.target)
         for name in ("takes_codes", "gives_codes", "pruned"):
             require_flag(name, getattr(self, name))
-        if not isinstance(self.value_types, list | tuple):
-            raise NnjaxError(f"value_types is {self.value_types!r}. Give a list of integer types.")
-        for name in filter(None, self.value_types):
-            require_choice("integer type", name, RAW_DTYPES)
-        set_fields(self, value_types=self.value_types)
+        for field, known in [("value_types", RAW_DTYPES), ("source_dtypes", QUANTIZED_DTYPES)]:
+            if not isinstance(names := getattr(self, field), list | tuple):
+                raise NnjaxError(f"{field} is {names!r}. Give a list of integer types.")
+            for name in filter(None, names):
+                require_choice("integer type", name, known)
+            set_fields(self, **{field: names})
 
     def init(self, key: jax.Array, *inputs: jax.Array) -> tuple[Params, State]:
         require_inputs(self.layer, len(inputs))
@@ -125,7 +133,8 @@ class Quantized(Wrapper):
         names = self.tensor_names(len(inputs))
         masks = mask_of_each(inputs, ctx)
         inputs = tuple(
-            x if self._is_quantized(x, i) else as_float32(x) for i, x in enumerate(inputs)
+            call.arrive(i, x if self._is_quantized(x, i) else as_float32(x))
+            for i, x in enumerate(inputs)
         )
         last = "result" if "result" in names else names[0]
         if call.can_share_sums(params):
@@ -145,6 +154,7 @@ class Quantized(Wrapper):
         """The activation that is an operator of its own, or `none`."""
         activation = getattr(self.layer, "activation", None) or "none"
         fuses = activation in CLAMPS and not isinstance(self.layer, Activation)
+        fuses |= (type(self.layer), activation, self.dtype) == (Subtract, "square", "int8")
         return "none" if fuses else activation
 
     @property
@@ -153,8 +163,22 @@ class Quantized(Wrapper):
         return self.layer if self.unfused_activation == "none" else split_activation(self.layer)[0]
 
     def quant(self, state: State, tensor: str) -> QuantParams:
-        """The quantisation parameters of one of `tensor_names`."""
-        return QuantParams(self.dtype, state[tensor]["scale"], state[tensor]["zero_point"])
+        """The quantisation parameters of one of `tensor_names`, or of an `arrival`."""
+        own = state[tensor]
+        return QuantParams(self.dtype_of(tensor), own["scale"], own["zero_point"])
+
+    def arrival(self, position: int) -> str:
+        """The name of the tensor in which an input arrives."""
+        if f"source_{position}" in self._sources:
+            return f"source_{position}"
+        return self.tensor_names(position + 1)[position]
+
+    def dtype_of(self, tensor: str) -> str:
+        return self._sources.get(tensor, self.dtype)
+
+    @property
+    def _sources(self) -> dict[str, str]:
+        return {f"source_{i}": dtype for i, dtype in enumerate(self.source_dtypes) if dtype}
 
     def tensor_names(self, inputs: int) -> list[str]:
         """The names of its tensors in the state: the inputs first, and the output last."""
@@ -167,14 +191,16 @@ class Quantized(Wrapper):
 
     def operator(self, inputs: int) -> IntegerOperator:
         """The integer operator that computes the layer's `core`."""
-        if (form := integer_operator(self.layer, inputs)) is None:
+        if (form := integer_operator(self.core, inputs)) is None:
             raise NnjaxError(
-                f"on integers, {self.layer.type_name} takes two inputs. Chain several."
+                f"{self.layer.type_name} has no integer operator for {inputs} inputs. Use "
+                "nnjax.quantize, which expands it into layers that have one."
             )
         return form
 
     def initial_state(self, params: Params, inputs: int) -> State:
-        state: State = {name: initial_range(self.dtype) for name in self.tensor_names(inputs)}
+        names = [*self.tensor_names(inputs), *self._sources]
+        state: State = {name: initial_range(self.dtype_of(name)) for name in names}
         if fixed := self.fixed_output:
             scale, zero_point = host.full((), fixed[0]), host.full((), fixed[1], jnp.int32)
             state["activated"].update(scale=scale, zero_point=zero_point)
@@ -196,13 +222,13 @@ class Quantized(Wrapper):
 
     def _is_quantized(self, x: jax.Array, position: int) -> bool:
         """Whether an input holds quantised values, and not real ones."""
-        raw = self.raw_dtype(position)
-        if not self.takes_codes or is_float(x) or raw in (self.dtype, x.dtype.name):
+        raw, dtype = self.raw_dtype(position), self.dtype_of(self.arrival(position))
+        if not self.takes_codes or is_float(x) or raw in (dtype, x.dtype.name):
             return False
-        if x.dtype != self.dtype:
+        if x.dtype != dtype:
             raise NnjaxError(
                 f"the input is {x.dtype}, which could hold raw or quantised values. Give raw "
-                f"values as {raw or 'floats'}, or quantised ones as {self.dtype}."
+                f"values as {raw or 'floats'}, or quantised ones as {dtype}."
             )
         return True
 
@@ -308,6 +334,20 @@ class _QuantizedCall:
         has_units_last = isinstance(weight, Affine) and weight.output_axis == len(weight.shape) - 1
         return has_units_last and self.is_fused
 
+    def arrive(self, position: int, x: jax.Array) -> jax.Array:
+        """An input, requantised as the target does if it arrives with another scale or type."""
+        arrival, tensor = self.layer.arrival(position), f"input_{position}"
+        if arrival == tensor:
+            return x
+        source, quant, own = self.quant(arrival), self.quant(tensor), find_target(None)
+        x = x if is_float(x) else integer.dequantize(x, source, own)
+        if not self.target.runs("requantize", source.dtype, quant.dtype):
+            return x  # it converts through floats
+        q = integer.requantize(integer.quantize(x, source, own), source, quant, self.target)
+        rounded = Rounded.of(integer.dequantize(q, quant, own), x, quant, None)
+        # What is clipped stays as it is, so that training sees the extremes and stops its gradient.
+        return jnp.where(rounded.passes, straight_through(rounded.values, x), x)
+
     def quantize_input(
         self, tensor: str, x: jax.Array, mask: Any, is_centered: bool = False
     ) -> Both:
@@ -332,6 +372,9 @@ class _QuantizedCall:
     def operate(self, params: Params, quantized: Sequence[Any], values: Sequence[Any]) -> Both:
         """Run the layer's `core` on its inputs, which are given in both forms."""
         core, in_floats = self.layer.core, dataclasses.replace(self.ctx, target=None)
+        if isinstance(core, Power) and core.exponent < 0:
+            # Rounding can give zero, where the infinite slope must not reach the gradients.
+            values = [jnp.where(x == 0, jnp.inf, x) for x in values]
         proxy = as_float32(core.apply(params, {}, *values, ctx=in_floats)[0])
         quants = [self.quant(f"input_{i}") for i in range(len(quantized))]
         result, fused = self.quant("result"), getattr(core, "activation", None) or "none"
@@ -368,7 +411,7 @@ class _QuantizedCall:
         """Apply the `unfused_activation` to a tensor, which is given in both forms."""
         activation, quant = self.layer.unfused_activation, self.quant(tensor)
         y = operators.activate(x, activation, quant, self.quant("activated"), self.target, real)
-        if activation == "rsqrt":
+        if activation in ("sqrt", "rsqrt", "log"):
             # Rounding can give zero, where the infinite slope must not reach the gradients.
             real = value > 0 if real is None else real & (value > 0)
         proxy = activate(value, activation, real)

@@ -1,26 +1,32 @@
 """The integer operator of each type of layer. A layer without one cannot be `Quantized`."""
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 
 from nnjax.formats.encoded import is_float
 from nnjax.kernels.quantized import KernelQuant
 from nnjax.nn.layer import Context, Layer, exact_mask_in
 from nnjax.nn.layers.arguments import normalize_axes
-from nnjax.nn.layers.arithmetic import Add, Multiply, Subtract
-from nnjax.nn.layers.convolution import Conv, DepthwiseConv
+from nnjax.nn.layers.arithmetic import Add, Maximum, Minimum, Multiply, PReLU, Subtract
+from nnjax.nn.layers.convolution import Conv, Convolve, ConvTranspose, DepthwiseConv
 from nnjax.nn.layers.dense import FullyConnected
-from nnjax.nn.layers.elementwise import Activation
+from nnjax.nn.layers.elementwise import Activation, Power
 from nnjax.nn.layers.pooling import AveragePool, MaxPool, MeanOverTime, Reduce
+from nnjax.nn.layers.resizing import Resize, Upsample
 from nnjax.nn.layers.shaping import Concatenate, Pad
-from nnjax.ops import integer, windows
-from nnjax.ops.activations import LEAKY_SLOPE
+from nnjax.ops import integer, packing, windows
 from nnjax.ops.fully_connected import fully_connected
-from nnjax.ops.integer.elementwise import ACTIVATIONS
+from nnjax.ops.integer import formulas
+from nnjax.ops.integer.formulas import InJax, QuantizedArray
 from nnjax.ops.integer.linear import convolution_sums, matmul_sums
+from nnjax.ops.integer.tables import Pointwise
+from nnjax.ops.integer.validation import validate_quant
+from nnjax.ops.masks import expand_mask
 from nnjax.targets.quant_params import QuantParams
 from nnjax.targets.runtimes import Target, find_target
 
@@ -37,22 +43,28 @@ class Operands(NamedTuple):
     bias: jax.Array | None = None
     ctx: Context = Context()
 
+    @property
+    def arrays(self) -> list[QuantizedArray]:
+        return list(map(QuantizedArray, self.inputs, self.quants))
+
 
 class IntegerOperator(NamedTuple):
     """The integer form of a layer.
 
     Attributes:
-        name: Its name in the targets' tables.
+        name: Its name in the targets' tables, or in `ops/integer/formulas.py`.
         compute: From the layer and its operands to the quantised output.
         shares: Whether its tensors share one scale.
         sums: For a layer with a weight: from the layer, its input, the weight, the `KernelQuant`
             and the mask to the sums of products that are then requantised.
+        most_inputs: A layer with more inputs must first be expanded.
     """
 
     name: str
     compute: Callable[[Any, Operands], jax.Array]
     shares: bool = False
     sums: Callable[..., jax.Array] | None = None
+    most_inputs: float = math.inf
 
 
 def _dense(_: FullyConnected, o: Operands) -> jax.Array:
@@ -69,11 +81,21 @@ def _dense(_: FullyConnected, o: Operands) -> jax.Array:
 def _sliding(function: Callable[..., jax.Array], layer: Conv, o: Operands) -> jax.Array:
     (x,), (quant,) = o.inputs, o.quants
 
-    def slide(x: jax.Array, window: windows.Window, _: Any) -> jax.Array:
+    def convolve(x: jax.Array, window: windows.Window) -> jax.Array:
         return function(x, o.weight, o.bias, window, quant, o.result, o.target, o.activation)
 
-    window, zero_point = layer.window_for(x.shape), quant.zero_point
-    return windows.over_real_steps(slide, x, window, layer.padding, o.ctx.mask, zero_point)
+    return _slide(layer, convolve, x, o.ctx.mask, quant.zero_point)
+
+
+def _slide(layer: Any, convolve: Convolve, x: jax.Array, mask: Any, zero: Any) -> jax.Array:
+    def transposed(x: jax.Array, window: windows.Window) -> jax.Array:
+        # An encoded kernel cannot be flipped, but the input and the output can.
+        x, plain = windows.spread_out(x, window, zero)
+        axes = range(1, x.ndim - 1)
+        return jnp.flip(convolve(jnp.flip(x, axes), plain), axes)
+
+    own = transposed if isinstance(layer, ConvTranspose) else convolve
+    return layer._over_real_steps(own, x, layer.window_for(x.shape), mask, zero)
 
 
 def _dense_sums(_: FullyConnected, x: jax.Array, weight: Any, quant: Any, mask: Any) -> jax.Array:
@@ -81,11 +103,10 @@ def _dense_sums(_: FullyConnected, x: jax.Array, weight: Any, quant: Any, mask: 
 
 
 def _sliding_sums(layer: Conv, x: jax.Array, weight: Any, quant: Any, mask: Any) -> jax.Array:
-    def slide(x: jax.Array, window: windows.Window, _: Any) -> jax.Array:
+    def convolve(x: jax.Array, window: windows.Window) -> jax.Array:
         return convolution_sums(x, weight, quant, window, isinstance(layer, DepthwiseConv))
 
-    zero = 0 if is_float(x) else KernelQuant(*quant).input_zero
-    return windows.over_real_steps(slide, x, layer.window_for(x.shape), layer.padding, mask, zero)
+    return _slide(layer, convolve, x, mask, 0 if is_float(x) else KernelQuant(*quant).input_zero)
 
 
 def _pool(function: Callable[..., jax.Array], layer: MaxPool, o: Operands) -> jax.Array:
@@ -99,6 +120,39 @@ def _binary(function: Callable[..., jax.Array], _: Add, o: Operands) -> jax.Arra
     return function(*o.inputs, *o.quants, o.result, o.target, o.activation)
 
 
+def _squared_difference(_: Subtract, o: Operands) -> jax.Array:
+    a, b = o.arrays
+    return InJax(o.target).binary("squared_difference", a, b, o.result).values
+
+
+def _select(layer: Maximum | Minimum, o: Operands) -> jax.Array:
+    select = functools.partial(InJax(o.target).binary, layer.type_name, quant=o.result)
+    return functools.reduce(select, o.arrays).values
+
+
+def _prelu(layer: PReLU, o: Operands) -> jax.Array:
+    x, slope = o.arrays
+    return formulas.prelu(InJax(o.target), x, slope, o.result).values
+
+
+def _pointwise(layer: PReLU | Power, o: Operands) -> jax.Array:
+    return formulas.activate(InJax(o.target), pointwise(layer), o.arrays[0], o.result).values
+
+
+def _resize(layer: Resize | Upsample, o: Operands) -> jax.Array:
+    formulas.require_available(f"resize_{layer.method}", o.result.dtype, o.target)
+
+    def stretch(x: jax.Array, mask: Any) -> jax.Array:
+        # Padding repeats the last real step, as a kernel does beyond the edge of its input.
+        for axis in range(1, 0 if mask is None else min(mask.ndim, x.ndim - 1)):
+            steps = jnp.expand_dims(packing.positions(mask, axis), tuple(range(1, axis)))
+            x = jnp.take_along_axis(x, expand_mask(steps, x), axis, mode="clip")
+        settings = layer.sizes_for(x.shape), layer.method, layer.coordinates
+        return formulas.resize(InJax(o.target), QuantizedArray(x, o.result), *settings).values
+
+    return layer._over_real_steps(stretch, o.inputs[0], o.ctx.mask)
+
+
 def _concatenate(layer: Concatenate, o: Operands) -> jax.Array:
     (axis,) = normalize_axes(o.inputs[0], layer.axis)
     return integer.concatenate(o.inputs, o.quants, o.result, o.target, axis)
@@ -108,11 +162,18 @@ def _pad(layer: Pad, o: Operands) -> jax.Array:
     return layer.padded(o.inputs[0], o.ctx.mask, fill=o.result.zero_point)
 
 
-def _mean(layer: Reduce | MeanOverTime, o: Operands) -> jax.Array:
+def _accumulate(function: Callable[..., Any], layer: Layer, o: Operands) -> jax.Array:
     layer = layer if isinstance(layer, Reduce) else Reduce("mean", axes=1)
     (x,), (quant,) = o.inputs, o.quants
     mask = exact_mask_in(x, o.ctx)
-    return integer.mean(x, layer.reduced_axes(x), quant, o.result, o.target, layer.keep_axes, mask)
+    return function(x, layer.reduced_axes(x), quant, o.result, o.target, layer.keep_axes, mask)
+
+
+def _extreme(layer: Reduce, o: Operands) -> jax.Array:
+    formulas.require_available(f"reduce_{layer.operation}", o.result.dtype, o.target)
+    (x,), quant = o.inputs, validate_quant("quant", o.result)
+    mask = exact_mask_in(x, o.ctx)
+    return integer.extreme(layer.operation, x, layer.reduced_axes(x), quant, layer.keep_axes, mask)
 
 
 def _requantize(_: Activation, o: Operands) -> jax.Array:
@@ -122,11 +183,19 @@ def _requantize(_: Activation, o: Operands) -> jax.Array:
     return integer.requantize(x, o.quants[0], o.result, target)
 
 
-_OPERATORS: dict[type[Layer], IntegerOperator] = {
+def _pair(name: str) -> IntegerOperator:
+    return IntegerOperator(name, functools.partial(_binary, getattr(integer, name)), most_inputs=2)
+
+
+_CONVOLUTION = IntegerOperator(
+    "convolution", functools.partial(_sliding, integer.convolution), sums=_sliding_sums
+)
+_MEAN = IntegerOperator("mean", functools.partial(_accumulate, integer.mean))
+# By the type of layer, and its `_variant` if it has one.
+_OPERATORS: dict[Any, IntegerOperator] = {
     FullyConnected: IntegerOperator("fully_connected", _dense, sums=_dense_sums),
-    Conv: IntegerOperator(
-        "convolution", functools.partial(_sliding, integer.convolution), sums=_sliding_sums
-    ),
+    Conv: _CONVOLUTION,
+    ConvTranspose: _CONVOLUTION,  # each runtime rounds the two alike
     DepthwiseConv: IntegerOperator(
         "depthwise_convolution",
         functools.partial(_sliding, integer.depthwise_convolution),
@@ -136,27 +205,45 @@ _OPERATORS: dict[type[Layer], IntegerOperator] = {
     AveragePool: IntegerOperator(
         "average_pool", functools.partial(_pool, integer.average_pool), shares=True
     ),
-    Add: IntegerOperator("add", functools.partial(_binary, integer.add)),
-    Subtract: IntegerOperator("subtract", functools.partial(_binary, integer.subtract)),
-    Multiply: IntegerOperator("multiply", functools.partial(_binary, integer.multiply)),
+    Add: _pair("add"),
+    Subtract: _pair("subtract"),
+    (Subtract, "square"): IntegerOperator("squared_difference", _squared_difference),
+    Multiply: _pair("multiply"),
+    Maximum: IntegerOperator("maximum", _select, shares=True),
+    Minimum: IntegerOperator("minimum", _select, shares=True),
+    (PReLU, "given"): IntegerOperator("prelu", _prelu),
+    (PReLU, "fixed"): IntegerOperator("leaky_relu", _pointwise),
+    Power: IntegerOperator("power", _pointwise),
     Concatenate: IntegerOperator("concatenate", _concatenate, shares=True),
     Pad: IntegerOperator("pad", _pad, shares=True),
-    Reduce: IntegerOperator("mean", _mean),
-    MeanOverTime: IntegerOperator("mean", _mean),
+    MeanOverTime: _MEAN,
+    (Reduce, "mean"): _MEAN,
+    (Reduce, "sum"): IntegerOperator("sum", functools.partial(_accumulate, integer.total)),
+    (Reduce, "max"): IntegerOperator("reduce_max", _extreme, shares=True),
+    (Reduce, "min"): IntegerOperator("reduce_min", _extreme, shares=True),
+    **{
+        (kind, method): IntegerOperator(f"resize_{method}", _resize, shares=True)
+        for kind in (Resize, Upsample)
+        for method in ("nearest", "linear")
+    },
     Activation: IntegerOperator("requantize", _requantize),
 }
 
 
-def integer_operator(layer: Layer, inputs: int = 1) -> IntegerOperator | None:
-    """A layer's integer operator, if any. A subclass has none: it may compute something else."""
-    activation = getattr(layer, "activation", None) or "none"
-    fits = (
-        activation in (*ACTIVATIONS, "softmax", "none")
-        and getattr(layer, "groups", 1) == 1
-        and getattr(layer, "operation", "mean") == "mean"
-        and (inputs <= 2 or isinstance(layer, Concatenate))
-    )
-    return _OPERATORS.get(type(layer)) if fits else None
+def integer_operator(layer: Layer, inputs: int | None = None) -> IntegerOperator | None:
+    """A layer's integer operator, if any. A subclass has none: it may compute something else.
+
+    With `inputs` of None, it is an operator that the layer has for some number of inputs.
+    """
+    operator = _OPERATORS.get((type(layer), _variant(layer, inputs)), _OPERATORS.get(type(layer)))
+    return operator if operator and (inputs or 1) <= operator.most_inputs else None
+
+
+def pointwise(layer: PReLU | Power) -> Pointwise:
+    """The function of a layer that has one input, and a parameter."""
+    if isinstance(layer, Power):
+        return Pointwise("power", float(layer.exponent))
+    return Pointwise("leaky_relu", float(layer.slope))
 
 
 def activate(
@@ -167,7 +254,21 @@ def activate(
     target: Target,
     real: Any = None,
 ) -> jax.Array:
-    """Apply an activation to quantised values. `real` is false for the padding of a softmax."""
-    if name == "softmax":
-        return integer.softmax(x, quant, target, real=real)
-    return integer.activate(x, name, quant, result, target, LEAKY_SLOPE)
+    """Apply an activation to quantised values. `real` is false for the padding within rows."""
+    operand = QuantizedArray(x, quant)
+    return formulas.activate(InJax(target, real), Pointwise(name), operand, result).values
+
+
+def _variant(layer: Layer, inputs: int | None) -> str | None:
+    match layer:
+        case Reduce():
+            return layer.operation
+        case Resize() | Upsample():
+            return layer.method
+        case Subtract():
+            return layer.activation
+        case PReLU() if inputs == 1:
+            return None if layer.trainable else "fixed"
+        case PReLU():
+            return "given"
+    return None

@@ -10,7 +10,7 @@ from jax import lax
 
 from nnjax.errors import NnjaxError, require_choice, require_number
 from nnjax.formats.encoded import is_concrete
-from nnjax.ops.activations import CLAMPS
+from nnjax.ops.activations import ACTIVATIONS, CLAMPS, ROW_ACTIVATIONS
 from nnjax.ops.integer.validation import (
     bounds_of,
     common_type,
@@ -23,8 +23,6 @@ from nnjax.targets.arithmetic.softmax import through_floats
 from nnjax.targets.operators import Kernel
 from nnjax.targets.quant_params import QuantParams
 from nnjax.targets.runtimes import Target
-
-ACTIVATIONS = (*CLAMPS, "leaky_relu", "sigmoid", "tanh", "elu", "gelu", "tanh_gelu", "abs", "rsqrt")
 
 
 def quantize(x: jax.Array, quant: QuantParams, target: Target) -> jax.Array:
@@ -78,7 +76,7 @@ def binary(
     activation: str | None = None,
     **settings: Any,
 ) -> jax.Array:
-    """Add, subtract or multiply two tensors of one type, which broadcast."""
+    """Combine two tensors of one type, which broadcast."""
     dtype = common_type(operator, [a, b])
     kernel = target.kernel(operator, dtype.name)
     given = {"a_quant": a_quant, "b_quant": b_quant, "output_quant": output_quant}
@@ -93,6 +91,32 @@ def binary(
 add = functools.partial(binary, "add", sign=1)
 subtract = functools.partial(binary, "subtract", sign=-1)
 multiply = functools.partial(binary, "multiply")
+prelu = functools.partial(binary, "prelu")
+squared_difference = functools.partial(binary, "squared_difference")
+
+
+def select(
+    operator: str,
+    a: jax.Array,
+    b: jax.Array,
+    a_quant: QuantParams,
+    b_quant: QuantParams,
+    output_quant: QuantParams,
+    target: Target,
+    activation: str = "none",
+) -> jax.Array:
+    """Take the `maximum` or `minimum` of two tensors with one scale. It fuses no activation."""
+    require_choice("fused activation", activation, ["none"])
+    dtype = common_type(operator, [a, b])
+    target.kernel(operator, dtype.name)
+    quants = [validate_quant("quant", quant, dtype) for quant in (a_quant, b_quant, output_quant)]
+    require_shared(operator, quants, target)
+    a, b = (lax.broadcast_to_rank(x, max(a.ndim, b.ndim)) for x in (a, b))
+    return getattr(jnp, operator)(a, b)
+
+
+maximum = functools.partial(select, "maximum")
+minimum = functools.partial(select, "minimum")
 
 
 def activate(
@@ -102,9 +126,12 @@ def activate(
     output_quant: QuantParams,
     target: Target,
     alpha: float = 0.2,
+    real: Any = None,
 ) -> jax.Array:
-    """Apply an activation. `alpha` is leaky_relu's slope; `tanh_gelu` approximates gelu."""
+    """Apply an activation. `alpha` is leaky_relu's slope, and `real` is as for `softmax`."""
     require_choice("activation", activation, ACTIVATIONS)
+    if activation == "softmax":
+        return softmax(x, input_quant, target, real=real)
     kernel = target.kernel(activation, x.dtype.name)
     quant = validate_quant("input_quant", input_quant, x.dtype)
     output = validate_quant("output_quant", output_quant, x.dtype)
@@ -115,6 +142,8 @@ def activate(
             f"fixed output {fixed}. Give that, and requantise afterwards."
         )
     require_shared(activation, [quant, output], target)
+    if activation in ROW_ACTIVATIONS:
+        return _activate_rows(x, activation, quant, output, kernel, real)
     input_step = quant.scale**-0.5 if activation == "rsqrt" else quant.scale
     require_multiplier(activation, kernel, output.scale, input_step)
     settings: dict[str, Any] = {"bounds": bounds_of(activation)} if activation in CLAMPS else {}
@@ -148,6 +177,20 @@ def softmax(
     if is_masked:
         return run_rule(_masked_softmax, x, real, *quants, kernel=kernel, beta=float(beta))
     return run_rule(kernel.rule, x, *quants, beta=float(beta))
+
+
+def _activate_rows(
+    x: jax.Array, name: str, quant: QuantParams, output: QuantParams, kernel: Kernel, real: Any
+) -> jax.Array:
+    if x.shape[-1] > kernel.longest_row:
+        raise NnjaxError(
+            f"this target's {name} of {x.dtype} overflows on more than {kernel.longest_row} "
+            f"entries, and this one has {x.shape[-1]}. Use int16, or the target litert."
+        )
+    if real is None or real.shape[-1] == 1:
+        return run_rule(kernel.rule, x, quant, output)
+    x = jnp.where(real, x, x.dtype.type(jnp.iinfo(x.dtype).min))
+    return run_rule(kernel.rule, x, quant, output, real | ~real.any(-1, keepdims=True))
 
 
 def _masked_softmax(

@@ -1,6 +1,7 @@
 """Integer operators with weights: FullyConnected and convolutions.
 
-A convolution's weight has shape (*window, in, out), where a depthwise one has `in` = 1.
+A convolution's weight has shape (*window, in, out), where a depthwise one has `in` = 1. One with
+fewer inputs than there are channels works in groups.
 """
 
 import contextlib
@@ -105,8 +106,8 @@ def convolution(
     require_multiplier(operator, kernel, output.scale, source.scale, weight.scale)
     bias, quant = _kernel_operands(weight, bias, clamp_of(activation), source, output, kernel.rule)
     quant = lax.stop_gradient(quant)
-    if depthwise:
-        return run_rule(_depthwise, x, weight, bias, quant, window=window, rounding=kernel.rule)
+    if depthwise or _is_grouped(x, weight):
+        return run_rule(_in_groups, x, weight, bias, quant, window=window, rounding=kernel.rule)
     return _convolve(x, weight, bias, quant, window, kernel.rule)
 
 
@@ -162,11 +163,14 @@ def convolution_sums(
     """
     if is_float(x) and depthwise:
         return depthwise_in_floats(x, centered_values(weight), None, window)
+    if is_float(x) and _is_grouped(x, weight):
+        padded, window = _pad(x, window, 0)
+        return _grouped_sums(padded, weight, window).astype(x.dtype)
     if is_float(x):
         return _float_sums(x, centered_values(weight), window=window)
     x, window = _pad(x, window, quantized.KernelQuant(*quant).input_zero)
-    if depthwise:
-        sums = functools.partial(_depthwise_sums, window=window)
+    if depthwise or _is_grouped(x, weight):
+        sums = functools.partial(_grouped_sums, window=window)
         return quantized.centered_sums(x, weight, quant, sums)
     return matmul_sums(_patches(x, window), as_matrix(weight), quant)
 
@@ -258,7 +262,9 @@ def _convolution_kernel(
     require_rank(x.shape, window)
     channels, units = x.shape[-1], weight.shape[-1]
     if operator == "convolution":
-        wanted, fits = (*window.size, channels, "units"), True
+        groups, left = divmod(channels, weight.shape[-2])
+        width = channels if left or units % groups else weight.shape[-2]
+        wanted, fits = (*window.size, width, "units"), True
     else:
         wanted, fits = (*window.size, 1, f"a multiple of {channels}"), units % channels == 0
     has_units_last = getattr(weight, "output_axis", x.ndim - 1) == x.ndim - 1
@@ -282,12 +288,28 @@ def _convolve(
     return integer_matmul(rows, as_matrix(weight), bias, quant, rule=rule)
 
 
-def _depthwise(
+def _in_groups(
     x: jax.Array, weight: Affine, bias: Bias, quant: jax.Array, window: Window, rounding: Rounding
 ) -> jax.Array:
     x, window = _pad(x, window, quantized.KernelQuant(*quant).input_zero)
-    sums = functools.partial(_depthwise_sums, window=window)
+    sums = functools.partial(_grouped_sums, window=window)
     return quantized.integer(x, weight, bias, quant, rounding, sums)
+
+
+def _is_grouped(x: jax.Array, weight: Affine) -> bool:
+    return weight.shape[-2] < x.shape[-1]
+
+
+def _grouped_sums(q: jax.Array, weight: Affine, window: Window) -> jax.Array:
+    """Multiply each group of channels by its own units. `q` may have several batch axes."""
+    rank, width = len(window.size) + 1, weight.shape[-2]
+    if width == 1:
+        return _depthwise_sums(q, weight, window)
+    groups, cells = q.shape[-1] // width, math.prod(window.size)
+    rows = patches(q.reshape(-1, *q.shape[-rank:]), window).astype(jnp.int32)
+    kernel = jnp.asarray(weight.centered_values(), jnp.int32).reshape(groups, -1, cells, width)
+    total = jnp.einsum("nkgc,gukc->ngu", rows.reshape(-1, cells, groups, width), kernel)
+    return total.reshape(*q.shape[:-rank], *rows.shape[1:-1], -1)
 
 
 def _depthwise_sums(q: jax.Array, weight: Affine, window: Window) -> jax.Array:

@@ -1,4 +1,4 @@
-"""Integer means and maxima, over whole axes or over windows. Padding is left out of a window."""
+"""Integer reductions, over whole axes or over windows, and resizing. Padding is left out."""
 
 import functools
 import math
@@ -13,14 +13,15 @@ from jax import lax
 from nnjax.errors import NnjaxError
 from nnjax.ops.integer.validation import bounds_of, require_multiplier, run_rule, validate_quant
 from nnjax.ops.masks import expand_mask, zero_padding
-from nnjax.ops.reductions import count_real
+from nnjax.ops.reductions import count_real, reduce
 from nnjax.ops.windows import Window, require_rank
 from nnjax.targets.quant_params import Bounds, QuantParams
 from nnjax.targets.requantize import Rounding
 from nnjax.targets.runtimes import Target
 
 
-def mean(
+def accumulate(
+    operator: str,
     x: jax.Array,
     axes: Sequence[int],
     input_quant: QuantParams,
@@ -29,11 +30,11 @@ def mean(
     keepdims: bool = False,
     mask: jax.Array | None = None,
 ) -> jax.Array:
-    """Average over `axes`. With a mask, only real values count, and none at all give zero."""
-    kernel = target.kernel("mean", x.dtype.name)
+    """Take the `mean` or `sum` of the real values along `axes`. None at all give zero."""
+    kernel = target.kernel(operator, x.dtype.name)
     quant = validate_quant("input_quant", input_quant, x.dtype)
     output = validate_quant("output_quant", output_quant, x.dtype)
-    require_multiplier("mean", kernel, output.scale, quant.scale)
+    require_multiplier(operator, kernel, output.scale, quant.scale)
     count = math.prod(x.shape[axis] for axis in axes)
     _require_countable(count, x.dtype)
     total = jnp.sum(zero_padding(x, mask), tuple(axes), jnp.int32, keepdims=keepdims)
@@ -43,6 +44,31 @@ def mean(
     counts = counts if keepdims else counts.squeeze(tuple(axes))
     total = jnp.where(counts > 0, total, quant.zero_point)
     return run_rule(kernel.rule, total, quant, output, jnp.maximum(counts, 1))
+
+
+mean = functools.partial(accumulate, "mean")
+total = functools.partial(accumulate, "sum")
+
+
+def extreme(
+    operation: str,
+    x: jax.Array,
+    axes: Sequence[int],
+    quant: QuantParams,
+    keepdims: bool = False,
+    mask: jax.Array | None = None,
+) -> jax.Array:
+    """Take the `max` or `min` of the real values along `axes`, which is alike on all targets."""
+    steps = reduce(quant.subtract_zero_point(x), operation, tuple(axes), mask)
+    return quant.add_zero_point(steps if keepdims else steps.squeeze(tuple(axes)))
+
+
+def resize(
+    x: jax.Array, size: tuple[int, ...], method: str, coordinates: str, target: Target
+) -> jax.Array:
+    """Resize the height and width of images. The result has the input's scale and zero point."""
+    rule = target.kernel(f"resize_{method}", x.dtype.name).rule
+    return run_rule(rule, x, size=size, coordinates=coordinates)
 
 
 def pool(
@@ -98,6 +124,6 @@ def _require_countable(count: int, dtype: np.dtype) -> None:
     most = 2 ** (31 - 8 * dtype.itemsize)
     if not 0 < count <= most:
         raise NnjaxError(
-            f"a mean of {dtype} sums in int32, so it takes from 1 to {most} values; this one has "
-            f"{count}. Pool in two steps."
+            f"a mean or sum of {dtype} adds in int32, so it takes from 1 to {most} values; "
+            f"this one has {count}. Pool in two steps."
         )

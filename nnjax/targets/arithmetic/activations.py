@@ -21,6 +21,7 @@ from nnjax.targets.fixed_point import (
     multiply_by_quantized_multiplier,
     quantize_multiplier,
     rounding_divide_by_pot,
+    rounding_doubling_high_mul,
     rounding_right_shift,
 )
 from nnjax.targets.quant_params import Bounds, QuantParams
@@ -116,6 +117,15 @@ def gelu_by_tanh(x: jax.Array) -> jax.Array:
     return multiply(0.5 * x, 1 + rounded_once(jnp.tanh)(inner))
 
 
+def exp(x: jax.Array) -> jax.Array:
+    return expf(jnp.minimum(x, 40))  # any more saturates every output
+
+
+def log(x: jax.Array) -> jax.Array:
+    """Compute the logarithm, and a value that saturates any output where `x` is not positive."""
+    return jnp.where(x > 0, rounded_once(jnp.log)(x), -1e20)
+
+
 def rounded_once(activation: Activation) -> Activation:
     """Make an activation compute in float64, and round its result to float32."""
     return lambda x: activation(as_float64(x)).astype(jnp.float32)
@@ -163,6 +173,49 @@ def leaky_in_litert(
     return jnp.where(fits, q, leaky_in_fixed_point(x, quant, output, alpha))
 
 
+def hard_swish_in_fixed_point(
+    x: jax.Array, quant: QuantParams, output: QuantParams, in_neon: bool = False
+) -> jax.Array:
+    """Multiply the input by its hard sigmoid, both in 16 bits."""
+
+    def short_multiplier(scale: jax.Array | float) -> tuple[jax.Array, jax.Array]:
+        multiplier, exponent = quantize_multiplier(divide(quant.scale / 128, scale))
+        return jnp.minimum(rounding_right_shift(multiplier, 16), Q15.one), exponent
+
+    def shifted_left(values: jax.Array, bits: jax.Array) -> jax.Array:
+        return jnp.clip(values << bits, -(2**15), Q15.one)
+
+    fine = quant.subtract_zero_point(_all_byte_values(x)).astype(jnp.int64) << 7
+    multiplier, exponent = short_multiplier(3 / 2**15)
+    gate = rounding_right_shift(shifted_left(fine, jnp.maximum(exponent - 1, 0)) * multiplier, 15)
+    gate = shifted_left(gate, jnp.clip(exponent, 0, 1))
+    shift_right = rounding_right_shift if in_neon else rounding_divide_by_pot
+    gate = (shift_right(gate, jnp.maximum(-exponent, 0)) + 2**15) >> 1
+    multiplier, exponent = short_multiplier(output.scale)
+    product = gate * rounding_right_shift(fine * multiplier, 15)
+    if in_neon:
+        steps = rounding_right_shift(product >> 15, -exponent)
+    else:
+        high = jnp.sign(product) * (jnp.abs(product) >> 15)
+        # From a shift of 16 bits on, the mask with which it rounds overflows.
+        overflowed = jnp.where(high < 0, -1, 1)
+        steps = jnp.where(exponent <= -16, overflowed, rounding_divide_by_pot(high, -exponent))
+    return _look_up(output.add_zero_point(steps), x)
+
+
+def l2_normalize(
+    x: jax.Array, quant: QuantParams, output: QuantParams, real: jax.Array | None = None
+) -> jax.Array:
+    """Divide each row by its length, in fixed point. Where `real` is false, a value counts as 0."""
+    steps = quant.subtract_zero_point(x)
+    steps = steps if real is None else jnp.where(real, steps, 0)
+    multiplier, exponent = inverse_sqrt(jnp.maximum((steps * steps).sum(-1, keepdims=True), 1))
+    # The kernels for uint8 scale up before they multiply, and those for int8 shift less afterwards.
+    steps, exponent = (128 * steps, exponent) if x.dtype == jnp.uint8 else (steps, exponent + 7)
+    high = high_mul_and_shift(steps, multiplier, exponent)
+    return output.add_zero_point(rounding_divide_by_pot(*high))
+
+
 def abs_in_fixed_point(x: jax.Array, quant: QuantParams, output: QuantParams) -> jax.Array:
     steps, multiplier = jnp.abs(quant.subtract_zero_point(x)), quant.multiplier64_to(output)
     return output.add_zero_point(multiply_by_quantized_multiplier(steps, multiplier))
@@ -178,7 +231,8 @@ def rsqrt_in_fixed_point(x: jax.Array, quant: QuantParams, output: QuantParams) 
     steps = quant.subtract_zero_point(x)
     root = multiply(jnp.sqrt(as_float64(quant.scale)), as_float64(output.scale))
     multiplier, exponent = quantize_multiplier(divide(1, root))
-    inverse = inverse_sqrt(jnp.maximum(steps, 1), 20)
+    inverse, shift = inverse_sqrt(jnp.maximum(steps, 1))
+    inverse = rounding_doubling_high_mul(1 << (20 + shift), inverse)
     y = rounding_divide_by_pot(*high_mul_and_shift(inverse, multiplier, exponent - 20))
     return output.add_zero_point(jnp.where(steps > 0, y, 2**16))
 

@@ -1,4 +1,4 @@
-"""ADD, SUB and MUL of two quantised tensors. `sign` is that of the second term."""
+"""Operators on two quantised tensors, such as ADD. `sign` is that of the second term."""
 
 import math
 from collections.abc import Callable
@@ -100,6 +100,26 @@ def mul_in_litert(
     ratio = FLOAT32.multiplier(*(quant.scale for quant in quants))
     fits = (ratio >= 2**-16) & (ratio < 2**8)
     return jnp.where(fits, mul(a, b, quants, bounds, rule), mul(a, b, quants, bounds, GEMMLOWP))
+
+
+def prelu(a: jax.Array, b: jax.Array, quants: Quants, bounds: Bounds, rule: Rounding) -> jax.Array:
+    """Requantise the values of `a` that are not negative, and multiply the others by `b`."""
+    first, _, output = quants
+    steps = first.subtract_zero_point(a)
+    above = rule.requantize(steps, first.scale, jnp.float32(1), output.scale)
+    return jnp.where(steps < 0, mul(a, b, quants, bounds, rule), output.add_zero_point(above))
+
+
+def squared_difference(a: jax.Array, b: jax.Array, quants: Quants, bounds: Bounds) -> jax.Array:
+    """Rescale both int8 terms to one finer scale, and square their difference."""
+    first, second, output = quants
+    common = 2 * as_float64(jnp.maximum(first.scale, second.scale))
+    x, y = (
+        GEMMLOWP.apply(quant.subtract_zero_point(q) << 7, divide(as_float64(quant.scale), common))
+        for q, quant in [(a, first), (b, second)]
+    )
+    multiplier = divide(common * common, as_float64(output.scale) * 2**14)
+    return output.add_zero_point(GEMMLOWP.apply((x - y) ** 2, multiplier))
 
 
 def _inner_loop(a: tuple[int, ...], b: tuple[int, ...]) -> tuple[int, bool]:

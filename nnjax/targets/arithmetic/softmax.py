@@ -1,4 +1,4 @@
-"""SOFTMAX of quantised values, over the last axis.
+"""SOFTMAX and LOG_SOFTMAX of quantised values, over the last axis.
 
 Where `real` is false, a value is padding and is left out. It must not be its row's largest.
 """
@@ -10,13 +10,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from nnjax.formats.exact import divide, multiply, round_away, round_even
+from nnjax.formats.exact import MultiplyAdd, divide, multiply, multiply_add, round_away, round_even
 from nnjax.targets.arithmetic.conversions import quantize_by_division
 from nnjax.targets.fixed_point import (
     Q31,
     as_float64,
     expf,
     interpolate,
+    logarithm,
     multiply_by_quantized_multiplier,
     quantize_multiplier,
     rounding_divide_by_pot,
@@ -67,12 +68,7 @@ def in_fixed_point(
     x: jax.Array, quant: QuantParams, output: QuantParams, beta: float, real: Any = None
 ) -> jax.Array:
     """Compute gemmlowp's softmax: exponents have 5 integer bits, and their sum has 12."""
-    ratio = jnp.minimum(as_float64(quant.scale) * as_float64(jnp.float32(beta)) * 2**26, 2**31 - 1)
-    distances = jnp.arange(256)
-    fits = distances <= (31 * 2**26) >> jnp.maximum(quantize_multiplier(ratio)[1], 0)
-    table = jnp.where(fits, Q31.exp(multiply_by_quantized_multiplier(-distances, ratio), 5), 0)
-    powers = _without_padding(table[_distances_to_max(x)], real)
-    total = rounding_divide_by_pot(powers, 12).sum(-1, keepdims=True)
+    _, _, powers, total = _fixed_point_terms(x, quant, beta, real)
     zeros = lax.clz(total) - 32
     probabilities = rounding_doubling_high_mul(powers, Q31.reciprocal((total << zeros) - 2**31))
     return output.add_zero_point(rounding_divide_by_pot(probabilities, 35 - zeros))
@@ -96,6 +92,50 @@ def from_int16_tables(
     zeros = lax.clz(total) - 32
     inverse = interpolate(inverses, rounding_right_shift(total << (zeros - 1), 14) - 2**16)
     return output.add_zero_point(rounding_right_shift(powers * inverse, 31 - zeros))
+
+
+def log_in_float32(
+    x: jax.Array, quant: QuantParams, output: QuantParams, real: Any = None
+) -> jax.Array:
+    logits = _distances_to_max(x).astype(jnp.float32) * -quant.scale
+    return output.add_zero_point(round_even(jax.nn.log_softmax(logits, where=real) / output.scale))
+
+
+def log_from_float_table(
+    x: jax.Array,
+    quant: QuantParams,
+    output: QuantParams,
+    real: Any = None,
+    multiply_add: MultiplyAdd = multiply_add,
+) -> jax.Array:
+    """Subtract the logarithm of a sum of float32 exponentials, as LiteRT and onert do."""
+    powers = _without_padding(_exponentials(quant, 1.0)[_distances_to_max(x)], real)
+    log_total = jnp.log(as_float64(_sum_in_order(powers))).astype(jnp.float32)
+    q = x.astype(jnp.float32)
+    offset = divide(multiply_add(q.max(-1, keepdims=True), quant.scale, log_total), output.scale)
+    return output.add_zero_point(round_even(multiply_add(q, quant.multiplier_to(output), -offset)))
+
+
+def log_in_fixed_point(
+    x: jax.Array, quant: QuantParams, output: QuantParams, real: Any = None
+) -> jax.Array:
+    """Subtract the logarithm of gemmlowp's sum of exponentials. The output's scale is 1/16."""
+    exponents, fits, _, total = _fixed_point_terms(x, quant, 1.0, real)
+    distances = _distances_to_max(x)
+    steps = rounding_divide_by_pot(exponents[distances] - logarithm(total), 22)
+    return output.add_zero_point(jnp.where(fits[distances], steps, -256))
+
+
+def _fixed_point_terms(
+    x: jax.Array, quant: QuantParams, beta: float, real: Any
+) -> tuple[jax.Array, ...]:
+    """Each distance's exponent, whether it fits Q5.26, the exponentials of `x`, and their sum."""
+    ratio = jnp.minimum(as_float64(quant.scale) * as_float64(jnp.float32(beta)) * 2**26, 2**31 - 1)
+    distances = jnp.arange(256)
+    fits = distances <= (31 * 2**26) >> jnp.maximum(quantize_multiplier(ratio)[1], 0)
+    exponents = multiply_by_quantized_multiplier(-distances, ratio)
+    powers = _without_padding(jnp.where(fits, Q31.exp(exponents, 5), 0)[_distances_to_max(x)], real)
+    return exponents, fits, powers, rounding_divide_by_pot(powers, 12).sum(-1, keepdims=True)
 
 
 def _exponentials(quant: QuantParams, beta: float) -> jax.Array:

@@ -336,12 +336,14 @@ def _terms(losses: Sequence[Any], weights: Any) -> tuple[LossTerm, ...]:
 
 
 def _giving_logits(network: Layer, term: LossTerm) -> Layer:
-    """Remove the final softmax or sigmoid that the term's loss applies itself."""
+    """Remove the final softmax or sigmoid that the term's loss applies itself, or an `ArgMax`."""
     applied = term.built_in and term.built_in.activation
     if applied is None:
         return network
     stripped, final = split_activation(network, term.output)
-    network = stripped if final == applied else network
+    network = (
+        stripped if final == applied or (final, applied) == ("arg_max", "softmax") else network
+    )
     left = propagate(network, None, _final_activation)
     left = dict(enumerate(left)).get(term.output or 0) if type(left) is tuple else left
     if left in ("softmax", "sigmoid") and isinstance(term.loss, str):

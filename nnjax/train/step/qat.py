@@ -10,7 +10,7 @@ from jax import lax
 from nnjax import nn
 from nnjax.formats.affine import Affine, short_scale
 from nnjax.graph.ir import FlatGraph, Tensor, flatten
-from nnjax.graph.quant_groups import QuantGroup, observers, quant_groups, widen_ranges
+from nnjax.graph.quant_groups import QuantGroup, arrivals, observers, quant_groups, widen_ranges
 from nnjax.nn.layer import Params, State
 from nnjax.nn.model import Model
 from nnjax.nn.quantized.layer import min_weight_scale
@@ -88,6 +88,8 @@ def _dropout_factors(graph: FlatGraph) -> tuple[tuple[KeyPath, float], ...]:
             result = max(given) if op.quantized.operator(len(given)).shares else 1.0
             for (path, _), factor in zip(observers(op), [*given, result], strict=False):
                 factors[path] = max(factors.get(path, 1.0), factor, result)
+            for (path, _), factor in zip(arrivals(op), given, strict=True):
+                factors[path] = max(factors.get(path, 1.0), factor)
         enlarged |= dict.fromkeys(op.outputs, result)
     return tuple((path, factor) for path, factor in factors.items() if factor > 1)
 

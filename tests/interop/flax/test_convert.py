@@ -175,8 +175,7 @@ def test_a_written_out_norm_keeps_its_epsilon_in_float16_and_int8():
     x = normal(8, *STEPS) * np.float32([0, 1e-3, 1, 1, 1])[:, None]
     model = nnjax.from_flax(net(lambda m, x: m.rms(x), rms=L(nnx.RMSNorm, 4, epsilon=1e-8)), x)
     assert list(named_leaves(model.params)) == ["rms.scale/value"]
-    with pytest.warns(UserWarning, match="no integer form"):
-        small = nnjax.quantize(model, "int8", calibration=x)
+    small = nnjax.quantize(model, "int8", calibration=x)
     assert np.isfinite(dataclasses.replace(model, precision="float16")(x)).all()
     assert not small(x)[:, 0].any()
 

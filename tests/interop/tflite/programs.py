@@ -29,7 +29,9 @@ class Sketch:
     def __getattr__(self, name):
         def add(*inputs, to, **options):
             given = tuple(self.place(x) for x in inputs)
-            self.operators.append(TfliteOperator(name, given, (self.place(to),), options))
+            outputs = tuple(map(self.place, to if isinstance(to, list) else [to]))
+            version = 2 if name == "BROADCAST_TO" else 1  # LiteRT has no first version of it
+            self.operators.append(TfliteOperator(name, given, outputs, options, version))
             return to
 
         return add
@@ -49,7 +51,7 @@ class Sketch:
 
 def in_runtime(target, *jobs):
     """The outputs for each (file, inputs), one example at a time."""
-    results = run_files(target, [one_by_one(*job) for job in jobs], arena=2**21)
+    results = run_files(target, [one_by_one(*job) for job in jobs], arena=2**22)
     return [[np.concatenate(y) for y in outputs] for outputs in results]
 
 

@@ -15,6 +15,7 @@ from nnjax.interop.tflite.exporter import verification
 from nnjax.interop.tflite.exporter.arena import arena_bound
 from nnjax.interop.tflite.exporter.lowering import to_program
 from nnjax.interop.tflite.writing import write_program
+from nnjax.ops.activations import ACTIVATIONS
 from nnjax.patterns import map_named
 from nnjax.targets.runtimes import find_target
 from tests.targets.runners import run_files
@@ -22,6 +23,8 @@ from tests.targets.runners import run_files
 CLAMPS = ["none", "relu", "relu6", "relu_n1_to_1"]
 CURVES = ["tanh", "sigmoid", "leaky_relu", "elu", "softmax"]
 FORMULAS = ["swish", "sigmoid_gelu", "tanh_gelu", "selu", "softplus", "mish", "sin", "negative"]
+# These are finite and smooth everywhere, and most targets build them from other operators.
+BUILT = [*FORMULAS, "gelu", "hard_swish", "hard_sigmoid", "log_softmax", "l2_normalize", "square"]
 
 
 def filled(network, *shapes, seed=0):
@@ -114,6 +117,33 @@ class Drawing:
     def mean(self, shape):
         axes = tuple(axis for axis in range(1, len(shape) + 1) if self.pick(True, False))
         return axes and nn.Reduce("mean", axes=axes, keep_axes=self.pick(True, False))
+
+    def reduction(self, shape):
+        mean = self.mean(shape)
+        return mean and dataclasses.replace(mean, operation=self.pick("sum", "max", "min"))
+
+    def resize(self, shape):
+        method = self.pick("nearest", "linear")
+        coordinates = self.pick("half_pixel", "align_corners", "asymmetric")
+        return len(shape) > 1 and self.pick(
+            nn.Upsample(self._sizes(shape, 1, 2, 3), method=method),
+            nn.Resize(self._sizes(shape, 1, 3, 5, 11), method=method, coordinates=coordinates),
+            nn.DepthToSpace(self._sizes(shape, 1, 2, 2)),
+        )
+
+    def prelu(self, shape):
+        return nn.PReLU(0.1, axes=self.pick(-1, 1, None), trainable=self.pick(True, True, False))
+
+    def stride(self, shape):
+        start, step = self.pick((0, 2), (1, 3), (-1, -1), (-2, -2))
+        return nn.Slice(start, axis=self._axis(shape), step=step)
+
+    def several(self, shape):
+        sides = [self.side(shape[-1], name=name, **self._linear_options()) for name in "ab"]
+        join = self.pick(nn.Add, nn.Multiply, nn.Maximum, nn.Minimum)()
+        return nn.Graph(
+            *(nn.Node(side, "input") for side in sides), nn.Node(join, [*"ab", "input"])
+        )
 
     def activation(self, shape):
         return nn.Activation(self.pick(*self.activations))
@@ -228,6 +258,77 @@ _WITH_WEIGHTS = {
     "depthwise_convolution": "depthwise",
 }
 _WITHOUT_WEIGHTS = ["add", "subtract", "multiply", "concatenate", *_WINDOWS[2:]]
+
+
+_OFTEN_BUILT = ["reduction", "resize", "prelu", "stride", "several", "grouped", "transposed"]
+
+
+def random_model_of_built_layers(seed, format, target, depth=5):
+    """A chain of the layers that some targets have no single operator for, among plain ones."""
+    kinds = [*_OFTEN_BUILT, "batch_norm", "activation", "distributed", "convolution", "branch"]
+    drawing = Drawing(np.random.default_rng(seed), CLAMPS + BUILT, kinds)
+    shape = drawing.pick((9, 4), (7, 6, 4), (3, 5, 6, 2))
+    network = nn.Sequential(drawing.network(shape, depth), nn.FullyConnected(8))
+    return _in_format(filled(network, shape, seed=seed), format, target, "float")
+
+
+def built_layers(target):
+    """By name, one of each layer that some targets have no single operator for, on (4, 5, 4)."""
+
+    def of_positive(layer):
+        return nn.Sequential(nn.Activation("softplus"), layer)
+
+    def with_other(layer, *inputs, other=None):
+        other = nn.Node(other or nn.Slice(-1, axis=2, step=-1), name="other")
+        return nn.Graph(other, nn.Node(layer, ["input", "other", *inputs]))
+
+    def reshaped(shape, layer):
+        return nn.Sequential(nn.Reshape(shape), layer)
+
+    usual = {*CURVES, "none", "relu", "relu6", "cos", "tan", "sqrt", "rsqrt", "log"}
+    volume, above_one = (2, 5, 4, 2), nn.Sequential(nn.Activation("sigmoid"), nn.Activation("exp"))
+    layers = {name: nn.Activation(name) for name in ACTIVATIONS if name not in usual}
+    layers |= {
+        "sqrt": of_positive(nn.Activation("sqrt")),
+        "log": of_positive(nn.Activation("log")),
+        "cube": nn.Power(3),
+        "root": of_positive(nn.Power(0.3)),
+        "prelu": nn.PReLU(),
+        "leaky": nn.PReLU(0.1, trainable=False),
+        "quotient": with_other(nn.Divide(), other=above_one),
+        "third": with_other(
+            nn.Divide(), other=nn.Sequential(nn.Constant(shape=(4, 1, 1)), nn.Activation("cos"))
+        ),
+        "sum_of_three": with_other(nn.Add(activation="relu"), "input"),
+        "squared_difference": with_other(nn.Subtract(activation="square")),
+        "maximum": with_other(nn.Maximum(), other=nn.Activation("tanh")),
+        "minimum": with_other(nn.Minimum()),
+        "max": nn.Reduce("max", axes=(1, 3)),
+        "min": nn.Reduce("min"),
+        "sum": nn.Reduce("sum", axes=2, keep_axes=True),
+        "arg_max": nn.ArgMax(),
+        "arg_min": nn.ArgMax(axis=2, smallest=True),
+        "nearest": nn.Resize((7, 3), method="nearest", coordinates="asymmetric"),
+        "corners": nn.Resize((7, 8), coordinates="align_corners"),
+        "linear": reshaped((20, 4), nn.Upsample(3, method="linear")),
+        "repeated": reshaped(volume, nn.Upsample((2, 1, 3))),
+        "depth_to_space": nn.DepthToSpace((2, 2)),
+        "grouped": nn.Conv(6, (2, 2), groups=2, activation="relu"),
+        "transposed": nn.ConvTranspose(3, (3, 1), stride=2, padding="same", activation="relu6"),
+        "volume": reshaped(volume, nn.Conv(3, (2, 2, 2), stride=(1, 2, 1), padding="same")),
+        "pooled_volume": reshaped(volume, nn.AveragePool((2, 2, 2), stride=1, padding="same")),
+        "norm": nn.BatchNorm(axis=1),
+        "flat_norm": nn.Sequential(nn.Flatten(), nn.BatchNorm(activation="relu")),
+    }
+    return {name: own for name, own in layers.items() if name != "sum" or "onert" not in target}
+
+
+def model_of_built_layers(target):
+    """The float model with `built_layers` side by side, each with an output of its own."""
+    layers = built_layers(target)
+    nodes = [nn.Node(layer, "input", name=name) for name, layer in layers.items()]
+    # The first layer changes nothing, but gives integers even to those that only move values.
+    return filled(nn.Sequential(nn.Pad([0]), nn.Graph(*nodes, outputs=list(layers))), (4, 5, 4))
 
 
 def random_model(seed, format, target, depth=5):

@@ -119,15 +119,11 @@ def test_it_stays_in_floats_where_int8_would_spoil_the_outputs():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("layer", "format", "target"),
-    [(nn.LayerNorm(), "uint8", "onert"), (nn.LayerNorm(activation="swish"), "int8", None)],
-)
-def test_it_stays_whole_if_an_operator_is_missing(layer, format, target):
-    x = normal(8, 4)
-    model = nnjax.Model.create(nn.Sequential(nn.FullyConnected(4), layer), x)
+def test_it_stays_whole_if_an_operator_is_missing():
+    x = normal(8, 3, 4)
+    model = nnjax.Model.create(nn.Sequential(nn.Conv(4, 1), nn.LayerNorm()), x)
     with pytest.warns(UserWarning, match="compute in floats: layer_norm."):
-        small = nnjax.quantize(model, format, calibration=x, target=target)
+        small = nnjax.quantize(model, "int8", calibration=x, target="onert")
     assert_identical(small.params["layer_norm"], model.params["layer_norm"])
 
 

@@ -99,7 +99,9 @@ def test_a_batch_norm_between_integer_layers_keeps_the_statistics_that_calibrati
         nn.FullyConnected(4, activation="relu"), nn.BatchNorm(name="norm"), nn.FullyConnected(1)
     )
     with pytest.warns(UserWarning, match="compute in floats: norm"):
-        small = nnjax.quantize(nnjax.Model.create(network, LINE), "int8", calibration=LINE)
+        small = nnjax.quantize(
+            nnjax.Model.create(network, LINE), {"*": "int8", "norm": "float32"}, calibration=LINE
+        )
     trained = fit(small, LINE, LINE, optax.sgd(0.1), epochs=3)
     assert_identical(trained.state["norm"], small.state["norm"])
     assert (trained.params["norm"]["bias"] != 0).any()

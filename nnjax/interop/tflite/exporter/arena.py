@@ -17,7 +17,8 @@ _ALIGNMENT = 16
 # The bytes of each kind of persistent record.
 _INTERPRETER, _TENSOR, _IO_TENSOR, _OPERATOR = 768, 24, 160, 256
 # Records that are larger than most: with a lookup table of int8 values, or with four gates.
-_EXTRA = {"ELU": 256, "LOGISTIC": 256, "QUANTIZE": 256, "UNIDIRECTIONAL_SEQUENCE_LSTM": 768}
+_EXTRA = dict.fromkeys(["ELU", "HARD_SWISH", "LOGISTIC", "QUANTIZE"], 256)
+_EXTRA["UNIDIRECTIONAL_SEQUENCE_LSTM"] = 768
 _INT16_SOFTMAX_TABLES = 2 * 1040
 # During allocation, the other end holds a record of each operand, and then of each buffer.
 _PREPARING, _OPERAND, _PLANNED = 256, 128, 80
@@ -104,6 +105,7 @@ def _shared_bytes(program: Program, scratch: ScratchSizes) -> int:
 
 def _kernel_call(program: Program, operator: TfliteOperator) -> KernelCall:
     x, *weights = (program.tensors[index] for index in operator.inputs[:2])
+    x = program.tensors[operator.inputs[2]] if operator.name == "TRANSPOSE_CONV" else x
     y, options = program.tensors[operator.outputs[0]], operator.options
     shape, type = (weights[0].shape, weights[0].type) if weights else ((), None)
     stride = tuple(options.get(f"stride_{axis}", 1) for axis in "hw")

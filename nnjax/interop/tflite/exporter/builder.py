@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from nnjax.errors import NnjaxError
+from nnjax.errors import NnjaxError, listing
 from nnjax.graph.backend import Backend, Shape, View
 from nnjax.interop.tflite.schema import ABSENT, Program, TfliteOperator, TfliteTensor, version_of
 from nnjax.targets.quant_params import QuantParams
@@ -42,9 +42,20 @@ class ProgramBuilder(Backend):
         self.warnings[message].append(self.layer)
 
     def new_tensor(
-        self, shape: Shape, quant: QuantParams | None = None, role: str = "", **fields: Any
+        self,
+        shape: Shape,
+        quant: QuantParams | None = None,
+        role: str = "",
+        dtype: str = "float32",
+        **fields: Any,
     ) -> View:
-        return View(self._add(_tensor(role, shape, quant, **fields)), shape, quant)
+        index = self._add(_tensor(role, shape, quant, dtype, **fields))
+        return View(index, shape, quant, real_dtype="float32" if quant else dtype)
+
+    def mark(self, x: View, role: str) -> None:
+        """Give a computed tensor a role, by which the importer knows it."""
+        tensor = self._tensors[x.tensor]
+        self._tensors[x.tensor] = dataclasses.replace(tensor, name=self._unique_name(role))
 
     def store(self, tensor: TfliteTensor) -> int:
         """Add a constant tensor, whose name is its role in the layer, and return its index."""
@@ -60,7 +71,8 @@ class ProgramBuilder(Backend):
     def constant(self, role: str, values: Any, dtype: str = "float32") -> View:
         """Store an operand that is not quantised, such as a bias or a list of axes."""
         array = np.atleast_1d(np.asarray(values, dtype))
-        return View(self.store(TfliteTensor(role, array.shape, dtype, array)), array.shape)
+        index = self.store(TfliteTensor(role, array.shape, dtype, array))
+        return View(index, array.shape, real_dtype=dtype)
 
     def embed(self, data: np.ndarray, quant: QuantParams | None = None) -> View:
         index = self.store(_tensor(CONSTANT_ROLE, data.shape, quant, data=data))
@@ -72,13 +84,18 @@ class ProgramBuilder(Backend):
         inputs: Sequence[View | int],
         shape: Shape,
         quant: QuantParams | None = None,
+        dtype: str = "float32",
         **options: Any,
     ) -> View:
-        """Add an operator, and return its output. An input is a view, or a tensor's index."""
+        """Add an operator, and return its output, which has `dtype` unless it is quantised.
+
+        An input is a view, or a tensor's index.
+        """
         indices = tuple(self._in_its_shape(x) if isinstance(x, View) else x for x in inputs)
-        key = name, indices, shape, quant, *options.items()
-        output = self._once(key, lambda: self._add_operator(name, indices, shape, quant, options))
-        return View(output, shape, quant)
+        like = View(ABSENT, shape, quant, real_dtype="float32" if quant else dtype)
+        key = name, indices, shape, quant or dtype, *options.items()
+        output = self._once(key, lambda: self._add_operator(name, indices, like, options))
+        return dataclasses.replace(like, tensor=output)
 
     def unary(self, name: str, x: View, quant: QuantParams | None = None, **options: Any) -> View:
         """Add an elementwise operator. It takes the tensor in whatever shape that has."""
@@ -87,6 +104,20 @@ class ProgramBuilder(Backend):
 
     def convert(self, x: View, quant: QuantParams | None) -> View:
         return self.unary("QUANTIZE" if quant else "DEQUANTIZE", x, quant)
+
+    def cast(self, x: View, dtype: str) -> View:
+        if x.dtype == dtype and not x.quant:
+            return x
+        if not {x.dtype, dtype} <= set(self.limits.cast_types):
+            raise NnjaxError(
+                f"{self.target} cannot cast {x.dtype} to {dtype}. Use its types, "
+                f"{listing(self.limits.cast_types)}; or the target litert."
+            )
+        if x.quant and self.limits.cast_drops_scale:  # so it gets a copy that nothing else reads
+            x = self.emit(
+                "RESHAPE", [x, self.constant("shape", x.shape, "int32")], x.shape, x.quant
+            )
+        return self.emit("CAST", [x], x.shape, dtype=dtype)
 
     def as_stored(self, x: View) -> View:
         """The view in the shape of its tensor."""
@@ -139,24 +170,24 @@ class ProgramBuilder(Backend):
 
     def _reshape(self, index: int, like: View) -> int:
         inputs = index, self.constant("shape", like.shape, "int32").tensor
-        return self._add_operator("RESHAPE", inputs, like.shape, like.quant, {})
+        return self._add_operator("RESHAPE", inputs, like, {})
 
-    def _add_operator(
-        self, name: str, inputs: Sequence[int], shape: Shape, quant: Any, options: Any
-    ) -> int:
-        output = self.new_tensor(shape, quant).tensor
+    def _add_operator(self, name: str, inputs: Sequence[int], like: View, options: Any) -> int:
+        output = self.new_tensor(like.shape, like.quant, dtype=like.dtype).tensor
         given = [None if index == ABSENT else self._tensors[index] for index in inputs]
         version = version_of(name, given, self._tensors[output], options)
         self._operators.append(TfliteOperator(name, tuple(inputs), (output,), options, version))
         return output
 
     def _add(self, tensor: TfliteTensor) -> int:
-        name = "/".join(filter(None, [self.layer, tensor.name]))
+        self._tensors.append(dataclasses.replace(tensor, name=self._unique_name(tensor.name)))
+        return len(self._tensors) - 1
+
+    def _unique_name(self, role: str) -> str:
+        name = "/".join(filter(None, [self.layer, role]))
         earlier = self._names[name]
         self._names[name] += 1
-        name = f"{name}:{earlier}" if earlier else name
-        self._tensors.append(dataclasses.replace(tensor, name=name))
-        return len(self._tensors) - 1
+        return f"{name}:{earlier}" if earlier else name
 
     def _once(self, key: Hashable, make: Callable[[], int]) -> int:
         if key not in self._emitted:
@@ -164,8 +195,10 @@ class ProgramBuilder(Backend):
         return self._emitted[key]
 
 
-def _tensor(role: str, shape: Shape, quant: QuantParams | None, **fields: Any) -> TfliteTensor:
+def _tensor(
+    role: str, shape: Shape, quant: QuantParams | None, dtype: str = "float32", **fields: Any
+) -> TfliteTensor:
     if quant is None:
-        return TfliteTensor(role, shape, **fields)
+        return TfliteTensor(role, shape, dtype, **fields)
     scales, zero_points = np.array([quant.scale], np.float32), np.array([quant.zero_point])
     return TfliteTensor(role, shape, quant.dtype, scales=scales, zero_points=zero_points, **fields)

@@ -13,7 +13,8 @@ from nnjax.formats.sparse import Sparse
 from nnjax.graph.backend import Shape, View
 from nnjax.graph.ir import Op
 from nnjax.interop.tflite.exporter.builder import ProgramBuilder
-from nnjax.interop.tflite.exporter.elementwise import emit_activation, emit_binary, split_fusable
+from nnjax.interop.tflite.exporter.elementwise import emit_activation, split_fusable
+from nnjax.interop.tflite.exporter.operators import emit_binary
 from nnjax.interop.tflite.exporter.shaping import emit_concatenation, emit_slice
 from nnjax.interop.tflite.schema import ABSENT, TfliteTensor
 from nnjax.interop.tflite.weights import to_sparse_tensor, to_tensor
@@ -157,6 +158,7 @@ def _as_convolution(builder: ProgramBuilder, op: Op, x: View) -> View:
         [image, kernel, store_bias(builder, op, x)],
         (*image.shape[:-1], units),
         op.quant,
+        image.dtype,
         padding="valid",
         fused_activation_function=fused,
         **dict.fromkeys(["stride_h", "stride_w", "dilation_h_factor", "dilation_w_factor"], 1),

@@ -1,41 +1,40 @@
-"""Lowering activations, arithmetic, means and normalisation."""
+"""Lowering activations, arithmetic, casts and normalisation."""
 
-import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 
 from nnjax import nn
-from nnjax.errors import NnjaxError
+from nnjax.formats.encoded import as_float32
 from nnjax.graph.backend import Shape, View
 from nnjax.graph.ir import Op
 from nnjax.graph.passes import scale_and_offset
 from nnjax.interop.tflite.exporter.builder import ProgramBuilder
-from nnjax.interop.tflite.exporter.shaping import axis_of, merge_axes, require_rank
+from nnjax.interop.tflite.exporter.operators import (
+    InFile,
+    binary_operator,
+    emit_binary,
+    emit_function,
+    emit_own_activation,
+)
+from nnjax.interop.tflite.exporter.shaping import axis_of
 from nnjax.nn.layers.standardize import reciprocal
-from nnjax.ops.activations import CLAMPS, LEAKY_SLOPE
+from nnjax.nn.quantized.operators import pointwise
+from nnjax.ops.activations import CLAMPS
+from nnjax.ops.integer import formulas
+from nnjax.ops.integer.formulas import InJax, QuantizedArray
+from nnjax.ops.integer.tables import Pointwise
 from nnjax.targets.quant_params import QuantParams
 
-ARITHMETIC: dict[type[nn.Layer], str] = {
-    nn.Add: "ADD",
-    nn.Subtract: "SUB",
-    nn.Multiply: "MUL",
-    nn.Divide: "DIV",
-}
+ARITHMETIC = (nn.Add, nn.Subtract, nn.Multiply, nn.Divide, nn.Maximum, nn.Minimum)
 
-_ACTIVATIONS: dict[str, tuple[str, dict[str, Any]]] = {
-    **{name: (name.upper(), {}) for name in [*CLAMPS, "tanh", "elu", "abs", "rsqrt"]},
-    "sigmoid": ("LOGISTIC", {}),
-    "softmax": ("SOFTMAX", {"beta": 1.0}),
-    "leaky_relu": ("LEAKY_RELU", {"alpha": LEAKY_SLOPE}),
-    "gelu": ("GELU", {}),
-    "tanh_gelu": ("GELU", {"approximate": True}),
-}
-# Every target has an operator of the same name for each of these, on floats.
-_FLOAT_FUNCTIONS = ("sin", "cos", "sqrt", "rsqrt", "exp", "log", "abs")
 _SELU_SCALE, _SELU_ALPHA = 1.0507009873554805, 1.6732632423543772
+# Formula 7.1.26 of Abramowitz and Stegun, for erfc within 1.5e-7. The highest power is first.
+_ERFC_RATE = 0.3275911
+_ERFC_POLYNOMIAL = (1.061405429, -1.453152027, 1.421413741, -0.284496736, 0.254829592)
 
 
 def activation(builder: ProgramBuilder, op: Op, x: View) -> View:
@@ -48,41 +47,60 @@ def activation(builder: ProgramBuilder, op: Op, x: View) -> View:
 
 
 def arithmetic(builder: ProgramBuilder, op: Op, *inputs: View) -> View:
-    def combine(a: View, b: View, fused: str = "none", quant: QuantParams | None = None) -> View:
+    name, (fused, unfused) = binary_operator(op.layer.type_name), split_fusable(op)
+    if (name, unfused) == ("SUB", "square"):
+        name, unfused = "SQUARED_DIFFERENCE", "none"
+
+    def combine(a: View, b: View, fused: str = "none") -> View:
         a = _without_repeats(builder, a, b.shape)
         b = _without_repeats(builder, b, a.shape)
-        return emit_binary(builder, ARITHMETIC[type(op.layer)], a, b, fused, quant)
+        return emit_binary(builder, name, a, b, fused, op.quant)
 
-    fused, unfused = split_fusable(op)
-    y = combine(functools.reduce(combine, inputs[:-1]), inputs[-1], fused, op.quant)
+    y = combine(functools.reduce(combine, inputs[:-1]), inputs[-1], fused)
     return emit_activation(builder, y, unfused)
+
+
+def prelu(builder: ProgramBuilder, op: Op, x: View, slope: View | None = None) -> View:
+    assert isinstance(op.layer, nn.PReLU)
+    if slope is None and not op.layer.trainable:
+        if op.quant:
+            return emit_function(builder, pointwise(op.layer), x, op.quant)
+        return emit_own_activation(builder, pointwise(op.layer), x)
+    if slope is None:
+        slope = builder.constant("slope", as_float32(op.params["slope"]))
+    elif slope.data is not None:
+        slope = _without_repeats(builder, slope, x.shape)
+    if op.quant:
+        return formulas.prelu(InFile(builder), x, slope, op.quant)
+    if builder.target.runs("prelu", x.dtype):
+        return emit_binary(builder, "PRELU", x, slope)
+    f = _FloatOps(builder)
+    return f.ADD(f.RELU(x), f.MUL(f.MINIMUM(x, 0.0), slope))
 
 
 def power(builder: ProgramBuilder, op: Op, x: View) -> View:
     """Lower a `Power` without POW, which tflite-micro lacks."""
     assert isinstance(op.layer, nn.Power)
+    if x.quant and op.quant:
+        function = pointwise(op.layer)
+        if x.data is None or not formulas.uses_table(function, x.dtype, builder.target):
+            return emit_function(builder, function, x, op.quant)
+        # The reciprocal of a constant divisor is a constant too.
+        once = x.data[tuple(slice(None if stride else 1) for stride in x.data.strides)]
+        operand = QuantizedArray(jnp.asarray(once), x.quant)
+        y = formulas.activate(InJax(builder.target), function, operand, op.quant)
+        return builder.embed(np.broadcast_to(np.asarray(y.values), x.shape), op.quant)
     if op.layer.exponent == 0:
         return builder.embed(np.broadcast_to(np.float32(1), x.shape))
     return _power(_FloatOps(builder), builder.as_stored(x), op.layer.exponent).reshape(*x.shape)
 
 
-def mean(builder: ProgramBuilder, op: Op, x: View) -> View:
-    layer = op.layer if isinstance(op.layer, nn.Reduce) else nn.Reduce("mean", axes=1)
-    if layer.operation != "mean":
-        raise NnjaxError(f"of the reductions, only mean is exported; this is {layer.operation}.")
-    axes, view = layer.reduced_axes(x), x
-    reduced = [axis in axes for axis in range(x.ndim)]
-    if x.ndim > builder.limits.max_rank or len(axes) > builder.limits.max_reduced_axes:
-        view = x.reshape(*merge_axes(x.shape, reduced))
-        require_rank(builder, view.shape, x)
-        reduced = [axis % 2 == 1 for axis in range(view.ndim)]
-    inputs = [view, builder.constant("axes", np.flatnonzero(reduced), "int32")]
-    # Of four axes, onert drops only height and width together.
-    keeps = layer.keep_axes or (view.ndim == 4 and reduced != [False, True, True, False])
-    sizes = zip(view.shape, reduced, strict=True)
-    shape = tuple(1 if goes else n for n, goes in sizes if keeps or not goes)
-    y = builder.emit("MEAN", inputs, shape, op.quant, keep_dims=keeps)
-    return y.reshape(*op.outputs[0].shape)
+def cast(builder: ProgramBuilder, op: Op, x: View) -> View:
+    assert isinstance(op.layer, nn.Cast)
+    if x.quant and not x.stays_quantized:
+        builder.target.kernel("dequantize", x.dtype)
+        x = builder.convert(x, None)
+    return builder.cast(x, op.layer.dtype)
 
 
 def standardize(builder: ProgramBuilder, op: Op, x: View) -> View:
@@ -116,48 +134,17 @@ def split_fusable(op: Op, unfusable: tuple[str, ...] = ()) -> tuple[str, str]:
     return (name, "none") if name in CLAMPS and name not in unfusable else ("none", name)
 
 
-def emit_binary(
-    builder: ProgramBuilder,
-    name: str,
-    a: View,
-    b: View,
-    fused: str = "none",
-    quant: QuantParams | None = None,
-) -> View:
-    """Emit ADD, SUB, MUL or DIV, on operands that broadcast against each other."""
-    views, shape = [a, b], np.broadcast_shapes(a.shape, b.shape)
-    if len(shape) > builder.limits.max_rank:
-        shapes = [(1,) * (len(shape) - x.ndim) + x.shape for x in views]
-        kinds = [np.sign(m - n) for m, n in zip(*shapes, strict=True)]
-        views = [x.reshape(*merge_axes(own, kinds)) for x, own in zip(views, shapes, strict=True)]
-        require_rank(builder, views[0].shape, a)
-    options: dict[str, Any] = {"fused_activation_function": fused}
-    if a.dtype == "int16" and name != "MUL":
-        options["pot_scale_int16"] = False  # or scales that are powers of two take other rules
-    merged = np.broadcast_shapes(*(x.shape for x in views))
-    return builder.emit(name, views, merged, quant, **options).reshape(*shape)
-
-
 def emit_activation(
     builder: ProgramBuilder, x: View, name: str, quant: QuantParams | None = None
 ) -> View:
-    """Emit an activation: its own operator if the target has one, or else a formula in floats."""
+    """Emit an activation: its own operator if the target has one, or else a formula."""
     if name == "none":
         return x
-    if name in _FLOAT_FUNCTIONS and not x.quant:
-        return builder.unary(name.upper(), x)
+    if quant:
+        return emit_function(builder, Pointwise(name), x, quant)
     if name in _FORMULAS and not builder.target.runs(name, x.dtype):
         return _FORMULAS[name](_FloatOps(builder), builder.as_stored(x)).reshape(*x.shape)
-    kernel = builder.target.kernel(name, x.dtype)
-    if x.quant and x.shape[-1] > kernel.longest_row:
-        return builder.convert(emit_activation(builder, builder.convert(x, None), name), quant)
-    if x.quant and x.quant.scale < kernel.input_scales[0]:
-        # Logits so close together give equal probabilities at either scale.
-        x = builder.convert(x, dataclasses.replace(x.quant, scale=kernel.input_scales[0]))
-    operator, options = _ACTIVATIONS[name]
-    if name == "softmax" and builder.as_stored(x).shape[-1] != x.shape[-1]:
-        return builder.emit(operator, [x], x.shape, quant, **options)
-    return builder.unary(operator, x, quant, **options)
+    return emit_own_activation(builder, Pointwise(name), x)
 
 
 def _without_repeats(builder: ProgramBuilder, x: View, other: Shape) -> View:
@@ -212,20 +199,37 @@ def _tanh_gelu(f: _FloatOps, x: View) -> View:
     return f.MUL(x, f.LOGISTIC(f.MUL(x, f.ADD(f.MUL(f.MUL(x, x), 0.044715 * slope), slope))))
 
 
+def _gelu(f: _FloatOps, x: View) -> View:
+    """`relu(x) - |x| * erfc(|x| / sqrt(2)) / 2`, where erfc is a polynomial times a Gaussian."""
+    size = f.ABS(x)
+    t = f.DIV(1.0, f.ADD(f.MUL(size, _ERFC_RATE * 0.5**0.5), 1.0))
+    first, *others = (coefficient / 2 for coefficient in _ERFC_POLYNOMIAL)
+    polynomial = functools.reduce(lambda y, c: f.MUL(f.ADD(y, c), t), others, f.MUL(t, first))
+    gaussian = f.EXP(f.MUL(f.MUL(x, x), -0.5))
+    return f.SUB(f.RELU(x), f.MUL(f.MUL(size, polynomial), gaussian))
+
+
+def _hard_sigmoid(f: _FloatOps, x: View) -> View:
+    return f.MUL(f.ADD(x, 3.0, fused="relu6"), 1 / 6)
+
+
 def _selu(f: _FloatOps, x: View) -> View:
     below, above = _SELU_SCALE * _SELU_ALPHA, _SELU_SCALE * (1 - _SELU_ALPHA)
     return f.ADD(f.MUL(f.ELU(x), below), f.MUL(f.RELU(x), above))
 
 
-# Float activations that are missing from a target's table, from operators that all targets have.
+# Float activations that a target may lack, from operators that all targets have.
 _FORMULAS: dict[str, Callable[[_FloatOps, View], View]] = {
     "relu_n1_to_1": lambda f, x: f.ADD(x, 0.0, fused="relu_n1_to_1"),
     "swish": lambda f, x: f.MUL(x, f.LOGISTIC(x)),
     "sigmoid_gelu": lambda f, x: f.MUL(x, f.LOGISTIC(f.MUL(x, 1.702))),
+    "gelu": _gelu,
     "tanh_gelu": _tanh_gelu,
+    "hard_sigmoid": _hard_sigmoid,
+    "hard_swish": lambda f, x: f.MUL(x, _hard_sigmoid(f, x)),
     "selu": _selu,
     "softplus": _softplus,
     "mish": lambda f, x: f.MUL(x, f.TANH(_softplus(f, x))),
     "tan": lambda f, x: f.DIV(f.SIN(x), f.COS(x)),
-    "negative": lambda f, x: f.NEG(x),
+    "square": lambda f, x: f.MUL(x, x),
 }

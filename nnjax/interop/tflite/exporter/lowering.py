@@ -11,7 +11,7 @@ from nnjax.errors import NnjaxError, listing
 from nnjax.graph.backend import Lowerings, exported_name, input_encodings, lower, simplify
 from nnjax.graph.ir import FlatGraph, flatten
 from nnjax.graph.passes import fold_destandardize
-from nnjax.interop.tflite.exporter import dense, elementwise, shaping, windows
+from nnjax.interop.tflite.exporter import dense, elementwise, reductions, shaping, windows
 from nnjax.interop.tflite.exporter.builder import ProgramBuilder
 from nnjax.interop.tflite.schema import ABSENT, METADATA_KEY, Program, TfliteOperator, TfliteTensor
 from nnjax.nn.model import Model
@@ -30,8 +30,14 @@ _LOWERINGS: Lowerings = {
     **dict.fromkeys(elementwise.ARITHMETIC, elementwise.arithmetic),
     nn.Activation: elementwise.activation,
     nn.Power: elementwise.power,
-    nn.Reduce: elementwise.mean,
-    nn.MeanOverTime: elementwise.mean,
+    nn.PReLU: elementwise.prelu,
+    nn.Cast: elementwise.cast,
+    nn.Reduce: reductions.reduce,
+    nn.MeanOverTime: reductions.reduce,
+    nn.ArgMax: reductions.arg_max,
+    nn.Upsample: reductions.resize,
+    nn.Resize: reductions.resize,
+    nn.DepthToSpace: shaping.depth_to_space,
     nn.Standardize: elementwise.standardize,
     nn.Destandardize: elementwise.destandardize,
     nn.BatchNorm: elementwise.batch_norm,

@@ -13,6 +13,8 @@ from nnjax.errors import NnjaxError, any_batch
 from nnjax.graph.backend import Shape, View
 from nnjax.graph.ir import Op
 from nnjax.interop.tflite.exporter.builder import ProgramBuilder
+from nnjax.ops.resizing import block_layout
+from nnjax.ops.windows import per_axis
 from nnjax.targets.quant_params import QuantParams
 
 
@@ -35,8 +37,18 @@ def permute(builder: ProgramBuilder, op: Op, x: View) -> View:
 def slice_(builder: ProgramBuilder, op: Op, x: View) -> View:
     assert isinstance(op.layer, nn.Slice)
     axis = axis_of(op, x)
-    kept = range(x.shape[axis])[op.layer.start : op.layer.stop]
-    return emit_slice(builder, x, axis, kept.start, kept.stop)
+    kept = range(x.shape[axis])[op.layer.part]
+    return emit_slice(builder, x, axis, kept.start, kept.stop, kept.step)
+
+
+def depth_to_space(builder: ProgramBuilder, op: Op, x: View) -> View:
+    assert isinstance(op.layer, nn.DepthToSpace)
+    block = per_axis(op.layer.block, 1)
+    blocks, order, shape = block_layout(x.shape, block)
+    has_operator = x.dtype == "float32" or builder.target.runs("depth_to_space", x.dtype)
+    if has_operator and len(block) == 2 and block[0] == block[1] > 1:
+        return builder.emit("DEPTH_TO_SPACE", [x], shape, x.quant, x.dtype, block_size=block[0])
+    return emit_transpose(builder, x.reshape(*blocks), order).reshape(*shape)
 
 
 def split(builder: ProgramBuilder, op: Op, x: View) -> list[View]:
@@ -96,20 +108,47 @@ def emit_transpose(builder: ProgramBuilder, x: View, order: Sequence[int]) -> Vi
         runs = np.split(long, np.flatnonzero(np.diff(ranks) != 1) + 1)
         order = np.argsort(np.argsort([run[0] for run in runs])).tolist()
         view = x.reshape(*(math.prod(x.shape[a] for a in run) for run in sorted(runs, key=min)))
-        require_rank(builder, view.shape, x)
+    if view.ndim > builder.limits.max_rank:
+        # Moving one axis takes four at most: those before, those it passes, itself and the rest.
+        place = next(i for i, axis in enumerate(order) if axis != i)
+        first = [*order[: place + 1], *sorted(order[place + 1 :])]
+        y = emit_transpose(builder, view, first)
+        return emit_transpose(builder, y, [first.index(axis) for axis in order]).reshape(*shape)
     axes = builder.constant("order", order, "int32")
     y = _emit_move(builder, "TRANSPOSE", view, [axes], tuple(view.shape[axis] for axis in order))
     return y.reshape(*shape)
 
 
-def emit_slice(builder: ProgramBuilder, x: View, axis: int, start: int, stop: int) -> View:
-    if stop - start == x.shape[axis]:
+def emit_slice(
+    builder: ProgramBuilder, x: View, axis: int, start: int, stop: int, step: int = 1
+) -> View:
+    """Keep the positions in `range(start, stop, step)` along an axis."""
+    kept = range(start, stop, step)
+    if kept == range(x.shape[axis]):
         return x
-    view, at = _within_rank(builder, x, axis)
-    begin, size = _resized((0,) * view.ndim, at, start), _resized(view.shape, at, stop - start)
-    ends = builder.constant("begin", begin, "int32"), builder.constant("size", size, "int32")
-    y = _emit_move(builder, "SLICE", view, ends, size)
-    return y.reshape(*_resized(x.shape, axis, stop - start))
+    view, at = within_rank(builder, x, axis)
+    begin, size = _resized((0,) * view.ndim, at, start), _resized(view.shape, at, len(kept))
+    if step == 1 or len(kept) == 1:
+        ends = builder.constant("begin", begin, "int32"), builder.constant("size", size, "int32")
+        y = _emit_move(builder, "SLICE", view, ends, size)
+    elif x.quant and not builder.target.runs("strided_slice", x.dtype):
+        y = emit_gather(builder, view, at, kept)
+    else:
+        # Going backwards, an end of -1 would count from the end.
+        end = _resized(view.shape, at, kept[-1] + 1 if step > 0 else max(kept[-1] - 1, 0))
+        lists = {"begin": begin, "end": end, "step": _resized((1,) * view.ndim, at, step)}
+        operands = [builder.constant(role, values, "int32") for role, values in lists.items()]
+        reaches_front = step < 0 and kept[-1] == 0
+        y = _emit_move(builder, "STRIDED_SLICE", view, operands, size, end_mask=reaches_front << at)
+    return y.reshape(*_resized(x.shape, axis, len(kept)))
+
+
+def emit_gather(builder: ProgramBuilder, x: View, axis: int, cells: Any) -> View:
+    """Take the listed positions along an axis."""
+    indices = builder.constant("indices", cells, "int32")
+    return _emit_move(
+        builder, "GATHER", x, [indices], _resized(x.shape, axis, len(cells)), axis=axis
+    )
 
 
 def emit_concatenation(
@@ -120,7 +159,7 @@ def emit_concatenation(
     if len(parts) > (most := builder.limits.max_concatenated):
         first = emit_concatenation(builder, parts[:most], axis, quant)
         return emit_concatenation(builder, [first, *parts[most:]], axis, quant)
-    views, (at, *_) = zip(*(_within_rank(builder, x, axis) for x in parts), strict=True)
+    views, (at, *_) = zip(*(within_rank(builder, x, axis) for x in parts), strict=True)
     length = sum(x.shape[axis] for x in parts)
     y = builder.emit("CONCATENATION", views, _resized(views[0].shape, at, length), quant, axis=at)
     return y.reshape(*_resized(parts[0].shape, axis, length))
@@ -136,17 +175,22 @@ def emit_pad(builder: ProgramBuilder, x: View, widths: Sequence[tuple[int, int]]
 
 
 def _emit_move(
-    builder: ProgramBuilder, name: str, x: View, operands: Sequence[View], shape: Shape
+    builder: ProgramBuilder,
+    name: str,
+    x: View,
+    operands: Sequence[View],
+    shape: Shape,
+    **options: Any,
 ) -> View:
-    """Emit SLICE or TRANSPOSE, by way of uint8 if the target's operator does not take int8."""
+    """Emit an operator such as SLICE, by way of uint8 if the target's does not take int8."""
     if not x.quant or x.dtype != "int8" or builder.limits.moves_int8:
-        return builder.emit(name, [x, *operands], shape, x.quant)
+        return builder.emit(name, [x, *operands], shape, x.quant, x.dtype, **options)
     unsigned = dataclasses.replace(x.quant, dtype="uint8", zero_point=x.quant.zero_point + 128)
-    y = builder.emit(name, [builder.convert(x, unsigned), *operands], shape, unsigned)
+    y = builder.emit(name, [builder.convert(x, unsigned), *operands], shape, unsigned, **options)
     return builder.convert(y, x.quant)
 
 
-def _within_rank(builder: ProgramBuilder, x: View, axis: int) -> tuple[View, int]:
+def within_rank(builder: ProgramBuilder, x: View, axis: int) -> tuple[View, int]:
     """A view of `x` with no more axes than the target takes, and where `axis` is among them."""
     if x.ndim <= builder.limits.max_rank:
         return x, axis

@@ -21,7 +21,10 @@ from nnjax.ops.masks import input_masks, zero_padding
 FLOAT_TOLERANCE, ROUNDED_TOLERANCE = 1e-4, 3e-2
 
 _RANDOM_EXAMPLES = 256
-_EXACT = ("DEQUANTIZE", "RESHAPE", "TRANSPOSE", "SLICE", "CONCATENATION", "PAD", "MAX_POOL_2D")
+_EXACT = (
+    *("DEQUANTIZE", "CAST", "RESHAPE", "TRANSPOSE", "SLICE", "STRIDED_SLICE", "CONCATENATION"),
+    *("PAD", "GATHER", "DEPTH_TO_SPACE", "RESIZE_NEAREST_NEIGHBOR", "MAX_POOL_2D"),
+)
 _DYNAMICALLY_QUANTIZED = ("int8", "q4_0", "q8_0")
 
 
@@ -55,7 +58,11 @@ def require_match(
     found: Sequence[np.ndarray], expected: Sequence[np.ndarray], tolerance: float, target: str
 ) -> None:
     count, worst, total = 0, 0.0, sum(y.size for y in expected)
-    kinds = [[f"{y.dtype} {y.shape[1:]}" for y in outputs] for outputs in (found, expected)]
+    # Where a file gives int64 indices, JAX gives int32 ones.
+    as_in_jax = jax.dtypes.canonicalize_dtype
+    kinds = [
+        [f"{as_in_jax(y.dtype)} {y.shape[1:]}" for y in outputs] for outputs in (found, expected)
+    ]
     if kinds[0] != kinds[1]:
         message = f"{target} gives {kinds[0]}, where the model gives {kinds[1]}."
         raise MismatchError(message, total, target)
@@ -111,6 +118,9 @@ def random_inputs(model: Model, count: int = _RANDOM_EXAMPLES) -> list[np.ndarra
 
     def drawn(own: InputEncoding) -> np.ndarray:
         shape = count, *own.shape[1:]
+        if own.real_dtype != "float32":
+            ends = np.iinfo(own.real_dtype)
+            return rng.integers(max(ends.min, -256), min(ends.max, 255) + 1, shape, own.real_dtype)
         if own.quant is None:
             x = rng.standard_normal(shape)
         else:
@@ -140,7 +150,7 @@ def _given_inputs(model: Model, data: Any) -> list[np.ndarray]:
 def _encode_input(x: np.ndarray, own: InputEncoding) -> np.ndarray:
     """Prepare an input as the file's caller must. One that is quantised already is left alone."""
     if own.quant is None or not own.is_quantized:
-        return x.astype(np.float32)
+        return x.astype(own.real_dtype)
     if x.dtype == own.quant.dtype:
         return x
     if own.standardization:

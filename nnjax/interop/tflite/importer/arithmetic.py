@@ -8,9 +8,9 @@ import numpy as np
 from nnjax import nn
 from nnjax.interop.tflite.importer.network import ImportedNetwork, OperatorCall, normalize_axis
 from nnjax.interop.tflite.importer.operands import Computed, Stored, malformed, unsupported
-from nnjax.nn.layer import final_activation
+from nnjax.interop.tflite.schema import TfliteTensor
+from nnjax.nn.layer import Layer, final_activation
 from nnjax.ops.activations import CLAMPS, LEAKY_SLOPE
-from nnjax.targets.quant_params import QuantParams
 
 Binary = type[nn.Add | nn.Subtract | nn.Multiply | nn.Divide]
 
@@ -23,7 +23,33 @@ _MAX_REPEATS = 2**22
 
 
 def activation(name: str, call: OperatorCall) -> Computed:
+    call.require_kernel(name)
+    if call.options.get("fused_activation_function", "none") != "none":
+        raise unsupported("a fused activation here", "Make it an operator of its own.")
     return _activated(call, call.input(), name)
+
+
+def lookup_table(call: OperatorCall) -> Computed:
+    """The operators that nnjax wrote for a function, which `tables.fuse_tables` has found."""
+    name, parameter = call.options["function"]
+    if name == "power":
+        layer: Layer = nn.Power(parameter)
+    else:
+        layer = _leaky_relu(parameter) if name == "leaky_relu" else nn.Activation(name)
+    return call.network.add(layer, [call.input()], result=call.result)
+
+
+def relu_0_to_1(call: OperatorCall) -> Computed:
+    y, one = activation("relu", call), np.array(1, "f4")
+    return call.network.add_with_constant(nn.Minimum(), y, one, quant=y.quant, result=y.quant)
+
+
+def ceil(call: OperatorCall) -> Computed:
+    call.require_kernel("ceil")
+    x = call.input()
+    for name in ("negative", "floor", "negative"):
+        x = call.network.add(nn.Activation(name), [x])
+    return x
 
 
 def gelu(call: OperatorCall) -> Computed:
@@ -31,15 +57,12 @@ def gelu(call: OperatorCall) -> Computed:
 
 
 def leaky_relu(call: OperatorCall) -> Computed:
-    """LEAKY_RELU. With a slope other than nnjax's own, it is `relu(x) - relu(-slope * x)`."""
-    x, slope, network = call.input(), call.options["alpha"], call.network
-    if slope == np.float32(LEAKY_SLOPE):
-        return _activated(call, x, "leaky_relu")
-    if x.quant or not 2**-64 < slope < 2**64:
-        raise unsupported(f"a slope of {slope:g} here", f"Use {LEAKY_SLOPE}, or stay in floats.")
-    above = network.add(nn.Activation("relu"), [x])
-    below = network.add_with_constant(nn.Multiply(activation="relu"), x, np.array(-slope, "f4"))
-    return network.add(nn.Subtract(), [above, below], result=call.result)
+    return call.network.add(_leaky_relu(call.options["alpha"]), [call.input()], result=call.result)
+
+
+def prelu(call: OperatorCall) -> Computed:
+    call.require_kernel("prelu")
+    return _combine(nn.PReLU(trainable=False), call, trainable_as="slope")
 
 
 def softmax(call: OperatorCall) -> Computed:
@@ -60,10 +83,77 @@ def binary(kind: Binary, call: OperatorCall) -> Computed:
     for index in (1, 0):
         if isinstance(constant := call.operand(index), Stored):
             return _with_constant(kind, call, call.input(1 - index), constant, is_first=index == 0)
-    a, b = call.input(0), call.input(1)
-    rank = max(len(a.shape), len(b.shape))
-    operands = [x.reshaped((1,) * (rank - len(x.shape)) + x.shape) for x in (a, b)]
-    return call.network.add(kind(activation=call.activation), operands, result=call.result)
+    return _combine(kind(activation=call.activation), call)
+
+
+def select(kind: type[nn.Maximum | nn.Minimum], call: OperatorCall) -> Computed:
+    """MAXIMUM or MINIMUM. Runtimes compare the quantised values themselves."""
+    for index in (0, 1):
+        call.require_same_quant(call.operand(index))
+    return _combine(kind(), call)
+
+
+def squared_difference(call: OperatorCall) -> Computed:
+    call.require_kernel("squared_difference")
+    return _combine(nn.Subtract(activation="square"), call)
+
+
+def floor_divide(call: OperatorCall) -> Computed:
+    call.require_kernel("floor_divide")
+    return _combine(nn.Divide(activation="floor"), call)
+
+
+def floor_modulo(call: OperatorCall) -> Computed:
+    """FLOOR_MOD, as `a - floor(a / b) * b`."""
+    multiple = _combine(nn.Multiply(), _with_operands(call, floor_divide(call), call.operand(1)))
+    return _combine(nn.Subtract(), _with_operands(call, call.operand(0), multiple))
+
+
+def power(call: OperatorCall) -> Computed:
+    """POW, to a constant exponent or of a constant base."""
+    call.require_kernel("power")
+    exponent = call.operand(1)
+    if isinstance(exponent, Stored) and len(values := np.unique(exponent.floats())) == 1:
+        return call.network.add(nn.Power(float(values[0])), [call.input()])
+    base = call.operand(0)
+    if not isinstance(base, Stored) or not (base.floats() > 0).all():
+        raise unsupported(
+            "a power whose exponent is not one constant, unless its base is a positive constant",
+            "Write it with EXP and LOG.",
+        )
+    logarithm = Stored(TfliteTensor("", base.shape, data=np.asarray(np.log(base.floats()))))
+    return _combine(nn.Multiply(activation="exp"), _with_operands(call, exponent, logarithm))
+
+
+def add_n(call: OperatorCall) -> Computed:
+    call.require_kernel("add_n")
+    first, *others = call.inputs()
+    return call.network.add(nn.Add(), [first, *others]) if others else first
+
+
+def arg_max(smallest: bool, call: OperatorCall) -> Computed:
+    x = call.network.dequantized(call.input())
+    axis = normalize_axis(call.integers(1, "axis", 1)[0], len(x.shape))
+    own = -1 if axis == len(x.shape) - 1 else max(axis, 1)
+    layer = nn.ArgMax(axis=own, smallest=smallest, dtype=call.output.type)
+    return call.network.add(layer, [x], whole=axis == 0)
+
+
+def cast(call: OperatorCall) -> Computed | Stored:
+    """CAST. Of a quantised tensor it takes the integers, and not the values that they stand for."""
+    if call.result:
+        raise unsupported("a cast to quantised values", "Use QUANTIZE.")
+    if isinstance(constant := call.operand(0), Stored) and not constant.quant:
+        values = constant.real_values().astype(call.output.type)
+        return Stored(TfliteTensor(constant.tensor.name, values.shape, call.output.type, values))
+    x, network = call.input(), call.network
+    if quant := x.quant:
+        x = dataclasses.replace(network.dequantized(x), quant=None)
+        x = network.add_with_constant(nn.Divide(), x, np.array(quant.scale, "f4"))
+        x = network.add_with_constant(
+            nn.Add(activation="round"), x, np.array(quant.zero_point, "f4")
+        )
+    return network.add(nn.Cast(call.output.type), [x])
 
 
 def reduce(operation: str, call: OperatorCall) -> Computed:
@@ -72,6 +162,8 @@ def reduce(operation: str, call: OperatorCall) -> Computed:
     if not axes:
         call.require_same_quant(x)
         return x
+    if operation in ("max", "min"):
+        call.require_same_quant(x)
     whole = axes[0] == 0
     layer = nn.Reduce(operation, axes=tuple(axis + whole for axis in axes), keep_axes=keeps)
     return call.network.add(layer, [x], result=call.result, whole=whole)
@@ -81,12 +173,14 @@ def quantize(call: OperatorCall) -> Computed:
     """QUANTIZE. It needs a layer only to rescale, since a quantised layer rounds its own inputs."""
     x, result = call.input(), call.result
     if result is None:
-        raise malformed("its output is float32")
-    if x.quant and x.quant.dtype == result.dtype:
+        raise malformed(f"its output is {call.output.type}, with no scale")
+    if not x.quant:
+        return dataclasses.replace(x, quant=result, holds="unrounded")
+    if x.quant.dtype == result.dtype:
         return call.network.add(nn.Activation("none"), [x], result=result)
-    if x.quant and _representable(x.quant) != _representable(result):
-        raise unsupported(f"a step from {x.quant} to {result}", "Convert with one integer type.")
-    return dataclasses.replace(call.network.dequantized(x), quant=result, holds="unrounded")
+    return call.network.requantized(
+        call.network.dequantized(x) if x.holds == "unrounded" else x, result
+    )
 
 
 def dequantize(call: OperatorCall) -> Computed | Stored:
@@ -113,18 +207,44 @@ def _activated(call: OperatorCall, x: Computed, name: str) -> Computed:
     return call.network.add(nn.Activation(name), [x], result=call.result)
 
 
-def _representable(quant: QuantParams) -> tuple[float, int, int]:
-    """A key that is equal for int8 and uint8 parameters that represent the same real values."""
-    ends = np.iinfo(quant.dtype)
-    return quant.scale, ends.min - quant.zero_point, ends.max - quant.zero_point
+def _leaky_relu(slope: float) -> Layer:
+    is_own = np.float32(slope) == np.float32(LEAKY_SLOPE)
+    return nn.Activation("leaky_relu") if is_own else nn.PReLU(slope, trainable=False)
+
+
+def _with_operands(call: OperatorCall, *operands: Computed | Stored) -> OperatorCall:
+    return dataclasses.replace(call, operands=operands)
+
+
+def _combine(layer: Layer, call: OperatorCall, trainable_as: str | None = None) -> Computed:
+    """Add a layer with two inputs that broadcast as in NumPy. Either may be a constant."""
+    for index in (1, 0):
+        if isinstance(constant := call.operand(index), Stored):
+            x, values = call.input(1 - index), constant.real_values()
+            return call.network.add_with_constant(
+                layer,
+                _with_rank(x, values.ndim),
+                values,
+                quant=constant.quant,
+                result=call.result,
+                constant_first=index == 0,
+                trainable_as=trainable_as,
+            )
+    a, b = call.input(0), call.input(1)
+    operands = [_with_rank(a, len(b.shape)), _with_rank(b, len(a.shape))]
+    return call.network.add(layer, operands, result=call.result)
+
+
+def _with_rank(x: Computed, rank: int) -> Computed:
+    return x.reshaped((1,) * (rank - len(x.shape)) + x.shape)
 
 
 def _with_constant(
     kind: Binary, call: OperatorCall, x: Computed, constant: Stored, is_first: bool
 ) -> Computed:
     network, values = call.network, constant.real_values()
-    x = x.reshaped((1,) * (values.ndim - len(x.shape)) + x.shape)
-    is_float = not (x.quant or constant.quant or call.result)
+    x, counts = _with_rank(x, values.ndim), call.output.type in ("int32", "int64")
+    is_float = not (x.quant or constant.quant or call.result or counts)
     is_vector = x.shape[-1:] == (values.size,) and values.shape[-1:] in ((), x.shape[-1:])
     is_scalar = values.size == 1 and bool(x.shape) and x.shape[-1] <= _MAX_REPEATS
     is_statistic = constant.tensor.name.endswith(_STATISTICS) or _is_input(network, x)
@@ -138,15 +258,9 @@ def _with_constant(
         vector = np.broadcast_to(values.ravel(), x.shape[-1:])
         x = _standardized(network, x, "mean" if kind is nn.Subtract else "scale", vector)
     else:
-        return network.add_with_constant(
-            kind(activation=call.activation),
-            x,
-            values,
-            quant=constant.quant,
-            result=call.result,
-            constant_first=is_first,
-            trainable_as=_WEIGHT_NAMES.get(kind) if values.size > 1 else None,
-        )
+        name = _WEIGHT_NAMES.get(kind) if values.size > 1 and not counts else None
+        operands = (constant, x) if is_first else (x, constant)
+        return _combine(kind(activation=call.activation), _with_operands(call, *operands), name)
     return x if call.activation == "none" else _activated(call, x, call.activation)
 
 

@@ -1,4 +1,4 @@
-"""Importing FULLY_CONNECTED, the convolutions and the pools."""
+"""Importing FULLY_CONNECTED, the convolutions, the pools and resizing."""
 
 import dataclasses
 import math
@@ -75,8 +75,8 @@ def depthwise_convolution(call: OperatorCall) -> Computed:
 
 def transposed_convolution(call: OperatorCall) -> Computed:
     x = _require_image(call.input(2))
-    if x.quant or not call.constant(1, "weight").is_float:
-        raise unsupported("TRANSPOSE_CONV on integers", "Leave that layer in floats.")
+    if not (x.quant or call.constant(1, "weight").is_float):
+        raise unsupported("a hybrid TRANSPOSE_CONV", "Leave its weight in floats.")
     weight = _weight(call, x, "convolution")
     lengths = call.integers(0, "output shape", 4)[1:3]
     layer = nn.ConvTranspose(
@@ -97,12 +97,44 @@ def transposed_convolution(call: OperatorCall) -> Computed:
 
 
 def pool(kind: type[nn.MaxPool | nn.AveragePool], call: OperatorCall) -> Computed:
-    x = _require_image(call.moved_input())
+    x = _require_image(call.moved_input(padded=True))
     size = call.options["filter_height"], call.options["filter_width"]
+    if not (kind is nn.MaxPool and _is_pool_padding(call, x, size)):
+        x = call.network.padded(x)
     y = call.network.add(kind(size, **_stride_and_padding(call, x, size)), [x], result=x.quant)
     if call.activation == "none":
         return y
     return call.network.add(nn.Activation(call.activation), [y], result=x.quant)
+
+
+def l2_pool(call: OperatorCall) -> Computed:
+    call.require_kernel("l2_pool")
+    squares = call.network.add(nn.Activation("square"), [call.input()])
+    options = {**call.options, "fused_activation_function": "none"}
+    y = pool(nn.AveragePool, dataclasses.replace(call, operands=[squares], options=options))
+    y = call.network.add(nn.Activation("sqrt"), [y])
+    return y if call.activation == "none" else call.network.add(nn.Activation(call.activation), [y])
+
+
+def resize(method: str, call: OperatorCall) -> Computed:
+    call.require_kernel(f"resize_{method}")
+    x, size = _require_image(call.moved_input()), tuple(call.integers(1, "size", 2))
+    flags = {"align_corners": "align_corners", "half_pixel_centers": "half_pixel"}
+    coordinates, *others = [name for flag, name in flags.items() if call.options[flag]] or [
+        "asymmetric"
+    ]
+    if others:
+        raise malformed("it sets both align_corners and half_pixel_centers")
+    layer = nn.Resize(size, method=method, coordinates=coordinates)
+    return x if size == x.shape[1:3] else call.network.add(layer, [x], result=x.quant)
+
+
+def _is_pool_padding(call: OperatorCall, x: Computed, size: Shape) -> bool:
+    """Whether the pending padding can be a max pool's own, which never wins either."""
+    if x.fill != -math.inf or any(x.padding[0] + x.padding[3]):
+        return False
+    pairs = _stride_and_padding(call, x, size)["padding"]
+    return all(max(pair) < n for pair, n in zip(pairs, size, strict=True))
 
 
 def _require_image(x: Computed) -> Computed:
@@ -114,7 +146,8 @@ def _require_image(x: Computed) -> Computed:
 def _padded_image(call: OperatorCall) -> Computed:
     """A convolution's input, with only such padding still pending as the convolution can do."""
     x = _require_image(call.input(padded=True))
-    return call.network.padded(x) if x.padding and any(x.padding[0] + x.padding[3]) else x
+    is_own = not x.padding or not (x.fill or any(x.padding[0] + x.padding[3]))
+    return x if is_own else call.network.padded(x)
 
 
 def _stride_and_padding(call: OperatorCall, x: Computed, size: Shape) -> dict[str, Any]:

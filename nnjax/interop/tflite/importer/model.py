@@ -14,25 +14,44 @@ import numpy as np
 from nnjax import nn
 from nnjax.compress.integer_io import with_raw_dtypes
 from nnjax.errors import NewerVersionError, NnjaxError, listing, located, require_version
-from nnjax.interop.tflite.importer import arithmetic, linear, recurrent, shaping
+from nnjax.interop.tflite.importer import arithmetic, linear, recurrent, shaping, tables
 from nnjax.interop.tflite.importer.network import ImportedNetwork, OperatorCall, range_state
-from nnjax.interop.tflite.importer.operands import Computed, Stored, quant_params_of, unsupported
+from nnjax.interop.tflite.importer.operands import (
+    Computed,
+    Stored,
+    is_plain_integer,
+    quant_params_of,
+    unsupported,
+)
 from nnjax.interop.tflite.reading import damaged, read_program
-from nnjax.interop.tflite.schema import ABSENT, METADATA_KEY, Program, TfliteOperator, TfliteTensor
+from nnjax.interop.tflite.schema import (
+    ABSENT,
+    ACTIVATIONS,
+    METADATA_KEY,
+    Program,
+    TfliteOperator,
+    TfliteTensor,
+)
 from nnjax.limits import require_plausible_unpacking
 from nnjax.nn.layer import State
 from nnjax.nn.model import Model
 from nnjax.nn.quantized.layer import RAW_DTYPES
 from nnjax.nn.task import FIELDS, Task, task_from
 from nnjax.nn.weights import mark_pruned, named_weights, with_zeros
-from nnjax.ops.activations import CLAMPS
 
 _METADATA_VERSION = 1  # also that of a file that states none
 _UNREADABLE = AttributeError, KeyError, OverflowError, RecursionError, TypeError, ValueError
-_ACTIVATIONS = {"LOGISTIC": "sigmoid", "NEG": "negative"} | {
-    name.upper(): name
-    for name in [*CLAMPS, "tanh", "elu", "sin", "cos", "sqrt", "rsqrt", "abs", "exp", "log"]
-}
+_SEVERAL_OUTPUTS = ("SPLIT", "SPLIT_V", "UNPACK")
+# The operators that may give plain integers. Arithmetic on narrower ones than int32 would wrap.
+_ON_ANY_INTEGERS = (
+    *("RESHAPE", "SQUEEZE", "EXPAND_DIMS", "TRANSPOSE", "CONCATENATION", "PACK", "SLICE"),
+    *("STRIDED_SLICE", "PAD", "TILE", "BROADCAST_TO", "RESIZE_NEAREST_NEIGHBOR", "REVERSE_V2"),
+    *("CAST", "FILL", "ZEROS_LIKE", "MAXIMUM", "MINIMUM", "REDUCE_MAX", "REDUCE_MIN"),
+    *_SEVERAL_OUTPUTS,
+)
+_ON_WIDE_INTEGERS = (
+    *("ADD", "SUB", "MUL", "FLOOR_DIV", "FLOOR_MOD", "NEG", "ABS", "SUM", "ARG_MAX", "ARG_MIN"),
+)
 
 Translation = Callable[[OperatorCall], Computed | Stored]
 
@@ -45,17 +64,36 @@ _TRANSLATIONS: dict[str, Translation] = {
     "REVERSE_V2": recurrent.reverse,
     "GATHER": recurrent.gather,
     "PAD": shaping.pad,
+    "PADV2": shaping.pad,
+    "MIRROR_PAD": shaping.mirror_pad,
     "MAX_POOL_2D": partial(linear.pool, nn.MaxPool),
     "AVERAGE_POOL_2D": partial(linear.pool, nn.AveragePool),
+    "L2_POOL_2D": linear.l2_pool,
+    "RESIZE_BILINEAR": partial(linear.resize, "linear"),
+    "RESIZE_NEAREST_NEIGHBOR": partial(linear.resize, "nearest"),
     "ADD": partial(arithmetic.binary, nn.Add),
     "SUB": partial(arithmetic.binary, nn.Subtract),
     "MUL": partial(arithmetic.binary, nn.Multiply),
     "DIV": partial(arithmetic.binary, nn.Divide),
+    "MAXIMUM": partial(arithmetic.select, nn.Maximum),
+    "MINIMUM": partial(arithmetic.select, nn.Minimum),
+    "SQUARED_DIFFERENCE": arithmetic.squared_difference,
+    "FLOOR_DIV": arithmetic.floor_divide,
+    "FLOOR_MOD": arithmetic.floor_modulo,
+    "POW": arithmetic.power,
+    "ADD_N": arithmetic.add_n,
+    "ARG_MAX": partial(arithmetic.arg_max, False),
+    "ARG_MIN": partial(arithmetic.arg_max, True),
     "MEAN": partial(arithmetic.reduce, "mean"),
     "SUM": partial(arithmetic.reduce, "sum"),
     "REDUCE_MAX": partial(arithmetic.reduce, "max"),
     "REDUCE_MIN": partial(arithmetic.reduce, "min"),
-    **{name: partial(arithmetic.activation, own) for name, own in _ACTIVATIONS.items()},
+    **{operator: partial(arithmetic.activation, name) for name, operator in ACTIVATIONS.items()},
+    tables.LOOKUP_TABLE: arithmetic.lookup_table,
+    "PRELU": arithmetic.prelu,
+    "RELU_0_TO_1": arithmetic.relu_0_to_1,
+    "CEIL": arithmetic.ceil,
+    "CAST": arithmetic.cast,
     "GELU": arithmetic.gelu,
     "LEAKY_RELU": arithmetic.leaky_relu,
     "SOFTMAX": arithmetic.softmax,
@@ -69,6 +107,18 @@ _TRANSLATIONS: dict[str, Translation] = {
     "CONCATENATION": shaping.concatenate,
     "SLICE": shaping.slice_by_size,
     "STRIDED_SLICE": shaping.strided_slice,
+    "PACK": shaping.pack,
+    "UNPACK": shaping.unpack,
+    "SPLIT": shaping.split,
+    "SPLIT_V": shaping.split_by_sizes,
+    "TILE": shaping.tile,
+    "BROADCAST_TO": shaping.broadcast_to,
+    "DEPTH_TO_SPACE": shaping.depth_to_space,
+    "SPACE_TO_DEPTH": shaping.space_to_depth,
+    "SPACE_TO_BATCH_ND": shaping.space_to_batch,
+    "BATCH_TO_SPACE_ND": shaping.batch_to_space,
+    "FILL": shaping.fill,
+    "ZEROS_LIKE": shaping.zeros_like,
 }
 
 
@@ -85,7 +135,8 @@ def read_tflite(path: Path) -> Model:
 def to_model(program: Program) -> Model:
     """A model that computes what the program does, with its weights in their stored formats."""
     metadata = _Metadata.read(program)  # first, since a newer version explains unknown operators
-    translations = _translations(program)
+    _require_known_operators(program)
+    program = tables.fuse_tables(program)
     if not program.inputs or not program.outputs:
         raise damaged("it has no inputs, or no outputs")
     network = ImportedNetwork(_batch_size(program))
@@ -113,7 +164,9 @@ def to_model(program: Program) -> Model:
         with located(f"operator {number}, {operator.name}"):
             output = program.tensors[operator.outputs[0]]
             operands = list(map(operand, operator.inputs))
-            made = translations[number](OperatorCall(operands, operator.options, output, network))
+            made = _translate(
+                operator.name, OperatorCall(operands, operator.options, output, network)
+            )
             _require_shape(made, output)
             keep(operator.outputs[0], made)
         if not pruned.isdisjoint(operator.inputs):
@@ -122,9 +175,12 @@ def to_model(program: Program) -> Model:
             else:  # the same weight, dequantised or made dense
                 pruned.update(operator.outputs)
     with located("outputs"):
-        # Read as one more operator, so that a PAD is done and a constant is refused there too.
+        # Read as one more operator, so that a PAD is done and a constant becomes a layer there too.
         last = OperatorCall(list(map(operand, program.outputs)), {}, TfliteTensor("", ()), network)
-        outputs = [network.output(last.input(i)) for i in range(len(program.outputs))]
+        outputs = [
+            network.output(x, program.tensors[at])
+            for x, at in zip(last.inputs(), program.outputs, strict=True)
+        ]
     if network.unpaired:
         raise unsupported(
             "an LSTM that only runs backwards",
@@ -138,23 +194,38 @@ def to_model(program: Program) -> Model:
     return mark_pruned(model, with_zeros(model, names))
 
 
-def _translations(program: Program) -> list[Translation]:
-    """The function that imports each operator. One error names all operators that have none."""
-    found = [(operator.name, _translation(operator, program)) for operator in program.operators]
-    if names := dict.fromkeys(name for name, function in found if function is None):
+def _require_known_operators(program: Program) -> None:
+    """Raise one error that names all operators that cannot be imported."""
+
+    def is_known(operator: TfliteOperator) -> bool:
+        gives_shapes = all(_is_wide_integer(program.tensors[at]) for at in operator.outputs)
+        return operator.name in _TRANSLATIONS or (
+            gives_shapes and operator.name in shaping.SHAPE_OPERATORS
+        )
+
+    if names := dict.fromkeys(op.name for op in program.operators if not is_known(op)):
         raise NnjaxError(
             f"nnjax cannot import these operators: {listing(names, most=200)}. Convert the model "
             "without them, and do their work outside it."
         )
-    return [function for _, function in found if function]
 
 
-def _translation(operator: TfliteOperator, program: Program) -> Translation | None:
-    """Look an operator up. One that gives int32 or int64 computes a shape."""
-    types = {program.tensors[index].type for index in operator.outputs}
-    if operator.name in shaping.SHAPE_OPERATORS and types <= {"int32", "int64"}:
-        return partial(shaping.shape_arithmetic, operator.name)
-    return _TRANSLATIONS.get(operator.name)
+def _translate(name: str, call: OperatorCall) -> Computed | Stored:
+    """Import an operator. One that gives int32 or int64 from constants computes a shape."""
+    is_wide = _is_wide_integer(call.output)
+    is_static = name in ("SHAPE", "RANK") or not any(isinstance(x, Computed) for x in call.operands)
+    if is_wide and is_static and name in shaping.SHAPE_OPERATORS:
+        return shaping.shape_arithmetic(name, call)
+    allowed = _ON_ANY_INTEGERS + _ON_WIDE_INTEGERS * is_wide
+    if (is_wide or is_plain_integer(call.output)) and name not in allowed:
+        raise unsupported(
+            f"it on {call.output.type} that has no scale", "Convert it in floats, or quantised."
+        )
+    return _TRANSLATIONS[name](call)
+
+
+def _is_wide_integer(tensor: TfliteTensor) -> bool:
+    return tensor.type in ("int32", "int64")
 
 
 def _require_shape(made: Computed | Stored, declared: TfliteTensor) -> None:
@@ -171,17 +242,22 @@ def _require_shape(made: Computed | Stored, declared: TfliteTensor) -> None:
 def _live_operators(
     program: Program,
 ) -> tuple[list[tuple[int, TfliteOperator]], collections.Counter[int]]:
-    """The operators that the outputs depend on, and how often they read each tensor's values."""
+    """The operators that the outputs depend on, and how often they read each tensor's values.
+
+    One with several outputs is listed once for each, with the options `part` and `parts`.
+    """
     wanted, uses, needed = set(program.outputs), collections.Counter(program.outputs), []
     for number, operator in reversed(list(enumerate(program.operators))):
-        if len(operator.outputs) != 1:
-            raise damaged(
-                f"operator {number}, {operator.name}, has {len(operator.outputs)} outputs"
-            )
-        if operator.outputs[0] in wanted:
-            needed.append((number, operator))
-            wanted.update(operator.inputs)
-            uses.update(operator.inputs if operator.name != "SHAPE" else ())
+        count = len(operator.outputs)
+        if count != 1 and operator.name not in _SEVERAL_OUTPUTS:
+            raise damaged(f"operator {number}, {operator.name}, has {count} outputs")
+        for part, output in reversed(list(enumerate(operator.outputs))):
+            if output in wanted:
+                options = {**operator.options, "part": part, "parts": count}
+                one = dataclasses.replace(operator, outputs=(output,), options=options)
+                needed.append((number, one))
+                wanted.update(operator.inputs)
+                uses.update(operator.inputs if operator.name != "SHAPE" else ())
     return needed[::-1], uses
 
 
@@ -196,6 +272,8 @@ def _input(tensor: TfliteTensor, number: int, network: ImportedNetwork) -> Compu
     with located(f"input {number}"):
         if not tensor.size:
             raise damaged(f"it has shape {list(tensor.shape)}")
+        if tensor.type == "int64":
+            raise unsupported("an int64 input", "Convert the model with int32 inputs.")
         quant, shape = quant_params_of(tensor), (1, *network.example_shape(tensor.shape))
         name = f"input_{number}" if number else "input"
         x = network.builder.add_input(name, shape, tensor.type)

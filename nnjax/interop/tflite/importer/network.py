@@ -15,14 +15,17 @@ from nnjax.interop.tflite.importer.operands import (
     Computed,
     Shape,
     Stored,
+    is_plain_integer,
     malformed,
     quant_params_of,
     unsupported,
 )
 from nnjax.interop.tflite.schema import TfliteTensor
+from nnjax.limits import MAX_POSITIONS, require_max_size
 from nnjax.nn.layer import Layer, Params, State, traits
 from nnjax.ops.activations import CLAMPS
 from nnjax.targets.quant_params import QuantParams
+from nnjax.targets.runtimes import TARGETS
 
 
 class ImportedNetwork:
@@ -60,7 +63,8 @@ class ImportedNetwork:
         operands = [self.materialized(x, whole) for x in operands]
         is_folded = not whole and shapes[0][0] != self.batch
         only_moves = traits(layer).moves_values and result is None
-        wrapper, ranges = (None, {}) if only_moves else _on_integers(layer, operands, result)
+        is_plain = only_moves or traits(layer).converts_type
+        wrapper, ranges = (None, {}) if is_plain else _on_integers(layer, operands, result)
         y = self.builder.add(
             layer,
             [x.tensor for x in operands],
@@ -106,6 +110,48 @@ class ImportedNetwork:
         y = self.add(layer, operands[::-1] if constant_first else operands, result=result)
         return y.reshaped(np.broadcast_shapes(x.shape, values.shape))
 
+    def constant(self, values: np.ndarray, quant: QuantParams | None = None) -> Computed:
+        """Real values as the output of an `nn.Constant`, for a layer that takes only inputs."""
+        self.example_shape(values.shape)
+        rows = values.reshape(self.batch, -1)
+        if not values.size or (rows != rows[:1]).any():
+            raise unsupported(
+                "a constant that is empty, or differs between the examples of a batch",
+                "Convert the model with a batch of one.",
+            )
+        first = Computed(next(iter(self.builder.inputs.values())), ())
+        like = self.with_example_shape(first, first.example_shape or (1,)).tensor
+        tensor = self.builder.add_constant(rows[0], like)
+        return Computed(tensor, values.shape, quant, "unrounded" if quant else "real")
+
+    def sliced(self, x: Computed, axis: int, part: range) -> Computed:
+        """The positions `part` of `x` along an axis."""
+        if part == range(x.shape[axis]):
+            return x
+        if not part:
+            raise malformed(f"it takes nothing from axis {axis} of {list(x.shape)}")
+        step = part.step if len(part) > 1 else 1
+        stop = part[-1] + (1 if step > 0 else -1)
+        layer = nn.Slice(part[0], stop if stop >= 0 else None, axis=max(axis, 1), step=step)
+        return self.add(layer, [x], whole=axis == 0)
+
+    def joined(self, parts: Sequence[Computed], axis: int, result: QuantParams | None) -> Computed:
+        """`parts`, concatenated along an axis."""
+        if len({(len(x.shape), x.shape[: min(axis, 1)]) for x in parts}) > 1:
+            raise malformed("its inputs differ in shape")
+        return self.add(nn.Concatenate(axis=max(axis, 1)), parts, result=result, whole=axis == 0)
+
+    def permuted(self, x: Computed, order: Sequence[int]) -> Computed:
+        if list(order) == list(range(len(order))):
+            return x
+        whole = order[0] != 0
+        layer = nn.Permute(tuple(axis + 1 for axis in order) if whole else tuple(order[1:]))
+        return self.add(layer, [x], whole=whole)
+
+    def requantized(self, x: Computed, result: QuantParams | None) -> Computed:
+        """`x` with another scale, zero point or type. With its own, no integer changes."""
+        return self.add(nn.Activation("none"), [self._as_held(x)], result=result).reshaped(x.shape)
+
     def example_shape(self, shape: Shape, whole: bool = False) -> Shape:
         """The shape of one example of the model, for a tensor of this shape in the file."""
         if self.batch == 1 and (whole or not shape):
@@ -131,27 +177,33 @@ class ImportedNetwork:
         return dataclasses.replace(x, tensor=self._reshapes[key])
 
     def padded(self, x: Computed) -> Computed:
-        """`x` with its pending padding done by an `nn.Pad`."""
+        """`x` with its pending padding done: by an `nn.Pad`, or by joining constants to it."""
         if not x.padding:
             return x
+        if x.fill:
+            return self._filled(x)
         whole = any(x.padding[0])
         layer = nn.Pad(x.padding if whole else x.padding[1:])
         return self.add(layer, [x], result=x.quant, whole=whole)
 
     def dequantized(self, x: Computed) -> Computed:
         """`x` in a tensor that holds the real values of its integers."""
-        return x if x.holds == "real" else self._requantized(x)
+        return x if x.holds == "real" else self.requantized(x, x.quant)
 
-    def output(self, x: Computed) -> ir.Tensor:
+    def output(self, x: Computed, declared: TfliteTensor) -> ir.Tensor:
         """A layer's output that holds `x` in the file's shape and type."""
         op = self.builder.producer(x.tensor)
-        while op and op.traits.moves_values:
+        while op and op.traits.moves_values and len(op.inputs) == 1:
             op = self.builder.producer(op.inputs[0])
+        if is_plain_integer(declared):
+            has_type = op and op.traits.converts_type and vars(op.layer)["dtype"] == declared.type
+            y = x if has_type else self.add(nn.Cast(declared.type), [self._as_held(x)])
+            return self.materialized(y.reshaped(x.shape)).tensor
         needs_integers = x.quant is not None and x.holds != "quantized"
         computes = op and op.quantized and not isinstance(op.layer, nn.Standardize)
         can_give_integers = x.holds == "real" and x.is_private and computes
         if x.tensor.source is None or (needs_integers and not can_give_integers):
-            x = self._requantized(x)
+            x = self.requantized(x, x.quant)
             op, needs_integers = self.builder.producer(x.tensor), x.quant is not None
         if op and op.quantized and needs_integers:
             wrapper = dataclasses.replace(op.quantized, gives_codes=True)
@@ -164,9 +216,21 @@ class ImportedNetwork:
         is_same = x.quant is None and x.example_shape[-1:] == x.shape[-1:]
         return op if op and not op.quantized and x.is_private and is_same else None
 
-    def _requantized(self, x: Computed) -> Computed:
-        """`x` after a layer that keeps its quantisation parameters, and so changes no integer."""
-        return self.add(nn.Activation("none"), [self._as_held(x)], result=x.quant).reshaped(x.shape)
+    def _filled(self, x: Computed) -> Computed:
+        require_max_size("the padded tensor", x.padded_shape, MAX_POSITIONS)
+        fill = max(np.float32(x.fill), np.finfo(np.float32).min)
+        if x.quant and x.fill == -math.inf:
+            fill = range_state(x.quant)["low"]
+        y = dataclasses.replace(x, padding=(), fill=0.0)
+        for axis, pair in enumerate(x.padding):
+            before, after = (
+                [self.constant(np.full((*y.shape[:axis], n, *y.shape[axis + 1 :]), fill), x.quant)]
+                if n
+                else []
+                for n in pair
+            )
+            y = self.joined([*before, y, *after], axis, x.quant) if any(pair) else y
+        return y
 
     def _as_held(self, x: Computed) -> Computed:
         """`x` with the shape of its tensor, so that a layer takes it with no reshape or wrapper."""
@@ -191,16 +255,20 @@ class OperatorCall:
         return operand
 
     def input(self, index: int = 0, *, padded: bool = False, reversed: bool = False) -> Computed:
-        """A computed operand. The flags say which of its pending steps the caller handles."""
+        """An operand as a layer's input. The flags say which pending steps the caller handles."""
         operand = self.operand(index)
         if isinstance(operand, Stored):
-            raise NnjaxError(
-                f"input {index} is the constant {operand.tensor.name!r}, where nnjax takes only a "
-                "computed tensor. Fold it away when converting the model."
-            )
+            quant = operand.quant  # first, since it refuses the types that have no real values
+            return self.network.constant(operand.real_values(), quant)
         if operand.is_reversed and not reversed:
-            raise unsupported("reversed steps here", "It takes only a bidirectional LSTM's.")
+            backwards = range(operand.shape[1])[::-1]
+            return self.network.sliced(
+                dataclasses.replace(operand, is_reversed=False), 1, backwards
+            )
         return operand if padded else self.network.padded(operand)
+
+    def inputs(self) -> list[Computed]:
+        return [self.input(index) for index in range(max(len(self.operands), 1))]
 
     def moved_input(self, **flags: bool) -> Computed:
         """The first input of an operator that cannot rescale, as one that only moves values."""
@@ -230,7 +298,7 @@ class OperatorCall:
 
     @property
     def result(self) -> QuantParams | None:
-        """The quantisation parameters of the output, or None if it is float32."""
+        """The quantisation parameters of the output, or None if it holds real values."""
         return quant_params_of(self.output)
 
     @property
@@ -244,7 +312,16 @@ class OperatorCall:
             )
         return fused
 
-    def require_same_quant(self, x: Computed) -> None:
+    def require_kernel(self, operator: str) -> None:
+        """Raise if the output is quantised, and nnjax knows no runtime's arithmetic for that."""
+        dtype = self.output.type
+        if self.result and not any(target.runs(operator, dtype) for target in TARGETS.values()):
+            raise unsupported(
+                f"it on {dtype}, since it has no exact form of that",
+                "Convert the model with this operator in floats.",
+            )
+
+    def require_same_quant(self, x: Computed | Stored) -> None:
         """Raise unless the output has the type, scale and zero point of `x`."""
         if x.quant != self.result:
             raise NnjaxError(
@@ -281,7 +358,8 @@ def _on_integers(
     """The wrapper that runs a layer with the file's scales, and its state; or None for floats."""
     quants = [*(x.quant for x in operands), result]
     types = [quant.dtype if quant else "float32" for quant in quants]
-    if len(set(types)) > 1:
+    requantizes = layer == nn.Activation("none") and "float32" not in types
+    if len(set(types)) > 1 and not requantizes:
         raise NnjaxError(
             f"it takes {listing(types[:-1])} to {types[-1]}, and nnjax's layers keep one type. "
             "Convert the model with one type of activations."
@@ -290,10 +368,14 @@ def _on_integers(
         return None, {}
     takes_integers = any(x.holds == "quantized" for x in operands)
     wrapper = nn.Quantized(layer, dtype=result.dtype, ranges="fixed", takes_codes=takes_integers)
+    if (source := quants[0]) and source.dtype != result.dtype:
+        wrapper = dataclasses.replace(wrapper, source_dtypes=(source.dtype,))
+        named = {"source_0": source, "input_0": result, "result": result}
+        return wrapper, {name: range_state(quant) for name, quant in named.items()}
     if (fixed := wrapper.fixed_output) and fixed != (result.scale, result.zero_point):
         raise NnjaxError(
             f"its output is {result}, but runtimes give it the scale {fixed[0]} and the zero point "
             f"{fixed[1]}. Convert the model again."
         )
-    named = zip(wrapper.tensor_names(len(operands)), quants, strict=False)
-    return wrapper, {name: range_state(quant) for name, quant in named if quant}
+    pairs = zip(wrapper.tensor_names(len(operands)), quants, strict=False)
+    return wrapper, {name: range_state(quant) for name, quant in pairs if quant}

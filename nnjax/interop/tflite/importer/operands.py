@@ -26,12 +26,13 @@ class Computed:
     Attributes:
         tensor: The layer's output, or the model's input, that holds its values.
         shape: Its shape in the file, with the file's batch size.
-        quant: Its quantisation parameters in the file, or None for floats.
+        quant: Its quantisation parameters in the file, or None for floats and plain integers.
         holds: What `tensor` holds: its `real` values, its `quantized` values, or `unrounded` floats
             that have yet to be quantised.
-        padding: The zeros to add before and after each axis, which `shape` leaves out.
+        padding: The cells to add before and after each axis, which `shape` leaves out.
         is_reversed: Whether its axis 1 runs the other way from that of `tensor`.
         is_private: Whether nothing else reads `tensor`, so that its layer may be changed.
+        fill: The real value of the `padding`. It is minus infinity if no value is less.
     """
 
     tensor: ir.Tensor
@@ -41,6 +42,7 @@ class Computed:
     padding: tuple[tuple[int, int], ...] = ()
     is_reversed: bool = False
     is_private: bool = True
+    fill: float = 0.0
 
     @property
     def example_shape(self) -> Shape:
@@ -85,7 +87,11 @@ class Stored:
         """The values as float32, dequantised if need be."""
         tensor = self.tensor
         values = stored_values(tensor).astype(np.float32)
-        if "float" in tensor.type:
+        if is_plain_integer(tensor) and (values != stored_values(tensor)).any():
+            raise unsupported(
+                "integers that float32 cannot hold", "Compute them outside the model."
+            )
+        if "float" in tensor.type or (is_plain_integer(tensor) and not self.is_dequantized):
             return values
         along = [-1 if axis == tensor.quantized_axis else 1 for axis in range(values.ndim)]
         zeros = np.zeros(1) if tensor.zero_points is None else tensor.zero_points
@@ -101,9 +107,14 @@ class Stored:
         return stored_values(tensor).astype(np.int64)
 
 
+def is_plain_integer(tensor: TfliteTensor) -> bool:
+    """Whether a tensor's integers stand for themselves, as indices and raw pixels do."""
+    return tensor.type in (*QUANTIZED_DTYPES, "int32", "int64") and tensor.scales is None
+
+
 def quant_params_of(tensor: TfliteTensor) -> QuantParams | None:
-    """The quantisation parameters of an activation, or None if it is float32."""
-    if tensor.type == "float32":
+    """The quantisation parameters of an activation, or None if it holds real values."""
+    if tensor.type == "float32" or is_plain_integer(tensor):
         return None
     if tensor.type not in QUANTIZED_DTYPES:
         raise NnjaxError(

@@ -37,7 +37,10 @@ def reverse(call: OperatorCall) -> Computed:
     x = call.moved_input(reversed=True)
     axes = [normalize_axis(axis, len(x.shape)) for axis in call.integers(1, "axes")]
     if axes != [1] or len(x.shape) != 3:
-        raise unsupported("this REVERSE_V2", "It takes only those of a bidirectional LSTM.")
+        x = call.input()
+        for axis in axes:
+            x = call.network.sliced(x, axis, range(x.shape[axis])[::-1])
+        return x
     return dataclasses.replace(x, is_reversed=not x.is_reversed)
 
 

@@ -98,7 +98,7 @@ def test_square_weights_flattening_and_batch_norm_come_out_right(target):
 @pytest.mark.parametrize("target", TARGETS)
 def test_every_activation_runs_everywhere(target):
     positive = ["sqrt", "rsqrt", "log"]
-    lacking = {*positive, "tan"} | ({"gelu"} if target == "tflm" else set())
+    lacking = {*positive, "tan"}
     every = [name for name in ACTIVATIONS if name not in lacking]
     nodes = [nn.Node(nn.Activation(name), "wide", name=name) for name in every]
     network = nn.Graph(
@@ -134,13 +134,13 @@ def test_lstms_and_unusual_shapes(target):
         filled(many, (24,)),
         filled(deep, (3, 4, 2, 5)),
     ]
-    if target != "onert":
-        models += [
-            filled(
-                nn.ConvTranspose(3, (2, 3), stride=3, dilation=(1, 2), padding="same"), (3, 4, 2)
-            ),
-            filled(nn.Conv(6, 3, groups=2), (5, 4)),
-        ]
+    models += [
+        filled(nn.ConvTranspose(3, (2, 3), stride=3, dilation=(1, 2), padding="same"), (3, 4, 2)),
+        filled(nn.ConvTranspose(2, (2, 3, 1), stride=(1, 2, 2), padding="same"), (2, 3, 2, 2)),
+        filled(nn.Conv(6, 3, groups=2), (5, 4)),
+        filled(nn.Reduce("sum", axes=(1, 3)), (3, 2, 4, 2)),
+        filled(nn.Permute((5, 3, 1, 4, 2)), (2, 3, 2, 3, 2)),
+    ]
     assert_files_match(target, models)
 
 
@@ -177,10 +177,10 @@ def test_integers_pass_between_quantised_layers_and_through_reshaping():
 
 
 @pytest.mark.slow
-def test_integers_of_two_types_are_converted_through_floats():
+def test_integers_of_two_types_are_requantised_without_floats():
     model = dense(nn.FullyConnected(8, name="a"), nn.FullyConnected(4, name="b"))
     (program,) = assert_files_match("tflm", [integer(model, {"a": "int8", "b": "int16"})])
-    assert names(program) == ["QUANTIZE", "FULLY_CONNECTED", "DEQUANTIZE"] * 2
+    assert names(program) == [*["QUANTIZE", "FULLY_CONNECTED"] * 2, "DEQUANTIZE"]
     assert tolerance_of(program) == 0
 
 
@@ -313,7 +313,7 @@ def test_all_layers_that_cannot_be_exported_are_named_at_once(exported, tmp_path
     with pytest.raises(NnjaxError) as error:
         exported(filled(network, (5, 3)), target="tflm")
     places = [line.split(":")[0].strip() for line in str(error.value).splitlines()[1:]]
-    assert places == ["memory", "block/reduce", "block/dense", "gelu", "odd", "peak"]
+    assert places == ["memory", "block/dense", "odd"]
     assert list(tmp_path.iterdir()) == []
 
 
@@ -544,3 +544,29 @@ class _Gated(nn.Layer):
 def test_a_layer_without_an_operator_is_exported_through_its_expand():
     (program,) = assert_files_match("tflm", [filled(nn.TimeDistributed(_Gated()), (3, 4))])
     assert names(program) == ["LOGISTIC", "MUL"]
+
+
+def test_a_cast_lets_a_file_take_and_give_plain_integers(exported):
+    network = nn.Sequential(nn.Cast("float32"), nn.FullyConnected(40), nn.ArgMax(dtype="int64"))
+    model = nnjax.Model.create(network, np.zeros((1, 12), np.uint8))
+    (program,) = assert_files_match("litert", [model])
+    assert [program.tensors[i].type for i in program.inputs + program.outputs] == ["uint8", "int64"]
+    with pytest.raises(NnjaxError, match=r"(?s)tflm cannot cast uint8.*tflm gives no int64"):
+        exported(model, target="tflm")
+
+
+@pytest.mark.slow
+def test_a_long_sequence_is_upsampled_without_drift_or_a_larger_file():
+    """tflite-micro's own operator would be over a step off at the end of the longer one."""
+    sizes = []
+    for steps in (1200, 2400):
+        x = np.sin(np.arange(steps, dtype=np.float32) / 3).reshape(1, -1, 1)
+        layers = nn.Upsample(3, method="linear"), nn.FullyConnected(1, weight_initializer="ones")
+        model = nnjax.Model.create(nn.Sequential(*layers), x)
+        small = nnjax.quantize(model, "int8", calibration=x, target="tflm")
+        content = write_program(to_program(small, "tflm"))
+        sizes.append(len(content))
+    [[found]] = in_runtime("tflm", (content, [x]))
+    np.testing.assert_array_equal(found, small(x))
+    np.testing.assert_allclose(found, model(x), atol=0.025)
+    assert sizes[1] < sizes[0] + 100

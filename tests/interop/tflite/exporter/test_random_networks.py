@@ -8,20 +8,28 @@ import os
 import warnings
 import zlib
 
+import numpy as np
 import pytest
 
 import nnjax
 from nnjax import nn
 from nnjax.compress.selection import ACTIVATION_DTYPES
 from nnjax.formats.registry import FORMATS
+from nnjax.interop.tflite.exporter import verification
+from nnjax.interop.tflite.importer.model import to_model
+from nnjax.interop.tflite.reading import read_program
+from nnjax.interop.tflite.writing import write_program
 from nnjax.targets.runtimes import TARGETS
 from tests.interop.tflite.random_networks import (
     assert_files_match,
+    built_layers,
     filled,
+    model_of_built_layers,
     model_of_every_operator,
     random_model,
+    random_model_of_built_layers,
 )
-from tests.support import assert_identical, normal
+from tests.support import assert_close, assert_identical, normal
 
 # A `+` stands for integer weights under a float input.
 ALL_FORMATS = [*FORMATS, "int16", "int8+", "int4+", "uint8+"]
@@ -36,6 +44,15 @@ _NAMES = {
     "SUB": "subtract",
     "MUL": "multiply",
     "LOGISTIC": "sigmoid",
+    "L2_NORMALIZATION": "l2_normalize",
+    "RESIZE_BILINEAR": "resize_linear",
+    "RESIZE_NEAREST_NEIGHBOR": "resize_nearest",
+}
+# The operators that `model_of_built_layers` uses, and `model_of_every_operator` leaves to it.
+_FOR_BUILT_LAYERS = {
+    *("hard_swish", "exp", "log", "log_softmax", "l2_normalize", "prelu", "squared_difference"),
+    *("maximum", "minimum", "sum", "reduce_max", "reduce_min", "resize_linear", "resize_nearest"),
+    *("gather", "strided_slice", "depth_to_space"),
 }
 
 
@@ -94,7 +111,7 @@ def rows_in(program):
 def test_the_runtime_gives_the_models_numbers(format, target):
     # A format's targets share their seeds, and so most of what is compiled.
     seeds = range(first := zlib.crc32(format.encode()) % 1000 * 1000, first + (COUNT or 1))
-    wanted = rows_of(format, target)
+    wanted = {row for row in rows_of(format, target) if row[0] not in _FOR_BUILT_LAYERS}
     has_dense = any(row[0] == "fully_connected" for row in wanted)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "(?s).*(keeps its format|stays|compute in floats)")
@@ -105,6 +122,58 @@ def test_the_runtime_gives_the_models_numbers(format, target):
     if target == "tflm":  # boards get these values as int8
         wanted -= {("depthwise_convolution", "int8", "int4")}
     assert wanted - set(rows_in(programs[0])) == set()
+
+
+BUILT_PAIRS = [
+    *[("float32", "tflm"), ("float32", "litert"), ("float32", "onert")],
+    *[("int8", "tflm"), ("int8", "litert"), ("int8", "litert_arm")],
+    *[("int16", "tflm"), ("int16", "litert"), ("uint8", "onert")],
+]
+if COUNT:
+    BUILT_PAIRS += [("int8", "litert_reference"), ("int16", "litert_arm"), ("uint8", "onert_arm")]
+    BUILT_PAIRS += [
+        ("uint8", "litert"),
+        ("uint8", "litert_arm"),
+        ("int4", "tflm"),
+        ("int4", "litert"),
+    ]
+# The most error, as a fraction of the float outputs' standard deviation.
+ERRORS = {"int8": 0.06, "uint8": 0.06, "int16": 0.01, "int4": 0.2}
+# These jump, so a step of the input can be a large error. l2_normalize has 8 bits at most.
+COARSE = {"floor", "round", "arg_max", "arg_min", "l2_normalize"}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("format", "target"), BUILT_PAIRS)
+def test_layers_that_targets_build_from_other_operators(format, target):
+    model = floats = model_of_built_layers(target)
+    x = normal(32, 4, 5, 4)
+    if format != "float32":
+        model = nnjax.quantize(floats, format, calibration=x, target=target)  # floats would warn
+    seeds = range(COUNT if "onert" not in target else 0)
+    chains = [random_model_of_built_layers(seed, format, target) for seed in seeds]
+    program, *_ = assert_files_match(target, [model, *chains])
+    wanted = {row for row in rows_of(format, target) if row[0] in _FOR_BUILT_LAYERS}
+    assert wanted - set(rows_in(program)) == set()
+    found = verification.expected_outputs(model, [x], target)
+    if target == "tflm":
+        again = to_model(read_program(write_program(program)))
+        tolerance = verification.tolerance_of(program)
+        assert_close(verification.expected_outputs(again, [x], target), found, tolerance)
+    if format == "float32":
+        return
+    on_floats = [
+        op.name for op in program.operators if program.tensors[op.inputs[0]].type == "float32"
+    ]
+    # onert has no uint8 requantisation, which the maximum needs for its tanh.
+    assert on_floats.count("QUANTIZE") == 1 + ("onert" in target)
+    assert set(on_floats) <= {"QUANTIZE", "RESHAPE"}
+    exact = verification.expected_outputs(floats, [x], None)
+    errors = {
+        name: np.sqrt(np.mean((y - wanted) ** 2)) / wanted.std()
+        for name, y, wanted in zip(built_layers(target), found, exact, strict=True)
+    }
+    assert {n: e for n, e in errors.items() if e > (0.3 if n in COARSE else ERRORS[format])} == {}
 
 
 @pytest.mark.parametrize("target", TARGETS)

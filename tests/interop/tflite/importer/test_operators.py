@@ -107,7 +107,7 @@ def a_shared_result_takes_nothing_in(f):
     return [x, other], [f.MUL(other, shifted, to=computed(1, 2, 3)), rectified]
 
 
-@case("relu", "constant", "multiply", "subtract")
+@case("prelu")
 def another_slope(f):
     x = computed(1, 4)
     return [x], [f.LEAKY_RELU(x, to=computed(1, 4), alpha=0.3)]
@@ -166,6 +166,109 @@ def codes_that_leave_and_go_on(f):
     y = f.FULLY_CONNECTED(rounded, int8s(3, 8), None, to=computed(1, 3, grid=(0.03, 4)))
     coarse = f.QUANTIZE(y, to=computed(1, 3, grid=(0.07, 0)))
     return [x], [y, f.TANH(f.DEQUANTIZE(coarse, to=computed(1, 3)), to=computed(1, 3))]
+
+
+def moving(f, x, new):
+    """The operators that move values. `new(*shape)` makes a tensor of the type of `x`."""
+    first, _, third = f.SPLIT_V(
+        x, [1, -1, 2], 3, to=[new(1, 4, 6, n) for n in (1, 1, 2)], num_splits=3
+    )
+    rows = f.UNPACK(third, to=[new(1, 4, 6), new(1, 4, 6)], num=2, axis=3)
+    edges, masks = [[0, 0], [2, 1], [0, 3], [0, 0]], {"ellipsis_mask": 1, "new_axis_mask": 4}
+    blocks = f.SPACE_TO_BATCH_ND(x, [2, 3], [[1, 1], [0, 3]], to=new(6, 3, 3, 4))
+    window = {"filter_height": 2, "filter_width": 2, "padding": "valid", **ONES}
+    pooled = f.MAX_POOL_2D(blocks, to=new(6, 2, 2, 4), **window)
+
+    def filled(value):
+        return dataclasses.replace(new(), data=np.array(value, x.type))
+
+    least = filled(-np.inf if x.type == "float32" else np.iinfo(x.type).min)
+    unbeatable = f.PADV2(x, [[0, 0], [1, 0], [0, 1], [0, 0]], least, to=new(1, 5, 7, 4))
+    stored_row = dataclasses.replace(new(1, 4, 6), data=(9 * abs(normal(1, 4, 6))).astype(x.type))
+    return [
+        f.PACK(rows[1], stored_row, rows[0], to=new(1, 3, 4, 6), values_count=3, axis=1),
+        f.SPLIT(2, x, to=[new(1, 4, 3, 4), new(1, 4, 3, 4)], num_splits=2)[1],
+        f.TILE(first, [1, 2, 1, 3], to=new(1, 8, 6, 3)),
+        f.BROADCAST_TO(first, [1, 4, 6, 5], to=new(1, 4, 6, 5)),
+        *(f.MIRROR_PAD(x, edges, to=new(1, 7, 9, 4), mode=m) for m in ("reflect", "symmetric")),
+        f.PADV2(x, edges, filled(7), to=new(1, 7, 9, 4)),
+        f.MAX_POOL_2D(unbeatable, to=new(1, 4, 6, 4), **window),
+        f.STRIDED_SLICE(
+            x, [0, 4, 0, 0], [0, 0, 0, 4], [1, -2, 1, 3], to=new(1, 4, 2, 1, 2), **masks
+        ),
+        f.REVERSE_V2(x, [3], to=new(1, 4, 6, 4)),
+        f.DEPTH_TO_SPACE(x, to=new(1, 8, 12, 1), block_size=2),
+        f.SPACE_TO_DEPTH(x, to=new(1, 2, 3, 16), block_size=2),
+        f.BATCH_TO_SPACE_ND(pooled, [2, 3], [[0, 1], [1, 0]], to=new(1, 3, 5, 4)),
+        f.RESIZE_NEAREST_NEIGHBOR(x, [7, 4], to=new(1, 7, 4, 4), align_corners=True),
+        f.RESIZE_BILINEAR(x, [7, 4], to=new(1, 7, 4, 4), align_corners=True),
+        f.MINIMUM(f.MAXIMUM(x, filled(-1), to=new(1, 4, 6, 4)), first, to=new(1, 4, 6, 4)),
+    ]
+
+
+def floats_of_published_models(f):
+    x, two = computed(1, 4, 6, 4), stored(np.float32(2))
+    unary = [f.HARD_SWISH, f.LOG_SOFTMAX, f.L2_NORMALIZATION, f.SQUARE, f.FLOOR, f.CEIL, f.ROUND]
+    binary = [f.PRELU, f.SQUARED_DIFFERENCE, f.FLOOR_DIV, f.FLOOR_MOD]
+    best = f.ARG_MAX(
+        f.RESHAPE(x, [1, 24, 4], to=computed(1, 24, 4)), 1, to=integers(1, 4), output_type="int32"
+    )
+    row = f.FLOOR_DIV(best, 6, to=integers(1, 4))
+    column = f.SUB(best, f.MUL(row, 6, to=integers(1, 4)), to=integers(1, 4))
+    ones = f.FILL([1, 4, 6, 4], two, to=like(x))
+    return [x], [
+        *moving(f, x, computed),
+        *(operator(x, to=like(x)) for operator in [*unary, f.RELU_0_TO_1]),
+        *(operator(x, floats(1, 1, 4), to=like(x)) for operator in binary),
+        f.POW(x, two, to=like(x)),
+        f.POW(two, x, to=like(x)),
+        f.ADD_N(x, ones, x, to=like(x)),
+        f.PACK(row, column, to=integers(1, 4, 2), values_count=2, axis=2),
+        f.CAST(row, to=computed(1, 4)),
+        f.ARG_MIN(x, 3, to=computed(1, 4, 6, type="int64"), output_type="int64"),
+    ]
+
+
+def integers_of_published_models(f):
+    """Its uint8 ends have scales that differ in their last bit from those of the int8 inside."""
+    pixels = computed(1, 4, 6, 4, type="uint8", grid=(np.nextafter(np.float32(0.02), 1), 125))
+    x = f.QUANTIZE(pixels, to=computed(1, 4, 6, 4, grid=(0.02, -3)))
+
+    def scaled(scale, zero_point, type="int8"):
+        return computed(*x.shape, type=type, grid=(scale, zero_point))
+
+    kernel, bias = (
+        int8s(3, 3, 2, 4, scales=[0.01, 0.02, 0.03]),
+        stored([50, -900, 7], [2e-4, 4e-4, 6e-4]),
+    )
+    larger = computed(1, 8, 12, 3, grid=(0.03, -50))
+    options = {"stride_h": 2, "stride_w": 2, "fused_activation_function": "relu"}
+    swish = f.HARD_SWISH(x, to=scaled(0.011, -100))
+    return [pixels], [
+        *moving(f, x, lambda *shape: computed(*shape, grid=(0.02, -3))),
+        f.TRANSPOSE_CONV([1, 8, 12, 3], kernel, x, bias, to=larger, **options),
+        f.PRELU(x, int8s(1, 1, 4), to=scaled(0.017, 9)),
+        f.LEAKY_RELU(x, to=scaled(0.012, -90), alpha=0.1),
+        f.SQUARED_DIFFERENCE(x, swish, to=scaled(0.02, -128)),
+        f.LOG_SOFTMAX(x, to=scaled(1 / 16, 127)),
+        f.SUM(x, [1], to=computed(1, 6, 4, grid=(0.05, 1))),
+        f.QUANTIZE(swish, to=scaled(0.0110001, 28, "uint8")),
+        f.QUANTIZE(x, to=scaled(1e-4, 0, "int16")),
+        f.CAST(x, to=computed(*x.shape)),
+    ]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("sketch", [floats_of_published_models, integers_of_published_models])
+def test_operators_match_litert_before_and_after_exporting_again(sketch, tmp_path):
+    model, x = loaded(file_of(sketch), tmp_path), inputs_for(sketch)
+    nnjax.export(model, tmp_path / "again.tflite", target="litert")
+    files = file_of(sketch), (tmp_path / "again.tflite").read_bytes()
+    found, tolerance = model(*x, target="litert"), 1e-5 * (x[0].dtype == np.float32)
+    before, after = in_runtime("litert", *((content, x) for content in files))
+    for y, expected, again in zip(found, before, after, strict=True):
+        assert_matches(again, expected, tolerance)
+        assert_matches(np.asarray(y).astype(expected.dtype), expected, tolerance)
 
 
 def file_of(sketch):
@@ -292,20 +395,17 @@ REFUSALS = {
     ),
     "beyond int32": (WIDE, lambda f, x: dense(f, x, int8s(4, 4), stored(np.full(4, 2**40)))),
     "int32 sums": (WIDE, lambda f, x: dense(f, x, int8s(4, 4), stored([0] * 4))),
-    "slope of 0.2": (CODES, lambda f, x: f.LEAKY_RELU(x, to=like(x), alpha=0.2)),
+    "no exact form": (WIDE, lambda f, x: f.EXP(x, to=like(x))),
+    "int32 that has no scale": (ROW, lambda f, x: f.TANH(x, to=integers(1, 4))),
     "beta of 2": (CODES, lambda f, x: f.SOFTMAX(x, to=like(x), beta=2)),
     "runtimes give it the scale": (CODES, lambda f, x: f.TANH(x, to=like(x))),
     "it takes int8.* float32 to int8": (CODES, lambda f, x: f.ADD(x, floats(4), to=like(x))),
     "has 4 scales": (CODES, lambda f, x: f.MUL(x, int8s(4, scales=[1, 2, 3, 4]), to=like(x))),
     "no integer form": (CODES, lambda f, x: f.DIV(int8s(4), x, to=like(x))),
     "the inputs have shapes": (ROW, lambda f, x: f.ADD(x, floats(3), to=like(x))),
-    "a step from int8": (CODES, lambda f, x: f.QUANTIZE(x, to=like(WIDE))),
     "cannot rescale": (CODES, lambda f, x: f.RESHAPE(x, [4], to=computed(4, grid=(0.2, 0)))),
     "mixes the 2 examples": (PAIR, lambda f, x: f.MEAN(x, [0], to=computed(4))),
-    r"steps \[1, 2\]": (
-        ROW,
-        lambda f, x: f.STRIDED_SLICE(x, [0, 0], [1, 4], [1, 2], to=computed(1, 2)),
-    ),
+    "outputs do not fit": (ROW, lambda f, x: f.SPLIT(1, x, to=[computed(1, 1) for _ in "abc"])[0]),
     "peepholes and time as": (STEPS, lambda f, x: lstm(f, x, at={9: floats(2)}, time_major=True)),
     "first state other than zero": (STEPS, lambda f, x: lstm(f, x, at={18: floats(1, 2)})),
     "only runs backwards": (
@@ -315,7 +415,6 @@ REFUSALS = {
         ),
     ),
     "carries state": (STEPS, lambda f, x: lstm(f, x, at={18: STATE, 19: STATE})),
-    "reversed steps": (STEPS, lambda f, x: f.REVERSE_V2(x, [1], to=like(x))),
 }
 
 

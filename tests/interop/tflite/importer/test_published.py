@@ -5,6 +5,7 @@ import functools
 import struct
 import zlib
 
+import jax
 import numpy as np
 import optax
 import pytest
@@ -35,8 +36,21 @@ MODELS = {
     "trained_lstm": (FLOAT, TFLM, LITERT, REFERENCE),
     "person_detect": (EXACT, LITERT, TFLM, REFERENCE, ONERT),
 }
+# The same for the models in `public/`, which may have several inputs and outputs.
+PUBLIC = {
+    "split_concat": (EXACT, LITERT, REFERENCE, ONERT),
+    "dtln_1": (FLOAT, TFLM, LITERT, REFERENCE, ONERT),
+    "dtln_quant_2": (HYBRID, LITERT, REFERENCE),
+    "tinyengine_lenet": (FLOAT, TFLM, LITERT, REFERENCE),
+    "tinyengine_detection": (EXACT, TFLM, LITERT, REFERENCE),
+    "face_detection_front": (FLOAT, LITERT, REFERENCE),
+    "face_landmark": (FLOAT, TFLM, LITERT, REFERENCE),
+    "mobilenet_v1_0.25_128_quant": (EXACT, LITERT, REFERENCE, ONERT),
+    "deeplabv3_mnv2_dm05_pascal_quant": (EXACT, LITERT, REFERENCE),
+}
+SMALL = list(PUBLIC)[:4]
 REFUSED = {
-    "audio_preprocessor_int8": ["SignalWindow", "SignalRfft", "SignalPCAN", "CAST", "MINIMUM"],
+    "audio_preprocessor_int8": ["SignalWindow", "SignalRfft", "SignalPCAN"],
     "trained_lstm_int8": ["UNIDIRECTIONAL_SEQUENCE_LSTM", "integer weights"],
 }
 
@@ -130,6 +144,45 @@ def test_a_model_matches_a_runtime_before_and_after_exporting_again(name, folder
 )
 def test_a_model_matches_every_runtime_on_a_thousand_inputs(name, target, folder, tmp_path):
     check(name, target, 1000, folder, tmp_path)
+
+
+def smooth_noise(like, count):
+    """Noise. A picture also gets patches of colour, to which a model gives several answers."""
+    rng, shape = np.random.default_rng(0), like.shape[1:]
+    x = rng.uniform(-1, 1, (count, *shape))
+    if len(shape) == 3:
+        coarse = rng.uniform(-1, 1, (count, 8, 8, shape[2]))
+        rows, columns = (np.arange(n) * 8 // n for n in shape[:2])
+        x = 0.8 * coarse[:, rows][:, :, columns] + 0.2 * x
+    return (x * 127.5 + 128 if like.dtype == np.uint8 else x).astype(like.dtype)
+
+
+@pytest.mark.parametrize(
+    ("name", "target"),
+    [
+        pytest.param(
+            name,
+            target,
+            marks=pytest.mark.slow if name in SMALL and not i else pytest.mark.accuracy,
+        )
+        for name, (_, *targets) in PUBLIC.items()
+        for i, target in enumerate(targets)
+    ],
+)
+def test_a_public_model_matches_before_and_after_exporting_again(name, target, folder, tmp_path):
+    file, again = folder / "public" / f"{name}.tflite", tmp_path / "again.tflite"
+    model = load(file)
+    x = [smooth_noise(like, 1 if "deeplab" in name else 3) for like in model.example.arrays]
+    nnjax.export(model, again, target=target)
+    files = (
+        repaired(file.read_bytes()) if target == ONERT else file.read_bytes(),
+        again.read_bytes(),
+    )
+    found = jax.tree.leaves(model(*x, target=target))
+    before, after = in_runtime(target, *((content, x) for content in files))
+    for y, expected, repeated in zip(found, before, after, strict=True):
+        assert_matches(repeated, expected, PUBLIC[name][0])
+        assert_matches(np.asarray(y).astype(expected.dtype), expected, PUBLIC[name][0])
 
 
 @pytest.mark.slow

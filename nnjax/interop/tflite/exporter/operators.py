@@ -1,0 +1,239 @@
+"""Emitting the operators that several layers use, and the formulas that are made of them."""
+
+import dataclasses
+import functools
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from nnjax.graph.backend import Shape, View
+from nnjax.interop.tflite.exporter import shaping
+from nnjax.interop.tflite.exporter.builder import ProgramBuilder
+from nnjax.interop.tflite.schema import ACTIVATIONS, OPERATORS
+from nnjax.ops.activations import ROW_ACTIVATIONS
+from nnjax.ops.integer import formulas
+from nnjax.ops.integer.tables import Pointwise
+from nnjax.targets.arithmetic.resizing import nearest_cells
+from nnjax.targets.quant_params import QuantParams
+
+_BINARY = {"subtract": "SUB", "multiply": "MUL", "divide": "DIV"}  # others keep their names
+_REDUCTIONS = {"mean": "MEAN", "sum": "SUM", "max": "REDUCE_MAX", "min": "REDUCE_MIN"}
+
+
+def emit_binary(
+    builder: ProgramBuilder,
+    name: str,
+    a: View,
+    b: View,
+    fused: str = "none",
+    quant: QuantParams | None = None,
+) -> View:
+    """Emit an operator such as ADD, on two operands that broadcast against each other."""
+    views, shape = [a, b], np.broadcast_shapes(a.shape, b.shape)
+    if len(shape) > builder.limits.max_rank:
+        shapes = [(1,) * (len(shape) - x.ndim) + x.shape for x in views]
+        kinds = [np.sign(m - n) for m, n in zip(*shapes, strict=True)]
+        pairs = zip(views, shapes, strict=True)
+        views = [x.reshape(*shaping.merge_axes(own, kinds)) for x, own in pairs]
+        shaping.require_rank(builder, views[0].shape, a)
+    options: dict[str, Any] = {}
+    if "fused_activation_function" in OPERATORS[name].fields:
+        options["fused_activation_function"] = fused
+    if a.dtype == "int16" and "pot_scale_int16" in OPERATORS[name].fields:
+        options["pot_scale_int16"] = False  # or scales that are powers of two take other rules
+    merged = np.broadcast_shapes(*(x.shape for x in views))
+    return builder.emit(name, views, merged, quant, a.dtype, **options).reshape(*shape)
+
+
+def emit_own_activation(
+    builder: ProgramBuilder, function: Pointwise, x: View, quant: QuantParams | None = None
+) -> View:
+    """Emit an activation for which the target has an operator."""
+    name = function.name
+    if x.quant:
+        kernel = builder.target.kernel(name, x.dtype)
+        if x.shape[-1] > kernel.longest_row:
+            in_floats = emit_own_activation(builder, function, builder.convert(x, None))
+            return builder.convert(in_floats, quant)
+        if extra := -x.size % kernel.lanes:
+            whole = shaping.emit_pad(builder, x.reshape(1, -1), [(0, 0), (0, extra)])
+            y = emit_own_activation(builder, function, whole, quant)
+            return shaping.emit_slice(builder, y, 1, 0, x.size).reshape(*x.shape)
+        if x.quant.scale < kernel.input_scales[0]:
+            # Logits so close together give equal probabilities at either scale.
+            x = builder.convert(x, dataclasses.replace(x.quant, scale=kernel.input_scales[0]))
+    special: dict[str, dict[str, Any]] = {
+        "softmax": {"beta": 1.0},
+        "leaky_relu": {"alpha": function.parameter},
+        "tanh_gelu": {"approximate": True},
+    }
+    options = special.get(name, {})
+    stored = builder.as_stored(x)
+    if name in ROW_ACTIVATIONS and (stored.shape[-1] != x.shape[-1] or stored.ndim > 4):
+        stored = x if x.ndim <= builder.limits.max_rank else x.reshape(-1, x.shape[-1])
+    return builder.emit(ACTIVATIONS[name], [stored], stored.shape, quant, **options).reshape(
+        *x.shape
+    )
+
+
+def emit_reduction(
+    builder: ProgramBuilder,
+    operation: str,
+    x: View,
+    axes: Sequence[int],
+    quant: QuantParams | None = None,
+    keeps_axes: bool = True,
+) -> View:
+    """Reduce some axes after the first. The view keeps them, and with `keeps_axes` the tensor."""
+    kept = tuple(1 if axis in axes else n for axis, n in enumerate(x.shape))
+    if operation == "min" and not builder.target.runs("reduce_min", x.dtype):
+        mirrored = _mirrored(builder, x)
+        return _mirrored(builder, emit_reduction(builder, "max", mirrored, axes, mirrored.quant))
+    if operation == "max" and x.quant and not builder.target.runs("reduce_max", x.dtype):
+        return functools.reduce(functools.partial(_max_by_pooling, builder), _runs(axes), x)
+    view, reduced = x, [axis in axes for axis in range(x.ndim)]
+    if x.ndim > builder.limits.max_rank or len(axes) > builder.limits.max_reduced_axes:
+        # Neighbours of one kind count as one axis, and a kept axis of size 1 as none.
+        counted = [(n, goes) for n, goes in zip(x.shape, reduced, strict=True) if goes or n > 1]
+        lengths, kinds = zip(*counted, strict=True)
+        shape = shaping.merge_axes(lengths, kinds)
+        reduced = [goes for goes, _ in itertools.groupby(kinds)]
+        if reduced[0] and len(shape) < builder.limits.max_rank:  # the batch stays, if there is room
+            shape, reduced = (1, *shape), [False, *reduced]
+        shaping.require_rank(builder, shape, x)
+        view = x.reshape(*shape)
+    inputs = [view, builder.constant("axes", np.flatnonzero(reduced), "int32")]
+    # Of four axes, onert drops only height and width together.
+    keeps = keeps_axes or (view.ndim == 4 and reduced != [False, True, True, False])
+    sizes = zip(view.shape, reduced, strict=True)
+    shape = tuple(1 if goes else n for n, goes in sizes if keeps or not goes)
+    return builder.emit(_REDUCTIONS[operation], inputs, shape, quant, keep_dims=keeps).reshape(
+        *kept
+    )
+
+
+def emit_function(
+    builder: ProgramBuilder, function: Pointwise, x: View, quant: QuantParams
+) -> View:
+    """Emit an activation or a power on integers, in whichever form the target can compute it."""
+    if builder.target.runs(function.name, x.dtype):
+        return emit_own_activation(builder, function, x, quant)
+    own = x.reshape(-1, x.shape[-1]) if function.name in ROW_ACTIVATIONS else builder.as_stored(x)
+    own = own if 1 < own.ndim <= builder.limits.max_rank else own.reshape(1, -1)
+    return formulas.activate(InFile(builder), function, own, quant).reshape(*x.shape)
+
+
+class InFile:
+    """The `Operators` that emit a formula."""
+
+    def __init__(self, builder: ProgramBuilder) -> None:
+        self._builder, self.target = builder, builder.target
+
+    def constant(self, values: Any, quant: QuantParams) -> View:
+        return self._builder.embed(np.asarray(values).astype(quant.dtype), quant.concrete())
+
+    def requantize(self, x: View, quant: QuantParams) -> View:
+        return self._builder.emit("QUANTIZE", [x], x.shape, quant.concrete())
+
+    def activate(self, function: Pointwise, x: View, quant: QuantParams) -> View:
+        return emit_own_activation(self._builder, function, x, quant.concrete())
+
+    def binary(self, name: str, a: View, b: View, quant: QuantParams, fused: str = "none") -> View:
+        return emit_binary(self._builder, binary_operator(name), a, b, fused, quant.concrete())
+
+    def row_maxima(self, x: View) -> View:
+        return emit_reduction(self._builder, "max", x, [x.ndim - 1], x.quant)
+
+    def look_up(self, table: Any, quant: QuantParams, *terms: View) -> View:
+        builder, entries = self._builder, np.asarray(table)
+        parts = [builder.cast(x, "int32") for x in terms]
+        if least := sum(np.iinfo(x.dtype).min for x in terms):
+            parts.append(builder.constant("offset", -least, "int32"))
+        index = functools.reduce(functools.partial(emit_binary, builder, "ADD"), parts)
+
+        def gather(entries: np.ndarray, quant: QuantParams) -> View:
+            stored = self.constant(entries, quant)
+            return builder.emit("GATHER", [stored, index], index.shape, stored.quant)
+
+        if self.target.runs("gather", quant.dtype):
+            return gather(entries, quant)
+        # tflite-micro gathers only bytes.
+        high = gather(entries >> 8, QuantParams("int8", 256 * quant.scale, 0))
+        low = gather((entries & 255) - 128, QuantParams("int8", quant.scale, -128))
+        return self.binary("add", self.requantize(high, quant), self.requantize(low, quant), quant)
+
+    def as_table_of(self, function: Pointwise, y: View) -> View:
+        has_parameter = function.name in ("power", "leaky_relu")
+        self._builder.mark(
+            y, f"table({function.name}{f', {function.parameter!r}' * has_parameter})"
+        )
+        return y
+
+    def resize(self, image: View, size: Shape, method: str, coordinates: str) -> View:
+        builder = self._builder
+        if method == "nearest" and not self.target.runs("resize_nearest", image.dtype):
+            for axis, n in enumerate(size, 1):
+                if n != image.shape[axis]:
+                    cells = nearest_cells(image.shape[axis], n, coordinates)
+                    image = shaping.emit_gather(builder, image, axis, cells)
+            return image
+        return builder.emit(
+            "RESIZE_BILINEAR" if method == "linear" else "RESIZE_NEAREST_NEIGHBOR",
+            [image, builder.constant("size", size, "int32")],
+            (image.shape[0], *size, image.shape[3]),
+            image.quant,
+            align_corners=coordinates == "align_corners",
+            half_pixel_centers=coordinates == "half_pixel",
+        )
+
+    def shift(self, image: View, by: int) -> View:
+        last = image.shape[2] - 1
+        ends = [(1, last + 1), (last, last + 1)] if by > 0 else [(0, 1), (0, last)]
+        parts = [shaping.emit_slice(self._builder, image, 2, *pair) for pair in ends]
+        return shaping.emit_concatenation(self._builder, parts, 2, image.quant)
+
+
+def binary_operator(name: str) -> str:
+    """The operator of a layer or an integer operator, by its name in nnjax."""
+    return _BINARY.get(name, name.upper())
+
+
+def _mirrored(builder: ProgramBuilder, x: View) -> View:
+    """Reverse the order of a tensor's values, exactly. Doing so twice gives the tensor back."""
+    if not x.quant:
+        return builder.unary("NEG", x)
+    # Each integer goes to its mirror image in its type's range, so none saturates.
+    ends, zero_point = np.iinfo(x.dtype), x.quant.zero_point
+    middle = ends.min + ends.max
+    quant = dataclasses.replace(
+        x.quant, zero_point=0 if x.dtype == "int16" else middle - zero_point
+    )
+    minuend = np.full((1,) * x.ndim, middle if x.dtype == "int16" else zero_point, x.dtype)
+    return emit_binary(builder, "SUB", builder.embed(minuend, x.quant), x, quant=quant)
+
+
+def _runs(axes: Sequence[int]) -> list[range]:
+    """Rising axes, as runs of neighbours."""
+    runs = (list(run) for _, run in itertools.groupby(enumerate(axes), lambda own: own[1] - own[0]))
+    return [range(run[0][1], run[-1][1] + 1) for run in runs]
+
+
+def _max_by_pooling(builder: ProgramBuilder, x: View, axes: range) -> View:
+    builder.target.kernel("max_pool", x.dtype)
+    before, after = x.shape[: axes.start], x.shape[axes.stop :]
+    image = x.reshape(1, math.prod(before), -1, math.prod(after))
+    y = builder.emit(
+        "MAX_POOL_2D",
+        [image],
+        (*image.shape[:2], 1, image.shape[3]),
+        x.quant,
+        padding="valid",
+        filter_width=image.shape[2],
+        filter_height=1,
+        stride_h=1,
+        stride_w=1,
+    )
+    return y.reshape(*before, *[1] * len(axes), *after)
