@@ -1,5 +1,6 @@
 """Parsing a file's bytes into a `Program`. Nothing in them is trusted, and no weight is copied."""
 
+import dataclasses
 import math
 import struct
 from collections.abc import Mapping, Sequence
@@ -63,26 +64,34 @@ class _BoundedBytes(bytes):
 
 
 def _program(model: Any, content: bytes) -> Program:
-    if model.SubgraphsLength() > 1:
-        model.Subgraphs(model.SubgraphsLength() - 1).TensorsLength()  # raises for a damaged count
-        raise NnjaxError(
-            f"it has {model.SubgraphsLength()} subgraphs, and nnjax reads files with one. Convert "
-            "the model with one signature, and without loops or conditions."
-        )
     model.Description()  # often the last bytes of the file, so it raises if that was cut short
-    graph = _entry("subgraph", _tables(model, "Subgraphs"), 0)
+    graphs = _tables(model, "Subgraphs")
+    require_count(
+        sum(g.TensorsLength() + g.OperatorsLength() for g in graphs[1:]), "entries", MAX_ENTRIES
+    )
     buffers = [_buffer(buffer, content) for buffer in _tables(model, "Buffers")]
     codes = [(_operator_name(code), code.Version()) for code in _tables(model, "OperatorCodes")]
-    tensors = tuple(_tensor(tensor, buffers) for tensor in _tables(graph, "Tensors"))
-    operators = tuple(_operator(op, codes, tensors) for op in _tables(graph, "Operators"))
+    subgraphs = [_subgraph(graph, buffers, codes) for graph in graphs]
     metadata = {
         _text(entry.Name()): _entry("buffer", buffers, entry.Buffer())
         for entry in _tables(model, "Metadata")
     }
     if sum(map(len, metadata.values())) > len(content):
         raise damaged("its metadata is longer than itself")
+    return dataclasses.replace(
+        _entry("subgraph", subgraphs, 0),
+        metadata={name: bytes(entry) for name, entry in metadata.items()},
+        subgraphs=tuple(subgraphs[1:]),
+    )
+
+
+def _subgraph(
+    graph: Any, buffers: Sequence[np.ndarray], codes: Sequence[tuple[str, int]]
+) -> Program:
+    tensors = tuple(_tensor(tensor, buffers) for tensor in _tables(graph, "Tensors"))
+    operators = tuple(_operator(op, codes, tensors) for op in _tables(graph, "Operators"))
     inputs, outputs = (_tensor_indices(graph, field, tensors) for field in ("Inputs", "Outputs"))
-    return Program(tensors, operators, inputs, outputs, {k: bytes(v) for k, v in metadata.items()})
+    return Program(tensors, operators, inputs, outputs)
 
 
 def _buffer(buffer: Any, content: bytes) -> np.ndarray:

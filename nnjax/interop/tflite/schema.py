@@ -90,13 +90,24 @@ class TfliteOperator:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Program:
-    """A file's one subgraph, with its operators in the order in which they run."""
+    """A file's main subgraph, with its operators in the order in which they run.
+
+    Attributes:
+        subgraphs: The others, such as the bodies of loops. An operator's options number them
+            from 1, since this one is 0.
+    """
 
     tensors: tuple[TfliteTensor, ...]
     operators: tuple[TfliteOperator, ...]
     inputs: tuple[int, ...]
     outputs: tuple[int, ...]
     metadata: Mapping[str, bytes] = dataclasses.field(default_factory=dict)
+    subgraphs: tuple["Program", ...] = dataclasses.field(default=(), kw_only=True)
+
+    @property
+    def graphs(self) -> tuple["Program", ...]:
+        """All subgraphs of the file, by their numbers."""
+        return self, *self.subgraphs
 
 
 class OptionsTable(NamedTuple):
@@ -186,6 +197,7 @@ OPERATORS: dict[str, OptionsTable] = {
     "GATHER": _options("Gather", "axis", "batch_dims"),
     "REDUCE_PROD": _REDUCER,
     "PACK": _options("Pack", "values_count", "axis"),
+    "WHILE": _options("While", "cond_subgraph_index", "body_subgraph_index"),
     "SOFTMAX": _options("Softmax", "beta"),
     "LEAKY_RELU": _options("LeakyRelu", "alpha"),
     "GELU": _options("Gelu", "approximate"),

@@ -19,24 +19,28 @@ def write_program(program: Program, kind: str = "tflite") -> bytes:
     """Serialise a program. `kind` is `tflite` or `circle`."""
     file = _FlatBuffer()
     description = file.string(_DESCRIPTION)
-    stored = [_buffer_of(tensor, index) for index, tensor in enumerate(program.tensors)]
+    stored = {tensor: _buffer_of(tensor) for graph in program.graphs for tensor in graph.tensors}
     # Buffer 0 is the empty one, which all computed tensors share.
-    buffers = _numbered([_DataBuffer(b""), *stored, *map(_DataBuffer, program.metadata.values())])
+    contents = [_DataBuffer(b""), *stored.values(), *map(_DataBuffer, program.metadata.values())]
+    buffers = _numbered(contents)
     buffer_tables = file.tables(file.buffer(buffer.content) for buffer in buffers)
-    codes = _numbered((op.name, op.version) for op in program.operators)
-    graph = file.table(
-        "SubGraph",
-        tensors=file.tables(
-            _tensor(file, tensor, tensor.name or f"t{index}", buffers[stored[index]])
-            for index, tensor in enumerate(program.tensors)
-        ),
-        operators=file.tables(
-            _operator(file, op, codes[op.name, op.version]) for op in program.operators
-        ),
-        inputs=file.vector(program.inputs),
-        outputs=file.vector(program.outputs),
-        name=file.string("main"),
-    )
+    codes = _numbered((op.name, op.version) for graph in program.graphs for op in graph.operators)
+    graphs = [
+        file.table(
+            "SubGraph",
+            tensors=file.tables(
+                _tensor(file, tensor, tensor.name or f"t{index}", buffers[stored[tensor]])
+                for index, tensor in enumerate(graph.tensors)
+            ),
+            operators=file.tables(
+                _operator(file, op, codes[op.name, op.version]) for op in graph.operators
+            ),
+            inputs=file.vector(graph.inputs),
+            outputs=file.vector(graph.outputs),
+            name=file.string(f"subgraph_{number}" if number else "main"),
+        )
+        for number, graph in enumerate(program.graphs)
+    ]
     metadata = [
         file.table("Metadata", name=file.string(name), buffer=buffers[_DataBuffer(content)])
         for name, content in program.metadata.items()
@@ -46,7 +50,7 @@ def write_program(program: Program, kind: str = "tflite") -> bytes:
         version=3 if kind == "tflite" else 0,
         description=description,
         operator_codes=file.tables(_code(file, *code) for code in codes),
-        subgraphs=file.tables([graph]),
+        subgraphs=file.tables(graphs),
         buffers=buffer_tables,
         metadata=file.tables(metadata) if metadata else None,
     )
@@ -58,14 +62,14 @@ class _DataBuffer(NamedTuple):
     """A constant's bytes. Equal buffers are written once, unless they have different owners."""
 
     content: bytes
-    owner: int | None = None
+    owner: TfliteTensor | None = None
 
 
-def _buffer_of(tensor: TfliteTensor, index: int) -> _DataBuffer:
+def _buffer_of(tensor: TfliteTensor) -> _DataBuffer:
     """A tensor's buffer. Float32 ones are never shared, since onert-micro trains them in place."""
     if tensor.data is None:
         return _DataBuffer(b"")
-    return _DataBuffer(tensor.data.tobytes(), index if tensor.type == "float32" else None)
+    return _DataBuffer(tensor.data.tobytes(), tensor if tensor.type == "float32" else None)
 
 
 class _FlatBuffer:
