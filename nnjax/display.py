@@ -26,12 +26,14 @@ class DisplayTable:
         words: How many of the first columns are text, aligned left. The rest are aligned right.
         total: A last row, set apart.
         notes: Lines under the table.
+        verbatim: Whether headings keep their underscores, as names to be typed must.
     """
 
     rows: Sequence[Row]
     words: int
     total: Row | None = None
     notes: Sequence[str] = ()
+    verbatim: bool = False
 
     def as_text(self) -> str:
         # Imported here, so that a run that shows nothing needs only JAX and Optax.
@@ -84,7 +86,8 @@ class DisplayTable:
         rows = [*self.rows, *filter(None, [self.total])]
         headings = list(dict.fromkeys(itertools.chain(*rows)))
         cells = [[_lines(row.get(heading, "")) for heading in headings] for row in rows]
-        return [[[heading.replace("_", " ")] for heading in headings], *cells] if rows else []
+        shown = [_lines(name if self.verbatim else name.replace("_", " ")) for name in headings]
+        return [shown, *cells] if rows else []
 
 
 class Tabular:

@@ -15,15 +15,27 @@ from nnjax.config.schema import Config, ConfigSection, ModelSection, OptimizerSe
 from nnjax.config.user_code import names_function
 from nnjax.errors import NnjaxError, listing, located, require_choice, require_keys
 
-# Each type is a function in Optax or nnjax.optim. A config may set these of its arguments.
+# Each type is a function in optax, optax.contrib or nnjax.optim, with the arguments to offer.
 OPTIMIZER_KEYS = {
     "sgd": ("momentum", "nesterov"),
     "adam": ("b1", "b2", "eps"),
     "adamw": ("b1", "b2", "eps", "weight_decay"),
     "adam_8bit": ("b1", "b2", "eps", "weight_decay"),
+    "adabelief": ("b1", "b2", "eps"),
+    "adafactor": ("momentum",),
     "adagrad": ("eps",),
+    "ademamix": ("b1", "b2", "b3", "alpha", "eps", "weight_decay"),
+    "adopt": ("b1", "b2", "eps"),
+    "lamb": ("b1", "b2", "eps", "weight_decay"),
     "lion": ("b1", "b2", "weight_decay"),
+    "muon": ("beta", "ns_steps", "eps", "weight_decay", "consistent_rms", "adam_learning_rate"),
+    "nadam": ("b1", "b2", "eps"),
+    "nadamw": ("b1", "b2", "eps", "weight_decay"),
+    "prodigy": ("b1", "b2", "eps", "weight_decay"),
+    "radam": ("b1", "b2", "eps"),
     "rmsprop": ("decay", "eps", "momentum", "nesterov"),
+    "schedule_free_adamw": ("b1", "b2", "eps", "weight_decay"),
+    "schedule_free_sgd": ("b1", "weight_decay"),
 }
 SCHEDULE_KEYS = {
     "constant": (),
@@ -48,6 +60,8 @@ def require_valid(config: Config) -> None:
     for metric in config.train.metrics or ():
         if not names_function(metric):
             require_choice("metric", re.sub(r"^output_\d+_", "", metric), names["metrics"])
+    if config.data.split_seed is not None and not isinstance(config.data.validation, float):
+        raise NnjaxError("data.split_seed needs data.validation to be a fraction. Remove it.")
     if config.optimizer:
         require_optimizer_keys(config.optimizer)
     if isinstance(precision := config.train.precision, str) and precision not in names["formats"]:
@@ -95,6 +109,11 @@ def require_optimizer_keys(settings: OptimizerSection) -> None:
             raise NnjaxError("plateau has rtol and atol of 0. Make one of them positive.")
         if settings.nesterov and not settings.momentum:
             raise NnjaxError("nesterov needs a momentum. Add one, such as momentum = 0.9.")
+        if settings.type.startswith("schedule_free"):
+            if settings.b1 == 0:
+                raise NnjaxError(f"{settings.type} divides by b1. Give one above 0, such as 0.9.")
+            if settings.plateau:  # it would scale the step of only one of the two sets of weights
+                raise NnjaxError(f"{settings.type} averages in place of a decay. Remove plateau.")
     with located("optimizer.schedule"):
         _require_keys_of_type(settings.schedule, SCHEDULE_KEYS, ["warmup_steps"])
 

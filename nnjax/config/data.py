@@ -116,7 +116,7 @@ def from_function(reference: str) -> Any:
 
 def training_function(section: DataSection) -> tuple[Any, tuple[Any, ...]]:
     """The data from the function in `data.train`, and its first inputs to initialise a model."""
-    others = {"train", "validation", "standardize", "shuffle"}
+    others = {"train", "validation", "split_seed", "standardize", "shuffle"}
     for key in section.model_dump(exclude=others, exclude_none=True):
         raise NnjaxError(
             f"data.{key} selects from a file, but data.train is a function. Remove the key."
@@ -130,9 +130,12 @@ def training_function(section: DataSection) -> tuple[Any, tuple[Any, ...]]:
 
 
 def samples_of(data: Any, model: Model) -> Samples:
-    """Calibration inputs: those of a data set, or of the first batches of an iterable."""
+    """Calibration inputs: those of a data set, or of the first batches of an iterable.
+
+    Examples whose weight is 0 are left out, as they are in training.
+    """
     data = data if isinstance(data, Dataset) else _first_batches(data, "training data")
-    return Samples.of(data, None, model, data.name)
+    return Samples.of(data.without_weightless(), None, model, data.name)
 
 
 def at_most(samples: Samples, count: int) -> Samples:

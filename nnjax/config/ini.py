@@ -4,8 +4,7 @@ Either way, the .ini's sections are copied under `model.ini`, so that a run fold
 self-contained.
 """
 
-import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -53,13 +52,19 @@ def ini_settings(path: Path, overrides: Sequence[str]) -> dict[str, Any]:
     return {"data": data, "model": {"ini": ini}, "train": {"drop_last": True}}
 
 
-def with_ini_defaults(settings: dict[str, Any], folder: Path) -> dict[str, Any]:
-    """If the model is an .ini, embed it, and take epochs and batch size from it by default."""
+def with_ini_defaults(
+    settings: dict[str, Any], absolute: Callable[[str, str], str]
+) -> dict[str, Any]:
+    """If the model is an .ini, embed it, and take epochs and batch size from it by default.
+
+    Args:
+        absolute: Gives the absolute path for a dotted key and the path under it.
+    """
     model, train = settings.get("model"), settings.get("train", {})
     if not (isinstance(model, dict) and isinstance(train, dict)):
         return settings
     if is_ini(model.get("load")) and "ini" not in model:
-        path = folder / os.path.expanduser(model["load"])  # noqa: PTH111 (as in load.py)
+        path = Path(absolute("model.load", model["load"]))
         with located(path):
             require_file(path, "Its path is relative to the config's folder.")
             model = {**model, "load": None, "ini": _embedded(read_sections(path))}

@@ -124,7 +124,9 @@ def build_training_job(
     )
 
     def divide(data: Any, new_task: Task) -> Holdout | None:
-        return resolve_holdout(data, dataclasses.replace(new_task, holdout=task.holdout), options)
+        seed = config.data.split_seed
+        splitting = options if seed is None else options.but(seed=seed, shuffle=True)
+        return resolve_holdout(data, dataclasses.replace(new_task, holdout=task.holdout), splitting)
 
     path = config.data.train.path
     if names_function(path):

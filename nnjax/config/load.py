@@ -1,16 +1,16 @@
 """Loading a .toml, .yaml or .ini config, and turning one back into plain values."""
 
 import functools
+import operator
 import os
-import re
-import unicodedata
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from nnjax.config.checks import require_valid
+from nnjax.config.extends import ConfigFiles
 from nnjax.config.ini import ini_settings, is_ini, is_own_key, with_ini_defaults
-from nnjax.config.parse import InvalidSyntaxError, apply_override, parse_toml, parse_yaml
+from nnjax.config.parse import PARSED_SUFFIXES, apply_override, key_of, parse_file
 from nnjax.config.schema import Config, FileSection, validate_config
 from nnjax.config.user_code import names_function
 from nnjax.errors import (
@@ -21,11 +21,10 @@ from nnjax.errors import (
     require_data_file,
     require_file,
 )
-from nnjax.filesystem import read_text
-from nnjax.limits import require_config_size, require_shallow
+from nnjax.limits import require_shallow
 
-CONFIG_FILE = "config.toml"  # in a run folder
-SUFFIXES = (".toml", ".yaml", ".yml", ".ini")
+CONFIG_FILE, METRICS_FILE = "config.toml", "metrics.jsonl"  # in a run folder
+SUFFIXES = (*PARSED_SUFFIXES, ".ini")
 
 _MAX_NAME_BYTES = 255  # on the usual file systems
 _MAY_CHANGE_ON_RESUME = [
@@ -35,7 +34,7 @@ _MAY_CHANGE_ON_RESUME = [
 
 
 def read_config(path: Path, overrides: Sequence[str] = (), weights: Path | None = None) -> Config:
-    """Read and validate a config, with every path in it made absolute.
+    """Read and validate a config, merged with those that it extends, with every path absolute.
 
     Unknown names and missing data files are reported before JAX is imported.
 
@@ -47,28 +46,35 @@ def read_config(path: Path, overrides: Sequence[str] = (), weights: Path | None 
         require_file(path, "Give the path of a .toml, .yaml or .ini config.")
         require_choice("kind of config", path.suffix.lower(), SUFFIXES)
         if is_ini(path):
-            settings = ini_settings(path, [one for one in overrides if not is_own_key(one)])
+            own = ini_settings(path, [one for one in overrides if not is_own_key(one)])
             overrides = list(filter(is_own_key, overrides))
         else:
-            settings = _parse(path)
-        for override in overrides:
-            with located(f"--set {override}"):
-                apply_override(override, settings)
-                require_shallow(settings)
+            own = _overridden(parse_file(path), [o for o in overrides if key_of(o) == "extends"])
+            overrides = [one for one in overrides if key_of(one) != "extends"]
+        files = ConfigFiles.of(path, own)
+    with located(f"{path} (which extends {listing(files.bases)})" if files.bases else path):
+        settings = _overridden(files.merged(), overrides)
+        # A path in an override starts from the config's own folder.
+        files = ConfigFiles((*files.files, *((path, _overridden({}, [one])) for one in overrides)))
         if weights and isinstance(settings.get("model"), dict):
-            settings["model"]["weights"] = str(weights.absolute())
+            settings["model"] = {**settings["model"], "weights": str(weights.absolute())}
         if is_ini(path) and "train" not in settings["data"]:
             raise NnjaxError(
                 "the file names no training data. Add a [train_set] section, "
                 "or pass --set train_set.path=FILE.dat."
             )
-        folder = path.absolute().parent
-        config = validate_config(with_ini_defaults(settings, folder))
+
+        def absolute(key: str, named: str) -> str:
+            return _absolute(files.folder_of(key, named), named)
+
+        config = validate_config(with_ini_defaults(settings, absolute))
         require_valid(config)
-        for file in (config.data.train, config.data.validation):
+        for part in ("train", "validation"):
+            file = getattr(config.data, part)
             if isinstance(file, FileSection) and not names_function(file.path):
-                require_data_file(Path(_absolute(folder, file.path)))
-        return _with_absolute_paths(config, folder)
+                require_data_file(Path(absolute(f"data.{part}.path", file.path)))
+        bases = [str(base.absolute()) for base in files.bases if base != path]
+        return _with_absolute_paths(config, absolute).model_copy(update={"extends": bases or None})
 
 
 def run_config(folder: Path, settings: dict[str, Any] | None = None) -> Config | None:
@@ -83,7 +89,7 @@ def run_config(folder: Path, settings: dict[str, Any] | None = None) -> Config |
         if not (path := folder / CONFIG_FILE).is_file():
             return None
         with located(path):
-            return _validate_settings(_parse(path), folder.absolute())
+            return _validate_settings(parse_file(path), folder.absolute())
     except NnjaxError as error:
         raise NnjaxError(f"{error} If a newer nnjax wrote this run, upgrade.") from None
 
@@ -98,7 +104,18 @@ def by_key(config: Config) -> dict[str, Any]:
 
     Paths are reduced to file names, so that a project can move.
     """
-    return dict(_flat(_without_nulls(_map_paths(config, lambda path: Path(path).name))))
+    return dict(flatten(_without_nulls(_map_paths(config, lambda _, path: Path(path).name))))
+
+
+def flatten(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Each value in nested settings, with the dotted key that `--set` takes for it."""
+    for key, value in settings.items():
+        if isinstance(value, list) and any(isinstance(item, Mapping) for item in value):
+            value = {str(position): item for position, item in enumerate(value)}
+        if isinstance(value, Mapping):
+            yield from flatten(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", value
 
 
 def require_resumable(original: Config, config: Config) -> None:
@@ -118,31 +135,18 @@ def require_resumable(original: Config, config: Config) -> None:
 
 
 def _validate_settings(settings: dict[str, Any], folder: Path) -> Config:
-    return _with_absolute_paths(validate_config(with_ini_defaults(settings, folder)), folder)
+    def absolute(_: str, path: str) -> str:
+        return _absolute(folder, path)
+
+    return _with_absolute_paths(validate_config(with_ini_defaults(settings, absolute)), absolute)
 
 
-def _parse(path: Path) -> dict[str, Any]:
-    require_config_size(path.stat().st_size)
-    text, suffix = read_text(path), path.suffix.lower()
-    try:
-        settings = parse_toml(text) if suffix == ".toml" else parse_yaml(text)
-    except InvalidSyntaxError as error:
-        raise NnjaxError(f"not valid {suffix[1:].upper()}: {error}. {_advice(text)}") from None
-    if not isinstance(settings, dict):
-        raise NnjaxError("the file holds no keys. A config needs at least [data] and [model].")
+def _overridden(settings: dict[str, Any], overrides: Sequence[str]) -> dict[str, Any]:
+    for override in overrides:
+        with located(f"--set {override}"):
+            apply_override(override, settings)
+            require_shallow(settings)
     return settings
-
-
-def _advice(text: str) -> str:
-    """Point out curly quotes and the like, which come with text pasted from a web page."""
-    found = re.search(r"(?m)^[^#\n]*?(```|[\xa0\u2018\u2019\u201c\u201d])", text)
-    if not found:
-        return "Fix the syntax there."
-    line, mark = text.count("\n", 0, found.end()) + 1, found[1]
-    if mark == "```":
-        return f"Remove the ``` of line {line}."
-    name = unicodedata.name(mark).lower()
-    return f"Line {line} has a {name}. Replace it with the ASCII character."
 
 
 def _absolute(folder: Path, path: str) -> str:
@@ -153,56 +157,46 @@ def _absolute(folder: Path, path: str) -> str:
     return str(Path(os.path.realpath(named.parent), named.name))
 
 
-def _with_absolute_paths(config: Config, folder: Path) -> Config:
-    settings = _map_paths(config, functools.partial(_absolute, folder))
+def _with_absolute_paths(config: Config, absolute: Callable[[str, str], str]) -> Config:
+    settings = _map_paths(config, absolute)
     if config.model.ini is not None:  # None selects the .ini's own optimiser
         settings.setdefault("optimizer", None)
     return validate_config(settings)
 
 
-def _map_paths(config: Config, change: Callable[[str], str]) -> dict[str, Any]:
-    """The config as plain values, with `change` applied to every path in it."""
+def _map_paths(config: Config, change: Callable[[str, str], str]) -> dict[str, Any]:
+    """The config as plain values, with every path replaced by `change(dotted_key, path)`."""
     from nnjax.data.sources.registry import source_class  # which imports JAX
 
-    def in_module(module: str) -> str:
-        return change(module) if module.endswith(".py") else module
+    def in_module(key: str, module: str) -> str:
+        return change(key, module) if module.endswith(".py") else module
 
-    def in_function(value: str) -> str:
+    def in_function(key: str, value: str) -> str:
         module, _, name = value.rpartition(":")
-        return f"{in_module(module)}:{name}" if names_function(value) else value
+        return f"{in_module(key, module)}:{name}" if names_function(value) else value
 
-    def in_file_or_function(value: str) -> str:
-        return in_function(value) if names_function(value) else change(value)
+    def in_file_or_function(key: str, value: str) -> str:
+        return in_function(key, value) if names_function(value) else change(key, value)
 
-    def update(section: dict[str, Any], function: Callable[[str], str], *keys: str) -> None:
-        for key in filter(section.__contains__, keys):
-            value = section[key]
-            section[key] = list(map(function, value)) if type(value) is list else function(value)
+    def update(place: str, function: Callable[[str, str], str], *keys: str) -> None:
+        section = functools.reduce(operator.getitem, place.split("."), settings)
+        for key in filter(section.get, keys):
+            value, one = section[key], functools.partial(function, f"{place}.{key}")
+            section[key] = list(map(one, value)) if type(value) is list else one(value)
 
     settings = config.model_dump(exclude_none=True)
-    data, model, train = settings["data"], settings["model"], settings["train"]
-    for file, shared in [(data["train"], [data]), (data.get("validation"), [])]:
-        if isinstance(file, dict):
+    for part, shared in [("train", ["data"]), ("validation", [])]:
+        if isinstance(file := settings["data"].get(part), dict):
             # For a file that holds one array, labels and lengths are files too.
             are_paths = source_class(Path(file["path"])).labels_are_paths
-            for section in [file, *shared] if are_paths else []:
-                update(section, lambda path: path and change(path), "label", "lengths", "weights")
-            update(file, in_file_or_function, "path")
-    update(model, in_file_or_function, "load", "function", "weights")
-    update(model, in_module, "imports")
-    update(train, change, "training_config")
-    update(train, in_function, "loss", "metrics", "on_epoch")
+            for place in [f"data.{part}", *shared] if are_paths else []:
+                update(place, change, "label", "lengths", "weights")
+            update(f"data.{part}", in_file_or_function, "path")
+    update("model", in_file_or_function, "load", "function", "weights")
+    update("model", in_module, "imports")
+    update("train", change, "training_config")
+    update("train", in_function, "loss", "metrics", "on_epoch")
     return settings
-
-
-def _flat(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for key, value in settings.items():
-        if isinstance(value, list) and any(isinstance(item, Mapping) for item in value):
-            value = {str(position): item for position, item in enumerate(value)}
-        if isinstance(value, Mapping):
-            yield from _flat(value, f"{prefix}{key}.")
-        else:
-            yield f"{prefix}{key}", value
 
 
 def _without_nulls(value: Any) -> Any:

@@ -19,7 +19,12 @@ def build_optimizer(
         rate = _learning_rate(settings.learning_rate, settings.schedule, total_steps)
     shared = {"type", "learning_rate", "schedule", "plateau"}
     options = settings.model_dump(exclude_none=True, exclude=shared)
-    library = optim if settings.type in optim.__all__ else optax
+    if (adam_rate := settings.adam_learning_rate) is not None and callable(rate):
+        ratio = adam_rate / (settings.learning_rate or 1)
+        options["adam_learning_rate"] = lambda step: ratio * rate(step)
+    if settings.type == "prodigy":
+        options["betas"] = options.pop("b1", 0.9), options.pop("b2", 0.999)
+    library = next(own for own in (optim, optax, optax.contrib) if hasattr(own, settings.type))
     optimizer = getattr(library, settings.type)(rate, **options)
     if settings.plateau is None:
         return optimizer

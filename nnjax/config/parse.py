@@ -4,22 +4,40 @@ import copy
 import datetime
 import re
 import tomllib
+import unicodedata
+from pathlib import Path
 from typing import Any
 
 import yaml
 
 from nnjax.errors import NnjaxError, require_choice
+from nnjax.filesystem import read_text
 from nnjax.limits import MAX_NESTING, require_config_size, require_shallow, too_deep
+
+PARSED_SUFFIXES = (".toml", ".yaml", ".yml")
+# The key that a plain value stands for, when an override turns it into a table.
+SHORT_FOR = {"precision": "compute", "schedule": "type", "train": "path", "validation": "path"}
 
 _KEY_PART = r"""(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')"""
 _LONG_DOTTED_KEY = re.compile(rf"(?:\.[ \t]*+{_KEY_PART}[ \t]*+){{{MAX_NESTING}}}")
 _PLAIN_TAGS = ("null", "bool", "int", "float", "str", "timestamp", "seq", "map")
-# The key that a plain value stands for, when `--set` turns it into a table.
-_SHORT_FOR = {"precision": "compute", "schedule": "type", "train": "path", "validation": "path"}
 
 
 class InvalidSyntaxError(NnjaxError):
     """Text that is not valid TOML or YAML. The message gives the problem and its line."""
+
+
+def parse_file(path: Path) -> dict[str, Any]:
+    """Read the settings in a .toml or .yaml file."""
+    require_config_size(path.stat().st_size)
+    text, suffix = read_text(path), path.suffix.lower()
+    try:
+        settings = parse_toml(text) if suffix == ".toml" else parse_yaml(text)
+    except InvalidSyntaxError as error:
+        raise NnjaxError(f"not valid {suffix[1:].upper()}: {error}. {_advice(text)}") from None
+    if not isinstance(settings, dict):
+        raise NnjaxError("the file holds no keys. A config needs at least [data] and [model].")
+    return settings
 
 
 def parse_toml(text: str) -> dict[str, Any]:
@@ -50,6 +68,10 @@ def parse_yaml(text: str) -> Any:
     return _require_supported(settings)
 
 
+def key_of(override: str) -> str:
+    return override.partition("=")[0].strip()
+
+
 def apply_override(override: str, settings: dict[str, Any]) -> None:
     """Change `settings` in place, as `--set section.key=value` asks."""
     keys, equals, text = override.partition("=")
@@ -60,12 +82,24 @@ def apply_override(override: str, settings: dict[str, Any]) -> None:
     for key in parents:
         at = _position(node, key)
         if isinstance(node, dict) and not isinstance(node.get(at), dict | list):
-            is_short = key in _SHORT_FOR and isinstance(node.get(at), str)
-            node[at] = {_SHORT_FOR[key]: node[at]} if is_short else {}
+            is_short = key in SHORT_FOR and isinstance(node.get(at), str)
+            node[at] = {SHORT_FOR[key]: node[at]} if is_short else {}
         # Copy, so that other uses of the same YAML anchor stay unchanged.
         node[at] = copy.copy(node[at])
         node = node[at]
-    node[_position(node, last)] = _parse_value(text.strip())
+    node[_position(node, last)] = parse_value(text.strip())
+
+
+def _advice(text: str) -> str:
+    """Point out curly quotes and the like, which come with text pasted from a web page."""
+    found = re.search(r"(?m)^[^#\n]*?(```|[\xa0\u2018\u2019\u201c\u201d])", text)
+    if not found:
+        return "Fix the syntax there."
+    line, mark = text.count("\n", 0, found.end()) + 1, found[1]
+    if mark == "```":
+        return f"Remove the ``` of line {line}."
+    name = unicodedata.name(mark).lower()
+    return f"Line {line} has a {name}. Replace it with the ASCII character."
 
 
 def _position(node: Any, key: str) -> Any:
@@ -81,7 +115,7 @@ def _position(node: Any, key: str) -> Any:
     return positions[key]
 
 
-def _parse_value(text: str) -> Any:
+def parse_value(text: str) -> Any:
     """Parse a TOML value. Anything else is taken as text, so that names need no quotes."""
     try:
         return parse_toml(f"value = {text}")["value"]

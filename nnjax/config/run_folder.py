@@ -9,7 +9,14 @@ import tomli_w
 from nnjax.config.compression import CompressedJob
 from nnjax.config.ini_job import IniJob, require_free_save_paths, rewritten_weights
 from nnjax.config.job import TrainingJob, build_training_job
-from nnjax.config.load import CONFIG_FILE, by_key, require_resumable, resolved, run_config
+from nnjax.config.load import (
+    CONFIG_FILE,
+    METRICS_FILE,
+    by_key,
+    require_resumable,
+    resolved,
+    run_config,
+)
 from nnjax.config.schema import Config
 from nnjax.config.user_code import import_all
 from nnjax.distributed.hosts import Hosts
@@ -23,7 +30,7 @@ from nnjax.train.fit import Run
 from nnjax.train.loop.progress import Progress
 from nnjax.train.loop.tensorboard import discard_logs
 
-METRICS_FILE, CHECKPOINTS, LOGS = "metrics.jsonl", "checkpoints", "tensorboard"
+CHECKPOINTS, LOGS = "checkpoints", "tensorboard"
 
 _INITIAL_WEIGHTS = f"{CHECKPOINTS}/start.bin"  # a copy, if an .ini saves over them
 

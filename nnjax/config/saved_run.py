@@ -8,7 +8,6 @@ from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import Any
 
-import jax
 import numpy as np
 
 from nnjax.compress.calibration import Samples
@@ -17,7 +16,7 @@ from nnjax.config.load import CONFIG_FILE, run_config
 from nnjax.config.user_code import import_all, named_function, names_function
 from nnjax.data.dataset import Dataset
 from nnjax.data.float_limits import require_float32_precision
-from nnjax.data.sources.source import Selection
+from nnjax.data.sources.source import Selection, Source
 from nnjax.data.splitting import training_rows
 from nnjax.errors import NnjaxError, UnregisteredError, listing, located
 from nnjax.files import load
@@ -64,9 +63,7 @@ def training_samples(model: Model, folder: Path, *, trust_code: bool = False) ->
         if names_function(train):
             data = from_function(train)
         else:
-            samples = file_samples(model, Path(train), training_selection(config.data))
-            no_labels = np.zeros(len(jax.tree.leaves(samples.inputs)[0]))
-            data = Dataset.of((samples.inputs, no_labels, samples.mask), train)
+            data = _weighted_inputs(model, Path(train), training_selection(config.data))
     except NnjaxError as error:
         raise NnjaxError(
             f"the run's training data cannot be read to calibrate on. Pass --calibration. ({error})"
@@ -78,10 +75,24 @@ def training_samples(model: Model, folder: Path, *, trust_code: bool = False) ->
 
 def file_samples(model: Model, path: Path, selection: Selection) -> Samples:
     """The inputs in a data file, to calibrate or verify on."""
+    source = _checked_source(model, path, selection)
+    return Samples.of(source.inputs, source.mask, model, str(path))
+
+
+def _weighted_inputs(model: Model, path: Path, selection: Selection) -> Dataset:
+    """A file's inputs and sample weights, with zeros in place of its labels."""
+    source = _checked_source(model, path, selection)
+    with located(path):
+        weights = source.read_weights(source.output_shape(model))
+    no_labels = np.zeros(len(source.inputs[0]) if weights is None else np.shape(weights))
+    return Dataset.of((source.inputs, no_labels, source.mask, weights), str(path))
+
+
+def _checked_source(model: Model, path: Path, selection: Selection) -> Source:
     source = source_for(model, path, selection, model.task)
     with located(path):
         require_float32_precision(model, source.lossy_features)
-    return Samples.of(source.inputs, source.mask, model, str(path))
+    return source
 
 
 def _import_code_of(folder: Path, trust_code: bool, needed_for: str) -> None:

@@ -40,6 +40,7 @@ Text = Annotated[str, BeforeValidator(_as_text)]
 Names = Annotated[list[str], BeforeValidator(_as_names)]
 Count = Annotated[int, Field(ge=1, lt=2**31)]
 Natural = Annotated[int, Field(ge=0, lt=2**31)]
+Seed = Annotated[int, Field(ge=0, lt=2**32)]
 NonNegative = Annotated[float, Field(ge=0)]
 Fraction = Annotated[float, Field(ge=0, lt=1)]
 
@@ -80,6 +81,8 @@ class DataSection(ConfigSection):
             the keys of `[data.train]`.
         validation: The fraction of the training data to hold out for validation, or separate data
             in any form that `train` takes.
+        split_seed: Hold out the random fraction that this seed picks, whatever `seed` and `shuffle`
+            are. A sweep of either sets it, so that its runs share one split.
         inputs: The names of the input arrays in an .npz. The default is `x`, or the only array.
         label: What to predict. In a table, one or more columns. In an .npz, one array for each
             loss, by default `y`. For a .npy or IDX file, the path of the file of labels.
@@ -101,6 +104,7 @@ class DataSection(ConfigSection):
 
     train: Annotated[FileSection, _short_for("path")]
     validation: Annotated[Fraction | FileSection | None, _short_for("path")] = None
+    split_seed: Seed | None = None
     inputs: Names | None = None
     label: Names | None = None
     lengths: str | None = None
@@ -180,22 +184,46 @@ class PlateauSection(ConfigSection):
     min_scale: Fraction = 0.0
 
 
+# The optimisers that would hardly move at the usual learning rate.
+_OWN_RATES = {
+    "adafactor": 0.01,
+    "lamb": 0.01,
+    "prodigy": 1.0,
+    "schedule_free_adamw": 0.0025,
+    "schedule_free_sgd": 1.0,
+}
+
+
 class OptimizerSection(ConfigSection):
     """The optimiser. Its keys have the same meanings and defaults as in Optax.
 
     Attributes:
-        type: `sgd`, `adam`, `adamw`, `adam_8bit`, `adagrad`, `lion` or `rmsprop`.
-        learning_rate: The learning rate, or its peak if there is a schedule.
+        type: `sgd`, `adam`, `adamw`, `adam_8bit`, `adabelief`, `adafactor`, `adagrad`,
+            `ademamix`, `adopt`, `lamb`, `lion`, `muon`, `nadam`, `nadamw`, `prodigy`, `radam`,
+            `rmsprop`, `schedule_free_adamw` or `schedule_free_sgd`.
+        learning_rate: The learning rate, or its peak if there is a schedule. The default is 1 for
+            `prodigy` and `schedule_free_sgd`, 0.0025 for `schedule_free_adamw`, and 0.01 for
+            `adafactor` and `lamb`, whose steps are relative to the weights.
         schedule: The name of a schedule, or a table with the keys of `[optimizer.schedule]`.
         plateau: A table with the keys of `[optimizer.plateau]`.
-        b1: The decay rate of the first moment, for the Adam variants and `lion`.
+        b1: The decay rate of the first moment, for the Adam variants and `lion`. For the
+            schedule-free types, how near the averaged weights the gradients are taken.
         b2: The decay rate of the second moment, for the Adam variants and `lion`.
-        eps: A small number that prevents division by zero, for the Adam variants, `adagrad` and
-            `rmsprop`.
-        momentum: The momentum, for `sgd` and `rmsprop`.
+        b3: The decay rate of the slow momentum, for `ademamix`.
+        alpha: The weight of the slow momentum, for `ademamix`.
+        eps: A small number that prevents division by zero, for the Adam variants, `adagrad`, `muon`
+            and `rmsprop`.
+        momentum: The momentum, for `sgd`, `rmsprop` and `adafactor`.
         nesterov: Use Nesterov momentum. It needs `momentum`.
         decay: The decay rate of the mean squared gradient, for `rmsprop`.
-        weight_decay: Decoupled weight decay, for `adamw`, `adam_8bit` and `lion`.
+        weight_decay: Decoupled weight decay, for `adamw`, `adam_8bit`, `ademamix`, `lamb`,
+            `lion`, `muon`, `nadamw`, `prodigy` and the schedule-free types.
+        beta: The momentum of `muon`.
+        ns_steps: The number of Newton-Schulz iterations in `muon`.
+        consistent_rms: Scale the updates of `muon` to this root mean square. With 0.2, the learning
+            rates that suit `adamw` carry over.
+        adam_learning_rate: The rate at which `muon` trains all but 2-D weights, with Adam. It
+            follows the schedule too. The default is `learning_rate`.
     """
 
     type: str = "adam"
@@ -204,11 +232,23 @@ class OptimizerSection(ConfigSection):
     plateau: PlateauSection | None = None
     b1: Fraction | None = None
     b2: Fraction | None = None
+    b3: Fraction | None = None
+    alpha: NonNegative | None = None
     eps: NonNegative | None = None
     momentum: Fraction | None = None
     nesterov: bool | None = None
     decay: Fraction | None = None
     weight_decay: NonNegative | None = None
+    beta: Fraction | None = None
+    ns_steps: Annotated[int, Field(ge=1, le=100)] | None = None
+    consistent_rms: Annotated[float, Field(gt=0)] | None = None
+    adam_learning_rate: NonNegative | None = None
+
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def _with_default_rate(cls, keys: Any) -> Any:
+        rate = _OWN_RATES.get(str(keys.get("type"))) if isinstance(keys, dict) else None
+        return {"learning_rate": rate, **keys} if rate else keys
 
 
 class TrainSection(ConfigSection):
@@ -314,10 +354,13 @@ class Config(ConfigSection):
     """The top-level keys, which come before any section.
 
     Attributes:
+        extends: The path of a .toml or .yaml config to build on, or a list of them. Tables are
+            merged key by key, and this file's values win.
         seed: The random seed for initial weights, shuffling, the validation split and dropout.
     """
 
-    seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
+    extends: Names | None = Field(None, exclude=True)  # a stored config stands alone
+    seed: Seed = 0
     data: DataSection
     model: ModelSection
     optimizer: OptimizerSection | None = OptimizerSection()  # None: use the optimiser of model.ini

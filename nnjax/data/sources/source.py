@@ -116,13 +116,16 @@ class Source(abc.ABC):
     def labelled(self, model: Model, loss: str | None) -> tuple[Dataset, Task]:
         """Read the labels for `model`, and return the examples and the task with its classes."""
         with located(self.path):
-            outputs = jax.eval_shape(model, *(x[:1] for x in self.inputs))
-            shape = jax.tree.leaves(outputs)[0].shape
+            shape = self.output_shape(model)
             (labels, classes), weights = self.read_labels(shape, loss), self.read_weights(shape)
         dataset = Dataset.of((self.inputs, labels, self.mask, weights), str(self.path))
         lossy = self.lossy_features + dataset.lossy_features
         dataset = dataclasses.replace(dataset, lossy_features=lossy)
         return dataset, dataclasses.replace(self.task, classes=classes)
+
+    def output_shape(self, model: Model) -> tuple[int, ...]:
+        """The shape of the model's first output, for a batch of one example."""
+        return jax.tree.leaves(jax.eval_shape(model, *(x[:1] for x in self.inputs)))[0].shape
 
     @abc.abstractmethod
     def read_labels(self, outputs: tuple[int, ...], loss: str | None) -> LabelsAndClasses:
