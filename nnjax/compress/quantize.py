@@ -23,12 +23,13 @@ from nnjax.compress.selection import (
     is_much_worse,
     layers_needing_unit_scales,
     may_run_on_boards,
+    wide_ops,
 )
 from nnjax.errors import NnjaxError, listing, located, require_choice
 from nnjax.formats.affine import Affine, scales_of, short_scale
 from nnjax.formats.encoded import FLOAT_TYPES, Weight, as_float32, format_of, is_encoded, is_float
 from nnjax.formats.registry import FORMATS, encode, in_storage
-from nnjax.graph.expand import expand, primitive_ops
+from nnjax.graph.expand import expand, expand_with_names, primitive_ops
 from nnjax.graph.ir import FlatGraph, Op, flatten, replace
 from nnjax.graph.passes import fold_batch_norm, fold_constants
 from nnjax.graph.quant_groups import observers, quant_groups, with_quant_params
@@ -38,7 +39,7 @@ from nnjax.nn.quantized.layer import QUANTIZED_DTYPES, kept_bits, min_weight_sca
 from nnjax.nn.quantized.operators import integer_operator
 from nnjax.nn.traversal import require_plain_containers, unwrapped_layers
 from nnjax.nn.weights import mark_pruned, named_weights, pruned_weights, require_zeros_kept
-from nnjax.patterns import KeyPath, assign, map_named, subtree, with_subtree
+from nnjax.patterns import KeyPath, assign, map_named, matching, subtree, with_subtree
 from nnjax.targets.quant_params import QuantParams
 from nnjax.targets.runtimes import Target, find_target
 from nnjax.train.standardize import require_fitted
@@ -106,7 +107,7 @@ def quantize(
     require_plain_containers(model.network)
     model = mark_pruned(model, pruned_weights(model))
     if samples:
-        model = _expand_layers_with_matrices(_with_input_dtypes(model, samples), table)
+        model, table = _expand_layers_with_matrices(_with_input_dtypes(model, samples), table)
     choices = choose_formats(table, named_weights(model))
     if not samples and any(choice.format == "int16" for choice in choices.values()):
         raise NnjaxError(
@@ -138,11 +139,14 @@ def is_quantized_as(model: Model, format: str, scales: str | None = None) -> boo
         weight = op.params["weight"]
         is_int16 = op.quantized is not None and op.quantized.dtype == "int16"
         formats = {"int16" if is_int16 else format_of(weight)}
+        if is_int16 and op.path in wide:
+            formats.add("int8")
         if formats == {"int8"} and type(op.layer) is nn.DepthwiseConv:
             formats.add("int4")  # it stores int4 values as int8
         return format in formats and (scales in (None, scales_of(weight)) or weight.shape[-1] == 1)
 
-    ops = [op for op in flatten(model) if op.quantized and "weight" in op.params]
+    graph = flatten(model)
+    ops, wide = [op for op in graph if op.quantized and "weight" in op.params], wide_ops(graph)
     return bool(ops) and all(map(matches, ops))
 
 
@@ -309,8 +313,13 @@ def _with_input_dtypes(model: Model, samples: Samples) -> Model:
     return dataclasses.replace(model, example=dataclasses.replace(model.example, arrays=arrays))
 
 
-def _expand_layers_with_matrices(model: Model, table: Mapping[str, str]) -> Model:
-    """Expand each layer that is given an integer format and holds dense layers or convolutions."""
+def _expand_layers_with_matrices(
+    model: Model, table: Mapping[str, str]
+) -> tuple[Model, dict[str, str]]:
+    """Expand each layer that is given an integer format and holds dense layers or convolutions.
+
+    The table that comes with it selects the same weights, under their new names.
+    """
     with located("format"):
         formats: dict[str, str] = assign(table, named_weights(model))
     integer = [tuple(name.split("/")) for name in formats if formats[name] in ACTIVATION_DTYPES]
@@ -320,7 +329,18 @@ def _expand_layers_with_matrices(model: Model, table: Mapping[str, str]) -> Mode
         is_integer = any(path[: len(op.owner)] == op.owner[: len(path)] for path in integer)
         return is_integer and any(part.traits.is_linear for part in primitive_ops(op))
 
-    return expand(model, is_selected)
+    model, old_names = expand_with_names(model, is_selected)
+    if not old_names or list(table) == ["*"]:
+        return model, dict(table)
+    weights = named_weights(model)
+    moved = {
+        name: formats[old]
+        for name, old in old_names.items()
+        if old in formats and (weights[name].output_axis or formats[old] in FLOAT_TYPES)
+    }
+    others = set(formats) - set(old_names.values())
+    kept = {p: f for p, f in table.items() if others.intersection(matching(p, formats))}
+    return model, kept | moved
 
 
 def _layer_formats(model: Model, choices: Choices) -> dict[KeyPath, str]:

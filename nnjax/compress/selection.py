@@ -13,8 +13,10 @@ from nnjax.formats.encoded import FLOAT_TYPES, as_float32
 from nnjax.formats.registry import FORMATS
 from nnjax.graph.expand import primitive_ops
 from nnjax.graph.ir import FlatGraph, Op, Tensor
+from nnjax.nn.layers.requantize import Requantize
 from nnjax.nn.model import Model
 from nnjax.nn.quantized.operators import integer_operator
+from nnjax.nn.scan import StepInputs, StepOutputs
 from nnjax.nn.weights import NamedWeight
 from nnjax.ops.integer.formulas import is_available
 from nnjax.patterns import KeyPath, assign, matching, subtree, with_subtree
@@ -88,7 +90,7 @@ def activation_dtypes(
         expandable: The ops that count as quantisable if all the ops of their expansion are.
     """
     dtypes: dict[KeyPath, str] = {}
-    in_floats = []
+    in_floats, wide = [], wide_ops(graph)
 
     def dtype_of(tensor: Tensor) -> str | None:
         origin = graph.origin(tensor)
@@ -99,8 +101,12 @@ def activation_dtypes(
     for op in filter(_needs_quantizing, graph):
         if op.layer.weight_roles():
             dtype = ACTIVATION_DTYPES.get(formats.get(op.owner, ""))
+        elif type(op.layer) is Requantize:
+            dtype = _dtype_of_nearest_weight(op.owner, formats)
         else:
             dtype = next(filter(None, map(dtype_of, op.inputs)), default)
+        if dtype == "int8" and op.path in wide and formats.get(op.owner) != "int4":
+            dtype = "int16" if target.runs("fully_connected", "int16", "int8") else dtype
         if dtype is None:
             continue
         parts = (op.path in expandable and primitive_ops(op)) or [op]
@@ -109,6 +115,25 @@ def activation_dtypes(
         else:
             in_floats.append(op.name)
     return dtypes, in_floats
+
+
+def wide_ops(graph: FlatGraph) -> set[KeyPath]:
+    """The ops that compute in 16 bits in an int8 model, because a `Requantize` asks for that."""
+    wide = set[KeyPath]()
+    for op in graph:
+        beside = (x.source for x in op.inputs if x.source and x.source[:-1] == op.path[:-1])
+        if op.layer.wide if type(op.layer) is Requantize else not wide.isdisjoint(beside):
+            wide.add(op.path)
+    return wide
+
+
+def _dtype_of_nearest_weight(path: KeyPath, formats: Mapping[KeyPath, str]) -> str | None:
+    """The activations' type for the first weight in the innermost container that has any."""
+    for depth in reversed(range(len(path))):
+        for owner, format in formats.items():
+            if owner[:depth] == path[:depth]:
+                return ACTIVATION_DTYPES.get(format)
+    return None
 
 
 def may_run_on_boards(target: Target) -> bool:
@@ -181,7 +206,11 @@ def is_much_worse(
 
 def _needs_quantizing(op: Op) -> bool:
     return not (
-        op.quantized or op.keeps_values or op.traits.stays_float32 or op.traits.converts_type
+        op.quantized
+        or op.keeps_values
+        or op.traits.stays_float32
+        or op.traits.converts_type
+        or type(op.layer) in (StepInputs, StepOutputs)
     )
 
 

@@ -22,10 +22,12 @@ from nnjax.errors import NnjaxError
 from nnjax.formats.encoded import as_float32, format_of
 from nnjax.graph.expand import expand
 from nnjax.graph.ir import FlatGraph, Op, Tensor
+from nnjax.graph.loops import Loop, Typed, step_graph, with_whole_loops
 from nnjax.graph.passes import fold_batch_norm
 from nnjax.nn.layer import Layer, traits
 from nnjax.nn.model import Model
 from nnjax.nn.quantized.operators import Operands, activate
+from nnjax.nn.scan import Scan, StepInputs
 from nnjax.nn.traversal import leaf_layers, require_plain_containers
 from nnjax.ops import integer
 from nnjax.patterns import subtree
@@ -159,28 +161,40 @@ def lower(
         NnjaxError: Naming all layers that cannot be exported, each with its reason.
     """
     inputs = [_input(backend, encoding) for encoding in input_encodings(graph)]
-    views = dict(zip(graph.inputs, inputs, strict=True))
-    lowering, refusals = _OpLowering(backend, lowerings), []
-    for op in graph:
-        backend.layer = exported_name(op)
-        try:
-            given = [views[x] for x in op.inputs]
-            if op.keeps_values and not given[0].quant and given[0].data is None:
-                given = [_quantized_early(backend, graph, op, *given)]
-            outputs = lowering.run(op, given)
-        except NnjaxError as error:
-            refusals.append(f"{backend.layer}: {error}")
-            outputs = [backend.new_tensor(y.shape) for y in op.outputs]
-        views.update(zip(op.outputs, outputs, strict=True))
+    outputs, refusals = _lower_ops(graph, backend, lowerings, inputs)
     if refusals:
         raise NnjaxError(
             f"these layers cannot be exported for {backend.target}:\n  " + "\n  ".join(refusals)
         )
     backend.layer = "output"
-    outputs = [views[y] for y in graph.outputs]
     return inputs, [
         _dequantized(backend, y) if y.quant and not y.stays_quantized else y for y in outputs
     ]
+
+
+def _lower_ops(
+    graph: FlatGraph,
+    backend: Backend,
+    lowerings: Lowerings,
+    inputs: Sequence[View],
+    scope: str = "",
+) -> tuple[list[View], list[str]]:
+    """The views of a graph's outputs, and the reason for each op that cannot be exported."""
+    views = dict(zip(graph.inputs, inputs, strict=True))
+    lowering, refusals = _OpLowering(backend, lowerings), []
+    read = {*graph.outputs, *(x for op in graph for x in op.inputs)}
+    for op in with_whole_loops(graph):
+        backend.layer = scope + exported_name(op)
+        try:
+            given = [views[x] for x in op.inputs]
+            if op.keeps_values and not given[0].quant and given[0].data is None:
+                given = [_quantized_early(backend, graph, op, *given)]
+            outputs = lowering._replace(is_read=op.outputs[0] in read).run(op, given)
+        except NnjaxError as error:
+            refusals.append(f"{backend.layer}: {error}")
+            outputs = [backend.new_tensor(y.shape) for y in op.outputs]
+        views.update(zip(op.outputs, outputs, strict=True))
+    return [views[y] for y in graph.outputs], refusals
 
 
 def exported_name(op: Op) -> str:
@@ -223,6 +237,7 @@ class _OpLowering(NamedTuple):
 
     backend: Backend
     lowerings: Lowerings
+    is_read: bool = True  # whether anything takes the op's first output
 
     def run(self, op: Op, inputs: Sequence[View]) -> list[View]:
         if op.quantized and type(op.layer) is not nn.Standardize:
@@ -255,6 +270,8 @@ class _OpLowering(NamedTuple):
             return [self.backend.embed(np.broadcast_to(value, op.outputs[0].shape))]
         if op.traits.is_identity:
             return list(inputs)
+        if type(op.layer) is StepInputs:
+            return self._loop(op, op.layer.scan, *inputs)
         if type(op.layer) not in self.lowerings:
             raise NnjaxError(
                 f"{type(op.layer).__name__} has no operator, and no `expand` method that builds it "
@@ -274,6 +291,28 @@ class _OpLowering(NamedTuple):
         (x,) = inputs
         outputs = self._emit(op, inputs, x.quant)
         return [dataclasses.replace(y, stays_quantized=x.stays_quantized) for y in outputs]
+
+    def _loop(self, op: Op, scan: Scan, x: View, *start: View) -> list[View]:
+        """Lower a `Scan`. The loop carries each part of the state as its step computes it."""
+        graph, scope = step_graph(op, x.shape), self.backend.layer.removesuffix("inputs") + "step/"
+        output, *states = ((y.shape, y.quant and y.quant.concrete()) for y in graph.outputs)
+
+        def typed(own: _OpLowering, views: Sequence[View], types: Sequence[Typed]) -> list[View]:
+            return [
+                own._quantized(x, quant, False) if quant else _dequantized(own.backend, x)
+                for x, (_, quant) in zip(views, types, strict=False)
+            ]
+
+        def step(backend: Backend, *inputs: View) -> list[View]:
+            outputs, refusals = _lower_ops(graph, backend, self.lowerings, inputs, scope)
+            if refusals:
+                raise NnjaxError("\n  ".join(["its step cannot be exported.", *refusals]))
+            backend.layer = scope + "outputs"
+            return typed(self._replace(backend=backend), outputs, [output, *states])
+
+        loop = Loop(step, scan.reverse, output, states, self.is_read)
+        x = x if x.quant else _dequantized(self.backend, x)
+        return self.lowerings[Scan](self.backend, loop, x, *typed(self, start, states))
 
     def _on_integers(self, op: Op, inputs: Sequence[View]) -> View:
         wrapper, quants = op.quantized, _quant_params(op)

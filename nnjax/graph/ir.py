@@ -2,6 +2,8 @@
 
 `flatten` unwraps containers, TimeDistributed and Quantized once, so that a pass or a back end sees
 only leaf layers. `replace` puts changed ops back into the model.
+
+A `Scan` is a `StepInputs` op, the ops of its step with time as a further axis, and `StepOutputs`.
 """
 
 import collections
@@ -15,6 +17,7 @@ import jax
 from nnjax.nn.layer import Layer, Params, State, layer_name, traits
 from nnjax.nn.model import Model
 from nnjax.nn.quantized.layer import Quantized
+from nnjax.nn.scan import StepInputs, StepOutputs
 from nnjax.nn.traits import Traits
 from nnjax.nn.traversal import (
     Place,
@@ -134,9 +137,26 @@ class FlatGraph:
 
     def origin(self, tensor: Tensor) -> Tensor:
         """The tensor in which its values were computed or given, before any op only moved them."""
-        while (op := self.producer(tensor)) and op.keeps_values:
-            tensor = op.inputs[0]
+        seen = set[Tensor]()  # a loop may hand a state round without computing it
+        while tensor not in seen and (before := self._moved_from(tensor)):
+            seen.add(tensor)
+            tensor = before
         return tensor
+
+    @functools.cached_property
+    def loops(self) -> Mapping[KeyPath, Op]:
+        """The last op of each `Scan`, by the path of its first."""
+        firsts = (op.path for op in self if type(op.layer) is StepInputs)
+        return {path: self.ops[*path[:-1], "outputs"] for path in firsts}
+
+    def _moved_from(self, tensor: Tensor) -> Tensor | None:
+        if (op := self.producer(tensor)) is None:
+            return None
+        if op.path in self.loops:  # a state comes from the step before
+            return (self.loops[op.path] if tensor.index else op).inputs[tensor.index]
+        if type(op.layer) is StepOutputs:
+            return op.inputs[tensor.index]
+        return op.inputs[0] if op.keeps_values else None
 
     def readers(self, op: Op) -> Iterator[Op | None]:
         """The ops that compute with an op's outputs, looking past those that only move values."""
@@ -190,7 +210,11 @@ def flatten(model: Model) -> FlatGraph:
             quantized,
         )
         arrays, structure = jax.tree.flatten(shapes[op.path][1])
-        ops[op.path] = op.but(outputs=_tensors(arrays, _output_quant(op), op.path))
+        outputs = _tensors(arrays, _output_quant(op), op.path)
+        if type(layer) is StepOutputs:
+            pairs = zip(outputs, op.inputs, strict=True)
+            outputs = tuple(dataclasses.replace(y, quant=x.quant) for y, x in pairs)
+        ops[op.path] = op.but(outputs=outputs)
         return jax.tree.unflatten(structure, ops[op.path].outputs)
 
     inputs = _tensors(model.example.arrays)

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from nnjax import host, nn
 from nnjax.graph.ir import FlatGraph, Op
 from nnjax.nn.layer import State
+from nnjax.nn.layers.requantize import is_wide
 from nnjax.nn.quantized.ranges import Ends, quant_for_range, widen_quant
 from nnjax.patterns import KeyPath, subtree, with_subtree
 
@@ -86,6 +87,8 @@ def quant_groups(graph: FlatGraph) -> list[QuantGroup]:
         found.update({observer.path: observer for observer in own + arrivals(op)})
         inputs = () if isinstance(op.layer, nn.Standardize) else op.inputs
         shares = bool(inputs) and op.quantized.operator(len(inputs)).shares
+        # Its scale must also cover other values: another input's, or those of a loop's state.
+        needs_room = shares and (len(inputs) > 1 or is_wide(op.layer))
         sources.update(observer.path for observer in own[len(inputs) :] if not shares)
         for observer, arrival, x in zip(own, arrivals(op), map(graph.origin, inputs), strict=False):
             producer, is_requantized = graph.producer(x), arrival.path != observer.path
@@ -94,7 +97,7 @@ def quant_groups(graph: FlatGraph) -> list[QuantGroup]:
                 join(arrival.path, (producer or x, arrival.dtype))
                 sources.add(arrival.path)
             elif before.dtype != arrival.dtype or (
-                shares and len(inputs) > 1 and not is_requantized and is_imposed(before.path)
+                needs_room and not is_requantized and is_imposed(before.path)
             ):
                 sources.add(arrival.path)
             else:
@@ -103,6 +106,12 @@ def quant_groups(graph: FlatGraph) -> list[QuantGroup]:
                 sources.add(observer.path)
             if shares:
                 join(observer.path, own[-1].path)
+    for first, last in graph.loops.items():  # a loop carries its state in one scale
+        for pair in zip(graph.ops[first].inputs[1:], last.inputs[1:], strict=False):
+            producers = (graph.producer(graph.origin(x)) for x in pair)
+            both = [observers(op)[-1] for op in producers if op and op.quantized]
+            if len(both) == 2 and both[0].dtype == both[1].dtype:
+                join(both[0].path, both[1].path)
     members: dict[Hashable, list[Observer]] = {}
     for path, observer in found.items():
         members.setdefault(leader(path), []).append(observer)

@@ -207,6 +207,9 @@ class Layer:
         output, state = self.apply(params, state, *inputs, ctx=ctx)
         return output, state, masks_after(self, all_masks_in(ctx), inputs, output)
 
+    def _expanded_weights(self) -> Mapping[str, tuple[str, slice]]:
+        return {}
+
     def _default_name(self) -> str:
         return self.type_name
 
@@ -307,6 +310,11 @@ def expansion_of(layer: Layer, inputs: tuple[Any, ...]) -> Layer | None:
             raise
         return None
     return renamed(network, layer.name) if isinstance(network, Layer) else None
+
+
+def expanded_weights(layer: Layer) -> Mapping[str, tuple[str, slice]]:
+    """For each weight that a layer's expansion renames: its name before, and which columns."""
+    return layer._expanded_weights()
 
 
 def _expansion(layer: Layer, inputs: tuple[Any, ...]) -> Layer:

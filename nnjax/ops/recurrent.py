@@ -57,12 +57,12 @@ def recurrence(
     weights = weights._replace(recurrent_weight=weight)
     mask = None if mask is None else jnp.broadcast_to(mask, x.shape[:2]).astype(bool)
     settings = _Settings(cell, reverse, sequences, target)
-    first = tuple(_sharded_like_batch(as_float32(part), x) for part in state)
+    first = tuple(sharded_like_batch(as_float32(part), x) for part in state)
     run = _Run.of(_recurrence(x, first, mask, kept, weights, settings=settings), settings)
     return run.outputs, run.last
 
 
-def _sharded_like_batch(state: jax.Array, x: jax.Array) -> jax.Array:
+def sharded_like_batch(state: jax.Array, x: jax.Array) -> jax.Array:
     """A scan's state must begin with the explicit sharding that each step gives it."""
     sharding = jax.typeof(x).sharding
     return xla.placed(state, sharding.update(spec=PartitionSpec(sharding.spec[0])))

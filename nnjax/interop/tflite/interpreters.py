@@ -51,7 +51,7 @@ def require_installed(target: str) -> None:
 def run_files(
     target: str, jobs: Sequence[RuntimeJob], arena: int = 0, python: Sequence[str] = ()
 ) -> list[list[np.ndarray]]:
-    """Run jobs and return their outputs. Each run starts from a reset state.
+    """Run jobs and return their outputs. Nothing is reset between a job's runs.
 
     Args:
         arena: The size of tflite-micro's tensor arena, in bytes.

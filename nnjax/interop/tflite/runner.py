@@ -21,7 +21,6 @@ def _litert(path: str, resolver: str) -> Run:
     starts, ends = interpreter.get_input_details(), interpreter.get_output_details()
 
     def run(inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
-        interpreter.reset_all_variables()
         for start, x in zip(starts, inputs, strict=True):
             interpreter.set_tensor(start["index"], x)
         interpreter.invoke()
@@ -39,7 +38,6 @@ def _tflm(path: str, arena: int) -> Run:
     outputs = tflite.Model.GetRootAs(content).Subgraphs(0).OutputsLength()
 
     def run(inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
-        interpreter.reset()
         for index, x in enumerate(inputs):
             interpreter.set_input(x, index)
         interpreter.invoke()
@@ -52,10 +50,11 @@ def _onert(path: str) -> Run:
     # The package's own session refuses a quantised input.
     from onert.native.libnnfw_api_pybind import infer, prepare_config
 
+    session = infer.nnfw_session(path, "cpu")
+    session.set_prepare_config(prepare_config.ENABLE_INTERNAL_OUTPUT_ALLOC)
+    session.prepare()
+
     def run(inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
-        session = infer.nnfw_session(path, "cpu")  # it has no other way to reset its state
-        session.set_prepare_config(prepare_config.ENABLE_INTERNAL_OUTPUT_ALLOC)
-        session.prepare()
         for index, x in enumerate(inputs):
             session.set_input(index, x)
         session.run()

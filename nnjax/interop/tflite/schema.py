@@ -200,6 +200,8 @@ OPERATORS: dict[str, OptionsTable] = {
     "EMBEDDING_LOOKUP": OptionsTable(),
     "REDUCE_PROD": _REDUCER,
     "PACK": _options("Pack", "values_count", "axis"),
+    "LESS": _options("Less"),
+    "SELECT_V2": _options("SelectV2"),
     "WHILE": _options("While", "cond_subgraph_index", "body_subgraph_index"),
     "SOFTMAX": _options("Softmax", "beta"),
     "LEAKY_RELU": _options("LeakyRelu", "alpha"),

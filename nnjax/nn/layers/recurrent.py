@@ -25,6 +25,7 @@ from nnjax.nn.layers.arguments import (
 )
 from nnjax.nn.layers.elementwise import Dropout
 from nnjax.nn.layers.initializers import Initializer, initialize, require_initializer
+from nnjax.nn.layers.recurrent_networks import Step, all_steps, one_step
 from nnjax.nn.traits import Traits
 from nnjax.ops import cells
 from nnjax.ops.cells import Weights, cell_step
@@ -81,6 +82,9 @@ class _Recurrent(Layer):
 
     def _adjusted(self, params: Params) -> Params:
         return params
+
+    def _step(self) -> Step:
+        return Step(self._cell(), self.units, self.use_bias, self.use_recurrent_bias)
 
     def _start(self, x: jax.Array, hidden: Sequence[jax.Array], sides: int = 1) -> cells.Hidden:
         """The given state, or zeros."""
@@ -143,6 +147,12 @@ class _OneStep(_Recurrent):
         new = cell_step(self._cell(), x, self._start(x, hidden), _weights(params), ctx.target)
         return new if len(new) > 1 else new[0], state
 
+    def expand(self, x: Any, *hidden: Any) -> Layer:
+        return one_step(self._step(), bool(hidden))
+
+    def _expanded_weights(self) -> Mapping[str, tuple[str, slice]]:
+        return self._step().weights()
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class _AllSteps(_Recurrent):
@@ -196,6 +206,23 @@ class _AllSteps(_Recurrent):
         )
         y = steps if self.return_sequences else last[0]
         return (y, *last) if self.return_state else y, state
+
+    def expand(self, x: Any, *hidden: Any) -> Layer:
+        return all_steps(
+            self._step(),
+            bool(hidden),
+            return_sequences=self.return_sequences,
+            return_state=self.return_state,
+            bidirectional=self.bidirectional,
+            dropout=self.dropout,
+        )
+
+    def _expanded_weights(self) -> Mapping[str, tuple[str, slice]]:
+        return {
+            f"{side}/step/{name}": (prefix + source, columns)
+            for side, prefix in [("forward", ""), ("reverse", "reverse/")]
+            for name, (source, columns) in self._step().weights().items()
+        }
 
     def output_mask(self, mask: jax.Array) -> Masks:
         if not self.return_sequences:

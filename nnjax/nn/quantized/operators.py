@@ -17,6 +17,7 @@ from nnjax.nn.layers.convolution import Conv, Convolve, ConvTranspose, Depthwise
 from nnjax.nn.layers.dense import FullyConnected
 from nnjax.nn.layers.elementwise import Activation, Power
 from nnjax.nn.layers.pooling import AveragePool, MaxPool, MeanOverTime, Reduce
+from nnjax.nn.layers.requantize import Requantize
 from nnjax.nn.layers.resizing import Resize, Upsample
 from nnjax.nn.layers.shaping import Concatenate, Pad
 from nnjax.ops import integer, packing, windows
@@ -215,6 +216,8 @@ _OPERATORS: dict[Any, IntegerOperator] = {
     (PReLU, "fixed"): IntegerOperator("leaky_relu", _pointwise),
     Power: IntegerOperator("power", _pointwise),
     Concatenate: IntegerOperator("concatenate", _concatenate, shares=True),
+    # Like a concatenation of one input, it copies integers. Any change comes as they arrive.
+    Requantize: IntegerOperator("concatenate", lambda _, o: o.inputs[0], shares=True),
     Pad: IntegerOperator("pad", _pad, shares=True),
     MeanOverTime: _MEAN,
     (Reduce, "mean"): _MEAN,

@@ -5,7 +5,7 @@ holds the activations and the kernels' scratch buffers, which share memory by a 
 have their sizes on a 64-bit host, which also covers a 32-bit board.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -15,7 +15,7 @@ from nnjax.targets.boards import KERNEL_LIBRARIES, KernelCall, ScratchSizes, rou
 
 _ALIGNMENT = 16
 # The bytes of each kind of persistent record.
-_INTERPRETER, _TENSOR, _IO_TENSOR, _OPERATOR = 768, 24, 160, 256
+_INTERPRETER, _SUBGRAPH, _TENSOR, _IO_TENSOR, _OPERATOR = 768, 64, 24, 160, 256
 # Records that are larger than most: with a lookup table of int8 values, or with four gates.
 _EXTRA = dict.fromkeys(["ELU", "HARD_SWISH", "LOGISTIC", "QUANTIZE"], 256)
 _EXTRA["UNIDIRECTIONAL_SEQUENCE_LSTM"] = 768
@@ -39,19 +39,19 @@ def arena_bound(program: Program) -> int:
 
 def arena_sizes(program: Program) -> dict[str, int]:
     """The bytes of arena that are enough with each library of kernels, by its name."""
-    persistent = round_up(_persistent_bytes(program), _ALIGNMENT)
+    persistent = _INTERPRETER + _IO_TENSOR * len(program.inputs + program.outputs)
+    persistent += _SUBGRAPH * len(program.subgraphs) + sum(map(_persistent_bytes, program.graphs))
+    persistent = round_up(persistent, _ALIGNMENT)
     sizes = {
         name: persistent + _shared_bytes(program, own) for name, own in KERNEL_LIBRARIES.items()
     }
-    sizes["cmsis_nn"] += _helium_sums_bytes(program)
+    sizes["cmsis_nn"] += sum(map(_helium_sums_bytes, program.graphs))
     return sizes
 
 
 def _persistent_bytes(program: Program) -> int:
     return (
-        _INTERPRETER
-        + _TENSOR * len(program.tensors)
-        + _IO_TENSOR * len(program.inputs + program.outputs)
+        _TENSOR * len(program.tensors)
         + sum(_bytes_of(tensor) for tensor in program.tensors if tensor.is_variable)
         + sum(_record_bytes(program, operator) for operator in program.operators)
     )
@@ -83,11 +83,11 @@ def _int32_for_each_unit(y: TfliteTensor) -> int:
 
 
 def _shared_bytes(program: Program, scratch: ScratchSizes) -> int:
-    activations = list(_activations(program))
+    steps, activations = _schedule(program)
     requests = [
         (size, step)
-        for step, operator in enumerate(program.operators)
-        for size in scratch(_kernel_call(program, operator))
+        for step, (graph, operator) in enumerate(steps)
+        for size in scratch(_kernel_call(graph, operator))
         if size
     ]
     # Another release of the kernels may ask for less scratch memory. Its buffers are then planned
@@ -98,8 +98,8 @@ def _shared_bytes(program: Program, scratch: ScratchSizes) -> int:
         )
         for eighths in range(9 if requests else 1)
     )
-    planning = _PLANNED * (len(program.tensors) + len(requests))
-    preparing = (_operand_bytes(program, operator) for operator in program.operators)
+    planning = _PLANNED * (sum(len(graph.tensors) for graph in program.graphs) + len(requests))
+    preparing = (_operand_bytes(*step) for step in steps)
     return round_up(max(*plans, _PREPARING + planning + max(preparing, default=0)), _ALIGNMENT)
 
 
@@ -123,14 +123,31 @@ def _scale_count(tensor: TfliteTensor) -> int:
     return 0 if tensor.scales is None else len(tensor.scales)
 
 
-def _activations(program: Program) -> Iterator[_Allocation]:
-    first, last = dict.fromkeys(program.inputs, -1), dict.fromkeys(program.inputs, -1)
-    for step, operator in enumerate(program.operators):
-        first |= dict.fromkeys(operator.outputs, step)
-        last |= dict.fromkeys(operator.inputs + operator.outputs, step)
-    last |= dict.fromkeys(program.outputs, len(program.operators))
-    for index in sorted(first):
-        yield _Allocation(_bytes_of(program.tensors[index]), first[index], last[index])
+def _schedule(program: Program) -> tuple[list[tuple[Program, TfliteOperator]], list[_Allocation]]:
+    """The operators in order, with a loop's condition and body after it, and the activations."""
+    steps: list[tuple[Program, TfliteOperator]] = []
+    first: dict[tuple[int, int], int] = {}
+    last: dict[tuple[int, int], int] = {}
+
+    def note(times: dict[tuple[int, int], int], graph: int, tensors: Iterable[int]) -> None:
+        times.update({(graph, index): len(steps) - 1 for index in tensors})
+
+    def walk(number: int) -> None:
+        graph = program.graphs[number]
+        note(first, number, graph.inputs)
+        note(last, number, graph.inputs)
+        for operator in graph.operators:
+            steps.append((graph, operator))
+            note(first, number, operator.outputs)
+            if operator.name == "WHILE":
+                walk(operator.options["cond_subgraph_index"])
+                walk(operator.options["body_subgraph_index"])
+            note(last, number, operator.inputs + operator.outputs)
+        note(last, number, graph.outputs)
+
+    walk(0)
+    sizes = {key: _bytes_of(program.graphs[key[0]].tensors[key[1]]) for key in sorted(first)}
+    return steps, [_Allocation(size, first[key], last[key]) for key, size in sizes.items()]
 
 
 def _planned_bytes(buffers: Iterable[_Allocation]) -> int:

@@ -26,6 +26,7 @@ class ProgramBuilder(Backend):
         kind: `tflite` or `circle`.
         warnings: For each warning, the layers that it is about.
         board_only: Layers written for boards in a form that LiteRT rounds differently.
+        variables: Its inputs, if it builds the condition or the body of a loop.
     """
 
     def __init__(self, kind: str, *targets: str) -> None:
@@ -33,6 +34,8 @@ class ProgramBuilder(Backend):
         self.kind, self.limits = kind, self.target.limits
         self.warnings: dict[str, list[str]] = collections.defaultdict(list)
         self.board_only: list[str] = []
+        self.variables: list[View] | None = None
+        self._subgraphs: list[Program] = []
         self._tensors: list[TfliteTensor] = []
         self._operators: list[TfliteOperator] = []
         self._emitted: dict[Hashable, int] = {}
@@ -97,6 +100,28 @@ class ProgramBuilder(Backend):
         output = self._once(key, lambda: self._add_operator(name, indices, like, options))
         return dataclasses.replace(like, tensor=output)
 
+    def subgraph(self, variables: Sequence[View]) -> tuple["ProgramBuilder", list[View]]:
+        """A builder for the condition or the body of a loop, and its views of the variables."""
+        inner = ProgramBuilder(self.kind, *map(str, self.targets))
+        inner.layer, inner.warnings, inner.board_only = self.layer, self.warnings, self.board_only
+        inner._subgraphs, inner._names = self._subgraphs, self._names
+        inner.variables = [inner.new_tensor(x.shape, x.quant, "old", x.dtype) for x in variables]
+        return inner, inner.variables
+
+    def emit_while(
+        self, variables: Sequence[View], *parts: tuple["ProgramBuilder", Sequence[View]]
+    ) -> list[View]:
+        """Add a loop from its condition and its body, each a `subgraph` with its outputs."""
+        for inner, outputs in parts:
+            self._subgraphs.append(inner.finish(inner.variables or [], outputs))
+        count = len(self._subgraphs)
+        options = {"cond_subgraph_index": count - 1, "body_subgraph_index": count}
+        inputs = tuple(map(self._in_its_shape, variables))
+        results = [self.new_tensor(x.shape, x.quant, dtype=x.dtype) for x in variables]
+        operator = TfliteOperator("WHILE", inputs, tuple(y.tensor for y in results), options)
+        self._operators.append(operator)
+        return results
+
     def unary(self, name: str, x: View, quant: QuantParams | None = None, **options: Any) -> View:
         """Add an elementwise operator. It takes the tensor in whatever shape that has."""
         y = self.emit(name, [x.tensor], self.as_stored(x).shape, quant, **options)
@@ -131,6 +156,10 @@ class ProgramBuilder(Backend):
         uses = collections.Counter(
             [*starts, *ends, *(index for operator in self._operators for index in operator.inputs)]
         )
+        is_main = self.variables is None
+        if not is_main:  # a loop hands its invariants on without a copy
+            for start, end in zip(starts, ends, strict=False):
+                uses[end] = 1 if start == end and ends.count(end) == 1 else uses[end]
         ends = [
             index if uses[index] == 1 and y.data is None else self._reshape(index, y)
             for index, y in zip(ends, outputs, strict=True)
@@ -138,7 +167,7 @@ class ProgramBuilder(Backend):
         needed, operators = {*starts, *ends}, list[TfliteOperator]()
         for operator in reversed(self._operators):
             if needed.intersection(operator.outputs):
-                needed.update(operator.inputs)
+                needed.update(operator.inputs + operator.outputs)
                 operators.insert(0, operator)
         kept = {old: new for new, old in enumerate(sorted(needed - {ABSENT}))}
 
@@ -155,6 +184,7 @@ class ProgramBuilder(Backend):
             ),
             renumbered(starts),
             renumbered(ends),
+            subgraphs=tuple(self._subgraphs) if is_main else (),
         )
 
     def _in_its_shape(self, x: View) -> int:

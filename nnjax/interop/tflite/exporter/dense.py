@@ -1,16 +1,15 @@
-"""Lowering dense layers and LSTMs, and storing the weights and biases of any layer."""
+"""Lowering dense layers, and storing the weights and biases of any layer."""
 
 from typing import Any
 
 import numpy as np
 
-from nnjax import nn
 from nnjax.errors import NnjaxError
 from nnjax.formats.affine import Hybrid
 from nnjax.formats.encoded import Weight, as_float32, bytes_of, format_of, without_proxy
 from nnjax.formats.ggml import Ggml
 from nnjax.formats.sparse import Sparse
-from nnjax.graph.backend import Shape, View
+from nnjax.graph.backend import View
 from nnjax.graph.ir import Op
 from nnjax.interop.tflite.exporter.builder import ProgramBuilder
 from nnjax.interop.tflite.exporter.elementwise import emit_activation, split_fusable
@@ -18,11 +17,8 @@ from nnjax.interop.tflite.exporter.operators import emit_binary
 from nnjax.interop.tflite.exporter.shaping import emit_concatenation, emit_slice
 from nnjax.interop.tflite.schema import ABSENT, TfliteTensor
 from nnjax.interop.tflite.weights import to_sparse_tensor, to_tensor
-from nnjax.nn.layer import Params
 from nnjax.targets.boards import is_misread_on_boards
 from nnjax.targets.runtimes import needs_int64_bias, to_supported_format
-
-_LSTM_GATES = 4
 
 
 def fully_connected(builder: ProgramBuilder, op: Op, x: View) -> View:
@@ -61,35 +57,6 @@ def fully_connected(builder: ProgramBuilder, op: Op, x: View) -> View:
         fused, unfused = split_fusable(op)
         y = emit_binary(builder, "ADD", y, builder.constant("bias", bias), fused)
     return emit_activation(builder, y.reshape(*x.shape[:-1], units), unfused)
-
-
-def lstm(builder: ProgramBuilder, op: Op, x: View, *state: View) -> View:
-    """Lower an LSTM, in floats. A bidirectional one takes an operator for each direction."""
-    layer, steps = op.layer, x.shape[1]
-    assert isinstance(layer, nn.LSTM)
-    if state or layer.return_state:
-        raise NnjaxError(
-            "TFLite's LSTM keeps its state inside the operator. Give it no initial state, and "
-            "leave return_state off."
-        )
-    if (layer.activation, layer.gate_activation) != ("tanh", "sigmoid"):
-        raise NnjaxError(
-            f"it has the activations {layer.activation} and {layer.gate_activation}. TFLite's "
-            "LSTM has tanh, and sigmoid for its gates."
-        )
-
-    def run(params: Params, x: View) -> View:
-        y = _sequence_lstm(builder, layer, params, x)
-        if layer.return_sequences:
-            return y
-        return emit_slice(builder, y, 1, steps - 1, steps).reshape(-1, layer.units)
-
-    y = run(op.params, x)
-    if not layer.bidirectional:
-        return y
-    back = run(op.params["reverse"], _reverse_time(builder, x))
-    back = _reverse_time(builder, back) if layer.return_sequences else back
-    return emit_concatenation(builder, [y, back], y.ndim - 1, None)
 
 
 def needs_second_row(builder: ProgramBuilder, op: Op) -> bool:
@@ -192,49 +159,3 @@ def _weight_for_float_input(builder: ProgramBuilder, weight: Any, rows: int) -> 
     if format in limits.arm_only:
         builder.warn(f"only the Arm builds of {builder.target} run {format} weights")
     return weight, builder.store(to_tensor("weight", weight, "dense"))
-
-
-def _sequence_lstm(builder: ProgramBuilder, layer: nn.LSTM, params: Params, x: View) -> View:
-    """Emit one direction's outputs at all steps. nnjax orders the gates as the file does."""
-    roles = "weight", "recurrent_weight"
-    weights = [index for role in roles for index in _gate_weights(builder, role, params[role])]
-    biases = (np.float32(params[name]) for name in ("bias", "recurrent_bias") if name in params)
-    bias = sum(biases, np.zeros(_LSTM_GATES * layer.units, np.float32))
-    return builder.emit(
-        "UNIDIRECTIONAL_SEQUENCE_LSTM",
-        [
-            x,
-            *weights,
-            *[ABSENT] * 3,  # peepholes
-            *(builder.constant("bias", part) for part in np.split(bias, _LSTM_GATES)),
-            *[ABSENT] * 2,  # projection
-            *(_initial_state(builder, role, (x.shape[0], layer.units)) for role in "hc"),
-            *[ABSENT] * 4,  # layer norms
-        ],
-        (*x.shape[:2], layer.units),
-        fused_activation_function="tanh",
-        cell_clip=layer.cell_clip or 0.0,
-    )
-
-
-def _initial_state(builder: ProgramBuilder, role: str, shape: Shape) -> View:
-    if builder.limits.has_variables:
-        return builder.new_tensor(shape, role=role, is_variable=True)
-    return builder.constant(role, np.zeros(shape))
-
-
-def _gate_weights(builder: ProgramBuilder, role: str, weight: Weight) -> list[int]:
-    refuse_dynamic_quantization(weight)
-    values = np.asarray(as_float32(weight))
-    if format_of(weight) == "float16":
-        values = values.astype(np.float16)
-    warn_if_larger(builder, weight, values.nbytes)
-    gates = np.split(values, _LSTM_GATES, 1)
-    return [float32_weight(builder, gate, "dense", role) for gate in gates]
-
-
-def _reverse_time(builder: ProgramBuilder, x: View) -> View:
-    if builder.limits.has_reverse:
-        return builder.emit("REVERSE_V2", [x, builder.constant("axes", 1, "int32")], x.shape)
-    steps = builder.constant("steps", np.arange(x.shape[1])[::-1], "int32")
-    return builder.emit("GATHER", [x, steps], x.shape, axis=1)

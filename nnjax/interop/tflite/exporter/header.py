@@ -94,7 +94,7 @@ def _arena(c: _CNames, program: Program) -> Iterator[str]:
 
 
 def _operators(c: _CNames, program: Program) -> Iterator[str]:
-    names = sorted({operator.name for operator in program.operators})
+    names = sorted({operator.name for graph in program.graphs for operator in graph.operators})
     yield "/* The operators that the model uses. */"
     yield c.macro("operator_count", len(names))
     yield f"/* Add them to a tflite::MicroMutableOpResolver<{c.prefix.upper()}_OPERATOR_COUNT>. */"
@@ -102,9 +102,8 @@ def _operators(c: _CNames, program: Program) -> Iterator[str]:
     calls = "".join(f"    (resolver).Add{method}(); \\\n" for method in methods)
     yield f"#define {c.prefix.upper()}_ADD_OPERATORS(resolver) do {{ \\\n{calls}  }} while (0)"
     yield c.array("text", "operators", (f"{_string(name)}," for name in names))
-    yield "/* If 1, an LSTM keeps its state between calls of Invoke(). Call Reset() before"
-    yield "   each sequence. */"
-    yield c.macro("has_state", int(any(tensor.is_variable for tensor in program.tensors)))
+    yield "/* Nothing is kept between calls of Invoke(), so there is no need to call Reset(). */"
+    yield c.macro("has_state", 0)
 
 
 def _io_tensor(c: _CNames, tensor: TfliteTensor) -> Iterator[str]:

@@ -11,10 +11,12 @@ from nnjax.errors import NnjaxError, listing
 from nnjax.graph.backend import Lowerings, exported_name, input_encodings, lower, simplify
 from nnjax.graph.ir import FlatGraph, flatten
 from nnjax.graph.passes import fold_destandardize
-from nnjax.interop.tflite.exporter import dense, elementwise, reductions, shaping, windows
+from nnjax.interop.tflite.exporter import dense, elementwise, loops, reductions, shaping, windows
 from nnjax.interop.tflite.exporter.builder import ProgramBuilder
 from nnjax.interop.tflite.schema import ABSENT, METADATA_KEY, Program, TfliteOperator, TfliteTensor
+from nnjax.nn.layers.requantize import Requantize
 from nnjax.nn.model import Model
+from nnjax.nn.scan import Scan
 from nnjax.nn.task import task_fields
 from nnjax.nn.weights import named_weights, pruned_weights
 
@@ -22,7 +24,8 @@ from nnjax.nn.weights import named_weights, pruned_weights
 # something else. Constants and layers that do nothing outside training need none.
 _LOWERINGS: Lowerings = {
     nn.FullyConnected: dense.fully_connected,
-    nn.LSTM: dense.lstm,
+    Scan: loops.scan,
+    Requantize: lambda builder, op, x: x,
     nn.Conv: windows.convolution,
     nn.DepthwiseConv: windows.convolution,
     nn.ConvTranspose: windows.transposed_convolution,
@@ -82,7 +85,9 @@ def to_program(model: Model, target: str | None, kind: str = "tflite") -> Progra
     if program is None:
         builder = ProgramBuilder(kind, "litert")
         program = _marked_litert_only(_build(model, graph, builder))
-    elif str(target).startswith("litert") and _has_compressed_float_weights(program):
+    elif str(target).startswith("litert") and any(
+        map(_has_compressed_float_weights, program.graphs)
+    ):
         program = _marked_litert_only(program)
     for message, layers in builder.warnings.items():
         warnings.warn(f"{listing(dict.fromkeys(layers))}: {message}.", stacklevel=4)
@@ -118,7 +123,7 @@ def _as_json(arrays: dict[str, np.ndarray] | None) -> dict[str, list[float]] | N
 
 
 def _pruned_tensors(model: Model, graph: FlatGraph, program: Program) -> list[int]:
-    """The indices of the dense tensors that hold pruned weights. Sparse ones need no record."""
+    """The dense tensors that hold pruned weights, counted on through all subgraphs."""
     weights = named_weights(model)
     owners = {weights[name].layer for name in pruned_weights(model)}
     layers = {exported_name(op) for op in graph if "/".join(op.owner) in owners}
@@ -127,7 +132,8 @@ def _pruned_tensors(model: Model, graph: FlatGraph, program: Program) -> list[in
         layer, _, role = tensor.name.rpartition("/")
         return layer in layers and "weight" in role and not tensor.sparsity
 
-    return [index for index, tensor in enumerate(program.tensors) if is_pruned(tensor)]
+    tensors = (tensor for own in program.graphs for tensor in own.tensors)
+    return [index for index, tensor in enumerate(tensors) if is_pruned(tensor)]
 
 
 def _marked_litert_only(program: Program) -> Program:

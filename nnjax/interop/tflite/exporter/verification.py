@@ -99,6 +99,11 @@ def tolerance_of(program: Program, target: str | None = None) -> float:
         is_given_inexact = not inexact.isdisjoint(operator.inputs)
         if x.type == "float32" and is_given_inexact and _quantizes_input(program, operator):
             return ROUNDED_TOLERANCE
+        if operator.name == "WHILE":
+            bodies = program.subgraphs  # a step may quantise what the step before has computed
+            is_given_inexact |= any(tolerance_of(body, target) for body in bodies)
+            if is_given_inexact and any(map(_quantizes_floats, bodies)):
+                return ROUNDED_TOLERANCE
         if is_given_inexact or (output.type == "float32" and not _is_exact(program, operator)):
             inexact.update(operator.outputs)
             tolerance = FLOAT_TOLERANCE
@@ -167,6 +172,11 @@ def _is_exact(program: Program, operator: TfliteOperator) -> bool:
         # Where a `Divide` layer gets a constant, XLA may multiply by its reciprocal.
         return operator.name == "SUB" or not operand.name.split("/")[-1].startswith(CONSTANT_ROLE)
     return operator.name in _EXACT
+
+
+def _quantizes_floats(program: Program) -> bool:
+    on_floats = (op for op in program.operators if program.tensors[op.inputs[0]].type == "float32")
+    return any(_quantizes_input(program, operator) for operator in on_floats)
 
 
 def _quantizes_input(program: Program, operator: TfliteOperator) -> bool:
