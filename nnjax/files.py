@@ -14,6 +14,7 @@ from typing import Any
 
 from nnjax.errors import NnjaxError, listing, located, require_choice, require_file
 from nnjax.filesystem import (
+    MODEL_FILE,
     holds_data,
     overwrite_error,
     was_written_for,
@@ -26,7 +27,6 @@ from nnjax.nn.model import Model
 from nnjax.nn.serialization import read_safetensors, to_safetensors
 from nnjax.nn.task import Holdout, Section
 
-MODEL_FILE = "model.safetensors"
 EXPORT = "an export"  # the purpose that an exported file's receipt names
 
 # What shows that nnjax wrote a file: the first line of a header, or the name of its metadata.

@@ -17,6 +17,9 @@ from pathlib import Path
 
 from nnjax.errors import NnjaxError
 
+# The files of a run folder.
+CONFIG_FILE, METRICS_FILE, MODEL_FILE = "config.toml", "metrics.jsonl", "model.safetensors"
+
 
 def read_text(path: Path) -> str:
     """Read a UTF-8 file, with or without a byte order mark."""

@@ -9,6 +9,7 @@ import typer
 
 import nnjax
 from nnjax.cli import cache
+from nnjax.cli.compare import compare_command
 from nnjax.cli.export import export_command
 from nnjax.cli.inference import evaluate_command, predict_command
 from nnjax.cli.inspect import inspect_command, plan_command
@@ -27,6 +28,7 @@ app = typer.Typer(
 )
 app.command("new")(new_command)
 app.command("train")(train_command)
+app.command("compare")(compare_command)
 app.command("eval")(evaluate_command)
 app.command("predict")(predict_command)
 app.command("inspect")(inspect_command)

@@ -116,11 +116,11 @@ def stdout_kept_for_json(as_json: bool) -> contextlib.AbstractContextManager[Any
 
 def print_result(result: Mapping[str, Any], as_json: bool) -> None:
     """Print a command's result, as aligned lines or as JSON."""
-    lines = (f"{key:<{max(map(len, result))}}  {_format_value(key, result[key])}" for key in result)
+    lines = (f"{key:<{max(map(len, result))}}  {format_value(key, result[key])}" for key in result)
     print(json.dumps(result) if as_json else "\n".join(lines))
 
 
-def _format_value(name: str, value: Any) -> str:
+def format_value(name: str, value: Any) -> str:
     if name.endswith("accuracy"):
         return f"{value:.2%}"
     return f"{value:.6g}" if isinstance(value, float) else str(value)

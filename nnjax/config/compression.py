@@ -10,14 +10,11 @@ from nnjax.compress.prune import prune, prune_gradually
 from nnjax.compress.quantize import quantize
 from nnjax.config.data import at_most, samples_of
 from nnjax.config.job import TrainingJob
-from nnjax.config.schema import Config, PruneSection, QuantizeSection
+from nnjax.config.schema import PRUNING_FRACTION, Config, PruneSection, QuantizeSection
 from nnjax.errors import NnjaxError, located
 from nnjax.nn.model import Model
 from nnjax.train.fit import Run
 from nnjax.train.memory.plan import Plan
-
-# Gradual pruning ends this far into the run, which leaves time for the model to recover.
-_PRUNING_FRACTION = 0.75
 
 
 @dataclasses.dataclass(frozen=True)
@@ -80,7 +77,7 @@ class CompressedJob:
         """The job's optimiser, wrapped so that it prunes gradually."""
         # These include any epochs that an .ini's continue_train counts as done.
         steps = self.job.but(epochs=self.config.train.epochs).total_steps()
-        end = settings.end or (steps and max(round(_PRUNING_FRACTION * steps), 1))
+        end = settings.end or (steps and max(round(PRUNING_FRACTION * steps), 1))
         with located("prune"), warnings.catch_warnings(action="ignore"):  # `prune` warns later
             if end is None or (steps and end > steps):
                 known = f"the run has {steps}" if steps else "the data does not say how many it has"

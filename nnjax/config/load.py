@@ -21,9 +21,9 @@ from nnjax.errors import (
     require_data_file,
     require_file,
 )
+from nnjax.filesystem import CONFIG_FILE
 from nnjax.limits import require_shallow
 
-CONFIG_FILE, METRICS_FILE = "config.toml", "metrics.jsonl"  # in a run folder
 SUFFIXES = (*PARSED_SUFFIXES, ".ini")
 
 _MAX_NAME_BYTES = 255  # on the usual file systems

@@ -2,6 +2,8 @@
 
 import contextlib
 import json
+import warnings
+from collections.abc import Iterator
 from pathlib import Path
 
 import tomli_w
@@ -9,26 +11,27 @@ import tomli_w
 from nnjax.config.compression import CompressedJob
 from nnjax.config.ini_job import IniJob, require_free_save_paths, rewritten_weights
 from nnjax.config.job import TrainingJob, build_training_job
-from nnjax.config.load import (
-    CONFIG_FILE,
-    METRICS_FILE,
-    by_key,
-    require_resumable,
-    resolved,
-    run_config,
-)
+from nnjax.config.load import by_key, require_resumable, resolved, run_config
 from nnjax.config.schema import Config
 from nnjax.config.user_code import import_all
 from nnjax.distributed.hosts import Hosts
-from nnjax.errors import NnjaxError, listing, located
-from nnjax.files import MODEL_FILE, export
-from nnjax.filesystem import append_atomically, holds_data, write_atomically
+from nnjax.errors import NnjaxError, listing, located, require_extra
+from nnjax.files import export
+from nnjax.filesystem import (
+    CONFIG_FILE,
+    METRICS_FILE,
+    MODEL_FILE,
+    append_atomically,
+    holds_data,
+    write_atomically,
+)
 from nnjax.nn.serialization import describe
 from nnjax.train.checkpoint import manager
 from nnjax.train.checkpoint.storage import lock_folder
 from nnjax.train.fit import Run
 from nnjax.train.loop.progress import Progress
 from nnjax.train.loop.tensorboard import discard_logs
+from nnjax.train.metrics import History
 
 CHECKPOINTS, LOGS = "checkpoints", "tensorboard"
 
@@ -49,6 +52,38 @@ def train_into(
 
     With several hosts, only the first writes.
     """
+    with _opened(folder, config_path, config, resume=resume, overwrite=overwrite) as job:
+        writer = _RunWriter(folder, config, resume)
+        run = job.train(
+            checkpoints=folder / CHECKPOINTS,
+            resume=resume,
+            progress=True,
+            on_progress=writer,
+            tensorboard=folder / LOGS if config.train.tensorboard else None,
+            config=resolved(config),
+        )
+        Hosts.all().on_first(writer.finish, run)
+    return run
+
+
+def check_run(
+    folder: Path, config_path: Path, config: Config, *, resume: bool, overwrite: bool
+) -> None:
+    """Make the checks of `train_into`, without training or writing anything."""
+    with (
+        warnings.catch_warnings(action="ignore"),  # training will give them
+        _opened(folder, config_path, config, resume=resume, overwrite=overwrite) as job,
+    ):
+        if config.train.tensorboard:
+            require_extra("tensorboardX", "tensorboard", "train.tensorboard")
+        job.stored_model()
+
+
+@contextlib.contextmanager
+def _opened(
+    folder: Path, config_path: Path, config: Config, *, resume: bool, overwrite: bool
+) -> Iterator[TrainingJob | CompressedJob]:
+    """Lock the folder, check that the run may use it, and build the run's job."""
     if resume and overwrite:
         raise NnjaxError("--resume keeps the run and --overwrite discards it. Pass only one.")
     hosts = Hosts.all()
@@ -72,16 +107,7 @@ def train_into(
         with hosts.sharing_errors(), located(config_path):
             job = build_job(_with_initial_weights(folder, config) if resume else config, is_legacy)
             describe(job.model)  # a network that cannot be saved is refused before it trains
-        run = job.train(
-            checkpoints=folder / CHECKPOINTS,
-            resume=resume,
-            progress=True,
-            on_progress=_RunWriter(folder, config, resume),
-            tensorboard=folder / LOGS if config.train.tensorboard else None,
-            config=resolved(config),
-        )
-        hosts.on_first(export, run.model, folder / MODEL_FILE)
-    return run
+        yield job
 
 
 def _with_initial_weights(folder: Path, config: Config) -> Config:
@@ -103,7 +129,8 @@ def _require_free(
             f"this folder already holds {listing(taken)}. Pass --resume to continue that run "
             "or --overwrite to discard it, or choose another --out."
         )
-    holds_the_config = CONFIG_FILE in taken and config_path.samefile(folder / CONFIG_FILE)
+    configs = [config_path, *(config.extends or ())]
+    holds_the_config = CONFIG_FILE in taken and any(map((folder / CONFIG_FILE).samefile, configs))
     if holds_the_config and METRICS_FILE not in taken:
         raise NnjaxError(f"the run would replace your own {CONFIG_FILE}. Choose another --out.")
     loaded = Path(config.model.load or config_path).resolve()
@@ -122,6 +149,10 @@ def _require_free(
         require_resumable(original, config)
 
 
+def _as_lines(history: History) -> bytes:
+    return "".join(json.dumps(row) + "\n" for row in history).encode()
+
+
 class _RunWriter:
     """Sets up the folder when the run starts, then appends a line of metrics for each epoch."""
 
@@ -130,14 +161,19 @@ class _RunWriter:
         self._rows: int | None = None
 
     def __call__(self, progress: Progress) -> None:
-        lines = "".join(json.dumps(row) + "\n" for row in progress.history[self._rows or 0 :])
+        lines = _as_lines(progress.history[self._rows or 0 :])
         if self._rows is None:
             self._set_up()
             # A resumed run repeats the epochs after its checkpoint, so drop their lines.
-            write_atomically(self._folder / METRICS_FILE, lines.encode())
+            write_atomically(self._folder / METRICS_FILE, lines)
         elif lines:
-            append_atomically(self._folder / METRICS_FILE, lines.encode())
+            append_atomically(self._folder / METRICS_FILE, lines)
         self._rows = len(progress.history)
+
+    def finish(self, run: Run) -> None:
+        """Save the model, and the history with any metrics of the model once it is compressed."""
+        write_atomically(self._folder / METRICS_FILE, _as_lines(run.history))
+        export(run.model, self._folder / MODEL_FILE)
 
     def _set_up(self) -> None:
         """Discard any old run, in an order that leaves one of the two resumable after a kill."""

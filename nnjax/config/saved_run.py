@@ -12,7 +12,7 @@ import numpy as np
 
 from nnjax.compress.calibration import Samples
 from nnjax.config.data import at_most, from_function, samples_of, source_for, training_selection
-from nnjax.config.load import CONFIG_FILE, run_config
+from nnjax.config.load import run_config
 from nnjax.config.user_code import import_all, named_function, names_function
 from nnjax.data.dataset import Dataset
 from nnjax.data.float_limits import require_float32_precision
@@ -20,6 +20,7 @@ from nnjax.data.sources.source import Selection, Source
 from nnjax.data.splitting import training_rows
 from nnjax.errors import NnjaxError, UnregisteredError, listing, located
 from nnjax.files import load
+from nnjax.filesystem import CONFIG_FILE
 from nnjax.formats.registry import FORMATS
 from nnjax.interop.nntrainer.model import loss_of
 from nnjax.nn.model import Model

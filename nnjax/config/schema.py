@@ -313,6 +313,10 @@ class TrainSection(ConfigSection):
         return [self.loss] if isinstance(self.loss, str) else self.loss or []
 
 
+# Gradual pruning ends this far into the run, which leaves time for the model to recover.
+PRUNING_FRACTION = 0.75
+
+
 class PruneSection(ConfigSection):
     """The arguments of `nnjax.prune`. Without this section, nothing is pruned.
 

@@ -1,13 +1,14 @@
+import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
 
 from nnjax import NnjaxError
-from nnjax.config.checks import require_optimizer_keys
+from nnjax.config.checks import OPTIMIZER_KEYS, require_optimizer_keys
 from nnjax.config.optimizers import build_optimizer
 from nnjax.config.schema import OptimizerSection
-from tests.support import assert_close
+from tests.support import assert_close, assert_identical, fit, two_layers
 
 
 def steps_of(optimizer, count=6):
@@ -48,12 +49,13 @@ def test_schedules(schedule, rates):
         ("adagrad", {"eps": 0.5}),
         ("lion", {"weight_decay": 0.2}),
         ("rmsprop", {"decay": 0.5, "momentum": 0.1}),
+        ("lamb", {"learning_rate": 1e-3, "weight_decay": 0.2}),
     ],
 )
 def test_optimizers_are_optaxs(name, options):
     assert_close(
         steps_of(build_optimizer(OptimizerSection(type=name, **options), None)),
-        steps_of(getattr(optax, name)(1e-3, **options)),
+        steps_of(getattr(optax, name)(**{"learning_rate": 1e-3} | options)),
         1e-9,
     )
 
@@ -64,6 +66,8 @@ def test_optimizers_are_optaxs(name, options):
         ({"type": "adma"}, "Did you mean 'adam'"),
         ({"weight_decay": 0.1}, "Use adamw"),
         ({"type": "sgd", "nesterov": True}, "needs a momentum"),
+        ({"type": "schedule_free_sgd", "b1": 0}, "divides by b1"),
+        ({"type": "schedule_free_adamw", "plateau": {}}, "Remove plateau"),
         ({"schedule": "cosine"}, "needs the key `steps`"),
     ],
 )
@@ -71,3 +75,33 @@ def test_bad_optimizers(settings, message):
     with pytest.raises(NnjaxError, match=message):
         require_optimizer_keys(section := OptimizerSection(**settings))
         build_optimizer(section, None)
+
+
+@pytest.mark.parametrize("name", OPTIMIZER_KEYS)
+def test_every_optimizer_takes_its_keys_and_a_schedule(name):
+    keys = {key: {"nesterov": True, "ns_steps": 3}.get(key, 0.5) for key in OPTIMIZER_KEYS[name]}
+    section = OptimizerSection(type=name, schedule={"type": "cosine", "warmup_steps": 2}, **keys)
+    optimizer, weights = build_optimizer(section, 6), {"weight": np.ones((2, 3), np.float32)}
+    updates, _ = jax.eval_shape(lambda w: optimizer.update(w, optimizer.init(w), w), weights)
+    assert updates["weight"].shape == (2, 3)
+
+
+def test_the_adam_part_of_muon_follows_the_schedule():
+    section = OptimizerSection(type="muon", adam_learning_rate=0.5, schedule="linear")
+    adam = optax.adam(optax.linear_schedule(0.5, 0, 6), nesterov=True)
+    assert_close(steps_of(build_optimizer(section, 6)), steps_of(adam))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["muon", "schedule_free_adamw", "prodigy"])
+def test_newer_optimizers_train_in_float16_with_frozen_weights_and_resume(name, tmp_path):
+    rate = {} if name == "prodigy" else {"learning_rate": 0.05}
+    optimizer = build_optimizer(OptimizerSection(type=name, **rate), None)
+    options = {"optimizer": optimizer, "precision": "float16", "trainable": "last 1"}
+    whole = fit(**options, epochs=20)
+    fit(**options, epochs=3, checkpoints=tmp_path)
+    resumed = fit(**options, epochs=20, checkpoints=tmp_path, resume=True)
+    assert_identical(resumed.model, whole.model)
+    assert whole.history[-1]["loss"] < whole.history[0]["loss"] / 2
+    frozen = jax.tree.map(np.float16, two_layers().params["hidden"])
+    assert_identical(jax.tree.map(np.float16, whole.model.params["hidden"]), frozen)

@@ -1,0 +1,59 @@
+import re
+
+import pytest
+
+from nnjax import NnjaxError
+from nnjax.config.grid import read_grid
+from tests.support import ROOT
+
+DIGITS = ROOT / "nnjax/cli/starter/digits.toml"
+
+
+def test_values_of_every_kind_get_distinct_portable_names():
+    texts = ["a/../b", "A", "a", "1", "true", " é", "x" * 300, "x" * 301, "[", 'q"']
+    listed = ", ".join(f"'{text}'" for text in texts)
+    grid = read_grid(DIGITS, [f"data.weights=[{listed}]"])
+    assert [config.data.weights for config in grid.values()] == texts
+    assert len({name.lower() for name in grid}) == len(texts)
+    assert all(re.fullmatch(r"[\w.,=+-]{1,120}", name, re.ASCII) for name in grid)
+
+
+def test_a_swept_table_keeps_the_keys_that_are_set_inside_it():
+    tables = "optimizer=[{type='sgd', momentum=0.5}, {type='muon'}]"
+    sgd, muon = read_grid(DIGITS, [tables], ["optimizer.learning_rate=0.25"]).values()
+    assert (sgd.optimizer.momentum, muon.optimizer.type) == (0.5, "muon")
+    assert sgd.optimizer.learning_rate == muon.optimizer.learning_rate == 0.25
+
+
+@pytest.mark.parametrize(
+    ("sweep", "override", "split_seeds"),
+    [
+        ("seed=[7, 8]", "train.epochs=1", {0}),
+        ("seed=[7, 8]", "data.split_seed=3", {3}),
+        ("seed=[7, 8]", "data.shuffle=false", {None}),
+        ("data.shuffle=[true, false]", "seed=5", {5}),
+    ],
+)
+def test_the_runs_share_a_split(sweep, override, split_seeds):
+    grid = read_grid(DIGITS, [sweep], [override])
+    assert {config.data.split_seed for config in grid.values()} == split_seeds
+
+
+@pytest.mark.parametrize(
+    ("sweeps", "message"),
+    [
+        (["seed"], "write it as"),
+        (["seed=1,2"], "write it as"),
+        (["seed=[]"], "a value is missing"),
+        (["seed=[1,,2]"], "a value is missing"),
+        (["seed=[1]", "seed=[2]"], "another flag sets seed"),
+        (["train.epochs=[1]"], "another flag sets train.epochs"),
+        (["optimizer.learning_rate=[1, 1.0]"], "the same run as"),
+        (["optimizer.learning_rate=[0.1, nan]"], "a finite number"),
+        (["train.batch=[1]"], "Did you mean 'batch_size'"),
+        ([f"{key}={list(range(1, 99))}" for key in ("seed", "train.patience")], "limit is 1,024"),
+    ],
+)
+def test_bad_sweeps(sweeps, message):
+    with pytest.raises(NnjaxError, match=message):
+        read_grid(DIGITS, sweeps, ["train.epochs=2"])
