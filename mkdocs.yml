@@ -7,6 +7,7 @@ nav:
   - install.md
   - Train:
       - command.md
+      - experiments.md
       - data.md
       - models.md
       - layers.md
