@@ -153,6 +153,7 @@ class _Loader(yaml.SafeLoader):
         super().__init__(text)
         self._depth, self._size = 0, 0
         self._sizes: dict[yaml.Node, int] = {}
+        self._extends = False
 
     def compose_node(self, parent: Any, index: Any) -> Any:
         """Enforce the limits on depth and size, counting each alias at its expanded size."""
@@ -182,11 +183,16 @@ class _Loader(yaml.SafeLoader):
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         seen = set()
-        for key, _ in node.value if isinstance(node, yaml.MappingNode) else ():
+        pairs = node.value if isinstance(node, yaml.MappingNode) else ()
+        self._extends |= any(key.value == "extends" for key, _ in pairs)
+        for key, value in pairs:
             if not isinstance(key, yaml.ScalarNode):
                 raise _invalid(key, "a key is a list or table")
             if key.value in seen:
                 raise _invalid(key, f"the key {key.value!r} is repeated")
+            # YAML reads nothing as null, which would silently remove what the key inherits.
+            if self._extends and value.tag.endswith(":null") and not value.value:
+                raise _invalid(key, f"{key.value!r} needs a value, or null to remove it,")
             seen.add(key.value)
         return {str(key): value for key, value in super().construct_mapping(node, deep).items()}
 

@@ -188,6 +188,7 @@ class PlateauSection(ConfigSection):
 _OWN_RATES = {
     "adafactor": 0.01,
     "lamb": 0.01,
+    "muon": 0.01,
     "prodigy": 1.0,
     "schedule_free_adamw": 0.0025,
     "schedule_free_sgd": 1.0,
@@ -203,7 +204,7 @@ class OptimizerSection(ConfigSection):
             `rmsprop`, `schedule_free_adamw` or `schedule_free_sgd`.
         learning_rate: The learning rate, or its peak if there is a schedule. The default is 1 for
             `prodigy` and `schedule_free_sgd`, 0.0025 for `schedule_free_adamw`, and 0.01 for
-            `adafactor` and `lamb`, whose steps are relative to the weights.
+            `adafactor`, `lamb` and `muon`.
         schedule: The name of a schedule, or a table with the keys of `[optimizer.schedule]`.
         plateau: A table with the keys of `[optimizer.plateau]`.
         b1: The decay rate of the first moment, for the Adam variants and `lion`. For the

@@ -92,6 +92,12 @@ def test_bad_extends(read, extends, other, message):
         read("", extends=extends)
 
 
+def test_an_empty_yaml_section_does_not_remove_the_inherited_one(read):
+    Path("mine/o.yaml").write_text("optimizer:\n  # type: adam\nextends: ../base/b.yaml")
+    with pytest.raises(NnjaxError, match="'optimizer' needs a value, or null"):
+        read("", extends='"o.yaml"')
+
+
 def test_a_long_chain_is_refused(read):
     for i in range(101):
         Path(f"mine/{i}.toml").write_text(f'extends = "{i + 1}.toml"')
