@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from nnjax.formats.encoded import Encoded, Weight, as_float32, format_of
-from nnjax.formats.prepared import Prepared
+from nnjax.formats.prepared import Dither, Prepared
 
 _STATIC = {"static": True}
 
@@ -102,12 +102,16 @@ class Units(Encoded):
         whole = self.whole
         return lax.slice_in_dim(whole.decode(), self.start, self.stop, 1, whole.output_axis)
 
-    def refilled(self, values: jax.Array) -> Self:
+    def refilled(self, values: jax.Array, dither: Dither = None) -> Self:
         whole, axis = self.whole, self.whole.output_axis
-        values = lax.dynamic_update_slice_in_dim(whole.decode(), values, self.start, axis)
+
+        def in_whole(own: jax.Array) -> jax.Array:
+            joined = lax.dynamic_update_slice_in_dim(whole.decode(), own, self.start, axis)
+            return whole.form.to_matrix(joined)
+
         units = jnp.arange(whole.form.units)
         moving = (units >= self.start) & (units < self.stop)
-        refilled = whole.with_units(whole.form.to_matrix(values), moving)
+        refilled = whole.with_units(in_whole(values), moving, jax.tree.map(in_whole, dither))
         return dataclasses.replace(self, whole=refilled)
 
     def to_arrays(self) -> dict[str, jax.Array]:

@@ -18,8 +18,9 @@ from nnjax import host
 from nnjax.errors import NnjaxError, require_choice, require_flag
 from nnjax.formats import panels
 from nnjax.formats.encoded import Weight, is_concrete, without_proxy
-from nnjax.formats.exact import divide, round_away
+from nnjax.formats.exact import divide, round_away, round_stochastically
 from nnjax.formats.prepared import (
+    Dither,
     Form,
     Prepared,
     read_array,
@@ -118,20 +119,22 @@ class Affine(Prepared):
         """Store an int4 weight in bytes, with the same values and scales."""
         return type(self)(self.form._replace(name="int8"), *_in_bytes(self))
 
-    def with_matrix(self, matrix: jax.Array) -> Self:
+    def with_matrix(self, matrix: jax.Array, dither: Dither = None) -> Self:
         """Encode other values. A per-tensor scale that is a `short_scale` stays one."""
         is_short = self.per_tensor and (short_scale(self.scale) == self.scale).all()
-        cells, scale, zero_point, sums = _quantize(matrix, self.format, self.per_tensor, is_short)
+        cells, scale, zero_point, sums = _quantize(
+            matrix, self.format, self.per_tensor, is_short, dither
+        )
         return dataclasses.replace(self, cells=cells, scale=scale, zero_point=zero_point, sums=sums)
 
-    def with_units(self, matrix: jax.Array, moving: jax.Array) -> Self:
+    def with_units(self, matrix: jax.Array, moving: jax.Array, dither: Dither = None) -> Self:
         """Encode other values in the `moving` units. A per-tensor scale stays, and clips them."""
         scale, zero_point = self.scale, self.zero_point
         if not self.per_tensor:
-            _, *fresh, _ = _quantize(matrix, self.format, False)
+            _, *fresh, _ = _quantize(matrix, self.format, False, False, dither)
             choose = functools.partial(jnp.where, moving)
             scale, zero_point = jax.tree.map(choose, fresh, [scale, zero_point])
-        unsigned = _unclipped(matrix, scale, zero_point, self.bits)
+        unsigned = _unclipped(matrix, scale, zero_point, self.bits, dither)
         unsigned = jnp.clip(unsigned, int(zero_point is None), 2**self.bits - 1).astype(jnp.uint8)
         unsigned = jnp.where(moving[:, None], unsigned, self.unsigned_values())
         cells, _, _, sums = _prepare(unsigned, scale, zero_point, self.bits)
@@ -207,8 +210,15 @@ def _centered(unsigned: jax.Array, zero_point: jax.Array | None, bits: int) -> j
     return unsigned.astype(jnp.int32) - _zero(zero_point, bits)
 
 
-def _unclipped(matrix: jax.Array, scale: jax.Array, zero_point: Any, bits: int) -> jax.Array:
-    return round_away(divide(matrix, scale[:, None])).astype(jnp.int32) + _zero(zero_point, bits)
+def _rounded(steps: jax.Array, dither: Dither) -> jax.Array:
+    return round_away(steps) if dither is None else round_stochastically(steps, dither)
+
+
+def _unclipped(
+    matrix: jax.Array, scale: jax.Array, zero_point: Any, bits: int, dither: Dither = None
+) -> jax.Array:
+    steps = _rounded(divide(matrix, scale[:, None]), dither)
+    return steps.astype(jnp.int32) + _zero(zero_point, bits)
 
 
 def _zero(zero_point: jax.Array | None, bits: int) -> Any:
@@ -219,7 +229,11 @@ def _zero(zero_point: jax.Array | None, bits: int) -> Any:
 @host.numpy_if_small
 @functools.partial(jax.jit, static_argnums=(1, 2))
 def _quantize(
-    matrix: jax.Array, name: str, per_tensor: bool, is_short: ArrayLike = False
+    matrix: jax.Array,
+    name: str,
+    per_tensor: bool,
+    is_short: ArrayLike = False,
+    dither: Dither = None,
 ) -> tuple[Any, ...]:
     """Quantise as the TFLite converter does: ranges include zero, and ties round away from it."""
     xp, matrix = host.namespace(matrix), to_be_rounded(matrix)
@@ -230,12 +244,16 @@ def _quantize(
     if name == "uint8":
         scale = xp.maximum(divide(high - low, 255), tiny)
         zero, least = round_away(divide(-low, scale)), 0
+        if dither is not None:  # a rounded zero point clips one end, which would bias it
+            zero = xp.clip(zero, xp.where(low < 0, 1.0, 0.0), xp.where(high > 0, 254.0, 255.0))
+            ends = high / xp.maximum(255 - zero, 1), -low / xp.maximum(zero, 1)
+            scale = xp.maximum(xp.maximum(*ends), tiny)
         zero_point = zero.ravel().astype(jnp.int32)
     else:
         scale = xp.maximum(divide(xp.maximum(high, -low), middle - 1), tiny)
         scale = xp.where(is_short, short_scale(scale), scale)
         zero, least, zero_point = xp.float32(middle), 1, None
-    unsigned = xp.clip(round_away(divide(matrix, scale)) + zero, least, 2**bits - 1)
+    unsigned = xp.clip(_rounded(divide(matrix, scale), dither) + zero, least, 2**bits - 1)
     return _prepare(unsigned.astype(jnp.uint8), scale.ravel(), zero_point, bits)
 
 

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 
 from nnjax.errors import NnjaxError, listing
 from nnjax.formats.encoded import FLOAT_TYPES
-from nnjax.formats.prepared import Form, Prepared, read_array, require_names, to_be_rounded
+from nnjax.formats.prepared import Dither, Form, Prepared, read_array, require_names, to_be_rounded
 
 Arrays = dict[str, jax.Array]
 
@@ -45,6 +45,7 @@ class Custom(Prepared):
     vectors: Arrays
 
     codec: ClassVar[Codec]
+    takes_dither = False
 
     @classmethod
     def encode(cls, form: Form, matrix: jax.Array) -> Self:
@@ -77,7 +78,7 @@ class Custom(Prepared):
             for name, like in layout.items()
         }
 
-    def with_units(self, matrix: jax.Array, moving: jax.Array) -> Self:
+    def with_units(self, matrix: jax.Array, moving: jax.Array, dither: Dither = None) -> Self:
         # At two sizes, since a table that all units share may have as many rows by chance.
         for units in (self.form.units, 2 * self.form.units):
             for name, like in _layout(self.codec, units, self.form.width).items():

@@ -82,6 +82,12 @@ def round_even(values: Any) -> Any:
     return lax.round(values, lax.RoundingMethod.TO_NEAREST_EVEN)
 
 
+def round_stochastically(values: jax.Array, dither: jax.Array) -> jax.Array:
+    """Round up with a probability of the fraction, given `dither` that is uniform in [0, 1)."""
+    below = jnp.floor(values)
+    return below + (dither < values - below).astype(below.dtype)
+
+
 def _is_numpy(values: Any) -> bool:
     return isinstance(values, np.ndarray | np.generic)
 

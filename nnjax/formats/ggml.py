@@ -10,8 +10,9 @@ import jax.numpy as jnp
 
 from nnjax import host
 from nnjax.formats import panels
-from nnjax.formats.exact import divide, multiply, round_away
-from nnjax.formats.prepared import Form, Prepared, read_array, require_names, to_be_rounded
+from nnjax.formats.exact import divide, multiply, round_away, round_stochastically
+from nnjax.formats.minifloat import Minifloat
+from nnjax.formats.prepared import Dither, Form, Prepared, read_array, require_names, to_be_rounded
 
 BLOCK = 32
 _BITS = {"q4_0": 4, "q8_0": 8}
@@ -57,8 +58,13 @@ class Ggml(Prepared):
         values = q * scales.astype(jnp.float32)[..., None]
         return values.reshape(self.form.units, self.form.width)
 
-    def with_units(self, matrix: jax.Array, moving: jax.Array) -> Self:
-        new, old = (weight.file_arrays()["blocks"] for weight in (self.with_matrix(matrix), self))
+    def with_matrix(self, matrix: jax.Array, dither: Dither = None) -> Self:
+        if dither is None:
+            return self.encode(self.form, matrix)
+        return type(self)(self.form, *_quantize_stochastically(matrix, dither, self.bits))
+
+    def with_units(self, matrix: jax.Array, moving: jax.Array, dither: Dither = None) -> Self:
+        new, old = (w.file_arrays()["blocks"] for w in (self.with_matrix(matrix, dither), self))
         return self.from_arrays(self.form, {"blocks": jnp.where(moving[:, None], new, old)})
 
     def file_arrays(self) -> dict[str, jax.Array]:
@@ -94,6 +100,23 @@ def _quantize(matrix: jax.Array, bits: int) -> tuple[jax.Array, jax.Array]:
     scaled = multiply(blocks, xp.where(scale == 0, 0, divide(1, scale)))
     unsigned = xp.minimum(xp.trunc(scaled + 8.5), 15) if bits == 4 else round_away(scaled) + 128
     return _prepare(unsigned.astype(jnp.uint8), scale[..., 0].astype(jnp.float16), bits)
+
+
+def _quantize_stochastically(
+    matrix: jax.Array, dither: jax.Array, bits: int
+) -> tuple[jax.Array, jax.Array]:
+    """Round without bias: with each scale as it is stored, and large enough that nothing clips."""
+    blocks, middle = in_blocks(to_be_rounded(matrix)), 2 ** (bits - 1)
+    above, below = blocks.max(-1, keepdims=True), -blocks.min(-1, keepdims=True)
+    if bits == 4:  # the values run from -8 to 7, and a negative scale mirrors them
+        upright, mirrored = jnp.maximum(above / 7, below / 8), jnp.maximum(above / 8, below / 7)
+        scale = jnp.where(upright < mirrored, upright, -mirrored)
+    else:
+        scale = jnp.maximum(above, below) / 127
+    scale = Minifloat.of(jnp.float16).round(scale, jnp.zeros_like(scale))  # away from zero
+    q = round_stochastically(divide(blocks, jnp.where(scale == 0, 1, scale)), in_blocks(dither))
+    unsigned = jnp.clip(q + middle, int(bits == 8), 2 * middle - 1).astype(jnp.uint8)
+    return _prepare(unsigned, scale[..., 0].astype(jnp.float16), bits)
 
 
 @host.numpy_if_small

@@ -16,6 +16,9 @@ from nnjax import host
 from nnjax.errors import NnjaxError, listing
 from nnjax.formats.encoded import Encoded, ProxiedWeight, is_concrete, is_encoded, is_float
 
+# For stochastic rounding, a uniform number in [0, 1) for each value. None rounds to the nearest.
+Dither = jax.Array | None
+
 
 class Form(NamedTuple):
     """A format's name, and how a weight of shape `dims` is seen as a (units, width) matrix.
@@ -70,6 +73,7 @@ class Prepared(Encoded):
     names: ClassVar[tuple[str, ...]]
     keywords: ClassVar[tuple[str, ...]] = ()  # the options that its two class methods take
     takes_numpy: ClassVar[bool] = False  # whether `matrix` and `file_arrays` work on NumPy leaves
+    takes_dither: ClassVar[bool] = True  # whether it rounds stochastically, or does not round
 
     @classmethod
     @abc.abstractmethod
@@ -89,13 +93,13 @@ class Prepared(Encoded):
     def file_arrays(self) -> dict[str, jax.Array]:
         """Return the arrays of one weight, as a file holds them."""
 
-    def with_matrix(self, matrix: jax.Array) -> Self:
+    def with_matrix(self, matrix: jax.Array, dither: Dither = None) -> Self:
         """Encode other values of shape (units, width), with this weight's options."""
         return self.encode(self.form, matrix)
 
-    def with_units(self, matrix: jax.Array, moving: jax.Array) -> Self:
+    def with_units(self, matrix: jax.Array, moving: jax.Array, dither: Dither = None) -> Self:
         """Encode `matrix` in the `moving` units. The others keep their values and their bits."""
-        return self.with_matrix(matrix)
+        return self.with_matrix(matrix, dither)
 
     @property
     def format(self) -> str:
@@ -116,8 +120,8 @@ class Prepared(Encoded):
     def decode(self) -> jax.Array:
         return self._read(_decode)
 
-    def refilled(self, values: jax.Array) -> Self:
-        return self._each(_refilled, jnp.asarray(values, jnp.float32))
+    def refilled(self, values: jax.Array, dither: Dither = None) -> Self:
+        return self._each(_refilled, jnp.asarray(values, jnp.float32), dither)
 
     def to_arrays(self) -> dict[str, jax.Array]:
         return self._read(_to_arrays)
@@ -227,8 +231,8 @@ def _decode(weight: Prepared) -> jax.Array:
 
 
 @jax.jit
-def _refilled(weight: Prepared, values: jax.Array) -> Prepared:
-    refilled = weight.gathered().with_matrix(weight.form.to_matrix(values))
+def _refilled(weight: Prepared, values: jax.Array, dither: Dither) -> Prepared:
+    refilled = weight.gathered().with_matrix(*jax.tree.map(weight.form.to_matrix, (values, dither)))
     shardings = jax.tree.map(lambda leaf: jax.typeof(leaf).sharding, weight)
     is_sharded = any(any(sharding.spec) for sharding in jax.tree.leaves(shardings))
     return jax.sharding.reshard(refilled, shardings) if is_sharded else refilled

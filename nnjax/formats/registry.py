@@ -23,13 +23,19 @@ from nnjax.formats.encoded import (
     is_finite,
     require_representable,
 )
+from nnjax.formats.float8_e4m3fn import Float8E4M3
+from nnjax.formats.float8_e5m2 import Float8E5M2
 from nnjax.formats.ggml import Ggml
+from nnjax.formats.mxfp4 import Mxfp4
+from nnjax.formats.mxfp8 import Mxfp8
+from nnjax.formats.nf4 import Nf4
 from nnjax.formats.prepared import Form, read_array, require_names
 from nnjax.formats.shuffled import Shuffled
 from nnjax.formats.sparse import Sparse
 
+_PREPARED = Affine, Hybrid, Ggml, Float8E4M3, Float8E5M2, Mxfp8, Mxfp4, Nf4, Sparse, Shuffled
 FORMATS: dict[str, Any] = dict.fromkeys(FLOAT_TYPES, Dense) | {
-    name: kind for kind in (Affine, Hybrid, Ggml, Sparse, Shuffled) for name in kind.names
+    name: kind for kind in _PREPARED for name in kind.names
 }
 _BUILT_IN = frozenset([*FORMATS, "int16"])  # `quantize` takes int16 as a format
 
@@ -47,8 +53,8 @@ def encode(
     Args:
         weight: A float array, or a weight in another format.
         format: `float32`, `float16`, `bfloat16`, `int8`, `int4`, `uint8`, `hybrid_int8`, `q4_0`,
-            `q8_0`, `sparse`, `sparse_16x1`, `sparse_1x4` or `shuffled_16x1`; or a name given to
-            `register_format`.
+            `q8_0`, `float8_e4m3fn`, `float8_e5m2`, `mxfp8`, `mxfp4`, `nf4`, `sparse`,
+            `sparse_16x1`, `sparse_1x4` or `shuffled_16x1`; or a name given to `register_format`.
         output_axis: The axis of the output units. The result keeps the weight's shape.
         layout: `out_in` for a matrix given as (out, in). The result is (in, out) all the same.
         **options: `scales`, `per_unit` or `per_tensor`, for int8, int4, uint8 and hybrid_int8;

@@ -12,7 +12,7 @@ import numpy as np
 from nnjax import host
 from nnjax.errors import NnjaxError
 from nnjax.formats.encoded import is_concrete
-from nnjax.formats.prepared import Form, Prepared, read_array, require_names, require_within
+from nnjax.formats.prepared import Dither, Form, Prepared, read_array, require_names, require_within
 
 # The shape of a block: (units, inputs).
 _BLOCKS = {"sparse": (1, 1), "sparse_16x1": (16, 1), "sparse_1x4": (1, 4)}
@@ -71,7 +71,7 @@ class Sparse(Prepared):
             blocks = blocks.at[self._block_positions()].set(kept)
         return blocks.swapaxes(1, 2).reshape(self.form.units, self.form.width)
 
-    def with_matrix(self, matrix: jax.Array) -> Self:
+    def with_matrix(self, matrix: jax.Array, dither: Dither = None) -> Self:
         kept = _in_blocks(matrix, self.form)[self._block_positions()]
         return dataclasses.replace(self, values=kept.ravel())
 

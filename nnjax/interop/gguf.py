@@ -19,7 +19,8 @@ from gguf import GGMLQuantizationType as Type
 
 from nnjax.errors import NnjaxError, listing, located, require_file
 from nnjax.formats.encoded import FLOAT_TYPES, Weight, format_of, is_encoded, is_finite, is_float
-from nnjax.formats.ggml import Ggml
+from nnjax.formats.ggml import BLOCK, Ggml
+from nnjax.formats.mxfp4 import Mxfp4
 from nnjax.formats.registry import from_arrays
 from nnjax.nn.model import Model, require_model
 from nnjax.nn.serialization import describe, fill_template, reporting_damage, template_of
@@ -30,16 +31,17 @@ _KEY = "nnjax.model"
 _MAX_AXES = 4
 _LONGEST_NAME = 63  # in bytes: ggml refuses a file with a longer one
 _PLAIN = (Type.F32, Type.F16, Type.F64, Type.I8, Type.I16, Type.I32, Type.I64)
+_IN_BLOCKS = (*Ggml.names, *Mxfp4.names)  # the formats that are also GGML types
 _AGAIN = "Copy or export it again."
 
 
 def to_gguf(model: Model) -> bytes:
-    """Serialise a model. A format that GGML lacks is stored as a tensor for each of its arrays."""
+    """Serialise a model. A weight that fits no GGML type gets a tensor for each of its arrays."""
     require_model(model)
     description, axes = describe(model), _unit_axes(model)
     tensors: dict[str, tuple[np.ndarray, Type | None]] = {}
     for name, value in _named_arrays(model).items():
-        if isinstance(value, Ggml):
+        if isinstance(value, Ggml | Mxfp4) and value.form.width % BLOCK == 0:
             tensors[name] = np.asarray(value.to_arrays()["blocks"]), Type[value.format.upper()]
         elif is_encoded(value) and value.format not in FLOAT_TYPES:
             tensors |= {f"{name}/{k}": (np.asarray(v), None) for k, v in value.to_arrays().items()}
@@ -156,7 +158,7 @@ def _stored_model(file: gguf.GGUFReader) -> Model:
             array = np.moveaxis(array, 0, axes[name]) if name in axes else array
             arrays[f"{name}/values" if name in encoded else name] = jax.device_put(array)
         for name, options in encoded.items():
-            if options["format"] in Ggml.names:
+            if options["format"] in _IN_BLOCKS and f"{name}/blocks" not in arrays:
                 arrays[f"{name}/blocks"] = np.array(stored.pop(_tensor_name(name)).data)
         tensors = {k if k.startswith("state/") else f"params/{k}": v for k, v in arrays.items()}
         return fill_template(template, tensors | stored, encoded)
@@ -165,7 +167,7 @@ def _stored_model(file: gguf.GGUFReader) -> Model:
 def _convert_tensor(tensor: gguf.ReaderTensor, old: Weight, axis: int | None) -> Weight:
     """Convert a tensor that another program wrote into a replacement for the weight `old`."""
     type, shapes = tensor.tensor_type, _accepted_shapes(old.shape, axis)
-    if type.name.lower() in Ggml.names and axis is not None:
+    if type.name.lower() in _IN_BLOCKS and axis is not None:
         blocks = np.array(tensor.data).reshape(shapes[0][0], -1)
         return from_arrays(type.name.lower(), old.shape, {"blocks": blocks}, output_axis=axis)
     if type in _PLAIN:

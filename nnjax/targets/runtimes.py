@@ -15,7 +15,10 @@ from nnjax.targets.dynamic_range import RowQuantizer
 from nnjax.targets.operators import FIXED_OUTPUTS, Kernel
 from nnjax.targets.requantize import Rounding
 
-_FLOAT_FORMATS = ("float16", "bfloat16", "sparse", "sparse_16x1", "sparse_1x4", "shuffled_16x1")
+_FLOAT_FORMATS = (
+    *("float16", "bfloat16", "float8_e4m3fn", "float8_e5m2", "mxfp8", "mxfp4", "nf4"),
+    *("sparse", "sparse_16x1", "sparse_1x4", "shuffled_16x1"),
+)
 
 
 class Limits(NamedTuple):

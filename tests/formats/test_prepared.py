@@ -19,7 +19,8 @@ def test_a_weight_comes_back_from_its_arrays_and_is_at_most_2_percent_larger(for
     arrays = jax.tree.map(np.asarray, weight.to_arrays())
     assert_identical(nnjax.from_arrays(format, weight.shape, arrays), weight)
     in_file = sum(array.nbytes for array in arrays.values())
-    assert in_file <= weight.nbytes <= 1.02 * in_file
+    padding = 16 * size[1] * (format == "mxfp4")  # a file fills each unit's last block
+    assert in_file - padding <= weight.nbytes <= 1.02 * in_file
 
 
 @pytest.mark.sweep

@@ -10,6 +10,8 @@ import numpy as np
 from nnjax.formats.affine import Affine
 from nnjax.formats.encoded import FLOAT_TYPES, Dense, Weight
 from nnjax.formats.ggml import Ggml
+from nnjax.formats.microscaling import Microscaled
+from nnjax.formats.scaled import Scaled
 from nnjax.formats.shuffled import Shuffled
 from nnjax.formats.sparse import Sparse
 from nnjax.kernels.cpu import ffi
@@ -33,7 +35,9 @@ class Operation(enum.IntEnum):
 
 _STORAGES = (
     *("float32", "float16", "bfloat16", "shuffled_16x1"),
-    *("int8", "int4", "q8_0", "q4_0", "sparse", "sparse_16x1", "sparse_1x4"),
+    *("int8", "int4", "q8_0", "q4_0"),
+    *("float8_e4m3fn", "float8_e5m2", "mxfp8", "mxfp4", "nf4"),
+    *("sparse", "sparse_16x1", "sparse_1x4"),
 )
 _SMOOTH_ACTIVATIONS = (None, "tanh", "sigmoid")
 
@@ -66,6 +70,9 @@ def kernel_weight(weight: Weight) -> KernelWeight | None:
             return KernelWeight(storage, weight.cells, scale, weight.zero_point, weight.sums)
         case Ggml():
             return KernelWeight(weight.format, weight.cells, weight.scales.astype(jnp.float16))
+        case Scaled():
+            scales = weight.scales.astype("uint8" if isinstance(weight, Microscaled) else "float32")
+            return KernelWeight(weight.format, weight.cells, scales)
         case Sparse() if weight.indices.dtype == jnp.uint16:
             stored = KernelWeight(weight.format, weight.values.astype(jnp.float32))
             return stored._replace(indices=weight.indices, segments=weight.segments)

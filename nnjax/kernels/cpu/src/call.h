@@ -27,6 +27,18 @@ enum class Smooth : int32_t { kNone, kTanh, kSigmoid };
 constexpr int kPanel = 16;  // units
 constexpr int kBlock = 32;  // inputs that share a scale in GGML's formats
 
+// How a format of scaled_readers.h is scaled: 2^block_bits inputs share a scale of `bytes` bytes.
+struct Scaling {
+  int block_bits, bytes;
+
+  int64_t blocks(int64_t inputs) const { return ((inputs - 1) >> block_bits) + 1; }
+};
+
+constexpr Scaling scaling_of(Storage storage) {
+  if (storage == Storage::kMxfp8 || storage == Storage::kMxfp4) return {5, 1};
+  return {storage == Storage::kNf4 ? 6 : 62, 4};  // float8 has one scale for all inputs
+}
+
 struct Settings {
   int64_t rows, inputs, units;
   Operation operation;

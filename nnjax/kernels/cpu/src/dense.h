@@ -118,8 +118,10 @@ void multiply(const Call& call, const Workers& workers, int64_t rows, const Arit
                        return sweep(pass, here, stage(reader, steps), next, own);
                      }
                    }
-                   const int64_t cells = ceil_div(steps, Reader::kSteps);
-                   sweep(pass, here, reader, next_part<Reader::kBits>(call, pass, cells), own);
+                   if constexpr (Reader::kDirectRows > 0) {
+                     const int64_t cells = ceil_div(steps, Reader::kSteps);
+                     sweep(pass, here, reader, next_part<Reader::kBits>(call, pass, cells), own);
+                   }
                  });
 }
 

@@ -43,6 +43,17 @@ void check_weight(const Call& call) {
               "the operation");
       require_bytes("cells", call.values, {storage == Storage::kByteBlocks ? size : size / 2});
       return require_bytes("scales", call.scales, {size / kBlock * 2});
+    case Storage::kE4m3:
+    case Storage::kE5m2:
+    case Storage::kMxfp8:
+    case Storage::kMxfp4:
+    case Storage::kNf4: {
+      const Scaling scaling = scaling_of(storage);
+      const int64_t scales = scaling.blocks(call.inputs) * call.units;
+      require(as_floats, "the operation");
+      require_bytes("cells", call.values, {storage < Storage::kMxfp4 ? size : (size + 1) / 2});
+      return require_bytes("scales", call.scales, {scales * scaling.bytes});
+    }
     case Storage::kSparse1x1:
     case Storage::kSparse16x1:
     case Storage::kSparse1x4: {

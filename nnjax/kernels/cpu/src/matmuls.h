@@ -2,6 +2,7 @@
 
 #include "column_panels.h"
 #include "readers.h"
+#include "scaled_readers.h"
 #include "tiles.h"
 #include "outputs.h"
 #include "dense.h"
@@ -33,6 +34,13 @@ inline void value_matmuls(const Call& call, const Workers& workers) {
       return transposed_matmul<BlockValues<8>>(call, workers);
     case Storage::kNibbleBlocks:
       return transposed_matmul<BlockValues<4>>(call, workers);
+    case Storage::kE4m3:
+    case Storage::kE5m2:
+    case Storage::kMxfp8:
+      return either_way<ScaledValues<EightBitFloats>>(call, workers);
+    case Storage::kMxfp4:
+    case Storage::kNf4:
+      return either_way<ScaledValues<FourBitLevels>>(call, workers);
     case Storage::kSparse1x1:
       return sparse_matmul<1, 1>(call, workers);
     case Storage::kSparse16x1:

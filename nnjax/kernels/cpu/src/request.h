@@ -12,11 +12,16 @@ enum class Storage : int32_t {
   kFloat32,  // these three are row-major
   kFloat16,
   kBfloat16,
-  kShuffled,  // these five lie in panels: see formats/panels.py
+  kShuffled,  // these ten lie in panels: see formats/panels.py
   kBytes,
   kNibbles,
   kByteBlocks,
   kNibbleBlocks,
+  kE4m3,
+  kE5m2,
+  kMxfp8,
+  kMxfp4,
+  kNf4,
   kSparse1x1,
   kSparse16x1,
   kSparse1x4,
