@@ -15,6 +15,7 @@ import nnjax
 from nnjax import nn
 
 ROOT = Path(__file__).parent.parent
+SCALED_FORMATS = ["float8_e4m3fn", "float8_e5m2", "mxfp8", "mxfp4", "nf4"]
 
 
 def unavailable(reason):

@@ -1,17 +1,19 @@
 """float8, the microscaling formats and nf4, against ml_dtypes, their specifications and gguf."""
 
+import statistics
+
 import gguf
 import jax
 import ml_dtypes
 import numpy as np
 import pytest
-from scipy import stats
 
 import nnjax
+from nnjax import nn
 from nnjax.formats.minifloat import E2M1, E4M3, E5M2
-from tests.support import assert_identical, normal
+from tests.interop.tflite.random_networks import assert_files_match
+from tests.support import SCALED_FORMATS, assert_identical, normal
 
-SCALED = ["float8_e4m3fn", "float8_e5m2", "mxfp8", "mxfp4", "nf4"]
 ELEMENTS = {"float8_e4m3fn": E4M3, "float8_e5m2": E5M2, "float4_e2m1fn": E2M1}
 
 
@@ -38,7 +40,7 @@ def test_elements_equal_ml_dtypes_at_every_value_and_every_tie(name):
         np.testing.assert_array_equal(encode(values), values.astype(dtype).view(np.uint8))
 
 
-@pytest.mark.parametrize("format", SCALED[:2])
+@pytest.mark.parametrize("format", SCALED_FORMATS[:2])
 def test_float8_is_a_cast_after_the_smallest_power_of_two_that_fits(format):
     values, dtype = np.delete(spread(), 3, 1), getattr(ml_dtypes, format)
     ratio = np.abs(values).max(0).astype(float) / float(ml_dtypes.finfo(dtype).max)
@@ -79,9 +81,9 @@ def test_mxfp4_has_the_bytes_of_gguf_and_reads_any():
 
 
 def test_nf4_takes_the_nearest_quantile_of_the_normal_distribution():
-    edge = 0.9677083
-    sides = [stats.norm.ppf(np.linspace(0.5, edge, count + 1)[1:]) for count in (7, 8)]
-    levels = np.concatenate([-sides[0][::-1], [0], sides[1]]) / stats.norm.ppf(edge)
+    edge, quantile = 0.9677083, np.vectorize(statistics.NormalDist().inv_cdf)
+    sides = [quantile(np.linspace(0.5, edge, count + 1)[1:]) for count in (7, 8)]
+    levels = np.concatenate([-sides[0][::-1], [0], sides[1]]) / quantile(edge)
     values = normal(128, 3)
     blocks = values.T.reshape(-1, 64)
     scales = np.abs(blocks).max(1, keepdims=True)
@@ -94,7 +96,7 @@ def test_nf4_takes_the_nearest_quantile_of_the_normal_distribution():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("format", SCALED)
+@pytest.mark.parametrize("format", SCALED_FORMATS)
 def test_jit_gives_the_same_bits_and_passes_nan_on(format):
     @jax.jit
     def round_trip(values):
@@ -112,6 +114,32 @@ def test_jit_gives_the_same_bits_and_passes_nan_on(format):
     assert np.isnan(y).nonzero()[0].tolist() == [5]
     with pytest.raises(nnjax.NnjaxError, match="must be finite"):
         nnjax.encode(values, format)
+
+
+@pytest.fixture(scope="module")
+def model_and_inputs():
+    """A layer in each format. Neither the kernel nor the last weight fills its blocks."""
+    network = nn.Sequential(
+        nn.Conv(4, (3, 3), padding="same", name="kernel"),
+        nn.Flatten(),
+        *(nn.FullyConnected(40, activation="tanh", name=name) for name in reversed(SCALED_FORMATS)),
+    )
+    formats = {"kernel": "mxfp4"} | {name: name for name in SCALED_FORMATS}
+    x = normal(3, 4, 4, 2)
+    return nnjax.quantize(nnjax.Model.create(network, x), formats), x
+
+
+@pytest.mark.parametrize("suffix", ["gguf", "safetensors"])
+def test_a_model_comes_back_from_its_file(model_and_inputs, suffix, tmp_path):
+    model, _ = model_and_inputs
+    nnjax.export(model, path := tmp_path / f"model.{suffix}")
+    assert_identical(nnjax.load(path), model)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("target", ["tflm", "litert"])
+def test_a_runtime_gives_the_models_numbers(model_and_inputs, target):
+    assert_files_match(target, [model_and_inputs])
 
 
 BYTES = np.zeros((3, 2), np.uint8)

@@ -23,6 +23,7 @@ TYPES = {
     "bfloat16": Type.BF16,
     "q4_0": Type.Q4_0,
     "q8_0": Type.Q8_0,
+    "mxfp4": Type.MXFP4,
 }
 
 

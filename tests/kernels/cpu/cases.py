@@ -11,12 +11,13 @@ import pytest
 
 import nnjax
 from nnjax.formats import registry
+from nnjax.formats.prepared import Form
 from nnjax.kernels import quantized
 from nnjax.kernels.cpu import matmul as cpu
 from nnjax.targets.requantize import FLOAT32
 from nnjax.targets.runtimes import find_target
 from tests.kernels.cpu import row_panel_cases
-from tests.support import normal, weight_for
+from tests.support import SCALED_FORMATS, normal, weight_for
 
 # Rows, inputs and units: less than a cell; ragged panels, wide and slim; several blocks of depth
 # and of rows.
@@ -131,11 +132,29 @@ def every_float16_case():
     return Case("every float16", native, np.ones((1, 1), np.float32), values.astype(np.float32), 0)
 
 
+def every_level_cases():
+    """Each finite bit pattern, and for the microscaling formats each scale, read exactly.
+
+    Smaller scales give subnormal values, which only XLA's threads flush to zero.
+    """
+    for format in SCALED_FORMATS:
+        kind = registry.FORMATS[format]
+        indices = np.flatnonzero(np.isfinite(kind.levels)).astype(np.uint8)
+        scales = np.float32([1, 0.3])
+        if format.startswith("mx"):
+            scales = np.arange(10, 255 - kind.element.max_exponent, dtype=np.uint8)
+        indices, scales = (a.reshape(-1, 1) for a in np.meshgrid(indices, scales))
+        weight = kind.pack(Form(format, (1, len(indices)), 1), indices, scales)
+        native = functools.partial(cpu.forward, weight=weight, bias=None, target=None)
+        yield Case(format, native, np.ones((1, 1), np.float32), np.asarray(weight.decode()), 0)
+
+
 @functools.cache
 def all_cases():
-    cases = [*affine_cases(), largest_blocks_case(), every_float16_case()]
+    cases = [*affine_cases(), largest_blocks_case(), every_float16_case(), *every_level_cases()]
     for name, options in FORMATS.items():
-        for rows, inputs, units in SIZES:
+        # The float8 formats and mxfp8 share a reader.
+        for rows, inputs, units in SIZES[1:2] if name.startswith("float8") else SIZES:
             format = name.split()[0]
             weight = nnjax.encode(weight_for(format, inputs, units), format, **options)
             cases += float_cases(name, weight, rows)

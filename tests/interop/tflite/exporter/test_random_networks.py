@@ -29,7 +29,7 @@ from tests.interop.tflite.random_networks import (
     random_model,
     random_model_of_built_layers,
 )
-from tests.support import assert_close, assert_identical, normal
+from tests.support import SCALED_FORMATS, assert_close, assert_identical, normal
 
 # A `+` stands for integer weights under a float input.
 ALL_FORMATS = [*FORMATS, "int16", "int8+", "int4+", "uint8+"]
@@ -83,7 +83,8 @@ def is_exported(format, target):
 
 
 PAIRS = [(format, target) for format in ALL_FORMATS for target in TARGETS]
-PAIRS = [pair for pair in PAIRS if is_exported(*pair)]
+# Every file holds these as float32, so by default tests/formats/test_scaled.py is enough for them.
+PAIRS = [pair for pair in PAIRS if is_exported(*pair) and (COUNT or pair[0] not in SCALED_FORMATS)]
 
 
 def rows_in(program):
