@@ -117,7 +117,7 @@ def test_jit_gives_the_same_bits_and_passes_nan_on(format):
 
 
 @pytest.fixture(scope="module")
-def model_and_inputs():
+def model():
     """A layer in each format. Neither the kernel nor the last weight fills its blocks."""
     network = nn.Sequential(
         nn.Conv(4, (3, 3), padding="same", name="kernel"),
@@ -125,21 +125,19 @@ def model_and_inputs():
         *(nn.FullyConnected(40, activation="tanh", name=name) for name in reversed(SCALED_FORMATS)),
     )
     formats = {"kernel": "mxfp4"} | {name: name for name in SCALED_FORMATS}
-    x = normal(3, 4, 4, 2)
-    return nnjax.quantize(nnjax.Model.create(network, x), formats), x
+    return nnjax.quantize(nnjax.Model.create(network, normal(1, 4, 4, 2)), formats)
 
 
 @pytest.mark.parametrize("suffix", ["gguf", "safetensors"])
-def test_a_model_comes_back_from_its_file(model_and_inputs, suffix, tmp_path):
-    model, _ = model_and_inputs
+def test_a_model_comes_back_from_its_file(model, suffix, tmp_path):
     nnjax.export(model, path := tmp_path / f"model.{suffix}")
     assert_identical(nnjax.load(path), model)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("target", ["tflm", "litert"])
-def test_a_runtime_gives_the_models_numbers(model_and_inputs, target):
-    assert_files_match(target, [model_and_inputs])
+def test_a_runtime_gives_the_models_numbers(model, target):
+    assert_files_match(target, [model])
 
 
 BYTES = np.zeros((3, 2), np.uint8)
