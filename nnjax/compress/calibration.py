@@ -193,10 +193,11 @@ def _record_tensors(
         if wrapper is None:
             return layer.apply(params, state, *inputs, ctx=ctx)[0]
         names, activation = wrapper.tensor_names(len(inputs)), wrapper.unfused_activation
-        inputs = tuple(record((*place.owner, f"input_{i}"), x, masks) for i, x in enumerate(inputs))
+        if wrapper.quantizes_inputs:
+            inputs = [record((*place.owner, f"input_{i}"), x, masks) for i, x in enumerate(inputs)]
         core = layer if activation == "none" else split_activation(layer)[0]
         y = core.apply(params, state, *inputs, ctx=ctx)[0]
-        masks = masks_after(layer, masks, inputs, y)
+        masks = masks_after(layer, masks, tuple(inputs), y)
         if "result" in names:
             y = record((*place.owner, "result"), y, masks)
         if "activated" in names:

@@ -72,7 +72,8 @@ def _first_ops(graph: FlatGraph) -> list[tuple[Op, Positions]]:
     found = []
     for op in graph:
         positions = [x.index if x.source is None else None for x in map(graph.origin, op.inputs)]
-        if not op.keeps_values and any(position is not None for position in positions):
+        computes = not (op.keeps_values or op.traits.takes_indices)
+        if computes and any(position is not None for position in positions):
             found.append((op, positions))
     return found
 

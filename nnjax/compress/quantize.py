@@ -32,7 +32,7 @@ from nnjax.formats.registry import FORMATS, encode, in_storage
 from nnjax.graph.expand import expand, expand_with_names, primitive_ops
 from nnjax.graph.ir import FlatGraph, Op, flatten, replace
 from nnjax.graph.passes import fold_batch_norm, fold_constants
-from nnjax.graph.quant_groups import observers, quant_groups, with_quant_params
+from nnjax.graph.quant_groups import QuantGroup, observers, quant_groups, with_quant_params
 from nnjax.nn.layer import State, defines_expand, expansion_of, layer_name, split_activation
 from nnjax.nn.model import Model
 from nnjax.nn.quantized.layer import QUANTIZED_DTYPES, kept_bits, min_weight_scale
@@ -49,6 +49,7 @@ Choices = dict[str, FormatChoice]
 # A layer that could have stayed in floats is quantised unless the outputs' error then exceeds this
 # fraction of their standard deviation, and grows by more than this factor.
 _HARMLESS_ERROR, _HARMLESS_RATIO = 0.05, 2
+_LEAST_SCORE_BIAS = -64
 # These expand only to suit the integer operators, and are quantised as any other arithmetic is.
 _ARITHMETIC = (nn.Add, nn.Multiply, nn.Divide, nn.PReLU)
 
@@ -249,6 +250,7 @@ class _Quantizer:
         graph = dataclasses.replace(graph, ops={**graph.ops, **wrapped})
         groups = quant_groups(graph)
         new_groups = [g for g in groups if any(o.path[:-1] in owners for o in g.members)]
+        ranges, extremes = _with_known_ranges(wrapped.values(), new_groups, ranges, extremes)
         model = replace(model, wrapped.values())
         state = with_quant_params(_with_ranges(model.state, ranges), new_groups)
         # Runtimes compute the other layers in float32.
@@ -263,6 +265,8 @@ class _Quantizer:
         An input that the target cannot requantise is converted through floats.
         """
         assert op.quantized is not None
+        if not op.quantized.quantizes_inputs:
+            return None
         own, dtypes = subtree(state, op.owner), list[str | None]()
         runtime = self.target if self.target.name else find_target("litert")
         for position, x in enumerate(op.inputs):
@@ -288,6 +292,29 @@ class _Quantizer:
         if is_pruned:
             state["kept"] = kept_bits(params["weight"])
         return op.but(quantized=wrapper, params=params, state=state)
+
+
+def _with_known_ranges(
+    ops: Collection[Op], groups: Collection[QuantGroup], ranges: Ranges, extremes: Ranges
+) -> tuple[Ranges, Ranges]:
+    """Correct the ranges that calibration data cannot show.
+
+    An embedding must cover the rows that the data did not use. A bias of attention scores need not
+    cover the huge negative numbers that hide keys, which would round all its other values to zero.
+    """
+    ranges, extremes = dict(ranges), dict(extremes)
+    for op in ops:
+        if type(op.layer) is nn.Embedding:
+            table, path = np.asarray(op.params["weight"]), (*op.owner, "result")
+            ends = np.float32([min(table.min(), 0), max(table.max(), 0)])
+            is_int16 = op.quantized is not None and op.quantized.dtype == "int16"
+            ranges[path] = extremes[path] = ends * (128 / 127 if is_int16 else 1)  # rows are int8
+    biases = {(*op.owner, "input_3") for op in ops if type(op.layer) is nn.Attention}
+    for group in groups:
+        paths = {observer.path for observer in group.members}
+        for path in paths & ranges.keys() if paths & biases else ():
+            ranges[path] = np.maximum(ranges[path], _LEAST_SCORE_BIAS)
+    return ranges, extremes
 
 
 def _should_requantize(source: QuantParams, quant: QuantParams, target: Target) -> bool:
@@ -421,7 +448,7 @@ def _encode_weights(
         encoded: Any = encode(weight, output_axis=weights[name].output_axis or 0, **options)
         if name in model.pruned:
             require_zeros_kept(weight, encoded)
-        if not dtype:
+        if not dtype or type(layer) is nn.Embedding:
             return encoded
         if format == "int4" and target.name is None and type(layer) is nn.DepthwiseConv:
             # Boards need these in int8, which LiteRT rounds differently from int4.
@@ -452,7 +479,10 @@ def _encode_options(
 ) -> dict[str, Any]:
     """The arguments of `encode` for a layer's weight. Raises if the target cannot run it."""
     has_scales = "scales" in FORMATS[format].keywords
-    operator = integer_operator(split_activation(layer)[0])
+    if dtype and type(layer) is nn.Embedding:  # a file holds its rows as its output's values
+        return {"format": format}
+    is_embedding = type(layer) is nn.Embedding
+    operator = None if is_embedding else integer_operator(split_activation(layer)[0])
     key = operator.name if operator else "fully_connected", dtype or "float32", format
     scales = scales or default_scales(*key, target)
     # With a float input, any other format can be stored as float32 for a target that lacks it.

@@ -220,6 +220,8 @@ def _runs_on_integers(op: Op, dtype: str, target: Target) -> bool:
         return False
     wrapper = nn.Quantized(op.layer, dtype=dtype)
     needed = {wrapper.unfused_activation} - {"none"}
+    if op.traits.takes_indices:
+        return is_available("gather", dtype.replace("int16", "int8"), target)
     if not op.layer.weight_roles() and not isinstance(op.layer, nn.Activation):
         needed.add(wrapper.operator(len(op.inputs)).name)
     return all(is_available(name, dtype, target) for name in needed)

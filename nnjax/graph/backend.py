@@ -125,7 +125,8 @@ class InputEncoding(NamedTuple):
         standardization: The `mean` and `scale` of each feature, if it is standardised.
         raw_dtype: If it `is_quantized`, the integer type of the original data, such as pixels.
         real_dtype: The type that the program takes, unless it `is_quantized`. It is the model's own
-            integer type if a `Cast` reads the input.
+            integer type if a `Cast` reads the input, and int32 for an `Embedding`'s indices.
+        vocabulary: If it holds such indices, how many rows all its embeddings have.
     """
 
     shape: Shape
@@ -134,6 +135,7 @@ class InputEncoding(NamedTuple):
     standardization: dict[str, np.ndarray] | None = None
     raw_dtype: str | None = None
     real_dtype: str = "float32"
+    vocabulary: int | None = None
 
     @property
     def is_raw(self) -> bool:
@@ -215,7 +217,12 @@ def input_encodings(graph: FlatGraph) -> list[InputEncoding]:
                 found[x] = found[x]._replace(standardization=constants)
             if type(op.layer) is nn.Cast and graph.origin(tensor) is x and "int" in x.dtype:
                 found[x] = found[x]._replace(real_dtype=x.dtype)
-            if not op.quantized:
+            if op.traits.takes_indices and graph.origin(tensor) is x and "int" in x.dtype:
+                found[x] = found[x]._replace(real_dtype="int32")
+            if type(op.layer) is nn.Embedding and graph.origin(tensor) is x:
+                rows = min(op.layer.vocabulary, found[x].vocabulary or op.layer.vocabulary)
+                found[x] = found[x]._replace(vocabulary=rows)
+            if not op.quantized or op.traits.takes_indices:
                 continue
             quant = _arrival_quants(op)[position]
             is_quantized = op.quantized.takes_codes and x.dtype == quant.dtype
@@ -240,7 +247,7 @@ class _OpLowering(NamedTuple):
     is_read: bool = True  # whether anything takes the op's first output
 
     def run(self, op: Op, inputs: Sequence[View]) -> list[View]:
-        if op.quantized and type(op.layer) is not nn.Standardize:
+        if op.quantized and op.quantized.quantizes_inputs:
             pairs = zip(inputs, _arrival_quants(op), strict=True)
             inputs = [self._quantized_if_constant(x, quant, op.time_axes) for x, quant in pairs]
         return self._over_time(op, inputs)
@@ -279,6 +286,9 @@ class _OpLowering(NamedTuple):
             )
         if op.traits.converts_type:
             return self._emit(op, inputs)
+        if op.traits.takes_indices:
+            real = [_dequantized(self.backend, x) if x.quant else x for x in inputs]
+            return self._emit(op, real, op.quant)
         if not op.keeps_values:
             outputs = self._emit(op, [_dequantized(self.backend, x) for x in inputs])
             if all(x.real_dtype == "float32" for x in inputs):
@@ -317,6 +327,10 @@ class _OpLowering(NamedTuple):
     def _on_integers(self, op: Op, inputs: Sequence[View]) -> View:
         wrapper, quants = op.quantized, _quant_params(op)
         assert wrapper is not None
+        if op.traits.takes_indices:
+            output = dataclasses.replace(op.outputs[0], quant=quants["result"])
+            (y,) = self._unwrapped(op.but(quantized=None, outputs=(output,)), inputs)
+            return dataclasses.replace(y, stays_quantized=wrapper.gives_codes)
         arrivals = _arrival_quants(op)
         op, standardizes = op.but(quantized=None), type(op.layer) is nn.Standardize
         if standardizes and not (wrapper.takes_codes and inputs[0].stays_quantized):
@@ -442,7 +456,7 @@ def _quantized_early(backend: Backend, graph: FlatGraph, op: Op, x: View) -> Vie
     """Quantise floats before an op moves them, if all that read them would do the same later."""
     origin, quants = graph.origin(op.inputs[0]), set[QuantParams]()
     for reader in graph.readers(op):
-        if not (reader and reader.quantized) or type(reader.layer) is nn.Standardize:
+        if not (reader and reader.quantized and reader.quantized.quantizes_inputs):
             return x
         pairs = zip(reader.inputs, _arrival_quants(reader), strict=True)
         quants.update(quant for tensor, quant in pairs if graph.origin(tensor) is origin)

@@ -85,7 +85,7 @@ def quant_groups(graph: FlatGraph) -> list[QuantGroup]:
             continue
         own = observers(op)
         found.update({observer.path: observer for observer in own + arrivals(op)})
-        inputs = () if isinstance(op.layer, nn.Standardize) else op.inputs
+        inputs = op.inputs if op.quantized.quantizes_inputs else ()
         shares = bool(inputs) and op.quantized.operator(len(inputs)).shares
         # Its scale must also cover other values: another input's, or those of a loop's state.
         needs_room = shares and (len(inputs) > 1 or is_wide(op.layer))

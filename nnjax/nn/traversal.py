@@ -18,6 +18,7 @@ from nnjax.nn.layer import (
     Layer,
     Params,
     State,
+    Wrapper,
     expansion_of,
     is_composite,
     masks_after,
@@ -190,7 +191,7 @@ def require_input_values(network: Layer, inputs: tuple[Any, ...], mask: Any) -> 
     def visit(_: Place, layer: Layer, inputs: tuple[Any, ...], masks: Masks) -> Any:
         if any(x is None for x in inputs):
             return None
-        unwrap_time(layer)._require_values(*jax.tree.map(np.asarray, inputs))
+        _innermost(unwrap_time(layer))._require_values(*jax.tree.map(np.asarray, inputs))
         moves = traits(layer).moves_values
         return layer.apply({}, {}, *inputs, ctx=Context())[0] if moves else None
 
@@ -201,5 +202,9 @@ def require_input_values(network: Layer, inputs: tuple[Any, ...], mask: Any) -> 
 @functools.lru_cache(maxsize=64)
 def checks_values(network: Layer) -> bool:
     """Whether any layer validates its input values, as `Embedding` does."""
-    kinds = (type(layer) for layer in unwrapped_layers(network).values())
+    kinds = (type(_innermost(layer)) for layer in unwrapped_layers(network).values())
     return any(kind._require_values is not Layer._require_values for kind in kinds)
+
+
+def _innermost(layer: Layer) -> Layer:
+    return _innermost(layer.layer) if isinstance(layer, Wrapper) else layer

@@ -21,12 +21,19 @@ def attention_weights(
     causal: bool = False,
 ) -> jax.Array:
     """Score (..., steps, heads, units) twice, giving float32 (..., heads, queries, keys)."""
+    visible = visible_keys(query, key, query_mask, key_mask, causal)
+    return weights_of_visible(query, key, visible, scale, bias, may_see_none=key_mask is not None)
+
+
+def weights_of_visible(
+    query: jax.Array, key: jax.Array, visible: Any, scale: float, bias: Any, may_see_none: bool
+) -> jax.Array:
+    """The attention weights of the `visible` keys. A query that sees none has weights of zero."""
     scores = _scores(query, key, scale)
     scores = scores if bias is None else scores + bias.astype(scores.dtype)
-    visible = _visible(query, key, query_mask, key_mask, causal)
     # A finite floor keeps a query that sees no key from giving NaN.
     weights = jax.nn.softmax(jnp.where(visible, scores, jnp.finfo(scores.dtype).min))
-    return weights if key_mask is None else jnp.where(visible, weights, 0)
+    return jnp.where(visible, weights, 0) if may_see_none else weights
 
 
 def attend(weights: jax.Array, value: jax.Array) -> jax.Array:
@@ -45,7 +52,7 @@ def log_sum_exp(
     causal: bool,
 ) -> jax.Array:
     """Return the logarithm of each softmax's divisor: (..., heads, queries)."""
-    visible = _visible(query, key, query_mask, key_mask, causal)
+    visible = visible_keys(query, key, query_mask, key_mask, causal)
     return jax.nn.logsumexp(jnp.where(visible, _scores(query, key, scale), -np.inf), -1)
 
 
@@ -59,20 +66,27 @@ def embed(indices: jax.Array, table: Weight) -> jax.Array:
 
 def sinusoids(steps: int, width: int) -> np.ndarray:
     """Return position encodings, (steps, width): sines in even columns, cosines in odd ones."""
-    j = np.arange(width)
-    angles = np.arange(steps)[:, None] / 10000 ** (2 * (j // 2) / width)
-    return np.where(j % 2, np.cos(angles), np.sin(angles)).astype(np.float32)
+    angles = position_angles(np.arange(steps), width)
+    return np.where(np.arange(width) % 2, np.cos(angles), np.sin(angles)).astype(np.float32)
+
+
+def position_angles(positions: np.ndarray, width: int) -> np.ndarray:
+    """Return the angle of each position in each of `width` columns, in float64."""
+    return positions[..., None] / 10000 ** (2 * (np.arange(width) // 2) / width)
 
 
 def _scores(query: jax.Array, key: jax.Array, scale: float) -> jax.Array:
     return _einsum("...qhd,...khd->...hqk", query, key) * scale
 
 
-def _visible(query: jax.Array, key: jax.Array, query_mask: Any, key_mask: Any, causal: bool) -> Any:
+def visible_keys(
+    query: Any, key: Any, query_mask: Any, key_mask: Any, causal: bool, window: int | None = None
+) -> Any:
     """Flag the keys that each query sees, in a shape that broadcasts to the scores."""
     seen: Any = np.ones((1,) * (query.ndim - 1), bool)
     if causal:
-        seen = _steps(key, key_mask)[..., None, :] <= _steps(query, query_mask)[..., None]
+        ages = _steps(query, query_mask)[..., None] - _steps(key, key_mask)[..., None, :]
+        seen = ages >= 0 if window is None else (ages >= 0) & (ages < window)
     return (seen if key_mask is None else seen & key_mask[..., None, :])[..., None, :, :]
 
 

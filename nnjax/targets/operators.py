@@ -108,6 +108,10 @@ _FLOATS = (
     | _rows(_CONVOLUTIONS, ["float32 float32"])
 )
 
+_MATMULS = _rows("matmul", _INT8, requantize.GEMMLOWP) | _rows(
+    "matmul", _INT16, requantize.REDUCED_MULTIPLIER, multipliers=(0, 127)
+)
+
 OWN = (
     _FLOATS
     | _rows("relu_n1_to_1 gelu tanh_gelu", _FLOAT)
@@ -142,12 +146,14 @@ OWN = (
     | _rows("prelu", _BYTES, partial(binary.prelu, rule=requantize.FLOAT32))
     | _rows("squared_difference", _INT8, binary.squared_difference)
     | _rows("sum", _INTEGERS, _sum_in_float32)
+    | _rows("matmul", _SIGNED, requantize.FLOAT32)
     | _rows("resize_nearest", _INTEGERS, resizing.nearest, shares=True)
     | _rows("resize_linear", _BYTES, resizing.linear_in_float32, shares=True)
 )
 
 TFLM = (
     _FLOATS
+    | _MATMULS
     | _rows("quantize", _SIGNED, conversions.quantize_by_division)
     | _rows("dequantize", _INTEGERS, conversions.dequantize)
     | _rows("requantize", [f"int8 {type}" for type in _INTEGERS], conversions.in_fixed_point)
@@ -190,6 +196,7 @@ TFLM = (
 
 LITERT_REFERENCE = (
     _FLOATS
+    | _MATMULS
     | _rows("relu_n1_to_1 gelu tanh_gelu", _FLOAT)
     | _rows(_CONVOLUTIONS, ["float32 float16"])
     | _rows("quantize", _INTEGERS, conversions.quantize_by_division)

@@ -4,11 +4,10 @@ Without a value the key stands for it, and without a key the query does.
 """
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 
 from nnjax import host
 from nnjax.errors import (
@@ -20,7 +19,9 @@ from nnjax.errors import (
     require_integer,
     require_number,
 )
+from nnjax.nn.graph import Graph, Node
 from nnjax.nn.layer import (
+    ADDED_LATER,
     Context,
     Layer,
     OutputAndState,
@@ -36,11 +37,16 @@ from nnjax.nn.layers.dense import FullyConnected
 from nnjax.nn.layers.elementwise import Dropout
 from nnjax.nn.layers.initializers import Initializer
 from nnjax.nn.traits import Traits
-from nnjax.ops.attention import attend, attention_weights
+from nnjax.ops.attention import attend, visible_keys, weights_of_visible
 from nnjax.ops.fused_attention import fused_attention
 from nnjax.ops.masks import Masks, first_mask, mask_of, zero_padding
 
 _PROJECTIONS = ("query", "key", "value", "output")
+_MAX_WINDOW = 2**13
+
+
+def _added_later(default: Any) -> Any:
+    return dataclasses.field(default=default, metadata={ADDED_LATER: True})
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -48,19 +54,39 @@ class Attention(Layer):
     """Dot-product attention, `softmax(query @ key.T) @ value`, with no weights of its own.
 
     It takes (query, key, value). The key stands for a missing value, and the query for a missing
-    key.
+    key. A fourth input, (batch, heads, queries, keys) or with 1 for heads, is added to the scores.
 
     Attributes:
-        scaled: Whether scores are divided by the square root of the key's width.
+        scaled: Whether scores are divided by the square root of a head's width.
         causal: Whether a query sees only the keys up to its own step.
+        window: With `causal`, how many keys a query sees: its own step's and those just before.
+            Only attention with a window can be streamed.
+        heads: The number of equal parts of the features that attend separately.
+        dropout: The dropout rate of the attention weights.
+        output: `values`; `weights` for the attention weights before dropout, shaped as the fourth
+            input; or `mean_weights` for their mean over the heads.
     """
 
     scaled: bool = True
     causal: bool = False
+    window: int | None = _added_later(None)
+    heads: int = _added_later(1)
+    dropout: float = _added_later(0.0)
+    output: str = _added_later("values")
 
     def __post_init__(self) -> None:
         require_flag("scaled", self.scaled)
         require_flag("causal", self.causal)
+        require_integer("heads", self.heads)
+        require_number("dropout", self.dropout, below=1)
+        require_choice("output", self.output, ["values", "weights", "mean_weights"])
+        if self.window is not None:
+            require_integer("window", self.window)
+            if not self.causal or self.window > _MAX_WINDOW:
+                raise NnjaxError(
+                    f"window is {self.window}, and causal is {self.causal}. A window counts back "
+                    f"from the query's own step: set causal, and give at most {_MAX_WINDOW}."
+                )
 
     def apply(
         self,
@@ -69,22 +95,54 @@ class Attention(Layer):
         query: jax.Array,
         key: jax.Array | None = None,
         value: jax.Array | None = None,
+        scores: jax.Array | None = None,
         *,
         ctx: Context,
     ) -> OutputAndState:
-        (q, k, v), masks = _operands(query, key, value, ctx)
-        if q.shape[-1] != k.shape[-1]:
-            raise NnjaxError(
-                f"query and key have shapes {any_batch(q.shape)} and {any_batch(k.shape)}. "
-                "Give both the same width."
-            )
-        q, k, v = (x[:, :, None] for x in (q, k, v))  # one head
-        scale = k.shape[-1] ** -0.5 if self.scaled else 1.0
-        y = fused_attention(q, k, v, scale=scale, causal=self.causal, target=ctx.target, **masks)
-        return y[:, :, 0], state
+        operands, masks = _operands(query, key, value, ctx, scores)
+        q, k, v = in_heads(self, operands)
+        if scores is None and self.output == "values" and not (self.window or self._drops(ctx)):
+            settings = {"scale": score_scale(self, k), "causal": self.causal, "target": ctx.target}
+            return fused_attention(q, k, v, **settings, **masks).reshape(*q.shape[:2], -1), state
+        if scores is not None:
+            _require_scores(scores, (len(q), self.heads, q.shape[1], k.shape[1]))
+        return self._attend(q, k, v, scores, self._visible(q, k, **masks), ctx), state
+
+    def output_mask(self, mask: jax.Array) -> Masks:
+        return None if self.output == "weights" else mask
+
+    def _attend(self, q: Any, k: Any, v: Any, scores: Any, visible: Any, ctx: Context) -> jax.Array:
+        weights = weights_of_visible(q, k, visible, score_scale(self, k), scores, may_see_none=True)
+        if self.output != "values":
+            return (weights if self.output == "weights" else weights.mean(1)).astype(v.dtype)
+        kept, _ = Dropout(self.dropout).apply({}, {}, weights, ctx=ctx)
+        return attend(kept, v).reshape(*q.shape[:2], -1)
+
+    def _drops(self, ctx: Context) -> bool:
+        return ctx.training and self.dropout > 0 and self.output == "values"
+
+    def _visible(self, q: Any, k: Any, query_mask: Any, key_mask: Any) -> Any:
+        """Which keys each query sees. A padded query has no weights."""
+        visible = visible_keys(q, k, query_mask, key_mask, self.causal, self.window)
+        if query_mask is None or self.output == "values":
+            return visible
+        return visible & query_mask[:, None, :, None]
 
     def _output_masks(self, masks: Masks) -> Masks:
-        return first_mask(masks)
+        return super()._output_masks(first_mask(masks))
+
+    def _masks_after(self, masks: Masks, inputs: tuple[Any, ...], output: Any) -> Masks:
+        after = super()._masks_after(masks, inputs, output)
+        each = mask_of_each(inputs, with_masks(Context(), masks))
+        keys = each[min(1, len(inputs) - 1)]
+        if self.output == "values" or keys is None:
+            return after
+        real = keys[:, None] if each[0] is None else keys[:, None] & each[0][:, :, None]
+        real = real[:, None] if self.output == "weights" else real
+        return mask_of(real, output.shape, leading=after)
+
+    def _traits(self) -> Traits:
+        return Traits(is_random=self.dropout > 0 and self.output == "values")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -100,6 +158,8 @@ class MultiHeadAttention(Layer):
         value_units: The width of one head's values. The default is `key_units`.
         units: The width of the output. The default is the query's.
         causal: Whether a query sees only the keys up to its own step.
+        window: With `causal`, how many keys a query sees: its own step's and those just before.
+            Only attention with a window can be streamed.
         dropout: The dropout rate of the attention weights.
         use_bias: Whether the projections have biases.
         return_weights: `heads` adds a second output, the weights before dropout, shaped as the
@@ -114,6 +174,7 @@ class MultiHeadAttention(Layer):
     value_units: int | None = None
     units: int | None = None
     causal: bool = False
+    window: int | None = _added_later(None)
     dropout: float = 0.0
     use_bias: bool = True
     return_weights: str = "none"
@@ -121,28 +182,16 @@ class MultiHeadAttention(Layer):
     bias_initializer: Initializer = "zeros"
 
     def __post_init__(self) -> None:
-        require_integer("heads", self.heads)
         for name in ("key_units", "value_units", "units"):
             if getattr(self, name) is not None:
                 require_integer(name, getattr(self, name))
-        require_flag("causal", self.causal)
-        require_number("dropout", self.dropout, below=1)
         require_choice("return_weights", self.return_weights, ["none", "heads", "mean"])
-        self._projection(1)  # checks the settings that it passes on
+        self._projection(1), self._attention()  # these check the settings that they are given
 
     def init(self, key: jax.Array, *inputs: jax.Array) -> tuple[Params, State]:
-        query, keys, values = (*inputs, inputs[-1], inputs[-1])[:3]
-        require_axes(query, "time", "features")
-        if self.key_units is None and query.shape[-1] % self.heads:
-            raise NnjaxError(
-                f"{self.heads} heads cannot share the query's {query.shape[-1]} features equally. "
-                "Change heads, or give key_units."
-            )
-        key_units = self.key_units or query.shape[-1] // self.heads
-        key_width = self.heads * key_units
-        value_width = self.heads * (self.value_units or key_units)
-        widths = key_width, key_width, value_width, self.units or query.shape[-1]
-        examples = query, keys, values, host.full((1, value_width), 0)
+        query, keys, values = with_defaults(inputs)
+        widths = self._widths(query)
+        examples = query, keys, values, host.full((1, widths[2]), 0)
         return {
             name: self._projection(width).init(key_for(key, name), x)[0]
             for name, width, x in zip(_PROJECTIONS, widths, examples, strict=True)
@@ -163,29 +212,32 @@ class MultiHeadAttention(Layer):
             layer = self._projection(params[name]["weight"].shape[-1])
             return layer.apply(params[name], {}, x, ctx=ctx)[0]
 
-        def output(heads: jax.Array) -> jax.Array:
-            return project("output", heads.reshape(*heads.shape[:2], -1))
-
         operands, masks = _operands(query, key, value, ctx, scores)
-        q, k, v = (
-            project(name, x).reshape(*x.shape[:2], self.heads, -1)
-            for name, x in zip(_PROJECTIONS, operands, strict=False)
-        )
-        settings: dict[str, Any] = {"scale": k.shape[-1] ** -0.5, "causal": self.causal, **masks}
-        drops_weights = ctx.training and self.dropout > 0
-        if scores is None and self.return_weights == "none" and not drops_weights:
-            return output(fused_attention(q, k, v, target=ctx.target, **settings)), state
-        if scores is not None:
-            _require_scores(scores, (len(q), self.heads, q.shape[1], k.shape[1]))
-        weights = attention_weights(q, k, bias=scores, **settings)
-        kept, _ = Dropout(self.dropout).apply({}, {}, weights, ctx=ctx)
-        y = output(attend(kept, v))
+        inputs = [*map(project, _PROJECTIONS, operands), *[scores] * (scores is not None)]
+        each = (masks["query_mask"], masks["key_mask"], masks["key_mask"], None)[: len(inputs)]
+        inner = with_masks(ctx, each if jax.tree.leaves(each) else None)
+        y = project("output", self._attention().apply({}, {}, *inputs, ctx=inner)[0])
         if self.return_weights == "none":
             return y, state
-        if masks["query_mask"] is not None:
-            weights = jnp.where(masks["query_mask"][:, None, :, None], weights, 0)
-        weights = weights.mean(1) if self.return_weights == "mean" else weights
+        weights, _ = self._attention(weights=True).apply({}, {}, *inputs, ctx=inner)
         return (y, weights.astype(y.dtype)), state
+
+    def expand(self, query: Any, key: Any = None, value: Any = None, scores: Any = None) -> Layer:
+        """Four dense layers around an `Attention`."""
+        given = [x for x in (query, key, value, scores) if x is not None]
+        names = [f"input_{i}" for i in range(len(given))]
+        *projections, output = map(self._projection, self._widths(query))
+        sources = zip(projections, with_defaults(names), _PROJECTIONS, strict=False)
+        inputs = (*_PROJECTIONS[:3], *names[3:])
+        nodes = [
+            *(Node(layer, source, name=name) for layer, source, name in sources),
+            Node(self._attention(), inputs, name="attention"),
+            Node(output, name="output"),
+        ]
+        if self.return_weights == "none":
+            return Graph(*nodes, input_names=names)
+        weights = Node(self._attention(weights=True), inputs, name="weights")
+        return Graph(*nodes, weights, input_names=names, outputs=("output", "weights"))
 
     def output_mask(self, mask: jax.Array) -> Masks:
         return {"none": mask, "mean": (mask, mask), "heads": (mask, None)}[self.return_weights]
@@ -199,14 +251,33 @@ class MultiHeadAttention(Layer):
 
     def _masks_after(self, masks: Masks, inputs: tuple[Any, ...], output: Any) -> Masks:
         after = super()._masks_after(masks, inputs, output)
-        each = mask_of_each(inputs, with_masks(Context(), masks))
-        keys = each[min(1, len(inputs) - 1)]
-        if self.return_weights == "none" or keys is None:
+        if self.return_weights == "none":
             return after
-        real = keys[:, None] if each[0] is None else keys[:, None] & each[0][:, :, None]
-        real = real[:, None] if self.return_weights == "heads" else real
-        own, leading = after or (None, None)
-        return own, mask_of(real, output[1].shape, leading=leading)
+        weights = self._attention(weights=True)._masks_after(masks, inputs, output[1])
+        return after if weights is None else ((after or (None, None))[0], weights)
+
+    def _widths(self, query: Any) -> tuple[int, ...]:
+        """The widths of the projections."""
+        require_axes(query, "time", "features")
+        if self.key_units is None and query.shape[-1] % self.heads:
+            raise NnjaxError(
+                f"{self.heads} heads cannot share the query's {query.shape[-1]} features equally. "
+                "Change heads, or give key_units."
+            )
+        key_units = self.key_units or query.shape[-1] // self.heads
+        key_width = self.heads * key_units
+        value_width = self.heads * (self.value_units or key_units)
+        return key_width, key_width, value_width, self.units or query.shape[-1]
+
+    def _attention(self, weights: bool = False) -> Attention:
+        outputs = {"heads": "weights", "mean": "mean_weights"}
+        return Attention(
+            causal=self.causal,
+            window=self.window,
+            heads=self.heads,
+            dropout=self.dropout,
+            output=outputs[self.return_weights] if weights else "values",
+        )
 
     def _projection(self, units: int) -> FullyConnected:
         return FullyConnected(
@@ -220,13 +291,42 @@ class MultiHeadAttention(Layer):
         return Traits(ends_linearly=True, is_random=self.dropout > 0)
 
 
+def with_defaults(inputs: Sequence[Any]) -> list[Any]:
+    """Query, key and value, or something of each, from those that a layer was given."""
+    return [*inputs, inputs[-1], inputs[-1]][:3]
+
+
+def in_heads(layer: Attention, operands: Sequence[Any]) -> list[Any]:
+    """Query, key and value as (batch, time, heads, units)."""
+    query, key, _ = operands
+    if query.shape[-1] != key.shape[-1]:
+        raise NnjaxError(
+            f"query and key have shapes {any_batch(query.shape)} and {any_batch(key.shape)}. "
+            "Give both the same width."
+        )
+    if uneven := [x.shape[-1] for x in operands if x.shape[-1] % layer.heads]:
+        raise NnjaxError(
+            f"{layer.heads} heads cannot share {uneven[0]} features equally. Change heads."
+        )
+    return [x.reshape(*x.shape[:2], layer.heads, -1) for x in operands]
+
+
+def score_scale(layer: Attention, key: Any) -> float:
+    return key.shape[-1] ** -0.5 if layer.scaled else 1.0
+
+
+def step_masks(inputs: Sequence[Any], ctx: Context) -> dict[str, Any]:
+    """The masks of the queries and of the keys."""
+    queries, keys, values = with_defaults(mask_of_each(inputs, ctx))
+    return {"query_mask": queries, "key_mask": values if keys is None else keys}
+
+
 def _operands(
     query: jax.Array, key: Any, value: Any, ctx: Context, scores: Any = None
 ) -> tuple[list[jax.Array], dict[str, Any]]:
     """Query, key and value with their padding cleared, and the masks of queries and keys."""
     given = [x for x in (query, key, value, scores) if x is not None]
-    pairs = list(zip(given, mask_of_each(given, ctx), strict=True))
-    pairs = [*pairs, pairs[-1], pairs[-1]][:3]
+    pairs = with_defaults(list(zip(given, mask_of_each(given, ctx), strict=True)))
     for x, mask in pairs:
         require_axes(x, "time", "features")
         require_step_mask(mask)
@@ -236,8 +336,7 @@ def _operands(
             f"query, key and value have shapes {listing(any_batch(x.shape) for x in operands)}. "
             "Give key and value the same number of steps."
         )
-    key_mask = pairs[2][1] if pairs[1][1] is None else pairs[1][1]
-    return operands, {"query_mask": pairs[0][1], "key_mask": key_mask}
+    return operands, step_masks(given, ctx)
 
 
 def _require_scores(scores: jax.Array, wanted: tuple[int, ...]) -> None:

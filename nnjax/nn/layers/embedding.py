@@ -14,6 +14,7 @@ from nnjax.limits import MAX_POSITIONS, require_max_size
 from nnjax.nn.layer import Context, Layer, OutputAndState, Params, State, WeightRole, key_for
 from nnjax.nn.layers.arguments import in_compute_type
 from nnjax.nn.layers.initializers import Initializer, initialize, require_initializer
+from nnjax.nn.traits import Traits
 from nnjax.ops.attention import embed, sinusoids
 from nnjax.ops.masks import Masks, any_rearranged, first_mask, mask_of, real_values, zero_padding
 
@@ -54,6 +55,9 @@ class Embedding(Layer):
     def weight_roles(self) -> Mapping[str, WeightRole]:
         return {"weight": WeightRole("weight", output_axis=0)}
 
+    def _traits(self) -> Traits:
+        return Traits(takes_indices=True)
+
     def _masks_after(self, masks: Masks, inputs: tuple[Any, ...], output: Any) -> Masks:
         if not any_rearranged(masks) or (real := real_values(inputs[0], first_mask(masks))) is None:
             return super()._masks_after(masks, inputs, output)
@@ -85,10 +89,16 @@ class PositionalEncoding(Layer):
             )
         require_max_size("the table of positions", x.shape[-2:], MAX_POSITIONS)
         x = in_compute_type(x, ctx)
-        added = jax.lax.broadcast_to_rank(sinusoids(*x.shape[-2:]), x.ndim)
-        if ctx.mask is not None and ctx.mask.ndim >= x.ndim - 1:
-            real = ctx.mask if ctx.mask.ndim < x.ndim else ctx.mask.any(-1)
-            steps = jnp.cumsum(real, -1, dtype=jnp.int32) - real.astype(jnp.int32)
-            table = jnp.zeros_like(as_float32(x)) + added  # sharded as `x` is
-            added = jnp.take_along_axis(table, steps[..., None], -2, mode="clip")
+        added = at_real_steps(sinusoids(*x.shape[-2:]), x, ctx.mask)
         return (as_float32(x) + added).astype(x.dtype), state
+
+
+def at_real_steps(table: Any, x: jax.Array, mask: jax.Array | None) -> jax.Array:
+    """The row of a (time, features) table for each step of `x`, counting only real steps."""
+    rows = jax.lax.broadcast_to_rank(table, x.ndim)
+    if mask is None or mask.ndim < x.ndim - 1:
+        return rows
+    real = mask if mask.ndim < x.ndim else mask.any(-1)
+    steps = jnp.cumsum(real, -1, dtype=jnp.int32) - real.astype(jnp.int32)
+    rows = jnp.zeros_like(x, rows.dtype) + rows  # sharded as `x` is
+    return jnp.take_along_axis(rows, steps[..., None], -2, mode="clip")

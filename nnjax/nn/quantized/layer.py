@@ -130,6 +130,9 @@ class Quantized(Wrapper):
         if ctx._only_shapes:
             y, _ = self.layer.apply(params, {}, *map(as_float32, inputs), ctx=ctx)
             return y.astype(self.dtype if self.gives_codes else jnp.float32), state
+        if not self.quantizes_inputs:
+            y, value = call.look_up(params, inputs)
+            return y if self.gives_codes else value, call.state
         names = self.tensor_names(len(inputs))
         masks = mask_of_each(inputs, ctx)
         inputs = tuple(
@@ -148,6 +151,11 @@ class Quantized(Wrapper):
             real = real_values(value, masks_after(self.layer, all_masks_in(ctx), inputs, value))
             y, value = call.activate(last, y, value, real)
         return y if self.gives_codes else value, call.state
+
+    @property
+    def quantizes_inputs(self) -> bool:
+        """Whether its inputs have scales. Otherwise its only tensor is the `result`."""
+        return not (isinstance(self.layer, Standardize) or traits(self.layer).takes_indices)
 
     @property
     def unfused_activation(self) -> str:
@@ -182,7 +190,7 @@ class Quantized(Wrapper):
 
     def tensor_names(self, inputs: int) -> list[str]:
         """The names of its tensors in the state: the inputs first, and the output last."""
-        if isinstance(self.layer, Standardize):
+        if not self.quantizes_inputs:
             return ["result"]
         is_activated = self.unfused_activation != "none"
         has_result = not (is_activated and isinstance(self.layer, Activation))
@@ -246,8 +254,13 @@ class Quantized(Wrapper):
         return weight, _quantize_bias(bias, *scales, state["bias_remainder"])
 
     def _traits(self) -> Traits:
-        is_rowwise = traits(self.layer).acts_on_last_axis
-        return Traits(acts_on_last_axis=is_rowwise, mixes_examples=self.ranges == "moving")
+        own = traits(self.layer)
+        return Traits(
+            acts_on_last_axis=own.acts_on_last_axis,
+            takes_indices=own.takes_indices,
+            is_random=own.is_random,
+            mixes_examples=self.ranges == "moving",
+        )
 
     def _without_activation(self) -> tuple[Layer, str | None]:
         layer, activation = self.layer._without_activation()
@@ -381,6 +394,15 @@ class _QuantizedCall:
         weights = self.layer.integer_weights(params, self.state)
         operands = Operands(quantized, quants, result, self.target, fused, *weights, self.ctx)
         y = self.layer.operator(len(quantized)).compute(core, operands)
+        return y, self._dequantize("result", y, proxy, self._output_mask)
+
+    def look_up(self, params: Params, indices: Sequence[jax.Array]) -> Both:
+        """Run a layer that takes indices, which stay as they are."""
+        core, result = self.layer.core, self.quant("result")
+        proxy = as_float32(core.apply(params, {}, *indices, ctx=self.ctx)[0])
+        weight = lax.stop_gradient(without_proxy(params.get("weight")))
+        operands = Operands(indices, [], result, self.target, weight=weight, ctx=self.ctx)
+        y = self.layer.operator(len(indices)).compute(core, operands)
         return y, self._dequantize("result", y, proxy, self._output_mask)
 
     def operate_linear(self, params: Params, x: jax.Array, mask: Any) -> Both:

@@ -12,14 +12,17 @@ from nnjax.formats.encoded import is_float
 from nnjax.kernels.quantized import KernelQuant
 from nnjax.nn.layer import Context, Layer, exact_mask_in
 from nnjax.nn.layers.arguments import normalize_axes
-from nnjax.nn.layers.arithmetic import Add, Maximum, Minimum, Multiply, PReLU, Subtract
+from nnjax.nn.layers.arithmetic import Add, MatMul, Maximum, Minimum, Multiply, PReLU, Subtract
+from nnjax.nn.layers.attention import Attention
 from nnjax.nn.layers.convolution import Conv, Convolve, ConvTranspose, DepthwiseConv
 from nnjax.nn.layers.dense import FullyConnected
 from nnjax.nn.layers.elementwise import Activation, Power
+from nnjax.nn.layers.embedding import Embedding, PositionalEncoding
 from nnjax.nn.layers.pooling import AveragePool, MaxPool, MeanOverTime, Reduce
 from nnjax.nn.layers.requantize import Requantize
 from nnjax.nn.layers.resizing import Resize, Upsample
 from nnjax.nn.layers.shaping import Concatenate, Pad
+from nnjax.nn.quantized import attention
 from nnjax.ops import integer, packing, windows
 from nnjax.ops.fully_connected import fully_connected
 from nnjax.ops.integer import formulas
@@ -229,6 +232,10 @@ _OPERATORS: dict[Any, IntegerOperator] = {
         for kind in (Resize, Upsample)
         for method in ("nearest", "linear")
     },
+    MatMul: IntegerOperator("matmul", attention.matmul),
+    Attention: IntegerOperator("attention", attention.attention),
+    Embedding: IntegerOperator("gather", attention.embedding),
+    PositionalEncoding: IntegerOperator("positional_encoding", attention.positional_encoding),
     Activation: IntegerOperator("requantize", _requantize),
 }
 

@@ -20,12 +20,14 @@ from nnjax.ops.integer.elementwise import (
     subtract,
 )
 from nnjax.ops.integer.linear import convolution, depthwise_convolution
+from nnjax.ops.integer.matmul import batch_matmul
 from nnjax.ops.integer.pooling import average_pool, extreme, max_pool, mean, resize, total
 
 __all__ = [
     "activate",
     "add",
     "average_pool",
+    "batch_matmul",
     "concatenate",
     "convolution",
     "depthwise_convolution",

@@ -17,6 +17,7 @@ import numpy as np
 from nnjax.formats.exact import divide
 from nnjax.ops.activations import ACTIVATIONS, ROW_ACTIVATIONS
 from nnjax.ops.integer import elementwise, pooling, tables
+from nnjax.ops.integer.matmul import batch_matmul
 from nnjax.ops.integer.tables import SEGMENT, Pointwise
 from nnjax.ops.integer.validation import validate_quant
 from nnjax.targets.arithmetic import resizing
@@ -46,6 +47,14 @@ class Operators(Protocol):
 
     def row_maxima(self, x: Operand) -> Operand:
         """The maximum along the last axis, which stays."""
+
+    def row_sums(self, x: Operand, quant: QuantParams) -> Operand:
+        """The sum along the last axis, which stays."""
+
+    def matmul(
+        self, a: Operand, b: Operand, quant: QuantParams, transposes: bool = False
+    ) -> Operand:
+        """Multiply matrices. `transposes` swaps the last two axes of `b` first."""
 
     def look_up(self, table: jax.Array, quant: QuantParams, *terms: Operand) -> Operand:
         """The table's entry at the sum of some 8-bit values, counted from the least such sum."""
@@ -106,6 +115,17 @@ class InJax(NamedTuple):
     def row_maxima(self, x: Operand) -> Operand:
         least = np.iinfo(x.dtype).min
         return x._replace(values=x.values.max(-1, keepdims=True, initial=least, where=self.real))
+
+    def row_sums(self, x: Operand, quant: QuantParams) -> Operand:
+        sums = pooling.total(x.values, [x.values.ndim - 1], x.quant, quant, self.target, True)
+        return QuantizedArray(sums, quant)
+
+    def matmul(
+        self, a: Operand, b: Operand, quant: QuantParams, transposes: bool = False
+    ) -> Operand:
+        right = b.values.mT if transposes else b.values
+        y = batch_matmul(a.values, right, a.quant, b.quant, quant, self.target)
+        return QuantizedArray(y, quant)
 
     def look_up(self, table: jax.Array, quant: QuantParams, *terms: Operand) -> Operand:
         index = sum(x.values.astype(jnp.int32) - np.iinfo(x.dtype).min for x in terms)
@@ -306,5 +326,7 @@ _PARTS = {
     "reduce_max": "max_pool",
     "reduce_min": "reduce_max subtract",
     "resize_nearest": "gather",
+    "attention": "matmul exp",
+    "positional_encoding": "matmul add",  # those with a matmul also have the int16 that it needs
     "resize_linear": "resize_nearest multiply",
 }

@@ -82,7 +82,7 @@ def _dropout_factors(graph: FlatGraph) -> tuple[tuple[KeyPath, float], ...]:
         given = [enlarged.get(x, 1.0) for x in op.inputs]
         if isinstance(op.layer, nn.Dropout):
             result = given[0] / (1 - op.layer.rate or 1)
-        elif not op.quantized or isinstance(op.layer, nn.Standardize):
+        elif not (op.quantized and op.quantized.quantizes_inputs):
             result = given[0] if op.keeps_values else 1.0
         else:
             result = max(given) if op.quantized.operator(len(given)).shares else 1.0

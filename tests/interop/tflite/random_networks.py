@@ -217,6 +217,12 @@ class Drawing:
         (inner,) = self.network(shape[: axis - 1] + shape[axis:], 1).layers
         return nn.TimeDistributed(inner, axis=axis)
 
+    def attention(self, shape):
+        causal = self.pick(False, True)
+        window = self.pick(None, 1, 3) if causal else None
+        layer = nn.MultiHeadAttention(self.pick(1, 2), key_units=3, causal=causal, window=window)
+        return len(shape) == 2 and nn.Sequential(nn.PositionalEncoding(), layer)
+
     def _axis(self, shape):
         return int(self.rng.integers(1, len(shape) + 1))
 
@@ -266,6 +272,7 @@ _OFTEN_BUILT = ["reduction", "resize", "prelu", "stride", "several", "grouped", 
 def random_model_of_built_layers(seed, format, target, depth=5):
     """A chain of the layers that some targets have no single operator for, among plain ones."""
     kinds = [*_OFTEN_BUILT, "batch_norm", "activation", "distributed", "convolution", "branch"]
+    kinds += ["attention"] * (format != "uint8")
     drawing = Drawing(np.random.default_rng(seed), CLAMPS + BUILT, kinds)
     shape = drawing.pick((9, 4), (7, 6, 4), (3, 5, 6, 2))
     network = nn.Sequential(drawing.network(shape, depth), nn.FullyConnected(8))
@@ -320,7 +327,12 @@ def built_layers(target):
         "norm": nn.BatchNorm(axis=1),
         "flat_norm": nn.Sequential(nn.Flatten(), nn.BatchNorm(activation="relu")),
     }
-    return {name: own for name, own in layers.items() if name != "sum" or "onert" not in target}
+    lacking_in_onert = {
+        "sum": layers.pop("sum"),
+        "matmul": with_other(nn.MatMul(), other=nn.Permute((1, 3, 2))),
+        "positions": nn.PositionalEncoding(),
+    }
+    return layers if "onert" in target else layers | lacking_in_onert
 
 
 def model_of_built_layers(target):

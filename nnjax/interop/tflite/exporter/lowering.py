@@ -11,7 +11,16 @@ from nnjax.errors import NnjaxError, listing
 from nnjax.graph.backend import Lowerings, exported_name, input_encodings, lower, simplify
 from nnjax.graph.ir import FlatGraph, flatten
 from nnjax.graph.passes import fold_destandardize
-from nnjax.interop.tflite.exporter import dense, elementwise, loops, reductions, shaping, windows
+from nnjax.interop.tflite.exporter import (
+    attention,
+    dense,
+    elementwise,
+    embedding,
+    loops,
+    reductions,
+    shaping,
+    windows,
+)
 from nnjax.interop.tflite.exporter.builder import ProgramBuilder
 from nnjax.interop.tflite.schema import ABSENT, METADATA_KEY, Program, TfliteOperator, TfliteTensor
 from nnjax.nn.layers.requantize import Requantize
@@ -31,6 +40,10 @@ _LOWERINGS: Lowerings = {
     nn.ConvTranspose: windows.transposed_convolution,
     **dict.fromkeys(windows.POOLS, windows.pool),
     **dict.fromkeys(elementwise.ARITHMETIC, elementwise.arithmetic),
+    nn.MatMul: attention.matmul,
+    nn.Attention: attention.attention,
+    nn.Embedding: embedding.embedding,
+    nn.PositionalEncoding: embedding.positional_encoding,
     nn.Activation: elementwise.activation,
     nn.Power: elementwise.power,
     nn.PReLU: elementwise.prelu,

@@ -115,6 +115,26 @@ def emit_reduction(
     )
 
 
+def emit_matmul(
+    builder: ProgramBuilder,
+    a: View,
+    b: View,
+    quant: QuantParams | None = None,
+    transposes: bool = False,
+) -> View:
+    """Emit a BATCH_MATMUL of operands of one rank. `transposes` swaps the last axes of `b`."""
+    views, matrix = [a, b], (a.shape[-2], b.shape[-2 if transposes else -1])
+    shape = (*np.broadcast_shapes(a.shape[:-2], b.shape[:-2]), *matrix)
+    if len(shape) > builder.limits.max_rank:
+        long = [axis for axis, n in enumerate(shape[:-2]) if n > 1] or [0]
+        kinds = [np.sign(a.shape[axis] - b.shape[axis]) for axis in long]
+        leading = (shaping.merge_axes(tuple(x.shape[i] for i in long), kinds) for x in views)
+        views = [x.reshape(*own, *x.shape[-2:]) for x, own in zip(views, leading, strict=True)]
+        shaping.require_rank(builder, views[0].shape, a)
+    merged = (*np.broadcast_shapes(*(x.shape[:-2] for x in views)), *matrix)
+    return builder.emit("BATCH_MATMUL", views, merged, quant, adj_y=transposes).reshape(*shape)
+
+
 def emit_function(
     builder: ProgramBuilder, function: Pointwise, x: View, quant: QuantParams
 ) -> View:
@@ -146,6 +166,12 @@ class InFile:
 
     def row_maxima(self, x: View) -> View:
         return emit_reduction(self._builder, "max", x, [x.ndim - 1], x.quant)
+
+    def row_sums(self, x: View, quant: QuantParams) -> View:
+        return emit_reduction(self._builder, "sum", x, [x.ndim - 1], quant.concrete())
+
+    def matmul(self, a: View, b: View, quant: QuantParams, transposes: bool = False) -> View:
+        return emit_matmul(self._builder, a, b, quant.concrete(), transposes)
 
     def look_up(self, table: Any, quant: QuantParams, *terms: View) -> View:
         builder, entries = self._builder, np.asarray(table)
@@ -194,6 +220,19 @@ class InFile:
         ends = [(1, last + 1), (last, last + 1)] if by > 0 else [(0, 1), (0, last)]
         parts = [shaping.emit_slice(self._builder, image, 2, *pair) for pair in ends]
         return shaping.emit_concatenation(self._builder, parts, 2, image.quant)
+
+
+class InFloats:
+    """Emits a formula of only constants and arithmetic in float32, whatever its quantisation."""
+
+    def __init__(self, builder: ProgramBuilder) -> None:
+        self._builder = builder
+
+    def constant(self, values: Any, _: Any) -> View:
+        return self._builder.embed(np.asarray(values, np.float32))
+
+    def binary(self, name: str, a: View, b: View, _: Any, fused: str = "none") -> View:
+        return emit_binary(self._builder, binary_operator(name), a, b, fused)
 
 
 def binary_operator(name: str) -> str:

@@ -123,6 +123,8 @@ def random_inputs(model: Model, count: int = _RANDOM_EXAMPLES) -> list[np.ndarra
 
     def drawn(own: InputEncoding) -> np.ndarray:
         shape = count, *own.shape[1:]
+        if own.vocabulary:
+            return _encode_input(rng.integers(own.vocabulary, size=shape), own)
         if own.real_dtype != "float32":
             ends = np.iinfo(own.real_dtype)
             return rng.integers(max(ends.min, -256), min(ends.max, 255) + 1, shape, own.real_dtype)

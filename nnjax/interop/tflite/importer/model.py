@@ -14,7 +14,15 @@ import numpy as np
 from nnjax import nn
 from nnjax.compress.integer_io import with_raw_dtypes
 from nnjax.errors import NewerVersionError, NnjaxError, listing, located, require_version
-from nnjax.interop.tflite.importer import arithmetic, linear, recurrent, shaping, tables
+from nnjax.interop.tflite.importer import (
+    arithmetic,
+    gathering,
+    linear,
+    matmul,
+    recurrent,
+    shaping,
+    tables,
+)
 from nnjax.interop.tflite.importer.network import ImportedNetwork, OperatorCall, range_state
 from nnjax.interop.tflite.importer.operands import (
     Computed,
@@ -47,6 +55,7 @@ _ON_ANY_INTEGERS = (
     *("RESHAPE", "SQUEEZE", "EXPAND_DIMS", "TRANSPOSE", "CONCATENATION", "PACK", "SLICE"),
     *("STRIDED_SLICE", "PAD", "TILE", "BROADCAST_TO", "RESIZE_NEAREST_NEIGHBOR", "REVERSE_V2"),
     *("CAST", "FILL", "ZEROS_LIKE", "MAXIMUM", "MINIMUM", "REDUCE_MAX", "REDUCE_MIN"),
+    *("GATHER", "GATHER_ND", "EMBEDDING_LOOKUP"),
     *_SEVERAL_OUTPUTS,
 )
 _ON_WIDE_INTEGERS = (
@@ -62,7 +71,10 @@ _TRANSLATIONS: dict[str, Translation] = {
     "TRANSPOSE_CONV": linear.transposed_convolution,
     "UNIDIRECTIONAL_SEQUENCE_LSTM": recurrent.lstm,
     "REVERSE_V2": recurrent.reverse,
-    "GATHER": recurrent.gather,
+    "BATCH_MATMUL": matmul.batch_matmul,
+    "GATHER": gathering.gather,
+    "GATHER_ND": gathering.gather_nd,
+    "EMBEDDING_LOOKUP": gathering.embedding_lookup,
     "PAD": shaping.pad,
     "PADV2": shaping.pad,
     "MIRROR_PAD": shaping.mirror_pad,

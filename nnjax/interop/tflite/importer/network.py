@@ -110,7 +110,17 @@ class ImportedNetwork:
         y = self.add(layer, operands[::-1] if constant_first else operands, result=result)
         return y.reshaped(np.broadcast_shapes(x.shape, values.shape))
 
-    def constant(self, values: np.ndarray, quant: QuantParams | None = None) -> Computed:
+    def add_embedding(self, table: Any, indices: Computed, result: QuantParams | None) -> Computed:
+        """Look up rows of a table. They are quantised as `result`, and the indices are not."""
+        layer, x = nn.Embedding(*table.shape), self._as_held(indices)
+        wrapper = result and nn.Quantized(layer, dtype=result.dtype, ranges="fixed")
+        state = {"result": range_state(result)} if result else {}
+        y = self.builder.add(layer, [x.tensor], {"weight": table}, state, quantized=wrapper)
+        return Computed(y, (*indices.shape, layer.units), result)
+
+    def constant(
+        self, values: np.ndarray, quant: QuantParams | None = None, trainable_as: str | None = None
+    ) -> Computed:
         """Real values as the output of an `nn.Constant`, for a layer that takes only inputs."""
         self.example_shape(values.shape)
         rows = values.reshape(self.batch, -1)
@@ -121,7 +131,9 @@ class ImportedNetwork:
             )
         first = Computed(next(iter(self.builder.inputs.values())), ())
         like = self.with_example_shape(first, first.example_shape or (1,)).tensor
-        tensor = self.builder.add_constant(rows[0], like)
+        tensor = self.builder.add_constant(
+            rows[0], like, trainable=bool(trainable_as), name=trainable_as
+        )
         return Computed(tensor, values.shape, quant, "unrounded" if quant else "real")
 
     def sliced(self, x: Computed, axis: int, part: range) -> Computed:

@@ -44,15 +44,6 @@ def reverse(call: OperatorCall) -> Computed:
     return dataclasses.replace(x, is_reversed=not x.is_reversed)
 
 
-def gather(call: OperatorCall) -> Computed:
-    """GATHER, if it reverses time, as in a bidirectional LSTM for tflite-micro."""
-    x = call.moved_input(reversed=True)
-    is_on_time = len(x.shape) == 3 and (call.options["axis"], call.options["batch_dims"]) == (1, 0)
-    if not is_on_time or call.integers(1, "indices") != [*range(x.shape[1])][::-1]:
-        raise unsupported("this GATHER", "It takes only those of a bidirectional LSTM.")
-    return dataclasses.replace(x, is_reversed=not x.is_reversed)
-
-
 def last_step(network: ImportedNetwork, x: Computed, index: Sequence[range]) -> Computed | None:
     """If `index` selects the last step of an LSTM's output, make the layer return only that."""
     op = network.private_op(x)

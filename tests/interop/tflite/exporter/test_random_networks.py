@@ -41,6 +41,7 @@ _NAMES = {
     "AVERAGE_POOL_2D": "average_pool",
     "MAX_POOL_2D": "max_pool",
     "CONCATENATION": "concatenate",
+    "BATCH_MATMUL": "matmul",
     "SUB": "subtract",
     "MUL": "multiply",
     "LOGISTIC": "sigmoid",
@@ -52,7 +53,7 @@ _NAMES = {
 _FOR_BUILT_LAYERS = {
     *("hard_swish", "exp", "log", "log_softmax", "l2_normalize", "prelu", "squared_difference"),
     *("maximum", "minimum", "sum", "reduce_max", "reduce_min", "resize_linear", "resize_nearest"),
-    *("gather", "strided_slice", "depth_to_space"),
+    *("gather", "strided_slice", "depth_to_space", "matmul"),
 }
 
 
