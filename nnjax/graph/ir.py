@@ -14,6 +14,7 @@ from typing import Any
 
 import jax
 
+from nnjax.graph.masks import EachMask, LengthMask
 from nnjax.nn.layer import Layer, Params, State, layer_name, traits
 from nnjax.nn.model import Model
 from nnjax.nn.quantized.layer import Quantized
@@ -66,6 +67,8 @@ class Op:
         owner: The path at which its params and state are stored. It differs if it shares them.
         time_axes: The axis of each TimeDistributed around it, from the outermost in.
         quantized: Its wrapper, if it computes on integers.
+        masks: While it is lowered, the mask of each input, if that has padding.
+        output_mask: Likewise for its first output.
     """
 
     path: KeyPath
@@ -77,6 +80,8 @@ class Op:
     owner: KeyPath
     time_axes: tuple[int, ...] = ()
     quantized: Quantized | None = None
+    masks: EachMask = ()
+    output_mask: LengthMask | None = None
 
     @property
     def name(self) -> str:

@@ -44,6 +44,7 @@ class Limits(NamedTuple):
         has_int4_gemv: Whether its kernel for int4 weights rounds a lone row differently from
             several. A second row is then added, and dropped afterwards.
         moves_int8: Whether SLICE and TRANSPOSE take int8. If not, they get the values as uint8.
+        selects_integers: Whether SELECT_V2 takes quantised values, and not only floats.
         cast_drops_scale: Whether loading a CAST takes the scale from its input, for all readers.
         on_boards: Whether boards run old releases of it, or optimised kernels. Integer operators
             are then written only in the forms that all of those compute correctly.
@@ -65,6 +66,7 @@ class Limits(NamedTuple):
     has_variables: bool = True
     has_int4_gemv: bool = False
     moves_int8: bool = True
+    selects_integers: bool = True
     cast_drops_scale: bool = False
     on_boards: bool = False
 
@@ -319,6 +321,7 @@ _ONERT = Target(
         has_transposed_conv=False,
         has_variables=False,  # it crashes on them
         moves_int8=False,
+        selects_integers=False,
         cast_drops_scale=True,
     ),
 )

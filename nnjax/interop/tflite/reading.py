@@ -22,6 +22,7 @@ from nnjax.interop.tflite.schema import (
     TfliteTensor,
 )
 from nnjax.limits import MAX_ENTRIES, MAX_VALUES, require_count
+from nnjax.nn.interface import Signature
 
 T = TypeVar("T")
 
@@ -78,11 +79,23 @@ def _program(model: Any, content: bytes) -> Program:
     }
     if sum(map(len, metadata.values())) > len(content):
         raise damaged("its metadata is longer than itself")
+    main = _entry("subgraph", subgraphs, 0)
+    signatures = (own for own in _tables(model, "SignatureDefs") if own.SubgraphIndex() == 0)
     return dataclasses.replace(
-        _entry("subgraph", subgraphs, 0),
+        main,
+        signature=next((_signature(own, main) for own in signatures), None),
         metadata={name: bytes(entry) for name, entry in metadata.items()},
         subgraphs=tuple(subgraphs[1:]),
     )
+
+
+def _signature(table: Any, graph: Program) -> Signature:
+    def named(field: str, tensors: Sequence[int]) -> tuple[tuple[str, int], ...]:
+        entries = ((_text(own.Name()), own.TensorIndex()) for own in _tables(table, field))
+        return tuple((name, tensors.index(at)) for name, at in entries if at in tensors)
+
+    sides = named("Inputs", graph.inputs), named("Outputs", graph.outputs)
+    return Signature(_text(table.SignatureKey()), *sides)
 
 
 def _subgraph(

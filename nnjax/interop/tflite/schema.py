@@ -12,6 +12,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import tflite
 
+from nnjax.nn.interface import Signature
+
 IDENTIFIERS = {"tflite": b"TFL3", "circle": b"CIR0"}
 METADATA_KEY = "nnjax"  # the entry with nnjax's own JSON: the task, input encodings and pruning
 
@@ -102,6 +104,7 @@ class Program:
     inputs: tuple[int, ...]
     outputs: tuple[int, ...]
     metadata: Mapping[str, bytes] = dataclasses.field(default_factory=dict)
+    signature: Signature | None = dataclasses.field(default=None, kw_only=True)
     subgraphs: tuple["Program", ...] = dataclasses.field(default=(), kw_only=True)
 
     @property

@@ -52,6 +52,7 @@ def write_program(program: Program, kind: str = "tflite") -> bytes:
         operator_codes=file.tables(_code(file, *code) for code in codes),
         subgraphs=file.tables(graphs),
         buffers=buffer_tables,
+        signature_defs=program.signature and file.tables([_signature(file, program)]),
         metadata=file.tables(metadata) if metadata else None,
     )
     file.builder.Finish(root, schema.IDENTIFIERS[kind])
@@ -119,6 +120,21 @@ class _FlatBuffer:
 
 def _numbered(items: Iterable[Any]) -> dict[Any, int]:
     return {item: number for number, item in enumerate(dict.fromkeys(items))}
+
+
+def _signature(file: _FlatBuffer, program: Program) -> int:
+    assert program.signature is not None
+    key, *sides = program.signature
+    inputs, outputs = (
+        file.tables(
+            file.table("TensorMap", name=file.string(name), tensor_index=tensors[position])
+            for name, position in side
+        )
+        for side, tensors in zip(sides, (program.inputs, program.outputs), strict=True)
+    )
+    return file.table(
+        "SignatureDef", inputs=inputs, outputs=outputs, signature_key=file.string(key)
+    )
 
 
 def _tensor(file: _FlatBuffer, tensor: TfliteTensor, name: str, buffer: int) -> int:

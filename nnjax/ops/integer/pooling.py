@@ -1,5 +1,6 @@
 """Integer reductions, over whole axes or over windows, and resizing. Padding is left out."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Sequence
@@ -11,13 +12,14 @@ import numpy as np
 from jax import lax
 
 from nnjax.errors import NnjaxError
+from nnjax.ops.integer.elementwise import requantize
 from nnjax.ops.integer.validation import bounds_of, require_multiplier, run_rule, validate_quant
 from nnjax.ops.masks import expand_mask, zero_padding
 from nnjax.ops.reductions import count_real, reduce
 from nnjax.ops.windows import Window, require_rank
 from nnjax.targets.quant_params import Bounds, QuantParams
 from nnjax.targets.requantize import Rounding
-from nnjax.targets.runtimes import Target
+from nnjax.targets.runtimes import Target, find_target
 
 
 def accumulate(
@@ -37,13 +39,38 @@ def accumulate(
     require_multiplier(operator, kernel, output.scale, quant.scale)
     count = math.prod(x.shape[axis] for axis in axes)
     _require_countable(count, x.dtype)
-    total = jnp.sum(zero_padding(x, mask), tuple(axes), jnp.int32, keepdims=keepdims)
-    if mask is None:
+    real = None if mask is None else expand_mask(mask, x)
+    x = x if real is None else jnp.where(real, x, quant.zero_point.astype(x.dtype))
+    total = jnp.sum(x, tuple(axes), jnp.int32, keepdims=keepdims)
+    if operator == "sum" or real is None or all(real.shape[axis] == 1 for axis in axes):
         return run_rule(kernel.rule, total, quant, output, count=count)
-    counts = count_real(x, tuple(axes), mask).astype(jnp.int32)
+    counts = jnp.maximum(count_real(x, tuple(axes), mask).astype(jnp.int32), 1)
     counts = counts if keepdims else counts.squeeze(tuple(axes))
-    total = jnp.where(counts > 0, total, quant.zero_point)
-    return run_rule(kernel.rule, total, quant, output, jnp.maximum(counts, 1))
+    fraction, counts = mean_fraction(x.dtype.name, count), jnp.broadcast_to(counts, total.shape)
+    total = (total - count * quant.zero_point) * fraction
+    steps = lax.div(total, counts)
+    if x.dtype == jnp.int16:  # which has no finer steps, so it is rounded
+        steps += lax.div(2 * (total - steps * counts), counts)
+    fine = QuantParams("int16", quant.scale / fraction, 0)
+    own = target if target.runs("sum", "int16") else find_target(None)
+    y = requantize(steps.astype(jnp.int16), fine, signed(output), own)
+    return (y.astype(jnp.int32) + 128).astype(x.dtype) if x.dtype == jnp.uint8 else y
+
+
+def mean_fraction(dtype: str, count: int) -> int:
+    """Into how many parts a mean of real steps divides each step of its input.
+
+    No runtime's MEAN takes a mask. So that mean is an int32 division, whose int16 result is then
+    requantised.
+    """
+    return 1 if dtype == "int16" else min(128, 2 ** (23 - (count - 1).bit_length()))
+
+
+def signed(quant: QuantParams) -> QuantParams:
+    """The same real values in a signed type."""
+    if quant.dtype != "uint8":
+        return quant
+    return dataclasses.replace(quant, dtype="int8", zero_point=quant.zero_point - 128)
 
 
 mean = functools.partial(accumulate, "mean")

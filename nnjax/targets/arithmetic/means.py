@@ -13,15 +13,12 @@ from nnjax.targets.fixed_point import (
 from nnjax.targets.quant_params import QuantParams
 from nnjax.targets.requantize import GEMMLOWP
 
-# With a mask, each total has a count of its own.
-Count = int | jax.Array
-
 
 def in_float32(
     total: jax.Array,
     quant: QuantParams,
     output: QuantParams,
-    count: Count,
+    count: int,
     multiply_add: MultiplyAdd = multiply_add,
     averages: bool = True,
 ) -> jax.Array:
@@ -34,7 +31,7 @@ def in_float32(
 
 
 def in_fixed_point(
-    total: jax.Array, quant: QuantParams, output: QuantParams, count: Count
+    total: jax.Array, quant: QuantParams, output: QuantParams, count: int
 ) -> jax.Array:
     """Divide the multiplier by the count, keeping as many bits as the shift allows."""
     multiplier, exponent = quantize_multiplier(quant.multiplier64_to(output))
@@ -45,14 +42,14 @@ def in_fixed_point(
 
 
 def sum_in_fixed_point(
-    total: jax.Array, quant: QuantParams, output: QuantParams, count: Count
+    total: jax.Array, quant: QuantParams, output: QuantParams, count: int
 ) -> jax.Array:
     steps = total - count * quant.zero_point
     return output.add_zero_point(GEMMLOWP.apply(steps, quant.multiplier64_to(output)))
 
 
 def sum_of_int16(
-    total: jax.Array, quant: QuantParams, output: QuantParams, count: Count
+    total: jax.Array, quant: QuantParams, output: QuantParams, count: int
 ) -> jax.Array:
     """Scale the sum in float32, as LiteRT's optimised kernel does."""
     return output.saturate(round_away(total.astype(jnp.float32) * quant.multiplier_to(output)))
@@ -62,7 +59,7 @@ def in_onert(
     total: jax.Array,
     quant: QuantParams,
     output: QuantParams,
-    count: Count,
+    count: int,
     multiply_add: MultiplyAdd = multiply_add,
 ) -> jax.Array:
     """Compute the mean as onert does: divide in float32, then rescale."""

@@ -39,6 +39,7 @@ class ProgramBuilder(Backend):
         self._tensors: list[TfliteTensor] = []
         self._operators: list[TfliteOperator] = []
         self._emitted: dict[Hashable, int] = {}
+        self._marked: set[int] = set()
         self._names: collections.Counter[str] = collections.Counter()
 
     def warn(self, message: str) -> None:
@@ -57,6 +58,7 @@ class ProgramBuilder(Backend):
 
     def mark(self, x: View, role: str) -> None:
         """Give a computed tensor a role, by which the importer knows it."""
+        self._marked.add(x.tensor)
         tensor = self._tensors[x.tensor]
         self._tensors[x.tensor] = dataclasses.replace(tensor, name=self._unique_name(role))
 
@@ -73,7 +75,7 @@ class ProgramBuilder(Backend):
 
     def constant(self, role: str, values: Any, dtype: str = "float32") -> View:
         """Store an operand that is not quantised, such as a bias or a list of axes."""
-        array = np.atleast_1d(np.asarray(values, dtype))
+        array = np.atleast_1d(np.asarray(values, dtype, order="C"))
         index = self.store(TfliteTensor(role, array.shape, dtype, array))
         return View(index, array.shape, real_dtype=dtype)
 
@@ -133,7 +135,7 @@ class ProgramBuilder(Backend):
     def cast(self, x: View, dtype: str) -> View:
         if x.dtype == dtype and not x.quant:
             return x
-        if not {x.dtype, dtype} <= set(self.limits.cast_types):
+        if not {x.dtype, dtype} <= {"bool", *self.limits.cast_types}:
             raise NnjaxError(
                 f"{self.target} cannot cast {x.dtype} to {dtype}. Use its types, "
                 f"{listing(self.limits.cast_types)}; or the target litert."
@@ -152,11 +154,12 @@ class ProgramBuilder(Backend):
         """The program, without the operators and tensors that no output needs."""
         starts, ends = [x.tensor for x in inputs], [self._in_its_shape(y) for y in outputs]
         # Each output must be computed into a tensor of its own: onert loses one that an operator
-        # also reads.
+        # also reads, and one with a mark would lose that to the output's name.
         uses = collections.Counter(
             [*starts, *ends, *(index for operator in self._operators for index in operator.inputs)]
         )
         is_main = self.variables is None
+        uses.update(self._marked if is_main else ())
         if not is_main:  # a loop hands its invariants on without a copy
             for start, end in zip(starts, ends, strict=False):
                 uses[end] = 1 if start == end and ends.count(end) == 1 else uses[end]

@@ -114,7 +114,7 @@ def is_plain_integer(tensor: TfliteTensor) -> bool:
 
 def quant_params_of(tensor: TfliteTensor) -> QuantParams | None:
     """The quantisation parameters of an activation, or None if it holds real values."""
-    if tensor.type == "float32" or is_plain_integer(tensor):
+    if tensor.type in ("float32", "bool") or is_plain_integer(tensor):
         return None
     if tensor.type not in QUANTIZED_DTYPES:
         raise NnjaxError(
