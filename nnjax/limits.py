@@ -16,6 +16,7 @@ MAX_ENTRIES = 100_000  # more than layers, since a device file unrolls loops
 MAX_VALUES = 2**31 - 1
 MAX_POSITIONS = 2**24  # NumPy computes these as soon as a model is traced
 MAX_AXES = 16
+MAX_LOOP_STEPS = 2**16  # importing a loop follows its counters through every step
 
 _FREE_UNPACKED_BYTES, _MAX_COMPRESSION = 2**30, 200
 

@@ -352,15 +352,16 @@ class _OpLowering(NamedTuple):
         core, (weight, bias) = wrapper.core, wrapper.integer_weights(op.params, op.state)
         quants = [x.quant for x in inputs if x.quant]
         fused = getattr(core, "activation", None) or "none"
-        compute = wrapper.operator(len(inputs)).compute
+        compute, params = wrapper.operator(len(inputs)).compute, op.params
 
         def in_jax(target: Target, *values: jax.Array) -> jax.Array:
-            return compute(core, Operands(values, quants, quant, target, fused, weight, bias))
+            operands = Operands(values, quants, quant, target, fused, weight, bias, params=params)
+            return compute(core, operands)
 
         self._require_supported(in_jax, inputs)
         if weight is not None:
             _require_no_overflow(weight, bias, quants[0], quant)
-        op = op.but(layer=core, params={"weight": weight, "bias": bias}, state={})
+        op = op.but(layer=core, params=params | {"weight": weight, "bias": bias}, state={})
         return self._emit(op, inputs, quant)[0]
 
     def _integer_activation(self, op: Op, x: View, name: str, quant: QuantParams) -> View:

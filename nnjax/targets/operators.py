@@ -11,7 +11,15 @@ import numpy as np
 
 from nnjax.formats.exact import fused_multiply_add
 from nnjax.targets import dynamic_range, requantize
-from nnjax.targets.arithmetic import activations, binary, conversions, means, resizing, softmax
+from nnjax.targets.arithmetic import (
+    activations,
+    binary,
+    conversions,
+    lstm,
+    means,
+    resizing,
+    softmax,
+)
 from nnjax.targets.requantize import Rounding
 
 
@@ -144,6 +152,7 @@ OWN = (
     | _rows("log_softmax", _BYTES, softmax.log_in_float32)
     | _rows("l2_normalize", _BYTES, activations.l2_normalize)
     | _rows("prelu", _BYTES, partial(binary.prelu, rule=requantize.FLOAT32))
+    | _rows("lstm", _INT8, lstm.IN_TFLM)
     | _rows("squared_difference", _INT8, binary.squared_difference)
     | _rows("sum", _INTEGERS, _sum_in_float32)
     | _rows("matmul", _SIGNED, requantize.FLOAT32)
@@ -189,6 +198,7 @@ TFLM = (
     | _rows("l2_normalize", _INT8, activations.l2_normalize)
     | _rows("prelu", _INT8, partial(binary.prelu, rule=requantize.GEMMLOWP))
     | _rows("squared_difference", _INT8, binary.squared_difference)
+    | _rows("lstm", _INT8, lstm.IN_TFLM)
     | _rows("sum", _SIGNED, means.sum_in_fixed_point)
     | _rows("resize_nearest", _SIGNED, resizing.nearest, shares=True)
     | _rows("resize_linear", _INT8, resizing.linear_in_fixed_point, shares=True)
@@ -242,6 +252,7 @@ LITERT_REFERENCE = (
     | _rows("l2_normalize", _BYTES, activations.l2_normalize)
     | _rows("prelu", _BYTES, partial(binary.prelu, rule=requantize.GEMMLOWP))
     | _rows("squared_difference", _INT8, binary.squared_difference)
+    | _rows("lstm", _INT8, lstm.IN_LITERT)
     | _rows("sum", _INTEGERS, means.sum_in_fixed_point)
     | _rows("resize_nearest", _INTEGERS, resizing.nearest, shares=True)
     | _rows("resize_linear", _UINT8, resizing.linear_in_float32, shares=True)

@@ -197,7 +197,8 @@ def _operator(
     with located(name):
         inputs = _tensor_indices(table, "Inputs", tensors, optional=True)
         outputs = _tensor_indices(table, "Outputs", tensors)
-        return TfliteOperator(name, inputs, outputs, _options(table, name), version)
+        inner = _tensor_indices(table, "Intermediates", tensors)
+        return TfliteOperator(name, inputs, outputs, _options(table, name), version, inner)
 
 
 def _options(operator: Any, name: str) -> dict[str, Any]:

@@ -81,6 +81,7 @@ class TfliteOperator:
         name: As in the schema, such as `CONV_2D`.
         options: By the names in `OPERATORS`. Choices are words, such as `relu` or `same`.
             Those left out have the schema's defaults.
+        intermediates: Empty tensors, which state the scales of values inside the operator.
     """
 
     name: str
@@ -88,6 +89,7 @@ class TfliteOperator:
     outputs: tuple[int, ...]
     options: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     version: int = 1
+    intermediates: tuple[int, ...] = ()
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -205,6 +207,7 @@ OPERATORS: dict[str, OptionsTable] = {
     "PACK": _options("Pack", "values_count", "axis"),
     "LESS": _options("Less"),
     "SELECT_V2": _options("SelectV2"),
+    "DYNAMIC_UPDATE_SLICE": _options("DynamicUpdateSlice"),
     "WHILE": _options("While", "cond_subgraph_index", "body_subgraph_index"),
     "SOFTMAX": _options("Softmax", "beta"),
     "LEAKY_RELU": _options("LeakyRelu", "alpha"),

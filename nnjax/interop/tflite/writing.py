@@ -203,6 +203,7 @@ def _operator(file: _FlatBuffer, operator: TfliteOperator, code: int) -> int:
         opcode_index=code,
         inputs=file.vector(operator.inputs),
         outputs=file.vector(operator.outputs),
+        intermediates=file.vector(operator.intermediates) if operator.intermediates else None,
         # onert crashes without the table, even if it is empty.
         builtin_options=kind and _options(file, kind, operator.options),
         builtin_options_type=kind and getattr(tflite.BuiltinOptions, kind),

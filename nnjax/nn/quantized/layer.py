@@ -269,6 +269,17 @@ class Quantized(Wrapper):
         return dataclasses.replace(self, layer=layer), activation
 
 
+def with_float_ends(network: Layer) -> Layer:
+    """The network, taking and giving real values in place of quantised ones."""
+
+    def in_floats(_: Place, layer: Layer) -> Layer:
+        if isinstance(layer, Quantized):
+            return dataclasses.replace(layer, takes_codes=False, gives_codes=False)
+        return layer
+
+    return map_layers(network, in_floats)
+
+
 def with_float_outputs(network: Layer) -> Layer:
     """The network with dequantised outputs, which a loss can differentiate."""
 
@@ -392,7 +403,9 @@ class _QuantizedCall:
         quants = [self.quant(f"input_{i}") for i in range(len(quantized))]
         result, fused = self.quant("result"), getattr(core, "activation", None) or "none"
         weights = self.layer.integer_weights(params, self.state)
-        operands = Operands(quantized, quants, result, self.target, fused, *weights, self.ctx)
+        operands = Operands(
+            quantized, quants, result, self.target, fused, *weights, self.ctx, params
+        )
         y = self.layer.operator(len(quantized)).compute(core, operands)
         return y, self._dequantize("result", y, proxy, self._output_mask)
 

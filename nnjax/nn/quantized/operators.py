@@ -18,11 +18,13 @@ from nnjax.nn.layers.convolution import Conv, Convolve, ConvTranspose, Depthwise
 from nnjax.nn.layers.dense import FullyConnected
 from nnjax.nn.layers.elementwise import Activation, Power
 from nnjax.nn.layers.embedding import Embedding, PositionalEncoding
+from nnjax.nn.layers.fused_lstm import FusedLSTM
 from nnjax.nn.layers.pooling import AveragePool, MaxPool, MeanOverTime, Reduce
 from nnjax.nn.layers.requantize import Requantize
 from nnjax.nn.layers.resizing import Resize, Upsample
 from nnjax.nn.layers.shaping import Concatenate, Pad
 from nnjax.nn.quantized import attention
+from nnjax.nn.quantized.lstm import fused_lstm
 from nnjax.ops import integer, packing, windows
 from nnjax.ops.fully_connected import fully_connected
 from nnjax.ops.integer import formulas
@@ -46,6 +48,7 @@ class Operands(NamedTuple):
     weight: Any = None
     bias: jax.Array | None = None
     ctx: Context = Context()
+    params: Any = None
 
     @property
     def arrays(self) -> list[QuantizedArray]:
@@ -236,6 +239,7 @@ _OPERATORS: dict[Any, IntegerOperator] = {
     Attention: IntegerOperator("attention", attention.attention),
     Embedding: IntegerOperator("gather", attention.embedding),
     PositionalEncoding: IntegerOperator("positional_encoding", attention.positional_encoding),
+    FusedLSTM: IntegerOperator("lstm", fused_lstm),
     Activation: IntegerOperator("requantize", _requantize),
 }
 

@@ -102,6 +102,20 @@ class ProgramBuilder(Backend):
         output = self._once(key, lambda: self._add_operator(name, indices, like, options))
         return dataclasses.replace(like, tensor=output)
 
+    def cleared_variable(self, shape: Shape, quant: QuantParams) -> View:
+        """A variable of two axes, which an operator sets to zero in every call."""
+        zero = self.embed(np.full((1, 1), quant.zero_point, quant.dtype), quant)
+        widths = self.constant("padding", [(0, n - 1) for n in shape], "int32")
+        like = View(ABSENT, shape, quant)
+        index = self._add_operator("PAD", [zero.tensor, widths.tensor], like, {})
+        self._tensors[index] = dataclasses.replace(self._tensors[index], is_variable=True)
+        return dataclasses.replace(like, tensor=index)
+
+    def add_intermediates(self, quants: Sequence[QuantParams | None]) -> None:
+        """Give the last operator empty tensors, which only state the scales that it uses inside."""
+        indices = tuple(self.new_tensor((0,), quant, "intermediate").tensor for quant in quants)
+        self._operators[-1] = dataclasses.replace(self._operators[-1], intermediates=indices)
+
     def subgraph(self, variables: Sequence[View]) -> tuple["ProgramBuilder", list[View]]:
         """A builder for the condition or the body of a loop, and its views of the variables."""
         inner = ProgramBuilder(self.kind, *map(str, self.targets))
@@ -170,7 +184,7 @@ class ProgramBuilder(Backend):
         needed, operators = {*starts, *ends}, list[TfliteOperator]()
         for operator in reversed(self._operators):
             if needed.intersection(operator.outputs):
-                needed.update(operator.inputs + operator.outputs)
+                needed.update(operator.inputs + operator.outputs + operator.intermediates)
                 operators.insert(0, operator)
         kept = {old: new for new, old in enumerate(sorted(needed - {ABSENT}))}
 
@@ -181,7 +195,10 @@ class ProgramBuilder(Backend):
             tuple(self._tensors[index] for index in kept),
             tuple(
                 dataclasses.replace(
-                    op, inputs=renumbered(op.inputs), outputs=renumbered(op.outputs)
+                    op,
+                    inputs=renumbered(op.inputs),
+                    outputs=renumbered(op.outputs),
+                    intermediates=renumbered(op.intermediates),
                 )
                 for op in operators
             ),

@@ -22,7 +22,9 @@ from nnjax.interop.tflite.exporter import (
     windows,
 )
 from nnjax.interop.tflite.exporter.builder import ProgramBuilder
+from nnjax.interop.tflite.exporter.fused_lstm import fused_lstm
 from nnjax.interop.tflite.schema import ABSENT, METADATA_KEY, Program, TfliteOperator, TfliteTensor
+from nnjax.nn.layers.fused_lstm import FusedLSTM
 from nnjax.nn.layers.requantize import Requantize
 from nnjax.nn.model import Model
 from nnjax.nn.scan import Scan
@@ -34,6 +36,7 @@ from nnjax.nn.weights import named_weights, pruned_weights
 _LOWERINGS: Lowerings = {
     nn.FullyConnected: dense.fully_connected,
     Scan: loops.scan,
+    FusedLSTM: fused_lstm,
     Requantize: lambda builder, op, x: x,
     nn.Conv: windows.convolution,
     nn.DepthwiseConv: windows.convolution,

@@ -18,6 +18,7 @@ from nnjax.interop.tflite.importer import (
     arithmetic,
     gathering,
     linear,
+    loops,
     matmul,
     recurrent,
     shaping,
@@ -49,7 +50,7 @@ from nnjax.nn.weights import mark_pruned, named_weights, with_zeros
 
 _METADATA_VERSION = 1  # also that of a file that states none
 _UNREADABLE = AttributeError, KeyError, OverflowError, RecursionError, TypeError, ValueError
-_SEVERAL_OUTPUTS = ("SPLIT", "SPLIT_V", "UNPACK")
+_SEVERAL_OUTPUTS = ("SPLIT", "SPLIT_V", "UNPACK", "WHILE")
 # The operators that may give plain integers. Arithmetic on narrower ones than int32 would wrap.
 _ON_ANY_INTEGERS = (
     *("RESHAPE", "SQUEEZE", "EXPAND_DIMS", "TRANSPOSE", "CONCATENATION", "PACK", "SLICE"),
@@ -70,6 +71,7 @@ _TRANSLATIONS: dict[str, Translation] = {
     "DEPTHWISE_CONV_2D": linear.depthwise_convolution,
     "TRANSPOSE_CONV": linear.transposed_convolution,
     "UNIDIRECTIONAL_SEQUENCE_LSTM": recurrent.lstm,
+    "WHILE": lambda call: loops.loop(to_model, call),
     "REVERSE_V2": recurrent.reverse,
     "BATCH_MATMUL": matmul.batch_matmul,
     "GATHER": gathering.gather,
@@ -148,6 +150,7 @@ def to_model(program: Program) -> Model:
     """A model that computes what the program does, with its weights in their stored formats."""
     metadata = _Metadata.read(program)  # first, since a newer version explains unknown operators
     _require_known_operators(program)
+    program = loops.with_loops(recurrent.with_lstm_details(program), metadata.pruned)
     program = tables.fuse_tables(program)
     if not program.inputs or not program.outputs:
         raise damaged("it has no inputs, or no outputs")
@@ -203,7 +206,7 @@ def to_model(program: Program) -> Model:
     model = with_raw_dtypes(model, metadata.value_types) if metadata.value_types else model
     weights = named_weights(model).items()
     names = [name for name, w in weights if w.path in pruned_layers and w.output_axis is not None]
-    return mark_pruned(model, with_zeros(model, names))
+    return mark_pruned(model, with_zeros(model, names) | set(network.pruned))
 
 
 def _require_known_operators(program: Program) -> None:

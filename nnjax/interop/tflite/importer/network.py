@@ -40,11 +40,13 @@ class ImportedNetwork:
 
     Attributes:
         unpaired: The backward LSTMs that are not yet joined to their forward halves.
+        pruned: The names of the pruned weights inside loops.
     """
 
     def __init__(self, batch: int) -> None:
         self.batch, self.builder = batch, Builder()
         self.unpaired: set[Any] = set()
+        self.pruned: list[str] = []
         self._reshapes: dict[tuple[ir.Tensor, Shape], ir.Tensor] = {}
 
     def add(
