@@ -2,11 +2,13 @@ import json
 from pathlib import Path
 
 import jax.extend
+import numpy as np
 import pytest
 
 import nnjax
 from nnjax.config import run_folder, sweep
-from tests.support import assert_identical
+from tests.interop.nntrainer.support import write_ini
+from tests.support import assert_identical, blobs
 
 
 @pytest.fixture
@@ -108,3 +110,20 @@ def test_a_bad_value_is_refused_before_anything_trains(train, monkeypatch, sweep
     monkeypatch.delattr(sweep, "train_into")
     assert message in train(*sweeps, status=2).err
     assert not Path("runs").exists()
+
+
+@pytest.mark.slow
+def test_the_runs_of_an_ini_do_not_share_its_save_path(cli, tmp_path):
+    x, y = blobs()
+    np.hstack([x, np.eye(3, dtype=np.float32)[y]]).tofile(tmp_path / "train.dat")
+    ini = write_ini(
+        tmp_path,
+        "[model]|loss = mse|batch_size = 8|save_path = m.bin|[optimizer]|type = sgd|"
+        "[train_set]|type = file|path = train.dat|[in]|type = input|input_shape = 4|"
+        "[head]|type = fully_connected|unit = 3",
+    )
+    flags = "--sweep", "optimizer.learning_rate=[1e-3, 0.1]", "--json"
+    slow, fast = cli("train", ini, "--out", tmp_path / "runs", *flags).json["runs"]
+    assert fast["settings"] == {"model.ini.optimizer.learning_rate": "0.1"}
+    assert fast["metrics"]["loss"] < slow["metrics"]["loss"]
+    assert not (tmp_path / "m.bin").exists()

@@ -6,6 +6,7 @@ import tomli_w
 
 from nnjax import NnjaxError
 from nnjax.config.load import read_config, resolved, run_config
+from nnjax.config.saved_run import remembered_loss
 
 BASE = """
 data: {train: x.npy, label: y.npy, validation: 0.2}
@@ -110,3 +111,9 @@ def test_a_run_does_not_replace_the_config_that_its_own_extends(read, cli):
     read("", extends='"../base/config.toml"')
     failed = cli("train", "mine/c.toml", "--out", "base", "--overwrite", status=2)
     assert "would replace your own config.toml" in failed.err
+
+
+def test_inherited_code_needs_trust_in_the_run_folder(read):
+    Path("config.toml").write_text(tomli_w.dumps(resolved(read(""))))
+    with pytest.raises(NnjaxError, match=r"base/own\.py:loss\. Pass --trust-code"):
+        remembered_loss(Path(), None, trust_code=False)
