@@ -113,7 +113,8 @@ def test_a_bad_value_is_refused_before_anything_trains(train, monkeypatch, sweep
 
 
 @pytest.mark.slow
-def test_the_runs_of_an_ini_do_not_share_its_save_path(cli, tmp_path):
+def test_the_runs_of_an_ini_do_not_share_its_save_path(cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     x, y = blobs()
     np.hstack([x, np.eye(3, dtype=np.float32)[y]]).tofile(tmp_path / "train.dat")
     ini = write_ini(
