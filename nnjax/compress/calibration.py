@@ -184,7 +184,9 @@ def _record_tensors(
         x, steps, real = as_float32(x), common_mask(leading_masks(masks)), rows
         if steps is not None and covers(steps, x):
             real = expand_mask(rows, steps) & steps
-        recorded.setdefault(path, []).append((x, real))
+        # An imported file hides padding from a maximum or a softmax behind float32's very end.
+        seen = jnp.where(abs(x) == jnp.finfo(jnp.float32).max, 0, x)
+        recorded.setdefault(path, []).append((seen, real))
         return jnp.clip(x, *clip_to[path]) if path in clip_to else x
 
     def run(place: Place, layer: Layer, inputs: Sequence[jax.Array], masks: Masks) -> Any:

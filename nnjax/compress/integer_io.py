@@ -10,6 +10,7 @@ from nnjax import nn
 from nnjax.errors import NnjaxError
 from nnjax.graph.ir import FlatGraph, Op, flatten, replace
 from nnjax.nn.inputs import Example
+from nnjax.nn.layers.masking import Mask
 from nnjax.nn.model import Model
 from nnjax.nn.quantized.layer import RAW_DTYPES
 from nnjax.nn.traversal import require_plain_containers
@@ -72,7 +73,7 @@ def _first_ops(graph: FlatGraph) -> list[tuple[Op, Positions]]:
     found = []
     for op in graph:
         positions = [x.index if x.source is None else None for x in map(graph.origin, op.inputs)]
-        computes = not (op.keeps_values or op.traits.takes_indices)
+        computes = not (op.keeps_values or op.traits.takes_indices or type(op.layer) is Mask)
         if computes and any(position is not None for position in positions):
             found.append((op, positions))
     return found

@@ -23,8 +23,10 @@ from nnjax.formats.encoded import as_float32, format_of
 from nnjax.graph.expand import expand
 from nnjax.graph.ir import FlatGraph, Op, Tensor
 from nnjax.graph.loops import Loop, Typed, step_graph, with_whole_loops
+from nnjax.graph.masks import LengthMask, LengthMasks
 from nnjax.graph.passes import fold_batch_norm
 from nnjax.nn.layer import Layer, traits
+from nnjax.nn.layers.masking import Less, Mask, Where
 from nnjax.nn.model import Model
 from nnjax.nn.quantized.operators import Operands, activate
 from nnjax.nn.scan import Scan, StepInputs
@@ -91,11 +93,15 @@ class Backend(abc.ABC):
         target: The runtime that it is written for.
         targets: All runtimes that must give the model's numbers for it, starting with `target`.
         layer: The name of the layer that is being lowered.
+        length: The int32 input that counts a sequence's real steps, if the program takes one.
+        most_steps: The greatest such length.
     """
 
     def __init__(self, *targets: str) -> None:
         self.targets = [find_target(name) for name in targets]
         self.target, self.layer = self.targets[0], ""
+        self.length: View | None = None
+        self.most_steps = 0
 
     @abc.abstractmethod
     def new_tensor(
@@ -114,6 +120,17 @@ class Backend(abc.ABC):
     @abc.abstractmethod
     def cast(self, x: View, dtype: str) -> View:
         """Convert the numbers that a tensor stores to another type, whatever they stand for."""
+
+
+class Padding(NamedTuple):
+    """What a program that takes a length needs.
+
+    Attributes:
+        zero: Zeroes the padding of a tensor, given the back end, a view and its thresholds.
+    """
+
+    masks: LengthMasks
+    zero: Callable[[Any, View, np.ndarray], View]
 
 
 class InputEncoding(NamedTuple):
@@ -155,23 +172,48 @@ def simplify(model: Model, primitives: Collection[type[Layer]]) -> Model:
 
 
 def lower(
-    graph: FlatGraph, backend: Backend, lowerings: Lowerings
+    graph: FlatGraph, backend: Backend, lowerings: Lowerings, padding: Padding | None = None
 ) -> tuple[list[View], list[View]]:
     """Emit the operators of a graph, for a batch of one, and return its inputs and outputs.
+
+    With `padding`, the length is the last input, and padded outputs are zero.
 
     Raises:
         NnjaxError: Naming all layers that cannot be exported, each with its reason.
     """
-    inputs = [_input(backend, encoding) for encoding in input_encodings(graph)]
-    outputs, refusals = _lower_ops(graph, backend, lowerings, inputs)
+
+    def zeroed(x: View, mask: LengthMask | None) -> View:
+        return padding.zero(backend, x, mask.real) if padding and mask else x
+
+    encodings = input_encodings(graph)
+    inputs = given = [_input(backend, encoding) for encoding in encodings]
+    if padding:
+        backend.length = backend.new_tensor((1,), role="length", dtype="int32")
+        backend.most_steps = max(own.real.size for own in padding.masks.inputs if own)
+        # Quantising turns NaN into some number, which is as good as any other in the padding.
+        given = [
+            x if own.quant else zeroed(x, mask)
+            for x, own, mask in zip(inputs, encodings, padding.masks.inputs, strict=True)
+        ]
+        inputs, graph = [*inputs, backend.length], _with_masks(graph, padding.masks)
+    outputs, refusals = _lower_ops(graph, backend, lowerings, given)
     if refusals:
         raise NnjaxError(
             f"these layers cannot be exported for {backend.target}:\n  " + "\n  ".join(refusals)
         )
     backend.layer = "output"
+    outputs = list(map(zeroed, outputs, padding.masks.outputs)) if padding else outputs
     return inputs, [
-        _dequantized(backend, y) if y.quant and not y.stays_quantized else y for y in outputs
+        dequantized(backend, y) if y.quant and not y.stays_quantized else y for y in outputs
     ]
+
+
+def _with_masks(graph: FlatGraph, masks: LengthMasks) -> FlatGraph:
+    ops = {
+        path: graph.ops[path].but(masks=inputs, output_mask=outputs[0])
+        for path, (inputs, outputs) in masks.ops.items()
+    }
+    return dataclasses.replace(graph, ops={path: ops[path] for path in graph.ops})
 
 
 def _lower_ops(
@@ -187,6 +229,7 @@ def _lower_ops(
     read = {*graph.outputs, *(x for op in graph for x in op.inputs)}
     for op in with_whole_loops(graph):
         backend.layer = scope + exported_name(op)
+        op = op.but(masks=op.masks or (None,) * len(op.inputs))
         try:
             given = [views[x] for x in op.inputs]
             if op.keeps_values and not given[0].quant and given[0].data is None:
@@ -262,8 +305,12 @@ class _OpLowering(NamedTuple):
         places = [max(1, min(axis, y.ndim - 1)) for y in op.outputs]
         steps = [(y.shape[0], y.shape[at]) for y, at in zip(op.outputs, places, strict=True)]
         folded = tuple(map(_with_time_in_batch, op.outputs, places))
+        masks = tuple(
+            mask and mask.in_steps(x.shape, axis) for mask, x in zip(op.masks, inputs, strict=False)
+        )
+        after = op.output_mask and op.output_mask.in_steps(op.outputs[0].shape, places[0])
         outputs = self._over_time(
-            op.but(time_axes=op.time_axes[1:], outputs=folded),
+            op.but(time_axes=op.time_axes[1:], outputs=folded, masks=masks, output_mask=after),
             [x.reshape(-1, *x.shape[2:]) for x in moved],
         )
         return [
@@ -284,13 +331,13 @@ class _OpLowering(NamedTuple):
                 f"{type(op.layer).__name__} has no operator, and no `expand` method that builds it "
                 "from other layers. Replace it, or run it outside the model."
             )
-        if op.traits.converts_type:
+        if op.traits.converts_type or type(op.layer) in (Less, Mask, Where):
             return self._emit(op, inputs)
         if op.traits.takes_indices:
-            real = [_dequantized(self.backend, x) if x.quant else x for x in inputs]
+            real = [dequantized(self.backend, x) if x.quant else x for x in inputs]
             return self._emit(op, real, op.quant)
         if not op.keeps_values:
-            outputs = self._emit(op, [_dequantized(self.backend, x) for x in inputs])
+            outputs = self._emit(op, [dequantized(self.backend, x) for x in inputs])
             if all(x.real_dtype == "float32" for x in inputs):
                 return outputs
             # The few layers that keep integers, such as a concatenation of indices, do so here too.
@@ -309,7 +356,7 @@ class _OpLowering(NamedTuple):
 
         def typed(own: _OpLowering, views: Sequence[View], types: Sequence[Typed]) -> list[View]:
             return [
-                own._quantized(x, quant, False) if quant else _dequantized(own.backend, x)
+                own._quantized(x, quant, False) if quant else dequantized(own.backend, x)
                 for x, (_, quant) in zip(views, types, strict=False)
             ]
 
@@ -321,7 +368,7 @@ class _OpLowering(NamedTuple):
             return typed(self._replace(backend=backend), outputs, [output, *states])
 
         loop = Loop(step, scan.reverse, output, states, self.is_read)
-        x = x if x.quant else _dequantized(self.backend, x)
+        x = x if x.quant else dequantized(self.backend, x)
         return self.lowerings[Scan](self.backend, loop, x, *typed(self, start, states))
 
     def _on_integers(self, op: Op, inputs: Sequence[View]) -> View:
@@ -382,7 +429,7 @@ class _OpLowering(NamedTuple):
                 f"{target} cannot quantise floats to {quant.dtype}. Quantise the model for this "
                 'target, to a type that it supports; or, at the input, use io="integer".'
             )
-        return self.backend.convert(_dequantized(self.backend, x), quant)
+        return self.backend.convert(dequantized(self.backend, x), quant)
 
     def _requantized(self, x: View, quant: QuantParams) -> View:
         before = x.quant
@@ -441,7 +488,7 @@ def _input(backend: Backend, encoding: InputEncoding) -> View:
     return dataclasses.replace(x, stays_quantized=encoding.is_quantized and not encoding.is_raw)
 
 
-def _dequantized(backend: Backend, x: View) -> View:
+def dequantized(backend: Backend, x: View) -> View:
     if x.stays_quantized:
         raise NnjaxError(
             "it gets quantised integers, and would take them for real values. Let the layer "

@@ -112,6 +112,13 @@ class PreparedData:
         check = bool if isinstance(data, Dataset) else self._check
         self.feed = self.training_feed(self._split.training, check)
         model = with_class_names(model, options.classes, objective, self.feed.first)
+        # A table's windows have a mask only to fill the last one.
+        if self.feed.first.examples.mask is not None and not (
+            model.task.window or model.task.lengths
+        ):
+            model = dataclasses.replace(
+                model, task=dataclasses.replace(model.task, lengths="lengths")
+            )
         if not options.legacy_data_rules:
             model, objective = with_label_standardization(model, objective, self.feed.first)
         self.model, self._objective = model, objective

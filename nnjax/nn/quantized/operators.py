@@ -26,8 +26,9 @@ from nnjax.nn.layers.shaping import Concatenate, Pad
 from nnjax.nn.quantized import attention
 from nnjax.nn.quantized.lstm import fused_lstm
 from nnjax.ops import integer, packing, windows
+from nnjax.ops.activations import ROW_ACTIVATIONS
 from nnjax.ops.fully_connected import fully_connected
-from nnjax.ops.integer import formulas
+from nnjax.ops.integer import formulas, rows
 from nnjax.ops.integer.formulas import InJax, QuantizedArray
 from nnjax.ops.integer.linear import convolution_sums, matmul_sums
 from nnjax.ops.integer.tables import Pointwise
@@ -269,8 +270,15 @@ def activate(
     real: Any = None,
 ) -> jax.Array:
     """Apply an activation to quantised values. `real` is false for the padding within rows."""
-    operand = QuantizedArray(x, quant)
-    return formulas.activate(InJax(target, real), Pointwise(name), operand, result).values
+    ops, operand = InJax(target), QuantizedArray(x, quant)
+    if name not in ROW_ACTIVATIONS or real is None or real.shape[-1] == 1:
+        return formulas.activate(ops, Pointwise(name), operand, result).values
+
+    def fill(x: QuantizedArray, value: float) -> QuantizedArray:
+        stored = x.quant.zero_point if value == 0 else jnp.iinfo(x.dtype).min
+        return x._replace(values=jnp.where(real, x.values, jnp.asarray(stored, x.dtype)))
+
+    return rows.activate_real(ops, Pointwise(name), operand, result, fill).values
 
 
 def _variant(layer: Layer, inputs: int | None) -> str | None:

@@ -90,10 +90,9 @@ class QuantizedArray(NamedTuple):
 
 
 class InJax(NamedTuple):
-    """The `Operators` that compute. `real` is false for padding, which rows leave out."""
+    """The `Operators` that compute."""
 
     target: Target
-    real: Any = None
 
     def constant(self, values: np.ndarray, quant: QuantParams) -> Operand:
         return QuantizedArray(jnp.asarray(values, quant.dtype), quant)
@@ -102,7 +101,7 @@ class InJax(NamedTuple):
         return QuantizedArray(elementwise.requantize(x.values, x.quant, quant, self.target), quant)
 
     def activate(self, function: Pointwise, x: Operand, quant: QuantParams) -> Operand:
-        options = self.target, function.parameter, self.real
+        options = self.target, function.parameter
         y = elementwise.activate(x.values, function.name, x.quant, quant, *options)
         return QuantizedArray(y, quant)
 
@@ -113,8 +112,7 @@ class InJax(NamedTuple):
         return QuantizedArray(operator(a.values, b.values, *quants, self.target, fused), quant)
 
     def row_maxima(self, x: Operand) -> Operand:
-        least = np.iinfo(x.dtype).min
-        return x._replace(values=x.values.max(-1, keepdims=True, initial=least, where=self.real))
+        return x._replace(values=x.values.max(-1, keepdims=True))
 
     def row_sums(self, x: Operand, quant: QuantParams) -> Operand:
         sums = pooling.total(x.values, [x.values.ndim - 1], x.quant, quant, self.target, True)

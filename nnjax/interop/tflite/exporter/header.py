@@ -9,6 +9,7 @@ import numpy as np
 
 from nnjax.graph.backend import InputEncoding, input_encodings
 from nnjax.graph.ir import flatten
+from nnjax.graph.masks import longest_length
 from nnjax.interop.tflite.exporter.arena import arena_sizes
 from nnjax.interop.tflite.schema import Program, TfliteTensor
 from nnjax.nn.model import Model
@@ -41,8 +42,9 @@ def to_header(stem: str, content: bytes, program: Program, model: Model, target:
     io_tensors = [
         *(
             _input(c.within("input", i, len(inputs)), program.tensors[index], own)
-            for i, (index, own) in enumerate(zip(program.inputs, inputs, strict=True))
+            for i, (index, own) in enumerate(zip(program.inputs, inputs, strict=False))
         ),
+        _length(c, len(inputs), longest_length(model)) if task.lengths else [],
         *(
             _io_tensor(c.within("output", i, len(program.outputs)), program.tensors[index])
             for i, index in enumerate(program.outputs)
@@ -132,6 +134,14 @@ def _input(c: _CNames, tensor: TfliteTensor, own: InputEncoding) -> Iterator[str
         yield c.macro("features", len(own.standardization["mean"]))
         for name, key in [("mean", "mean"), ("std", "scale")]:
             yield c.array("float", name, _wrapped(map(_float, own.standardization[key])))
+
+
+def _length(c: _CNames, position: int, most: int) -> Iterator[str]:
+    yield "/* Put the real steps of a sequence first; the rest of the input may hold anything."
+    yield "   Before each Invoke(), write their number, from 0 to MAX_LENGTH, to"
+    yield "   input(LENGTH_INPUT)->data.i32[0]. */"
+    yield c.macro("length_input", position)
+    yield c.macro("max_length", most)
 
 
 def _name_list(c: _CNames, kind: str, names: Sequence[str]) -> Iterator[str]:

@@ -60,7 +60,7 @@ def emit_select(builder: ProgramBuilder, condition: View, a: View, b: View) -> V
         flags = builder.cast(condition, a.dtype)
         if b.data is not None and not b.data.any():
             return emit_on_integers(builder, "MUL", a, flags)
-        change = emit_on_integers(builder, "MUL", _on_integers(builder, "SUB", a, b), flags)
+        change = emit_on_integers(builder, "MUL", emit_on_integers(builder, "SUB", a, b), flags)
         return emit_on_integers(builder, "ADD", change, b)
     if a.quant and not builder.limits.selects_integers:
         y = emit_select(builder, condition, builder.convert(a, None), _as_floats(builder, b))

@@ -1,6 +1,7 @@
 """The TFLite back end: from a model to a `Program` that gives its numbers on a target."""
 
 import dataclasses
+import functools
 import json
 import warnings
 
@@ -8,8 +9,9 @@ import numpy as np
 
 from nnjax import nn
 from nnjax.errors import NnjaxError, listing
-from nnjax.graph.backend import Lowerings, exported_name, input_encodings, lower, simplify
+from nnjax.graph.backend import Lowerings, Padding, exported_name, input_encodings, lower, simplify
 from nnjax.graph.ir import FlatGraph, flatten
+from nnjax.graph.masks import length_masks
 from nnjax.graph.passes import fold_destandardize
 from nnjax.interop.tflite.exporter import (
     attention,
@@ -17,14 +19,18 @@ from nnjax.interop.tflite.exporter import (
     elementwise,
     embedding,
     loops,
+    masked,
     reductions,
+    selection,
     shaping,
     windows,
 )
 from nnjax.interop.tflite.exporter.builder import ProgramBuilder
 from nnjax.interop.tflite.exporter.fused_lstm import fused_lstm
+from nnjax.interop.tflite.exporter.lengths import zero_padding
 from nnjax.interop.tflite.schema import ABSENT, METADATA_KEY, Program, TfliteOperator, TfliteTensor
 from nnjax.nn.layers.fused_lstm import FusedLSTM
+from nnjax.nn.layers.masking import Lengths, Less, Mask, Unmask, Where
 from nnjax.nn.layers.requantize import Requantize
 from nnjax.nn.model import Model
 from nnjax.nn.scan import Scan
@@ -67,6 +73,11 @@ _LOWERINGS: Lowerings = {
     nn.Slice: shaping.slice_,
     nn.Split: shaping.split,
     nn.Pad: shaping.pad,
+    Lengths: selection.lengths,
+    Unmask: selection.first_input,
+    Mask: selection.first_input,
+    Less: selection.less,
+    Where: selection.where,
 }
 
 # tflite-micro has never had this operator, and LiteRT computes it once, from a shape.
@@ -82,10 +93,11 @@ def to_program(model: Model, target: str | None, kind: str = "tflite") -> Progra
     model = simplify(model, _LOWERINGS)
     if kind == "circle":  # onert-micro cannot train through the operators that scale an output
         model = fold_destandardize(model)
-    graph = flatten(model)
+    padding = Padding(length_masks(model), zero_padding) if model.task.lengths else None
+    build = functools.partial(_build, model, flatten(model), padding)
     builder = ProgramBuilder(kind, *[target] if target else ["tflm", "litert"])
     try:
-        program = _build(model, graph, builder)
+        program = build(builder, target)
     except NnjaxError:
         if target:
             raise
@@ -100,7 +112,7 @@ def to_program(model: Model, target: str | None, kind: str = "tflite") -> Progra
         program = None
     if program is None:
         builder = ProgramBuilder(kind, "litert")
-        program = _marked_litert_only(_build(model, graph, builder))
+        program = _marked_litert_only(build(builder, "litert"))
     elif str(target).startswith("litert") and any(
         map(_has_compressed_float_weights, program.graphs)
     ):
@@ -115,9 +127,16 @@ def is_litert_only(program: Program) -> bool:
     return any(operator.name == _LITERT_ONLY_MARK for operator in program.operators)
 
 
-def _build(model: Model, graph: FlatGraph, builder: ProgramBuilder) -> Program:
+def _build(
+    model: Model,
+    graph: FlatGraph,
+    padding: Padding | None,
+    builder: ProgramBuilder,
+    target: str | None,
+) -> Program:
     """Lower the graph, and add the metadata that nnjax reads back, unless all of it is empty."""
-    program, inputs = builder.finish(*lower(graph, builder, _LOWERINGS)), input_encodings(graph)
+    program = builder.finish(*lower(graph, builder, masked.with_masks(_LOWERINGS), padding))
+    inputs = input_encodings(graph)
     # For each input, what the caller standardises it by, and the type of the data it quantises.
     standardize = [_as_json(x.standardization) if x.is_quantized else None for x in inputs]
     value_types = [None if x.is_raw else x.raw_dtype for x in inputs]
@@ -125,6 +144,8 @@ def _build(model: Model, graph: FlatGraph, builder: ProgramBuilder) -> Program:
         "task": {field: value for field, value in task_fields(model.task).items() if value},
         "standardize": any(standardize) and standardize,
         "value_types": any(value_types) and value_types,
+        "takes_length": padding is not None,
+        "target": builder.kind == "tflite" and target,
         "pruned": _pruned_tensors(model, graph, program),
     }
     content = {name: entry for name, entry in entries.items() if entry}

@@ -12,9 +12,9 @@ from nnjax.interop.tflite.exporter.lengths import emit_count, emit_integers, emi
 def lengths(builder: ProgramBuilder, op: Op) -> View:
     mask = op.masks[0] if op.masks else None
     if builder.length is None or mask is None or mask.leading is None:
-        raise NnjaxError("it needs a file that takes lengths. Train the model with them.")
+        raise NnjaxError("it needs a length. Set `lengths` in the model's task again.")
     steps = mask.leading.min(tuple(range(2, mask.leading.ndim)))
-    is_as_given = np.array_equal(steps[0], np.arange(builder.longest_length))
+    is_as_given = np.array_equal(steps[0], np.arange(builder.most_steps))
     return builder.length.reshape(1, 1) if is_as_given else emit_count(builder, steps, 1)
 
 

@@ -10,12 +10,13 @@ from nnjax.compress.calibration import Samples
 from nnjax.errors import NnjaxError, any_batch
 from nnjax.graph.backend import InputEncoding, input_encodings
 from nnjax.graph.ir import flatten
+from nnjax.graph.masks import longest_length
 from nnjax.interop.tflite.exporter.arena import arena_bound
 from nnjax.interop.tflite.exporter.builder import CONSTANT_ROLE
 from nnjax.interop.tflite.interpreters import RuntimeJob, run_files
 from nnjax.interop.tflite.schema import Program, TfliteOperator
 from nnjax.nn.model import Model
-from nnjax.ops.masks import input_masks, zero_padding
+from nnjax.ops.masks import expand_mask, is_sequence
 
 # Allowed differences, as fractions of an output's largest magnitude.
 FLOAT_TOLERANCE, ROUNDED_TOLERANCE = 1e-4, 3e-2
@@ -23,7 +24,7 @@ FLOAT_TOLERANCE, ROUNDED_TOLERANCE = 1e-4, 3e-2
 _RANDOM_EXAMPLES = 256
 _EXACT = (
     *("DEQUANTIZE", "CAST", "RESHAPE", "TRANSPOSE", "SLICE", "STRIDED_SLICE", "CONCATENATION"),
-    *("PAD", "GATHER", "DEPTH_TO_SPACE", "RESIZE_NEAREST_NEIGHBOR", "MAX_POOL_2D"),
+    *("PAD", "GATHER", "DEPTH_TO_SPACE", "RESIZE_NEAREST_NEIGHBOR", "MAX_POOL_2D", "SELECT_V2"),
 )
 _DYNAMICALLY_QUANTIZED = ("int8", "q4_0", "q8_0")
 
@@ -112,13 +113,17 @@ def tolerance_of(program: Program, target: str | None = None) -> float:
 
 def expected_outputs(model: Model, inputs: Sequence[np.ndarray], target: str) -> list[np.ndarray]:
     """The model's outputs, shaped as the file gives them: a batch of one for each example."""
-    batches = Samples(model.example.structure.unflatten(inputs)).batches()
-    each = [jax.tree.leaves(model(*batch, target=target)) for batch, _, _ in batches]
+    arrays, lengths = (inputs[:-1], inputs[-1]) if model.task.lengths else (inputs, None)
+    batches = Samples(model.example.structure.unflatten(arrays), lengths).batches()
+    each = [jax.tree.leaves(model(*x, mask=mask, target=target)) for x, mask, _ in batches]
     return [np.concatenate(parts)[: len(inputs[0]), None] for parts in zip(*each, strict=True)]
 
 
 def random_inputs(model: Model, count: int = _RANDOM_EXAMPLES) -> list[np.ndarray]:
-    """Draw inputs over the whole quantised range, or else normal ones, in the data's units."""
+    """Draw inputs over the whole quantised range, or else normal ones, in the data's units.
+
+    If the file takes lengths, they come last, and floats are padded with NaN.
+    """
     rng = np.random.default_rng(0)
 
     def drawn(own: InputEncoding) -> np.ndarray:
@@ -137,13 +142,33 @@ def random_inputs(model: Model, count: int = _RANDOM_EXAMPLES) -> list[np.ndarra
             x = x * own.standardization["scale"] + own.standardization["mean"]
         return _encode_input(x, own)
 
-    return [drawn(own) for own in input_encodings(flatten(model))]
+    return _with_lengths(model, [drawn(own) for own in input_encodings(flatten(model))])
+
+
+def _with_lengths(model: Model, inputs: list[np.ndarray], given: Any = None) -> list[np.ndarray]:
+    """Add the lengths, if the file takes them. Drawn ones start with the longest and shortest."""
+    if not model.task.lengths:
+        return inputs
+    most, count = longest_length(model), len(inputs[0])
+    drawn = [most, 1, 0, *np.random.default_rng(0).integers(1, most + 1, count)][:count]
+    lengths = np.array(drawn if given is None else given, np.int32)
+    real = np.arange(most) < lengths[:, None]
+
+    def padded(x: np.ndarray) -> np.ndarray:
+        takes_nan = x.dtype == np.float32 and is_sequence(x, model.example.arrays)
+        return np.where(expand_mask(real, x), x, np.float32("nan")) if takes_nan else x
+
+    return [*map(padded, inputs), lengths]
 
 
 def _given_inputs(model: Model, data: Any) -> list[np.ndarray]:
-    samples = Samples.of(data, None, model, "verify")
-    inputs, mask = jax.tree.map(np.asarray, (samples.inputs, samples.mask))
-    arrays = map(np.asarray, jax.tree.leaves(zero_padding(inputs, input_masks(inputs, mask))))
+    samples = Samples.of(*_without_lengths(model, data), model, "verify")
+    arrays, lengths = [np.asarray(x) for x in jax.tree.leaves(samples.inputs)], None
+    if samples.mask is not None:
+        mask = np.asarray(samples.mask)
+        steps = mask.reshape(*mask.shape[:2], -1).any(2)
+        lengths = steps.sum(1)
+        arrays = [_real_steps_first(x, steps) if is_sequence(x, arrays) else x for x in arrays]
     pairs = list(zip(arrays, input_encodings(flatten(model)), strict=True))
     for x, own in pairs:
         if x.shape[1:] != own.shape[1:]:
@@ -151,7 +176,24 @@ def _given_inputs(model: Model, data: Any) -> list[np.ndarray]:
                 f"verify: the inputs have shape {any_batch(x.shape)}, but the file takes "
                 f"{any_batch(own.shape)}, as the model was built. Cut or pad them to that."
             )
-    return [_encode_input(x, own) for x, own in pairs]
+    return _with_lengths(model, [_encode_input(x, own) for x, own in pairs], lengths)
+
+
+def _without_lengths(model: Model, data: Any) -> tuple[Any, Any]:
+    """Split `(*inputs, lengths)` or `(inputs, lengths)`, if the file takes lengths."""
+    if not model.task.lengths or type(data) is not tuple:
+        return data, None
+    count = len(model.example.symbols())
+    if len(data) == 2 and count > 1 and isinstance(data[0], tuple | dict):
+        is_one_input = isinstance(model.example.symbols()[0], tuple | dict)
+        return (data, None) if is_one_input else data
+    return (data[:-1], data[-1]) if len(data) == count + 1 else (data, None)
+
+
+def _real_steps_first(x: np.ndarray, real: np.ndarray) -> np.ndarray:
+    order = np.argsort(~real, axis=1, kind="stable")
+    zeroed = np.where(expand_mask(real, x), x, x.dtype.type(0))
+    return np.take_along_axis(zeroed, expand_mask(order, x), 1)
 
 
 def _encode_input(x: np.ndarray, own: InputEncoding) -> np.ndarray:

@@ -4,7 +4,7 @@ import collections
 import dataclasses
 import json
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, Self
@@ -19,6 +19,7 @@ from nnjax.interop.tflite.importer import (
     gathering,
     linear,
     loops,
+    masking,
     matmul,
     recurrent,
     shaping,
@@ -46,17 +47,20 @@ from nnjax.nn.layer import State
 from nnjax.nn.model import Model
 from nnjax.nn.quantized.layer import RAW_DTYPES
 from nnjax.nn.task import FIELDS, Task, task_from
+from nnjax.nn.traversal import map_layers
 from nnjax.nn.weights import mark_pruned, named_weights, with_zeros
+from nnjax.targets.runtimes import TARGETS
 
 _METADATA_VERSION = 1  # also that of a file that states none
 _UNREADABLE = AttributeError, KeyError, OverflowError, RecursionError, TypeError, ValueError
 _SEVERAL_OUTPUTS = ("SPLIT", "SPLIT_V", "UNPACK", "WHILE")
+_LENGTH = "int32", (1,)
 # The operators that may give plain integers. Arithmetic on narrower ones than int32 would wrap.
 _ON_ANY_INTEGERS = (
     *("RESHAPE", "SQUEEZE", "EXPAND_DIMS", "TRANSPOSE", "CONCATENATION", "PACK", "SLICE"),
     *("STRIDED_SLICE", "PAD", "TILE", "BROADCAST_TO", "RESIZE_NEAREST_NEIGHBOR", "REVERSE_V2"),
     *("CAST", "FILL", "ZEROS_LIKE", "MAXIMUM", "MINIMUM", "REDUCE_MAX", "REDUCE_MIN"),
-    *("GATHER", "GATHER_ND", "EMBEDDING_LOOKUP"),
+    *("GATHER", "GATHER_ND", "EMBEDDING_LOOKUP", "SELECT_V2", masking.MASK),
     *_SEVERAL_OUTPUTS,
 )
 _ON_WIDE_INTEGERS = (
@@ -108,6 +112,10 @@ _TRANSLATIONS: dict[str, Translation] = {
     "RELU_0_TO_1": arithmetic.relu_0_to_1,
     "CEIL": arithmetic.ceil,
     "CAST": arithmetic.cast,
+    "LESS": masking.less,
+    "SELECT_V2": masking.select,
+    masking.MASK: masking.mask,
+    masking.MEAN_OF_REAL: masking.mean_of_real,
     "GELU": arithmetic.gelu,
     "LEAKY_RELU": arithmetic.leaky_relu,
     "SOFTMAX": arithmetic.softmax,
@@ -154,8 +162,15 @@ def to_model(program: Program) -> Model:
     program = tables.fuse_tables(program)
     if not program.inputs or not program.outputs:
         raise damaged("it has no inputs, or no outputs")
+    starts: Sequence[int] = program.inputs
+    if metadata.takes_length:
+        *starts, length = program.inputs
+        if not starts or (program.tensors[length].type, program.tensors[length].shape) != _LENGTH:
+            raise damaged("its last input is no length")
+        program = masking.fuse_masking(program)
     network = ImportedNetwork(_batch_size(program))
-    inputs = [_input(program.tensors[at], i, network) for i, at in enumerate(program.inputs)]
+    inputs = [_input(program.tensors[at], i, network) for i, at in enumerate(starts)]
+    inputs = masking.with_length(network, inputs) if metadata.takes_length else inputs
     operators, uses = _live_operators(program)
     known: dict[int, Computed | Stored] = {}
     pruned = {*metadata.pruned, *(at for at, t in enumerate(program.tensors) if t.sparsity)}
@@ -203,10 +218,21 @@ def to_model(program: Program) -> Model:
             "does.",
         )
     model = network.builder.model(outputs, task=metadata.task)
+    model = _for_target(model, metadata.target) if metadata.target else model
     model = with_raw_dtypes(model, metadata.value_types) if metadata.value_types else model
     weights = named_weights(model).items()
     names = [name for name, w in weights if w.path in pruned_layers and w.output_axis is not None]
     return mark_pruned(model, with_zeros(model, names) | set(network.pruned))
+
+
+def _for_target(model: Model, target: str) -> Model:
+    """The model that computes as `target` does, and exports for it, unless told otherwise."""
+
+    def own(_: Any, layer: nn.Layer) -> nn.Layer:
+        is_quantized = isinstance(layer, nn.Quantized)
+        return dataclasses.replace(layer, target=target) if is_quantized else layer  # type: ignore[call-arg]
+
+    return dataclasses.replace(model, network=map_layers(model.network, own), export_target=target)
 
 
 def _require_known_operators(program: Program) -> None:
@@ -319,12 +345,16 @@ class _Metadata(NamedTuple):
             applies before quantising.
         value_types: For each input, the integer type of its raw data, or None.
         pruned: The indices of the weights whose zeros training must keep.
+        takes_length: Whether the last input is the number of real steps in the others.
+        target: The runtime that it was written for, if that is one.
     """
 
     task: Task
     standardizing: dict[int, State]
     value_types: list[str | None]
     pruned: frozenset[int]
+    takes_length: bool
+    target: str | None
 
     @classmethod
     def read(cls, program: Program) -> Self:
@@ -332,11 +362,16 @@ class _Metadata(NamedTuple):
             content = json.loads(program.metadata.get(METADATA_KEY, b"{}"))
             require_version(content.get("version", 1), _METADATA_VERSION)
             listed = enumerate(content.get("standardize", ()))
+            task, takes_length = _task(content.get("task", {})), bool(content.get("takes_length"))
+            # An older file names the lengths that its model was trained with, but takes none.
+            lengths = (task.lengths or "lengths") if takes_length else None
             return cls(
-                _task(content.get("task", {})),
+                dataclasses.replace(task, lengths=lengths),
                 {i: _standardize_state(own) for i, own in listed if own},
-                _value_types(content.get("value_types"), len(program.inputs)),
+                _value_types(content.get("value_types"), len(program.inputs) - takes_length),
                 frozenset(map(int, content.get("pruned", ()))),
+                takes_length,
+                content.get("target") if content.get("target") in TARGETS else None,
             )
         except NewerVersionError:
             raise

@@ -41,12 +41,14 @@ class ImportedNetwork:
     Attributes:
         unpaired: The backward LSTMs that are not yet joined to their forward halves.
         pruned: The names of the pruned weights inside loops.
+        sequence: If the file takes a length, the model's input whose mask gives it.
     """
 
     def __init__(self, batch: int) -> None:
         self.batch, self.builder = batch, Builder()
         self.unpaired: set[Any] = set()
         self.pruned: list[str] = []
+        self.sequence: ir.Tensor | None = None
         self._reshapes: dict[tuple[ir.Tensor, Shape], ir.Tensor] = {}
 
     def add(
