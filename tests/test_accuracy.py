@@ -9,6 +9,7 @@ import optax
 import pytest
 
 import nnjax
+from benchmarks import formats
 from nnjax.config.job import build_training_job
 from nnjax.config.load import read_config
 from nnjax.interop.tflite import interpreters
@@ -156,6 +157,19 @@ def test_fashion_mnist_in_float16_int8_and_int4(accuracy, fashion_mnist, run):
     after, aware = on_device(after, test), on_device(aware, test)
     print(f"int4: afterwards {after:.4f}, aware {aware:.4f}")
     assert aware >= max(full - 0.01, after)
+
+
+@pytest.mark.accuracy
+def test_fashion_mnist_without_master_weights(fashion_mnist):
+    data, test = formats.read("train"), formats.read("t10k")
+    full = formats.train(data, 3)
+    small = formats.train(data, 3, nnjax.optim.adam_8bit, compute="bfloat16", rounding="stochastic")
+    wanted, found = (
+        nnjax.evaluate(run.model, test, loss="cross_entropy")["accuracy"] for run in (full, small)
+    )
+    assert found >= wanted - 0.005 >= 0.865
+    assert formats.bytes_per_parameter(full.model, full.state.opt_state) >= 12
+    assert formats.bytes_per_parameter(small.model, small.state.opt_state) <= 4.2
 
 
 @pytest.mark.accuracy

@@ -260,7 +260,8 @@ class TrainSection(ConfigSection):
             several outputs give a list, with `"none"` for an output without a loss. The default is
             the loss that a loaded model was trained with.
         precision: `float32`, `float16`, `bfloat16`, or a table such as `{ compute = "float16",
-            weights = "int8", loss_scale = 1024 }`. The default is float32 for a new model, and a
+            weights = "int8", loss_scale = 1024 }`. With `rounding = "stochastic"` in it, weights
+            train without float32 master copies. The default is float32 for a new model, and a
             loaded model keeps its own.
         metrics: More metrics to compute on all of the data after each epoch: a list of `accuracy`,
             `precision`, `recall`, `f1`, `auc`, `mae`, `rmse`, `r2` and `file.py:function`.

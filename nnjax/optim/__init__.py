@@ -5,6 +5,7 @@ from nnjax.optim.loss_scale import dynamic_loss_scale, fixed_loss_scale, scaled_
 from nnjax.optim.masters import master_weights
 from nnjax.optim.mixed import accumulate, mixed_precision
 from nnjax.optim.skipping import raise_if_stuck, skip_nonfinite
+from nnjax.optim.stochastic import stochastic_rounding
 from nnjax.optim.storage import store
 
 __all__ = [
@@ -17,5 +18,6 @@ __all__ = [
     "raise_if_stuck",
     "scaled_value_and_grad",
     "skip_nonfinite",
+    "stochastic_rounding",
     "store",
 ]

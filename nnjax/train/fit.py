@@ -145,7 +145,8 @@ def fit(
             `precision`, `recall`, `f1`, `auc`, `mae`, `rmse`, `r2` and functions of (outputs,
             labels), or a dict from names to those.
         precision: `float32`, `float16` or `bfloat16`; or a dict of `compute`, `weights` (a format,
-            or formats by pattern), `loss_scale` and `overflow`. The default keeps the model's own.
+            or formats by pattern), `loss_scale`, `overflow` and `rounding` (`stochastic` needs no
+            master weights). The default keeps the model's own.
         epochs: Passes over the data. A resumed run counts those already done.
         batch_size: Examples in each step, if `data` is arrays. A short last batch is used too.
         drop_last: Leave the short last batch of arrays out of each epoch's training.

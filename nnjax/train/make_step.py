@@ -26,7 +26,7 @@ from nnjax.train.standardize import require_fitted
 from nnjax.train.step.filling import run_without_compiling
 from nnjax.train.step.objective import Objective, initial_ones_seen, loss_names
 from nnjax.train.step.optimizer import TracedOptimizer
-from nnjax.train.step.precision import Precision
+from nnjax.train.step.precision import Precision, weights_needing_masters
 from nnjax.train.step.qat import ScaleTracker
 from nnjax.train.step.regularization import Regularization
 from nnjax.train.step.step import Placement, TrainState, TrainStep, with_task
@@ -125,9 +125,11 @@ class StepSetup:
         is_fixed = isinstance(scale, float) and not retries
         masters = map_weights(lambda w: jax.ShapeDtypeStruct(w.shape, jnp.float32), unrounded)
         hoists = hoists and _are_plain(unrounded)
+        optimizer = TracedOptimizer.of(options.optimizer, masters, hoists=hoists, ema=options.ema)
+        is_stochastic = types.rounding == "stochastic" or optimizer.asks_for_stochastic_rounding
         step = TrainStep(
             dataclasses.replace(objective, class_weights=class_weights),
-            TracedOptimizer.of(options.optimizer, masters, hoists=hoists, ema=options.ema),
+            optimizer,
             regularization,
             parts,
             None if scale is None else "fixed" if is_fixed else "dynamic",
@@ -135,6 +137,7 @@ class StepSetup:
             retries,
             placement,
             ScaleTracker.of(model),
+            weights_needing_masters(model, parts) if is_stochastic and scale else None,
         )
         if step.optimizer.per_example:
             _require_separate_examples(step)
@@ -190,7 +193,7 @@ def _require_separate_examples(step: TrainStep) -> None:
 def _initial_state(
     step: TrainStep, model: Model, unrounded: Params, key: jax.Array, loss_scale: jax.Array
 ) -> TrainState:
-    opt_state = with_masters(unrounded, step.initial_opt_state(model.params, loss_scale))
+    opt_state = with_masters(unrounded, step.initial_opt_state(model.params, loss_scale, key))
     # With buffers of its own, the state can be donated and the model passed in stays usable.
     model, opt_state = jax.tree.map(jnp.copy, (model, opt_state))
     return step.placement.constrain(TrainState(model, opt_state, jnp.zeros((), jnp.int32), key))

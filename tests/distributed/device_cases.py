@@ -72,6 +72,9 @@ CASES = {
         {"precision": {"weights": "int8"}, "optimizer": _MOMENTUM, "shard_optimizer": True}
     ),
     "8-bit moments": lambda: {"optimizer": nnjax.optim.adam_8bit(0.01), "shard_optimizer": True},
+    "stochastic rounding": lambda: (
+        {"precision": {"weights": "int8", "rounding": "stochastic"}, "shard_optimizer": True}
+    ),
     "retries": lambda: {"precision": {"compute": "float16", "overflow": "retry"}},
     "stored features": lambda: {"trainable": {"head": "all"}, "data": blobs(35)},
     "lora": lambda: {"trainable": "lora 2", "optimizer": _MOMENTUM, "shard_optimizer": True},

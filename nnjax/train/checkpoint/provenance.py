@@ -69,6 +69,8 @@ class Provenance:
             "loss_weights": task.loss_weights or None,
         }
         signature |= {f"the units of {name} that train": units for name, units in step.parts.ranges}
+        if step.masters is not None:
+            signature |= {"rounding": "stochastic"}
         if self.options.ema:
             signature |= {"ema": float(self.options.ema)}
         if tables := step.objective.class_weights:

@@ -18,6 +18,7 @@ import optax
 from optax import contrib
 
 from nnjax.errors import NnjaxError, filtering_logs, listing
+from nnjax.optim.stochastic import RoundingState
 from nnjax.optim.trees import find_state, find_states, map_weights
 from nnjax.patterns import PyTree, map_named, named_leaves
 from nnjax.train.step.fingerprint import Fingerprint
@@ -91,6 +92,8 @@ class TracedOptimizer:
         takes_whole_batch: Whether it runs the batch again, or needs each example's gradient.
         per_example: Whether its gradients have a leading axis of examples.
         averages: Whether it takes gradients at other weights than those to evaluate.
+        asks_for_stochastic_rounding: Whether it has `stochastic_rounding` in it, which sees only
+            float32 here, and so leaves the rounding to the step.
     """
 
     functions: _FixedTransformation | _HoistedTransformation
@@ -98,6 +101,7 @@ class TracedOptimizer:
     takes_whole_batch: bool = dataclasses.field(metadata={"static": True})
     per_example: bool = dataclasses.field(metadata={"static": True})
     averages: bool = dataclasses.field(metadata={"static": True})
+    asks_for_stochastic_rounding: bool = dataclasses.field(metadata={"static": True})
 
     @classmethod
     def of(
@@ -126,6 +130,7 @@ class TracedOptimizer:
             probe.per_example or is_opaque_sam or _holds(state, _LINE_SEARCHES + _SECOND_ORDER),
             probe.per_example,
             averages,
+            _holds(state, RoundingState),
         )
 
     @property

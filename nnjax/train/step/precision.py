@@ -9,17 +9,21 @@ import jax
 from nnjax.errors import NnjaxError, located, require_choice
 from nnjax.formats.encoded import FLOAT_TYPES, format_of, is_encoded, is_float
 from nnjax.formats.registry import FORMATS, in_storage
+from nnjax.formats.shuffled import Shuffled
 from nnjax.formats.sparse import Sparse
 from nnjax.nn.layer import traits
 from nnjax.nn.model import Model
 from nnjax.nn.traversal import leaf_layers
 from nnjax.nn.weights import mark_pruned, named_weights, pruned_weights, require_zeros_kept
 from nnjax.optim.loss_scale import require_loss_scale
+from nnjax.optim.stochastic import can_round_stochastically
 from nnjax.optim.storage import store_weight
-from nnjax.patterns import assign, map_named
+from nnjax.patterns import assign, map_named, named_leaves
 from nnjax.train.options import PrecisionLike
 from nnjax.train.step.qat import has_quantized_layers
 from nnjax.train.step.trainable import TrainableParts
+
+_WITH_FLOAT32_RANGE = ("float32", "bfloat16", *Sparse.names, *Shuffled.names)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,12 +36,14 @@ class Precision:
             type if they train whole; all others keep their format. None leaves all as they are.
         loss_scale: "dynamic", a fixed number, or None for dynamic wherever float16 is in use.
         overflow: `skip` the step; or `retry` its batch at half the scale, which is then dynamic.
+        rounding: To the `nearest` from float32 master weights; or `stochastic`, without them.
     """
 
     compute: str
     weights: str | Mapping[str, str] | None = None
     loss_scale: float | str | None = None
     overflow: str = "skip"
+    rounding: str = "nearest"
 
     @classmethod
     def of(cls, setting: PrecisionLike, model: Model) -> Self:
@@ -47,7 +53,7 @@ class Precision:
             if not isinstance(setting, Mapping):
                 setting = {"compute": setting}
             for key in setting:
-                require_choice("key", key, ["compute", "weights", "loss_scale", "overflow"])
+                require_choice("key", key, [field.name for field in dataclasses.fields(cls)])
             compute = _name(setting.get("compute", model.precision))
             if compute in set(FORMATS) - set(FLOAT_TYPES):
                 raise NnjaxError(
@@ -60,7 +66,9 @@ class Precision:
                 raise NnjaxError(f'loss_scale is {loss_scale!r}. Give a number, or "dynamic".')
             overflow = setting.get("overflow", "skip")
             require_choice("overflow", overflow, ["skip", "retry"])
-            return cls(compute, setting.get("weights", {}), loss_scale, overflow)
+            rounding = setting.get("rounding", "nearest")
+            require_choice("rounding", rounding, ["nearest", "stochastic"])
+            return cls(compute, setting.get("weights", {}), loss_scale, overflow, rounding)
 
     def store_weights(self, model: Model, parts: TrainableParts) -> Model:
         """Put the model's weights in their storage formats.
@@ -112,6 +120,20 @@ class Precision:
             require_loss_scale(float(given))
             return float(given)
         return "dynamic" if "float16" in formats else 1.0
+
+
+def weights_needing_masters(model: Model, parts: TrainableParts) -> frozenset[str]:
+    """Name the weights that keep a master weight even under stochastic rounding.
+
+    Those in a user's format do. So do pruned ones that could round to zero, and so pass for pruned.
+    """
+    weights, pruned = named_leaves(model.params, is_encoded), pruned_weights(model)
+    return frozenset(
+        name
+        for name in parts.names
+        if not can_round_stochastically(weights[name])
+        or (name in pruned and format_of(weights[name]) not in _WITH_FLOAT32_RANGE)
+    )
 
 
 def _stacked_axes(model: Model) -> dict[str, int]:

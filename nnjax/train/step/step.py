@@ -16,7 +16,7 @@ from nnjax import optim
 from nnjax.data.dataset import Batch, as_batch
 from nnjax.distributed.devices import Devices
 from nnjax.errors import NnjaxError
-from nnjax.nn.layer import Params, State
+from nnjax.nn.layer import Params, State, key_for
 from nnjax.nn.model import Model
 from nnjax.nn.task import Task
 from nnjax.nn.weights import pruned_weights
@@ -24,6 +24,7 @@ from nnjax.optim.loss_scale import MIN_LOSS_SCALE, LossScaleState
 from nnjax.optim.masters import apply_masters, masters_of, masters_without_updates, rounded_like
 from nnjax.optim.pruning import keep_zeros
 from nnjax.optim.skipping import SkipState
+from nnjax.optim.stochastic import stochastic_rounding_except
 from nnjax.optim.trees import Finiteness, find_state, map_weights
 from nnjax.patterns import named_leaves
 from nnjax.train.options import FitOptions
@@ -138,6 +139,8 @@ class TrainStep:
         parts: The weights that train.
         scaling: Whether the loss scale is "fixed" or "dynamic", or None in plain float32.
         retries: Whether a batch that overflows is run again at half the loss scale.
+        masters: With stochastic rounding, the few weights that still have a master weight. None
+            if all low-precision weights have one.
     """
 
     objective: Objective
@@ -149,6 +152,7 @@ class TrainStep:
     retries: bool = dataclasses.field(metadata={"static": True})
     placement: Placement = dataclasses.field(metadata={"static": True})
     scales: ScaleTracker = dataclasses.field(metadata={"static": True})
+    masters: frozenset[str] | None = dataclasses.field(metadata={"static": True})
 
     def __call__(self, state: TrainState, batch: Any) -> tuple[TrainState, Metrics]:
         if not isinstance(batch, Batch):  # from a user's own loop; `fit` has checked its batches
@@ -267,8 +271,11 @@ class TrainStep:
         state = self._for_evaluation(TrainState(model, opt_state, state.step + 1, state.key))
         return self.placement.constrain(state), metrics
 
-    def initial_opt_state(self, params: Params, loss_scale: jax.Array) -> optax.OptState:
-        opt_state = self.transformation().init(self.parts.of(params))
+    def initial_opt_state(
+        self, params: Params, loss_scale: jax.Array, key: jax.Array
+    ) -> optax.OptState:
+        rounding_key = 0 if self.masters is None else key_for(key, "/rounding")
+        opt_state = self.transformation(key=rounding_key).init(self.parts.of(params))
         if self.scaling:
             opt_state = _with_loss_scale(opt_state, loss_scale)
         return self._with_training_weights(opt_state, params)
@@ -322,17 +329,23 @@ class TrainStep:
             "grad_fn": lambda w, _: self.regularization.clip_and_decay(jax.grad(in_float32)(w), w),
         }
 
-    def transformation(self, pruned: Collection[str] = ()) -> optax.GradientTransformationExtraArgs:
+    def transformation(
+        self, pruned: Collection[str] = (), key: jax.Array | int = 0
+    ) -> optax.GradientTransformationExtraArgs:
         """Chain loss scaling, master weights, clipping and decay around the user's optimiser.
 
         The state is that of `optim.mixed_precision`, and the updates are for `apply_masters`.
+        Only `init` reads `key`, for stochastic rounding.
         """
         inner = keep_zeros(self.regularization.before(self.optimizer.transformation), pruned)
         if self.scaling is None:
             return inner
+        inner = masters_without_updates(inner)
+        if self.masters is not None:
+            inner = stochastic_rounding_except(self.masters, inner, key)
         # The scale itself is part of the state, where `initial_opt_state` puts it.
         scale = optim.fixed_loss_scale(1) if self.scaling == "fixed" else optim.dynamic_loss_scale()
-        return optax.chain(scale, optim.skip_nonfinite(masters_without_updates(inner)))
+        return optax.chain(scale, optim.skip_nonfinite(inner))
 
     def key(self, state: TrainState) -> jax.Array:
         """The random key of the state's next step."""
