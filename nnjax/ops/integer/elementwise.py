@@ -126,12 +126,11 @@ def activate(
     output_quant: QuantParams,
     target: Target,
     alpha: float = 0.2,
-    real: Any = None,
 ) -> jax.Array:
-    """Apply an activation. `alpha` is leaky_relu's slope, and `real` is as for `softmax`."""
+    """Apply an activation. `alpha` is leaky_relu's slope."""
     require_choice("activation", activation, ACTIVATIONS)
     if activation == "softmax":
-        return softmax(x, input_quant, target, real=real)
+        return softmax(x, input_quant, target)
     kernel = target.kernel(activation, x.dtype.name)
     quant = validate_quant("input_quant", input_quant, x.dtype)
     output = validate_quant("output_quant", output_quant, x.dtype)
@@ -143,7 +142,7 @@ def activate(
         )
     require_shared(activation, [quant, output], target)
     if activation in ROW_ACTIVATIONS:
-        return _activate_rows(x, activation, quant, output, kernel, real)
+        return _activate_rows(x, activation, quant, output, kernel)
     input_step = quant.scale**-0.5 if activation == "rsqrt" else quant.scale
     require_multiplier(activation, kernel, output.scale, input_step)
     settings: dict[str, Any] = {"bounds": bounds_of(activation)} if activation in CLAMPS else {}
@@ -152,21 +151,14 @@ def activate(
     return run_rule(kernel.rule, x, quant, output, **settings)
 
 
-def softmax(
-    x: jax.Array, input_quant: QuantParams, target: Target, beta: float = 1.0, real: Any = None
-) -> jax.Array:
-    """Compute the softmax of `beta * x` over the last axis, quantised as `target.fixed_output`.
-
-    `real` broadcasts to `x`, and is false for padding. The result for the other values is the
-    same as without the padding.
-    """
+def softmax(x: jax.Array, input_quant: QuantParams, target: Target, beta: float = 1.0) -> jax.Array:
+    """Compute the softmax of `beta * x` over the last axis, quantised as `target.fixed_output`."""
     require_number("beta", beta)
     kernel = target.kernel("softmax", x.dtype.name)
     fixed: Any = target.fixed_output("softmax", x.dtype.name)
     output = validate_quant("output", QuantParams(x.dtype.name, *fixed))
     quants = validate_quant("input_quant", input_quant, x.dtype), output
-    is_masked, is_long = real is not None and real.shape[-1] > 1, x.shape[-1] > kernel.longest_row
-    if is_long and not is_masked:
+    if x.shape[-1] > kernel.longest_row:
         return run_rule(through_floats, x, *quants, beta=float(beta))
     scale, largest = quants[0].scale, kernel.input_scales[1]
     if is_concrete(scale) and scale * beta > largest:
@@ -174,37 +166,15 @@ def softmax(
             f"one step of this int16 softmax's logits is {scale * beta:g}, but {target} overflows "
             f"on steps above {largest:g}. Standardise the model's inputs, or use int8."
         )
-    if is_masked:
-        return run_rule(_masked_softmax, x, real, *quants, kernel=kernel, beta=float(beta))
     return run_rule(kernel.rule, x, *quants, beta=float(beta))
 
 
 def _activate_rows(
-    x: jax.Array, name: str, quant: QuantParams, output: QuantParams, kernel: Kernel, real: Any
+    x: jax.Array, name: str, quant: QuantParams, output: QuantParams, kernel: Kernel
 ) -> jax.Array:
     if x.shape[-1] > kernel.longest_row:
         raise NnjaxError(
             f"this target's {name} of {x.dtype} overflows on more than {kernel.longest_row} "
             f"entries, and this one has {x.shape[-1]}. Use int16, or the target litert."
         )
-    if real is None or real.shape[-1] == 1:
-        return run_rule(kernel.rule, x, quant, output)
-    x = jnp.where(real, x, x.dtype.type(jnp.iinfo(x.dtype).min))
-    return run_rule(kernel.rule, x, quant, output, real | ~real.any(-1, keepdims=True))
-
-
-def _masked_softmax(
-    x: jax.Array,
-    real: jax.Array,
-    quant: QuantParams,
-    output: QuantParams,
-    kernel: Kernel,
-    beta: float,
-) -> jax.Array:
-    count = real.sum(-1, keepdims=True)
-    x, counted = jnp.where(real, x, x.dtype.type(jnp.iinfo(x.dtype).min)), real | (count == 0)
-    y = kernel.rule(x, quant, output, beta=beta, real=counted)
-    if x.shape[-1] > kernel.longest_row:
-        is_long = count > kernel.longest_row
-        y = jnp.where(is_long, through_floats(x, quant, output, beta, counted), y)
-    return jnp.where(real, y, output.zero_point.astype(y.dtype))
+    return run_rule(kernel.rule, x, quant, output)
