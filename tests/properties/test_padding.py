@@ -239,8 +239,10 @@ def test_integer_windows_means_and_softmax_round_as_they_do_alone(format, target
     alone = normal(16, 11, WIDTH)
     mask = np.array([row for _ in range(4) for row in layouts(11, rng)])
     x = np.full((*mask.shape, WIDTH), np.nan, np.float32)
-    x[mask] = alone.reshape(-1, WIDTH)
-    (mean, shares), expected = quick_jit(lambda model: (model(x, mask=mask), model(alone)))(model)
+    x[mask], whole = alone.reshape(-1, WIDTH), np.full(16, 11)
+    (mean, shares), expected = quick_jit(
+        lambda model: (model(x, mask=mask), model(alone, mask=whole))
+    )(model)
     real = output_masks(model.network, (x,), mask)[1]
     assert_identical((mean, np.asarray(shares)[real].reshape(16, -1)), expected)
 

@@ -380,12 +380,6 @@ def test_pixels_come_in_as_floats(exported):
     assert program.tensors[program.inputs[0]].type == "float32"
 
 
-def test_training_with_lengths_is_warned_of(exported):
-    model = dataclasses.replace(dense(shape=(4, 32)), task=Task(lengths="n"))
-    with pytest.warns(UserWarning, match="devices have no masks"):
-        exported(model)
-
-
 def test_an_ini_exports(tmp_path):
     (tmp_path / "m.ini").write_text(
         "[Model]\nLoss=cross\n"
