@@ -18,8 +18,8 @@ from nnjax.nn.task import Task
 from nnjax.nn.traversal import leaf_layers
 from nnjax.nn.weights import named_weights, with_only_pruned_zeros
 from nnjax.optim.loss_scale import INITIAL_LOSS_SCALE
-from nnjax.optim.masters import with_masters
-from nnjax.optim.trees import map_weights
+from nnjax.optim.masters import MasterState, masters_of, with_masters
+from nnjax.optim.trees import find_state, map_states, map_weights
 from nnjax.train.checks import require_logits
 from nnjax.train.options import FitOptions, LossLike, PrecisionLike, Strength, Trainable
 from nnjax.train.standardize import require_fitted
@@ -194,6 +194,19 @@ def _initial_state(
     step: TrainStep, model: Model, unrounded: Params, key: jax.Array, loss_scale: jax.Array
 ) -> TrainState:
     opt_state = with_masters(unrounded, step.initial_opt_state(model.params, loss_scale, key))
+    opt_state = _started_from_masters(step, model.params, opt_state)
     # With buffers of its own, the state can be donated and the model passed in stays usable.
     model, opt_state = jax.tree.map(jnp.copy, (model, opt_state))
     return step.placement.constrain(TrainState(model, opt_state, jnp.zeros((), jnp.int32), key))
+
+
+def _started_from_masters(step: TrainStep, params: Params, opt_state: Any) -> optax.OptState:
+    """Start the optimiser from the master weights, and not from the rounded ones.
+
+    Some keep the weights that they start from. Prodigy would take the rounding error for a step
+    that it had made, and never raise its learning rate.
+    """
+    masters = masters_of(step.parts.of(params), opt_state)
+    if (fresh := find_state(step.transformation().init(masters), MasterState)) is None:
+        return opt_state
+    return map_states(MasterState, lambda own: own._replace(inner=fresh.inner), opt_state)

@@ -94,14 +94,14 @@ def test_the_adam_part_of_muon_follows_the_schedule():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["muon", "schedule_free_adamw", "prodigy"])
-def test_newer_optimizers_train_in_float16_with_frozen_weights_and_resume(name, tmp_path):
+def test_newer_optimizers_train_in_half_precision_with_frozen_weights_and_resume(name, tmp_path):
     rate = {} if name == "prodigy" else {"learning_rate": 0.05}
     optimizer = build_optimizer(OptimizerSection(type=name, **rate), None)
-    options = {"optimizer": optimizer, "precision": "float16", "trainable": "last 1"}
+    options = {"optimizer": optimizer, "precision": "bfloat16", "trainable": "last 1"}
     whole = fit(**options, epochs=20)
     fit(**options, epochs=3, checkpoints=tmp_path)
     resumed = fit(**options, epochs=20, checkpoints=tmp_path, resume=True)
     assert_identical(resumed.model, whole.model)
     assert whole.history[-1]["loss"] < whole.history[0]["loss"] / 2
-    frozen = jax.tree.map(np.float16, two_layers().params["hidden"])
-    assert_identical(jax.tree.map(np.float16, whole.model.params["hidden"]), frozen)
+    frozen = jax.tree.map(jnp.bfloat16, two_layers().params["hidden"])
+    assert_identical(jax.tree.map(jnp.bfloat16, whole.model.params["hidden"]), frozen)
