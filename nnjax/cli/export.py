@@ -74,6 +74,22 @@ def export_command(
             "Default: as the model has them.",
         ),
     ] = None,
+    streaming: Annotated[
+        bool,
+        typer.Option(
+            "--streaming",
+            help="Write a model that takes one time step for each call, with its state as further "
+            "inputs and outputs.",
+        ),
+    ] = False,
+    hop: Annotated[
+        int | None,
+        typer.Option(
+            min=1,
+            help="With --streaming, the time steps in each call. Default: the fewest that the "
+            "model's strides allow.",
+        ),
+    ] = None,
     verify: Annotated[
         bool,
         typer.Option(
@@ -96,6 +112,7 @@ def export_command(
     from nnjax.config.data import at_most
     from nnjax.config.saved_run import file_samples, training_samples
     from nnjax.files import require_replaceable
+    from nnjax.graph.streaming.model import streaming as to_step
     from nnjax.interop.tflite.exporter import DEFAULT_TARGETS
     from nnjax.interop.tflite.exporter.files import target_for
 
@@ -105,6 +122,10 @@ def export_command(
         raise NnjaxError("--calibration has no use here. Add --format int8, or --verify.")
     if scales and not formats:
         raise NnjaxError("--scales has no use here. Add --format int8, or another integer format.")
+    if hop and not streaming:
+        raise NnjaxError("--hop has no use here. Add --streaming.")
+    if streaming and out.suffix.lower() in (".bin", ".gguf"):
+        raise NnjaxError(f"{out}: such a file holds only weights. Stream to a .tflite or a .h.")
     if not overwrite:
         require_replaceable(out)
     table = _parse_formats(formats or [])
@@ -119,6 +140,8 @@ def export_command(
             with located(out):
                 target = target_for(original, out.suffix.lower(), target)
                 _require_some_effect(set(table.values()) - {"float32"}, target)
+        if streaming:
+            to_step(original, hop=hop)  # so that a refusal comes before calibration
         model, samples = original, None
         if calibration:
             chosen = common.parse_selection(inputs, None, lengths, calibration)
@@ -137,7 +160,8 @@ def export_command(
             model = quantize(model, table if only is None else only, calibration=samples, **options)
         samples = samples and at_most(samples, _MAX_COMPARED_EXAMPLES)
         layers = report(model, original, None if model is original else samples)
-        result = _write(model, out, target, io, verify and (samples or True))
+        model = to_step(model, hop=hop)[0] if streaming else model
+        result = _write(model, out, target, io, verify and (samples or True)) | _stepping(model)
     if as_json:
         result["layers"] = layers.rows
     else:
@@ -145,6 +169,24 @@ def export_command(
     common.print_result(result, as_json)
     if result.get("mismatches"):
         raise typer.Exit(1)
+
+
+def _stepping(model: "Model") -> dict[str, Any]:
+    """What the caller of a streaming model must know, and nothing for any other model."""
+    from nnjax.graph.streaming.model import initial_state
+
+    if not model.task.delays:
+        return {}
+    state = initial_state(model)
+    result = {
+        "hop": model.example.arrays[0].shape[1],
+        "states": len(state),
+        "state_bytes": sum(part.size * part.dtype.itemsize for part in state),
+        "initial_state": [
+            int(x) if x.is_integer() and abs(x) < 2**31 else x for x in model.task.initial_state
+        ],
+    }
+    return result | ({"delays": list(model.task.delays)} if any(model.task.delays) else {})
 
 
 def _validate_out(out: Path, model_path: Path, weights: Path | None) -> None:

@@ -9,6 +9,7 @@ import jax
 from nnjax import nn
 from nnjax.errors import NnjaxError
 from nnjax.graph.ir import FlatGraph, Op, flatten, replace
+from nnjax.graph.streaming.model import state_ops
 from nnjax.nn.inputs import Example
 from nnjax.nn.layers.masking import Mask
 from nnjax.nn.model import Model
@@ -47,6 +48,8 @@ def with_integer_io(model: Model) -> Model:
 
     dtypes = [x.dtype for x in graph.inputs]
     for op, positions in _first_ops(graph):
+        if op.path in state_ops(model, graph):
+            continue
         before = flag(op, takes_codes=True)
         # The example of a model that has had integer inputs no longer shows its data's types.
         if not (op.quantized and (op.quantized.takes_codes or op.quantized.value_types)):

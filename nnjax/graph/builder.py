@@ -46,6 +46,7 @@ class Builder:
         """Add an input of the network. Like every shape here, its shape includes the batch."""
         x = self.inputs[name] = Tensor(shape, dtype, index=len(self.inputs))
         self._references[x] = name
+        self._reserved.discard(name)
         return x
 
     def add(
@@ -137,6 +138,15 @@ class Builder:
     def share(self, name: str, owner: str) -> None:
         """Let the op called `name` use the params and state of the op called `owner`."""
         self.ops[name] = self.ops[name].but(owner=(owner,))
+
+    def remove_unused(self, outputs: Sequence[Tensor]) -> None:
+        """Remove the ops that no output depends on."""
+        needed = {y.source for y in outputs}
+        for name, op in reversed(list(self.ops.items())):
+            if op.path in needed:
+                needed.update([op.owner, *(x.source for x in op.inputs)])
+            else:
+                del self.ops[name]
 
     def network(self, outputs: Sequence[Tensor], *, all_nodes: bool = False) -> Layer:
         """An `nn.Sequential` if each op takes the one before and shares nothing; else a graph.

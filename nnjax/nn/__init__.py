@@ -7,6 +7,7 @@ from nnjax.nn import flax as _flax  # noqa: F401 - lets containers take Flax mod
 from nnjax.nn.containers import Sequential
 from nnjax.nn.graph import Graph, Node
 from nnjax.nn.layer import Context, Layer, WeightRole
+from nnjax.nn.layers import running as _running  # noqa: F401 - so that streaming models load
 from nnjax.nn.layers.arithmetic import (
     Add,
     Divide,

@@ -93,6 +93,10 @@ class Task:
         categories: For each column, the values of text that are features of their own; none for
             a column of numbers. Empty if all are numbers.
         fills: For each column, the number that stands in for a missing one.
+        initial_state: For a streaming model, the value that fills each state input at the start.
+        delays: For a streaming model, how many positions of each output are warm-up, before the
+            first of the sequence. Any other model has none.
+        variables: The names of the variables in which the imported file kept its state.
         holdout: Which examples were held out for validation. Models that differ only in this are
             the same kind of pytree, and share compiled code.
     """
@@ -107,6 +111,9 @@ class Task:
     loss_weights: tuple[float, ...] = ()
     categories: tuple[tuple[str, ...], ...] = ()
     fills: tuple[float, ...] = ()
+    initial_state: tuple[float, ...] = ()
+    delays: tuple[int, ...] = ()
+    variables: tuple[str, ...] = ()
     holdout: Holdout | None = dataclasses.field(default=None, compare=False, repr=False)
 
     def __post_init__(self) -> None:

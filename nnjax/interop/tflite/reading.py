@@ -221,6 +221,8 @@ def _field(table: Any, field: str) -> Any:
     if field in schema.VECTORS:
         return _integers(table, schema.accessor(field), _MAX_AXES)
     value = getattr(table, schema.accessor(field))()
+    if field in schema.TEXTS:
+        return _text(value)
     if field in schema.CHOICES:
         return _name_of(schema.CHOICES[field], value) or f"choice {value}"
     return value

@@ -209,6 +209,10 @@ OPERATORS: dict[str, OptionsTable] = {
     "SELECT_V2": _options("SelectV2"),
     "DYNAMIC_UPDATE_SLICE": _options("DynamicUpdateSlice"),
     "WHILE": _options("While", "cond_subgraph_index", "body_subgraph_index"),
+    "CALL_ONCE": _options("CallOnce", "init_subgraph_index"),
+    "VAR_HANDLE": _options("VarHandle", "container", "shared_name"),
+    "READ_VARIABLE": _options("ReadVariable"),
+    "ASSIGN_VARIABLE": _options("AssignVariable"),
     "SOFTMAX": _options("Softmax", "beta"),
     "LEAKY_RELU": _options("LeakyRelu", "alpha"),
     "GELU": _options("Gelu", "approximate"),
@@ -232,6 +236,8 @@ ACTIVATIONS = {
 
 # Fields that hold a list of int32.
 VECTORS = ("new_shape", "squeeze_dims")
+# Fields that hold text.
+TEXTS = ("container", "shared_name")
 
 
 def _by_name(enum: Any) -> dict[str, int]:

@@ -214,6 +214,8 @@ def _options(file: _FlatBuffer, kind: str, options: Mapping[str, Any]) -> int:
     def stored(field: str, value: Any) -> Any:
         if field in schema.VECTORS:
             return file.vector(value) if len(value) else None
+        if field in schema.TEXTS:
+            return file.string(value)
         return schema.CHOICES[field][value] if field in schema.CHOICES else value
 
     return file.table(kind, **{field: stored(field, value) for field, value in options.items()})

@@ -1,14 +1,17 @@
 """The range of a tensor's values, and the scale and zero point that cover it."""
 
 import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from nnjax import host
 from nnjax.formats.affine import short_scale
 from nnjax.formats.exact import divide, round_away
+from nnjax.targets.quant_params import QuantParams
 
 # `low` and `high` are the extremes seen in calibration and in `steps` steps of training. `scale`
 # and `zero_point` cover them, except for the outliers that calibration chose to clip.
@@ -43,6 +46,15 @@ def initial_range(dtype: str) -> Range:
     low, high = host.full((), -8), host.full((), 8)
     steps = host.full((), 0, jnp.int32)
     return {"low": low, "high": high, "steps": steps, **quant_for_range(low, high, dtype)}
+
+
+def range_state(quant: QuantParams) -> dict[str, Any]:
+    """A tensor's entry in the state of `nn.Quantized`, with the whole range of its type."""
+    ends = np.iinfo(quant.dtype)
+    with np.errstate(over="ignore"):
+        low, high = (np.float32(quant.scale * (e - quant.zero_point)) for e in (ends.min, ends.max))
+    params = {"scale": np.float32(quant.scale), "zero_point": np.int32(quant.zero_point)}
+    return {"low": low, "high": high, "steps": np.int32(0), **params}
 
 
 def observe(old: Range, x: jax.Array, mapped_axes: tuple[str, ...] = ()) -> Range:

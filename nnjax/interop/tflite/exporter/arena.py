@@ -5,11 +5,13 @@ holds the activations and the kernels' scratch buffers, which share memory by a 
 have their sizes on a 64-bit host, which also covers a 32-bit board.
 """
 
+import dataclasses
 from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
 
+from nnjax.interop.tflite import variables
 from nnjax.interop.tflite.schema import ABSENT, Program, TfliteOperator, TfliteTensor
 from nnjax.targets.boards import KERNEL_LIBRARIES, KernelCall, ScratchSizes, round_up
 
@@ -19,6 +21,7 @@ _INTERPRETER, _SUBGRAPH, _TENSOR, _IO_TENSOR, _OPERATOR = 768, 64, 24, 160, 256
 # Records that are larger than most: with a lookup table of int8 values, or with four gates.
 _EXTRA = dict.fromkeys(["ELU", "HARD_SWISH", "LOGISTIC", "QUANTIZE"], 256)
 _EXTRA["UNIDIRECTIONAL_SEQUENCE_LSTM"] = 768
+_VARIABLE = 6 * _OPERATOR  # its five operators, its handles and its own record
 _INT16_SOFTMAX_TABLES = 2 * 1040
 # During allocation, the other end holds a record of each operand, and then of each buffer.
 _PREPARING, _OPERAND, _PLANNED = 256, 128, 80
@@ -39,6 +42,11 @@ def arena_bound(program: Program) -> int:
 
 def arena_sizes(program: Program) -> dict[str, int]:
     """The bytes of arena that are enough with each library of kernels, by its name."""
+    if any(operator.name in variables.OPERATORS for operator in program.operators):
+        # Each variable is stored apart from the tensors that are read from it and written to it.
+        plain, stored = variables.without_variables(program)
+        extra = sum(_bytes_of(initial) + _VARIABLE for _, initial in stored) + _VARIABLE
+        return {name: size + extra for name, size in arena_sizes(plain).items()}
     persistent = _INTERPRETER + _IO_TENSOR * len(program.inputs + program.outputs)
     persistent += _SUBGRAPH * len(program.subgraphs) + sum(map(_persistent_bytes, program.graphs))
     persistent = round_up(persistent, _ALIGNMENT)

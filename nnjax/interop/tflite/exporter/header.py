@@ -19,6 +19,7 @@ from nnjax.nn.task import Task
 _METHODS = {"UNIDIRECTIONAL_SEQUENCE_LSTM": "UnidirectionalSequenceLSTM"}
 
 _PREAMBLE = """\
+#include <stddef.h>
 #include <stdint.h>
 
 #ifndef NNJAX_CONSTANT
@@ -39,16 +40,23 @@ def to_header(stem: str, content: bytes, program: Program, model: Model, target:
     """The text of a header that holds a file's `content`. Its identifiers start with `stem`."""
     c, task, inputs = _CNames(_identifier(stem)), model.task, input_encodings(flatten(model))
     guard = f"NNJAX_{c.prefix.upper()}_H"
+    # A file with variables has no inputs and outputs for its state.
+    states = 0 if task.variables else len(task.initial_state)
+    starts = program.inputs[: len(program.inputs) - states - bool(task.lengths)]
+    ends = program.outputs[: len(program.outputs) - states]
     io_tensors = [
         *(
-            _input(c.within("input", i, len(inputs)), program.tensors[index], own)
-            for i, (index, own) in enumerate(zip(program.inputs, inputs, strict=False))
+            _input(c.within("input", i, len(starts)), program.tensors[index], inputs[i])
+            for i, index in enumerate(starts)
         ),
         _length(c, len(inputs), longest_length(model)) if task.lengths else [],
         *(
-            _io_tensor(c.within("output", i, len(program.outputs)), program.tensors[index])
-            for i, index in enumerate(program.outputs)
+            _output(
+                c.within("output", i, len(ends)), program.tensors[index], task.delays[i : i + 1]
+            )
+            for i, index in enumerate(ends)
         ),
+        _streaming(c, program, task),
     ]
     parts: list[Iterable[str]] = [
         [f"/* A model for {target}, written by nnjax. */", f"#ifndef {guard}", f"#define {guard}"],
@@ -104,12 +112,63 @@ def _operators(c: _CNames, program: Program) -> Iterator[str]:
     calls = "".join(f"    (resolver).Add{method}(); \\\n" for method in methods)
     yield f"#define {c.prefix.upper()}_ADD_OPERATORS(resolver) do {{ \\\n{calls}  }} while (0)"
     yield c.array("text", "operators", (f"{_string(name)}," for name in names))
-    yield "/* Nothing is kept between calls of Invoke(), so there is no need to call Reset(). */"
-    yield c.macro("has_state", 0)
+    count = sum(operator.name == "VAR_HANDLE" for operator in program.operators)
+    if count:
+        yield "/* The model keeps state between calls of Invoke(). Give the interpreter a"
+        yield "   tflite::MicroResourceVariables with this many variables. */"
+        yield c.macro("variable_count", count)
+    else:
+        yield "/* Nothing is kept between calls of Invoke(), so there is no need to call Reset(). */"
+    yield c.macro("has_state", int(count > 0))
+
+
+def _output(c: _CNames, tensor: TfliteTensor, delays: Sequence[int]) -> Iterator[str]:
+    yield from _io_tensor(c, tensor)
+    for delay in delays:
+        yield "/* The first DELAY positions of a stream are warm-up. Discard them. */"
+        yield c.macro("delay", delay)
+
+
+def _streaming(c: _CNames, program: Program, task: Task) -> Iterator[str]:
+    """The hop of a streaming model, and what firmware needs to keep its state in one buffer."""
+    if not task.delays:
+        return
+    yield "/* Each call takes this many time steps of a stream. */"
+    yield c.macro("hop", program.tensors[program.inputs[0]].shape[1])
+    if task.variables or not (count := len(task.initial_state)):
+        yield c.macro("state_count", 0)
+        return
+    tensors, prefix = [program.tensors[i] for i in program.inputs[-count:]], c.prefix.upper()
+    sizes = [tensor.size * np.dtype(tensor.type).itemsize for tensor in tensors]
+    yield f"/* State i enters as input {prefix}_STATE_INPUT + i, and leaves as output"
+    yield f"   {prefix}_STATE_OUTPUT + i, with the same type and scale. Keep it in a"
+    yield f"   {c.prefix}_state_t: copy it in before each Invoke(), and out after it. */"
+    yield c.macro("state_count", count)
+    yield c.macro("state_input", len(program.inputs) - count)
+    yield c.macro("state_output", len(program.outputs) - count)
+    yield "typedef struct {"
+    yield from (f"  {_type(tensor)} state_{i}[{tensor.size}];" for i, tensor in enumerate(tensors))
+    yield f"}} {c.prefix}_state_t;"
+    yield c.array("int32_t", "state_bytes", _wrapped(map(str, sizes)))
+    offsets = (f"offsetof({c.prefix}_state_t, state_{i})," for i in range(count))
+    yield c.array("size_t", "state_offsets", offsets)
+    for i, (tensor, fill) in enumerate(zip(tensors, task.initial_state, strict=True)):
+        value = _float(fill) if tensor.type == "float32" else int(fill)
+        yield c.macro(f"state_{i}_initial", f"({value})")
+    yield "/* Call this before each stream. */"
+    yield f"static inline void {c.prefix}_reset({c.prefix}_state_t *state) {{"
+    for i, tensor in enumerate(tensors):
+        assignment = f"state->state_{i}[i] = {prefix}_STATE_{i}_INITIAL"
+        yield f"  for (int32_t i = 0; i < {tensor.size}; i++) {assignment};"
+    yield "}"
+
+
+def _type(tensor: TfliteTensor) -> str:
+    return "float" if tensor.type == "float32" else f"{tensor.type}_t"
 
 
 def _io_tensor(c: _CNames, tensor: TfliteTensor) -> Iterator[str]:
-    yield f"typedef {'float' if tensor.type == 'float32' else f'{tensor.type}_t'} {c.prefix}_t;"
+    yield f"typedef {_type(tensor)} {c.prefix}_t;"
     yield c.macro("size", tensor.size)
     yield c.macro("rank", len(tensor.shape))
     yield c.array("int32_t", "shape", _wrapped(map(str, tensor.shape)))

@@ -28,10 +28,12 @@ from nnjax.interop.tflite.exporter import (
 from nnjax.interop.tflite.exporter.builder import ProgramBuilder
 from nnjax.interop.tflite.exporter.fused_lstm import fused_lstm
 from nnjax.interop.tflite.exporter.lengths import zero_padding
+from nnjax.interop.tflite.exporter.running import running_total
 from nnjax.interop.tflite.schema import ABSENT, METADATA_KEY, Program, TfliteOperator, TfliteTensor
 from nnjax.nn.layers.fused_lstm import FusedLSTM
 from nnjax.nn.layers.masking import Lengths, Less, Mask, Unmask, Where
 from nnjax.nn.layers.requantize import Requantize
+from nnjax.nn.layers.running import RunningTotal
 from nnjax.nn.model import Model
 from nnjax.nn.scan import Scan
 from nnjax.nn.task import task_fields
@@ -73,6 +75,7 @@ _LOWERINGS: Lowerings = {
     nn.Slice: shaping.slice_,
     nn.Split: shaping.split,
     nn.Pad: shaping.pad,
+    RunningTotal: running_total,
     Lengths: selection.lengths,
     Unmask: selection.first_input,
     Mask: selection.first_input,

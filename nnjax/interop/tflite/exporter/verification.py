@@ -13,6 +13,7 @@ from nnjax.graph.ir import flatten
 from nnjax.graph.masks import longest_length
 from nnjax.interop.tflite.exporter.arena import arena_bound
 from nnjax.interop.tflite.exporter.builder import CONSTANT_ROLE
+from nnjax.interop.tflite.exporter.streaming import consecutive_calls, sequences_from
 from nnjax.interop.tflite.interpreters import RuntimeJob, run_files
 from nnjax.interop.tflite.schema import Program, TfliteOperator
 from nnjax.nn.model import Model
@@ -43,9 +44,15 @@ def verify(model: Model, program: Program, content: bytes, target: str, data: An
     Raises:
         MismatchError: If an output differs from the model's by more than `tolerance_of` allows.
     """
+    if model.task.delays:
+        sequences = sequences_from(model, data, random_inputs(model))
+        data = consecutive_calls(model, sequences, target)
     inputs = random_inputs(model) if data is None else _given_inputs(model, data)
-    (found,) = run_files(target, [one_by_one(content, inputs)], arena_bound(program))
+    job = one_by_one(content, inputs[: len(program.inputs)])
+    (found,) = run_files(target, [job], arena_bound(program))
     expected = expected_outputs(model, inputs, target)
+    if model.task.variables:  # the file keeps the state, and gives only the other outputs
+        expected = [y.reshape(own.shape) for y, own in zip(expected, found, strict=False)]
     require_match(found, expected, tolerance_of(program, target), target)
     return len(inputs[0])
 
@@ -96,6 +103,8 @@ def tolerance_of(program: Program, target: str | None = None) -> float:
         # The last bit depends on a value's position in the file's tensor.
         tolerance = FLOAT_TOLERANCE
     for operator in program.operators:
+        if not (operator.inputs and operator.outputs):  # it only stores or names a variable
+            continue
         x, output = program.tensors[operator.inputs[0]], program.tensors[operator.outputs[0]]
         is_given_inexact = not inexact.isdisjoint(operator.inputs)
         if x.type == "float32" and is_given_inexact and _quantizes_input(program, operator):

@@ -33,6 +33,7 @@ from nnjax.interop.tflite.importer.operands import (
     quant_params_of,
     unsupported,
 )
+from nnjax.interop.tflite.importer.streaming import over_calls
 from nnjax.interop.tflite.reading import damaged, read_program
 from nnjax.interop.tflite.schema import (
     ABSENT,
@@ -42,6 +43,7 @@ from nnjax.interop.tflite.schema import (
     TfliteOperator,
     TfliteTensor,
 )
+from nnjax.interop.tflite.variables import without_variables
 from nnjax.limits import require_plausible_unpacking
 from nnjax.nn.layer import State
 from nnjax.nn.model import Model
@@ -156,6 +158,14 @@ def read_tflite(path: Path) -> Model:
 
 def to_model(program: Program) -> Model:
     """A model that computes what the program does, with its weights in their stored formats."""
+    call, variables = without_variables(program)
+    if not variables:
+        return _translate_program(call)
+    model, ends = _translate_program(call), (call.inputs[0], call.outputs[0])
+    return over_calls(model, variables, [quant_params_of(call.tensors[at]) for at in ends])
+
+
+def _translate_program(program: Program) -> Model:
     metadata = _Metadata.read(program)  # first, since a newer version explains unknown operators
     _require_known_operators(program)
     program = loops.with_loops(recurrent.with_lstm_details(program), metadata.pruned)

@@ -23,6 +23,7 @@ from nnjax.interop.tflite.importer.operands import (
 from nnjax.interop.tflite.schema import TfliteTensor
 from nnjax.limits import MAX_POSITIONS, require_max_size
 from nnjax.nn.layer import Layer, Params, State, traits
+from nnjax.nn.quantized.ranges import range_state
 from nnjax.ops.activations import CLAMPS
 from nnjax.targets.quant_params import QuantParams
 from nnjax.targets.runtimes import TARGETS
@@ -351,15 +352,6 @@ def normalize_axis(axis: int, rank: int) -> int:
     if not -rank <= axis < rank:
         raise malformed(f"it names axis {axis} of a tensor with {rank}")
     return axis % rank
-
-
-def range_state(quant: QuantParams) -> State:
-    """A tensor's entry in the state of `nn.Quantized`, with the whole range of its type."""
-    ends = np.iinfo(quant.dtype)
-    with np.errstate(over="ignore"):
-        low, high = (np.float32(quant.scale * (e - quant.zero_point)) for e in (ends.min, ends.max))
-    params = {"scale": np.float32(quant.scale), "zero_point": np.int32(quant.zero_point)}
-    return {"low": low, "high": high, "steps": np.int32(0), **params}
 
 
 def _default_name(layer: Layer) -> str:

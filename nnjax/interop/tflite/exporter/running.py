@@ -1,0 +1,69 @@
+"""Lowering a `RunningTotal`, in int32 operators."""
+
+import functools
+import math
+
+import numpy as np
+
+from nnjax.graph.backend import View
+from nnjax.graph.ir import Op
+from nnjax.interop.tflite.exporter import lengths, shaping
+from nnjax.interop.tflite.exporter.builder import ProgramBuilder
+from nnjax.nn.layers.running import LARGEST_TOTAL, RunningTotal
+
+
+def running_total(
+    builder: ProgramBuilder, op: Op, x: View, real: View, total: View, count: View
+) -> list[View]:
+    layer = op.layer
+    assert isinstance(layer, RunningTotal)
+    add, subtract, multiply, divide, maximum, minimum = (
+        functools.partial(_binary, builder, name)
+        for name in ("ADD", "SUB", "MUL", "DIV", "MAXIMUM", "MINIMUM")
+    )
+    ends, each = np.iinfo(layer.dtype), math.prod(x.shape[axis] for axis in layer.axes)
+    total = add(total, add(_summed(builder, x, layer.axes), -each * layer.zero_point))
+    if layer.operation == "sum":
+        total = maximum(minimum(total, LARGEST_TOTAL), -LARGEST_TOTAL)
+        divisor = builder.constant("cells", np.full(count.shape, layer.cells), "int32")
+    else:
+        count = add(count, multiply(_summed(builder, real, layer.axes), each // real.size))
+        halving = add(divide(count, layer.longest), 1)
+        total, count = divide(total, halving), divide(count, halving)
+        divisor = maximum(count, 1)
+    if layer.fraction:
+        mean = divide(multiply(total, layer.fraction), divisor)
+        if layer.dtype == "int16":
+            mean = add(mean, divide(multiply(subtract(total, multiply(mean, divisor)), 2), divisor))
+        return [builder.emit("CAST", [mean], mean.shape, layer.output_quant), total, count]
+    positive = add(total, multiply(divisor, layer.zero_point - ends.min))
+    if layer.operation == "sum":
+        positive = maximum(minimum(positive, (ends.max - ends.min) * layer.cells), 0)
+    mean = divide(positive, divisor)
+    larger = divide(multiply(subtract(positive, multiply(mean, divisor)), layer.cells), divisor)
+    high, low = (
+        builder.emit("CAST", [add(mean, ends.min + up)], mean.shape, layer.quant) for up in (1, 0)
+    )
+    positions = lengths.emit_integers(builder, layer.positions(x.ndim))
+    is_larger = lengths.emit_less(builder, positions, larger)
+    return [lengths.emit_select(builder, is_larger, high, low), total, count]
+
+
+def _summed(builder: ProgramBuilder, x: View, axes: tuple[int, ...]) -> View:
+    """The sums of the stored integers. tflite-micro has no SUM of int32, so this adds halves."""
+
+    def along(x: View, axis: int) -> View:
+        length = x.shape[axis]
+        if length == 1:
+            return x
+        cut, half = functools.partial(shaping.emit_slice, builder, x, axis), length // 2
+        y = along(_binary(builder, "ADD", cut(0, half), cut(half, 2 * half)), axis)
+        return _binary(builder, "ADD", y, cut(length - 1, length)) if length % 2 else y
+
+    return functools.reduce(along, axes, builder.cast(x, "int32"))
+
+
+def _binary(builder: ProgramBuilder, name: str, a: View, b: View | int) -> View:
+    if not isinstance(b, View):
+        b = builder.constant("operand", np.full((1,) * a.ndim, b), "int32")
+    return lengths.emit_on_integers(builder, name, a, b)
