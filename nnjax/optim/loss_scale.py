@@ -10,7 +10,7 @@ import optax
 
 from nnjax.errors import NnjaxError, require_integer
 from nnjax.formats.encoded import Encoded, ProxiedWeight, as_float32
-from nnjax.optim.trees import Finiteness, find_states, is_differentiable, map_weights
+from nnjax.optim.trees import Finiteness, arrays_of, find_states, is_differentiable, map_weights
 from nnjax.patterns import PyTree
 
 INITIAL_LOSS_SCALE = 2.0**15
@@ -92,7 +92,8 @@ def scaled_value_and_grad(
         def unscaled(grad: jax.Array) -> jax.Array:
             return as_float32(grad) if factor is None else as_float32(grad) * factor
 
-        grads, reported = jax.grad(scaled, has_aux=True)(map_weights(gradient_proxy, params))
+        proxies = map_weights(gradient_proxy, arrays_of(params))
+        grads, reported = jax.grad(scaled, has_aux=True)(proxies)
         return reported, jax.tree.map(unscaled, grads)
 
     return value_and_grad
@@ -107,8 +108,10 @@ def gradient_proxy(weight: Any) -> jax.Array:
     return weight if is_plain else jnp.zeros_like(as_float32(weight))
 
 
-def with_proxy(weight: Any, proxy: jax.Array) -> Any:
+def with_proxy(weight: Any, proxy: jax.Array | None) -> Any:
     """Return a weight that computes as before, and passes its gradient straight to `proxy`."""
+    if proxy is None:
+        return weight
     if isinstance(weight, Encoded):
         return ProxiedWeight(weight, proxy)
     return proxy if is_differentiable(weight) else weight

@@ -14,6 +14,7 @@ from nnjax.formats.encoded import Encoded, as_float32, is_encoded, is_float
 from nnjax.ops.encoding import refill
 from nnjax.optim.trees import (
     any_nonzero,
+    arrays_of,
     find_state,
     find_states,
     is_differentiable,
@@ -34,9 +35,10 @@ def master_weights(
 ) -> optax.GradientTransformationExtraArgs:
     """Run `optimizer` on float32 copies of the weights, and round the result into them.
 
-    Steps too small to move a stored weight add up in its master. The updates are float32: the
-    rounded master minus the weight, for `optax.apply_updates`. A float32 weight is its own
-    master, and has None in the state's `masters`. Plain integer arrays never change.
+    Steps too small to move a stored weight add up in its master. Each update is the rounded
+    master minus the weight, in the weight's own type, so adding it keeps that type. A float32
+    weight is its own master, and has None in the state's `masters`. Plain integer arrays never
+    change.
     """
     return _around(optimizer, _step)
 
@@ -50,8 +52,9 @@ def masters_without_updates(
     """
 
     def step(weight: Any, master: jax.Array, step: jax.Array) -> tuple[Any, jax.Array | None]:
-        is_rounded = _has_master(weight) and not is_encoded(weight)
-        return (None, master + step) if is_rounded else _step(weight, master, step)
+        if is_encoded(weight):
+            return _step_encoded(weight, master, step, _float32_difference)
+        return (None, master + step) if _has_master(weight) else _step(weight, master, step)
 
     return _around(optimizer, step)
 
@@ -73,6 +76,7 @@ def _around(
     inner = optax.with_extra_args_support(optimizer)
 
     def init(params: PyTree) -> MasterState:
+        params = arrays_of(params)
         masters = map_weights(lambda w: jnp.copy(as_float32(w)) if _has_master(w) else None, params)
         return MasterState(masters, inner.init(map_weights(as_float32, params)))
 
@@ -81,6 +85,7 @@ def _around(
     ) -> tuple[PyTree, MasterState]:
         if params is None:
             raise NnjaxError("master weights need the params: call update(grads, state, params).")
+        params = arrays_of(params)
         masters = masters_of(params, state)
         grads = jax.tree.map(as_float32, grads)
         steps, stepped = inner.update(grads, state.inner, masters, **extra)
@@ -133,6 +138,13 @@ def _has_master(weight: Any) -> bool:
 
 
 def _difference(new: jax.Array, old: jax.Array) -> jax.Array:
+    """Compute `new - old` in their own type. Integers wrap around, and wrap back when added."""
+    if not is_float(old):
+        return _float32_difference(new, old) if old.dtype == bool else new - old
+    return _rounded(as_float32(new) - as_float32(old), old)
+
+
+def _float32_difference(new: jax.Array, old: jax.Array) -> jax.Array:
     # float32 cannot hold every 32-bit integer.
     return new - old if old.dtype in (jnp.int32, jnp.uint32) else as_float32(new) - as_float32(old)
 
@@ -141,17 +153,23 @@ def _step(weight: Any, master: jax.Array, step: jax.Array) -> tuple[Any, jax.Arr
     """Return one weight's update and its next master."""
     if not _has_master(weight):
         return step if is_differentiable(weight) else jnp.zeros_like(weight), None
-    master = master + step
     if isinstance(weight, Encoded):
-        refilled = _refilled(weight, master, any_nonzero(step))
-        return jax.tree.map(_difference, refilled, weight), master
-    # When a weight all but cancels, no float32 update reaches the rounded master. The master then
-    # follows the weight, which costs it less than one float32 rounding of its last value.
-    old, wanted = as_float32(weight), _rounded(master, weight)
-    reached = old + (as_float32(wanted) - old)
-    master = where(reached.astype(weight.dtype) == wanted, master, reached)
+        return _step_encoded(weight, master, step, _difference)
+    # A step as large as the weight itself may have no exact update in the weight's type. The master
+    # then follows the weight, which costs it about one rounding of that step.
+    master = master + step
+    wanted = _rounded(master, weight)
+    reached = _rounded(as_float32(weight) + as_float32(_difference(wanted, weight)), weight)
+    master = where((reached == wanted) | ~jnp.isfinite(reached), master, as_float32(reached))
     # Taken from the final master, the update lets XLA overwrite first one and then the other.
-    return as_float32(_rounded(master, weight)) - old, master
+    return _difference(_rounded(master, weight), weight), master
+
+
+def _step_encoded(
+    weight: Encoded, master: jax.Array, step: jax.Array, difference: Callable[..., jax.Array]
+) -> tuple[Encoded, jax.Array]:
+    master = master + step
+    return jax.tree.map(difference, _refilled(weight, master, any_nonzero(step)), weight), master
 
 
 def _rounded(master: jax.Array, weight: jax.Array) -> jax.Array:

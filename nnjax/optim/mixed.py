@@ -15,7 +15,7 @@ from nnjax.formats.encoded import as_float32
 from nnjax.optim.loss_scale import dynamic_loss_scale, fixed_loss_scale
 from nnjax.optim.masters import master_weights
 from nnjax.optim.skipping import skip_nonfinite
-from nnjax.optim.trees import map_weights, no_change
+from nnjax.optim.trees import arrays_of, map_weights, no_change
 from nnjax.patterns import PyTree
 
 
@@ -73,7 +73,7 @@ def accumulate(
     inner = optax.with_extra_args_support(optimizer)
 
     def init(params: PyTree) -> AccumulationState:
-        zeros = map_weights(lambda weight: jnp.zeros_like(as_float32(weight)), params)
+        zeros = map_weights(lambda weight: jnp.zeros_like(as_float32(weight)), arrays_of(params))
         return AccumulationState(
             jnp.zeros((), jnp.int32), zeros, jnp.zeros((), jnp.float32), inner.init(params)
         )

@@ -9,7 +9,7 @@ import optax
 
 from nnjax.errors import NonFiniteError
 from nnjax.jax_internals import Literal, eval_equation
-from nnjax.optim.trees import Finiteness, find_states, map_weights, no_change, where
+from nnjax.optim.trees import Finiteness, arrays_of, find_states, map_weights, no_change, where
 from nnjax.patterns import PyTree, named_leaves
 
 # A dynamic scale falls from its largest value to its smallest in 38 steps.
@@ -34,7 +34,7 @@ def skip_nonfinite(
     inner = optax.with_extra_args_support(optimizer)
 
     def init(params: PyTree) -> SkipState:
-        finite = map_weights(lambda _: jnp.array(True), params)
+        finite = map_weights(lambda _: jnp.array(True), arrays_of(params))
         return SkipState(
             jnp.zeros((), jnp.int32), jnp.zeros((), jnp.int32), finite, inner.init(params)
         )

@@ -22,6 +22,7 @@ from nnjax.formats.encoded import (
 )
 from nnjax.formats.registry import FORMATS, encode, in_storage
 from nnjax.formats.sparse import Sparse
+from nnjax.optim.trees import arrays_of
 from nnjax.patterns import PyTree, assign, map_named, named_leaves
 
 Shape = tuple[int, ...]
@@ -40,7 +41,7 @@ def store(
     """Put weights in a storage format, ready for `mixed_precision`.
 
     Args:
-        params: Any pytree.
+        params: Any pytree, such as an Equinox module.
         storage: A format of `nnjax.encode`, or a table from name pattern to one. Float formats
             give plain arrays. The others pass over vectors and scalars, such as biases.
         output_axis: The axis of the output units, along which integer weights keep their scales.
@@ -53,7 +54,7 @@ def store(
     >>> stored["body"].format, stored["head"].dtype.name
     ('int4', 'float16')
     """
-    leaves = named_leaves(params, is_encoded)
+    leaves = named_leaves(arrays_of(params), is_encoded)
     shapes = {name: _shape(w) for name, w in leaves.items() if is_encoded(w) or is_float(w)}
     formats = assign(storage, leaves)
     given = {} if stacked is None else assign(stacked, leaves)

@@ -1,6 +1,7 @@
 """Pytree helpers for weights, gradients and optimiser states."""
 
 import functools
+import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple, Self, TypeVar, cast
 
@@ -21,6 +22,20 @@ _INFINITY, _NEGATIVE_INFINITY = np.int32(0x7F80_0000), np.uint32(0xFF80_0000)  #
 def map_weights(fn: Callable[..., Any], params: PyTree, *rest: PyTree) -> PyTree:
     """Apply `jax.tree.map` with each encoded weight as one leaf."""
     return jax.tree.map(fn, params, *rest, is_leaf=is_encoded)
+
+
+def arrays_of(params: PyTree) -> PyTree:
+    """Put None in place of the functions and Python numbers that Equinox modules hold as leaves."""
+    if (equinox := sys.modules.get("equinox")) is None:
+        return params
+
+    def is_module(node: Any) -> bool:
+        return isinstance(node, equinox.Module)
+
+    def arrays(node: Any) -> Any:
+        return equinox.filter(node, lambda x: hasattr(x, "dtype")) if is_module(node) else node
+
+    return jax.tree.map(arrays, params, is_leaf=is_module)
 
 
 def is_differentiable(array: Any) -> bool:

@@ -26,7 +26,8 @@ def test_weights_equal_the_encoded_masters_after_every_step(storage, start):
     def step(params, state):
         value, grads = optim.scaled_value_and_grad(loss, state)(params)
         updates, state = tx.update(grads, state, params)
-        assert {leaf.dtype.name for leaf in jax.tree.leaves((value, grads, updates))} == {"float32"}
+        assert {leaf.dtype.name for leaf in jax.tree.leaves((value, grads))} == {"float32"}
+        assert jax.tree.map(jnp.result_type, updates) == jax.tree.map(jnp.result_type, params)
         return optax.apply_updates(params, updates), state
 
     first = params = optim.store({"weight": start, "bias": normal(5)}, storage)

@@ -52,3 +52,28 @@ def test_float16_weights_follow_float32_training(build):
     assert losses[-1] < losses[0] / 3
     assert {weight.dtype.name for weight in jax.tree.leaves(half)} == {"float16"}
     assert_close((half, losses), trained(start, sgd, jnp.float32), 3e-3)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("storage", ["float16", "int8"])
+def test_a_stock_equinox_module_trains_in_its_storage_types(storage):
+    mlp = eqx.filter_jit(eqx.nn.MLP)(4, 3, 8, 1, jnp.tanh, key=jax.random.key(0))
+    module = eqx.nn.Sequential([mlp, eqx.nn.Dropout(0.25, inference=True)])
+    start = optim.store(module, storage, output_axis=0)
+    tx = optim.mixed_precision(optax.sgd(0.3), loss_scale=64, micro_batches=2)
+
+    def loss_fn(module):
+        return optax.softmax_cross_entropy_with_integer_labels(jax.vmap(module)(X), Y).mean()
+
+    @eqx.filter_jit
+    def step(module, opt_state):
+        loss, grads = optim.scaled_value_and_grad(loss_fn, opt_state)(module)
+        updates, opt_state = tx.update(grads, opt_state, module)
+        return eqx.apply_updates(module, updates), opt_state, loss
+
+    module, opt_state, first = step(start, tx.init(start))
+    for _ in range(59):
+        module, opt_state, loss = step(module, opt_state)
+    assert loss < first / 3
+    assert module.layers[1].p == 0.25
+    assert eqx.tree_equal(*(eqx.filter_eval_shape(lambda m: m, m) for m in (module, start)))
