@@ -22,7 +22,7 @@ from nnjax.config.schema import DataSection, FileSection
 from nnjax.formats.encoded import FLOAT_TYPES
 from nnjax.formats.registry import _BUILT_IN as BUILT_IN_FORMATS
 from nnjax.nn.serialization import WIRING, layer_keys
-from nnjax.ops.activations import ACTIVATIONS
+from nnjax.ops.activations import ACTIVATIONS, ALIASES
 from nnjax.ops.losses import LOSSES
 from nnjax.train.scoring.selection import METRICS
 
@@ -72,7 +72,7 @@ def names_for_checks():
     )
     lists = {
         "wiring": WIRING,
-        "activations": ACTIVATIONS,
+        "activations": [*ACTIVATIONS, *ALIASES],
         "losses": LOSSES,
         "metrics": METRICS,
         "float_types": FLOAT_TYPES,

@@ -12,7 +12,7 @@ from tests.support import assert_close, fit, normal
 @pytest.mark.parametrize(
     ("mistake", "meant"),
     [
-        (lambda: nn.Activation("silu"), "swish"),
+        (lambda: nn.Activation("hard_silu"), "hard_swish"),
         (lambda: nn.FullyConnected(2, activation="SiLU"), "swish"),
         (lambda: nn.LSTM(2, activation="linear"), "none"),
         (lambda: nn.Activation("Hardswish"), "hard_swish"),

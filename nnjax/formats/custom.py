@@ -34,6 +34,7 @@ def make_format_class(functions: Codec) -> type["Custom"]:
     @dataclasses.dataclass(frozen=True, repr=False)
     class Registered(Custom):
         codec = functions
+        __qualname__ = functions.name  # `jax.export` finds the class by this
 
     return Registered
 

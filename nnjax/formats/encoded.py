@@ -3,7 +3,7 @@
 import abc
 import dataclasses
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, Self, TypeVar
 
 import jax
@@ -13,12 +13,22 @@ from jax.typing import ArrayLike
 
 from nnjax import host
 from nnjax.errors import NnjaxError
+from nnjax.formats.exporting import register_for_export
 
 FLOAT_TYPES = {name: jnp.dtype(name) for name in ("float32", "float16", "bfloat16")}
 
 
 class Encoded(abc.ABC):
-    """A weight in a storage format: a pytree of arrays that stands for one float array."""
+    """A weight in a storage format: a pytree of arrays that stands for one float array.
+
+    `x @ weight` and `weight @ x` run `nnjax.fully_connected` on the stored values. Indexing gives
+    float32 values, except that one layer of a stack of weights stays encoded.
+    """
+
+    __array_ufunc__ = None  # so that NumPy leaves `array @ weight` to this class
+
+    def __init_subclass__(cls) -> None:
+        register_for_export(cls)
 
     @property
     @abc.abstractmethod
@@ -66,6 +76,41 @@ class Encoded(abc.ABC):
                 "which is (in, out) whichever layout it was given in."
             )
         return require_representable(values, self.refilled(values))
+
+    @property
+    def ndim(self) -> int:
+        """The number of axes of the array that it stands for."""
+        return len(self.shape)
+
+    @property
+    def T(self) -> "Weight":
+        """The transposed weight. A matrix stays encoded, and shares its arrays with this one."""
+        return self.decode().T
+
+    def __getitem__(self, index: Any) -> "Weight":
+        is_one = not isinstance(index, slice | tuple | bool | None) and np.ndim(index) == 0
+        if self._stack and is_one and index is not Ellipsis:
+            return jax.tree.map(lambda leaf: leaf[index], self)
+        return self.decode()[index]
+
+    def __iter__(self) -> Iterator["Weight"]:
+        return (self[i] for i in range(self.shape[0])) if self._stack else iter(self.decode())
+
+    def __rmatmul__(self, x: ArrayLike) -> jax.Array:
+        from nnjax.ops.dense import matmul_operator  # which itself needs this class
+
+        return matmul_operator(x, self)
+
+    def __matmul__(self, x: "ArrayLike | Encoded") -> jax.Array:
+        values = jnp.asarray(x.decode() if isinstance(x, Encoded) else x)
+        if self.ndim != 2:
+            return self.decode() @ values
+        return values @ self.T if values.ndim < 2 else (values.mT @ self.T).mT
+
+    @property
+    def _stack(self) -> tuple[int, ...]:
+        """The leading axes, of the weight and of each of its arrays, that count layers."""
+        return ()
 
 
 Weight = jax.Array | Encoded
@@ -122,6 +167,15 @@ class ProxiedWeight(Encoded):
 
     def decode(self) -> jax.Array:
         return self.weight.decode() + self.proxy
+
+    @property
+    def T(self) -> Weight:
+        weight = self.weight.T
+        return ProxiedWeight(weight, self.proxy.T) if isinstance(weight, Encoded) else super().T
+
+    @property
+    def _stack(self) -> tuple[int, ...]:
+        return self.weight._stack  # noqa: SLF001
 
     def refilled(self, values: jax.Array) -> Self:
         return dataclasses.replace(self, weight=self.weight.refilled(values))

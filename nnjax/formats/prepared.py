@@ -14,7 +14,7 @@ from jax.sharding import PartitionSpec
 
 from nnjax import host
 from nnjax.errors import NnjaxError, listing
-from nnjax.formats.encoded import Encoded, ProxiedWeight, is_concrete, is_encoded, is_float
+from nnjax.formats.encoded import Encoded, ProxiedWeight, Weight, is_concrete, is_encoded, is_float
 
 # For stochastic rounding, a uniform number in [0, 1) for each value. None rounds to the nearest.
 Dither = jax.Array | None
@@ -125,6 +125,13 @@ class Prepared(Encoded):
 
     def to_arrays(self) -> dict[str, jax.Array]:
         return self._read(_to_arrays)
+
+    @property
+    def T(self) -> Weight:
+        if self.ndim != 2 or self._stack:
+            return super().T
+        form = self.form._replace(dims=self.form.dims[::-1], output_axis=1 - self.output_axis)
+        return dataclasses.replace(self, form=form)
 
     def gathered(self) -> Self:
         """Gather each vector under explicit mesh axes, since panels and bytes cross shards."""

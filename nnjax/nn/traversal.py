@@ -21,6 +21,7 @@ from nnjax.nn.layer import (
     Wrapper,
     expansion_of,
     is_composite,
+    layer_name,
     masks_after,
     renamed,
     traits,
@@ -70,6 +71,18 @@ def require_plain_containers(network: Layer, path: KeyPath = ()) -> None:
         )
     for name, member in layer._chain().items():
         require_plain_containers(member, (*path, name))
+
+
+def require_named_activations(network: Layer) -> None:
+    """Raise if an activation is a user's function, for which no runtime has an operator."""
+    for path, layer in unwrapped_layers(network).items():
+        while isinstance(layer, Wrapper):
+            layer = layer.layer
+        if any(callable(getattr(layer, name, None)) for name in ("activation", "gate_activation")):
+            raise NnjaxError(
+                f"{layer_name(layer, path)}: its activation is Python code, which a device cannot "
+                "run. Use one that nn.Activation knows by name."
+            )
 
 
 def time_axes(layer: Layer) -> tuple[int, ...]:

@@ -8,8 +8,10 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
+from nnjax.errors import NnjaxError, require_choice
 from nnjax.formats.encoded import as_float32, is_float
 from nnjax.formats.prepared import gather_last_axis
 from nnjax.kernels.cpu import activations as cpu
@@ -17,6 +19,9 @@ from nnjax.kernels.xla import placed
 from nnjax.ops.rowwise import Operation, is_unpartitioned, rowwise_without_weights
 
 LEAKY_SLOPE = 0.01
+
+Function = Callable[[jax.Array], jax.Array]
+Activation = str | Function
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,38 +72,95 @@ FUSED: dict[str, Clamp | Smooth] = {
     "sigmoid": Smooth("sigmoid", jax.nn.sigmoid, lambda y: y * (1 - y)),
 }
 
-ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
-    "none": lambda z: z,
-    **FUSED,
-    "softmax": functools.partial(jax.nn.softmax, axis=-1),
-    "log_softmax": functools.partial(jax.nn.log_softmax, axis=-1),
-    "l2_normalize": lambda z: z * lax.rsqrt(jnp.maximum((z * z).sum(-1, keepdims=True), 1e-12)),
-    "leaky_relu": lambda z: jnp.where(z > 0, z, LEAKY_SLOPE * z),
-    "elu": jax.nn.elu,
-    "selu": jax.nn.selu,
-    "softplus": jax.nn.softplus,
-    "swish": jax.nn.silu,
-    "hard_swish": jax.nn.hard_swish,
-    "hard_sigmoid": jax.nn.hard_sigmoid,
-    "mish": jax.nn.mish,
-    "gelu": functools.partial(jax.nn.gelu, approximate=False),
-    "tanh_gelu": functools.partial(jax.nn.gelu, approximate=True),
-    "sigmoid_gelu": lambda z: z * jax.nn.sigmoid(1.702 * z),
-    "sin": jnp.sin,
-    "cos": jnp.cos,
-    "tan": jnp.tan,
-    "square": jnp.square,
-    "sqrt": lambda z: power(z, 0.5),
-    "rsqrt": jax.lax.rsqrt,
-    "exp": jnp.exp,
-    "log": jnp.log,
-    "abs": jnp.abs,
-    "negative": jnp.negative,
-    "floor": jnp.floor,
-    "round": jnp.rint,
-}
+
+class _Activations(dict[str, Function]):
+    """The activations by name. A user's function stands for itself."""
+
+    def __missing__(self, function: Any) -> Function:
+        if not callable(function):
+            raise KeyError(function)
+        return function
+
+
+ACTIVATIONS = _Activations(
+    {
+        "none": lambda z: z,
+        **FUSED,
+        "softmax": functools.partial(jax.nn.softmax, axis=-1),
+        "log_softmax": functools.partial(jax.nn.log_softmax, axis=-1),
+        "l2_normalize": lambda z: z * lax.rsqrt(jnp.maximum((z * z).sum(-1, keepdims=True), 1e-12)),
+        "leaky_relu": lambda z: jnp.where(z > 0, z, LEAKY_SLOPE * z),
+        "elu": jax.nn.elu,
+        "selu": jax.nn.selu,
+        "softplus": jax.nn.softplus,
+        "swish": jax.nn.silu,
+        "hard_swish": jax.nn.hard_swish,
+        "hard_sigmoid": jax.nn.hard_sigmoid,
+        "mish": jax.nn.mish,
+        "gelu": functools.partial(jax.nn.gelu, approximate=False),
+        "tanh_gelu": functools.partial(jax.nn.gelu, approximate=True),
+        "sigmoid_gelu": lambda z: z * jax.nn.sigmoid(1.702 * z),
+        "sin": jnp.sin,
+        "cos": jnp.cos,
+        "tan": jnp.tan,
+        "square": jnp.square,
+        "sqrt": lambda z: power(z, 0.5),
+        "rsqrt": jax.lax.rsqrt,
+        "exp": jnp.exp,
+        "log": jnp.log,
+        "abs": jnp.abs,
+        "negative": jnp.negative,
+        "floor": jnp.floor,
+        "round": jnp.rint,
+    }
+)
 # These combine the values along the last axis. All others act on each value alone.
 ROW_ACTIVATIONS = ("softmax", "log_softmax", "l2_normalize")
+ALIASES = {"silu": "swish"}
+# JAX's and Flax's own functions get their names, and so are fused, saved, quantised and exported.
+_NAMES: dict[Any, str] = {function: name for name, function in ACTIVATIONS.items()} | {
+    **{getattr(jax.nn, name): name for name in ("relu", "relu6", "leaky_relu", "sigmoid")},
+    **{getattr(jax.nn, name): name for name in ("softmax", "log_softmax")},
+    jax.nn.gelu: "tanh_gelu",
+    jax.nn.hard_tanh: "relu_n1_to_1",
+    jax.nn.identity: "none",
+    jnp.tanh: "tanh",
+    jnp.sqrt: "sqrt",
+}
+
+
+def resolve_activation(activation: Any, setting: str = "activation") -> Any:
+    """Give the name in `ACTIVATIONS` of a name or function, or else the user's own function."""
+    if not callable(activation):
+        name = "none" if activation is None else activation
+        require_choice(setting, name, [*ACTIVATIONS, *ALIASES])
+        return ALIASES.get(name, name)
+    if isinstance(activation, functools.partial) and activation.func is jax.nn.gelu:
+        return "tanh_gelu" if activation.keywords.get("approximate", True) else "gelu"
+    if type(activation).__hash__ is None or not _is_elementwise(activation):
+        raise NnjaxError(
+            f"{setting} is {activation!r}, which is not a function of each value alone, without "
+            "weights. Make it a layer of its own."
+        )
+    return _NAMES.get(activation, activation)
+
+
+@functools.lru_cache(64)
+def _is_elementwise(function: Function) -> bool:
+    """Whether a function is known, or gives the same for two values together as for each alone."""
+    if function in _NAMES:
+        return True
+    x = np.float32([[0.3, -1.2, 2.1], [-0.4, 0.9, 1.6]])
+
+    def both_ways(x: jax.Array) -> Any:
+        return function(x), jax.vmap(function)(x.reshape(-1, 1, 1)).reshape(x.shape)
+
+    try:
+        with jax.ensure_compile_time_eval():
+            together, alone = map(np.asarray, jax.jit(both_ways)(x))
+    except (TypeError, ValueError):
+        return False
+    return together.shape == x.shape and np.allclose(together, alone, 1e-4, equal_nan=True)
 
 
 def clamp_bounds(clamp: Clamp | None) -> dict[str, Any]:

@@ -6,9 +6,10 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.typing import ArrayLike
 
 from nnjax.formats.adapted import LowRanked, Sliced
-from nnjax.formats.encoded import Encoded, Weight
+from nnjax.formats.encoded import Encoded, Weight, as_float32, is_float, without_proxy
 from nnjax.kernels.xla import Bias
 from nnjax.ops.activations import FUSED, Clamp, activate, clamped
 from nnjax.ops.fully_connected import fully_connected
@@ -32,9 +33,16 @@ def dense(
     # A float32 matmul reads narrower weights as they are.
     if not isinstance(weight, Encoded) and x.dtype != jnp.float32:
         weight = weight.astype(x.dtype)
-    fused = activation if activation in FUSED else None
-    y = fully_connected(x, weight, bias, activation=fused, target=target)
-    return y if fused else activate(y, activation, target=target)
+    return fully_connected(x, weight, bias, activation=activation, target=target)
+
+
+def matmul_operator(x: ArrayLike, weight: Encoded) -> jax.Array:
+    """Compute `x @ weight` in the float type of `x`, on the stored values if kernels read them."""
+    x = jnp.asarray(x)
+    x = x if is_float(x) else as_float32(x)
+    if weight.ndim == 2 and getattr(without_proxy(weight), "output_axis", 1) == 1:
+        return dense(x, weight)
+    return (x @ weight.decode()).astype(x.dtype)
 
 
 def is_adapted(weight: Weight) -> bool:

@@ -21,7 +21,7 @@ from nnjax.formats.ggml import Ggml
 from nnjax.kernels import xla
 from nnjax.kernels.cpu.row_panels import has_many_rows
 from nnjax.ops import matmul
-from nnjax.ops.activations import FUSED, Clamp, Smooth
+from nnjax.ops.activations import FUSED, Activation, Clamp, activate, resolve_activation
 from nnjax.ops.integer.linear import integer_fully_connected
 from nnjax.ops.matmul import MatmulSettings
 from nnjax.ops.rowwise import rowwise
@@ -33,7 +33,7 @@ def fully_connected(
     weight: ArrayLike | Encoded,
     bias: ArrayLike | None = None,
     *,
-    activation: str | None = None,
+    activation: Activation | None = None,
     input_quant: tuple[ArrayLike, ArrayLike] | None = None,
     output_quant: tuple[ArrayLike, ArrayLike] | None = None,
     target: str | None = None,
@@ -50,7 +50,8 @@ def fully_connected(
         x: float32, float16 or bfloat16; or quantised int8, uint8 or int16. Of any rank.
         weight: (in, out): a float array, or a weight from `nnjax.encode`.
         bias: (out,), or None. For integers, int32 with the input's scale times the weight's.
-        activation: `none`, `relu`, `relu6`, `relu_n1_to_1`, or for floats `tanh` or `sigmoid`.
+        activation: A name or function that `nn.Activation` takes. The ReLUs, tanh and sigmoid are
+            fused, and any other follows the rounding. For integers, only the ReLUs.
         input_quant: `(scale, zero_point)` of `x`, which stands for `scale * (x - zero_point)`.
         output_quant: `(scale, zero_point)` of the result, which has the type of `x`.
         target: The runtime to round as: `tflm`, `litert`, `litert_arm`, `litert_reference`,
@@ -59,13 +60,16 @@ def fully_connected(
     >>> fully_connected(jnp.ones((8, 5, 3)), jnp.ones((3, 4)), activation="relu").shape
     (8, 5, 4)
     """
+    activation = resolve_activation(activation)
     if input_quant is None and output_quant is None:
         x, weight, bias = _validate_floats(x, weight, bias)
         settings = _settings(weight, activation, target)
-        return _float_fully_connected(x, weight, bias, settings=settings)
+        y = _float_fully_connected(x, weight, bias, settings=settings)
+        return y if settings.activation else activate(y, activation, target=target)
     x, weight, bias = _validate(x, weight, bias)
     _require_unit_columns(weight)
-    fused, runtime = _fused_activation(activation), find_target(target)
+    require_choice("activation on integers", activation, ["none", *FUSED])
+    fused, runtime = FUSED.get(activation), find_target(target)
     return integer_fully_connected(x, weight, bias, fused, input_quant, output_quant, runtime)
 
 
@@ -74,12 +78,15 @@ def plain_fully_connected(
     weight: ArrayLike | Encoded,
     bias: ArrayLike | None = None,
     *,
-    activation: str | None = None,
+    activation: Activation | None = None,
     target: str | None = None,
 ) -> jax.Array:
     """Compute `fully_connected` on floats in plain XLA, where forward-mode autodiff works too."""
     x, weight, bias = _validate_floats(x, weight, bias)
-    return matmul.definition(x, weight, bias, _settings(weight, activation, target))
+    activation = resolve_activation(activation)
+    settings = _settings(weight, activation, target)
+    y = matmul.definition(x, weight, bias, settings)
+    return y if settings.activation else activate(y, activation, target=target)
 
 
 @jax.tree_util.register_dataclass
@@ -190,16 +197,11 @@ def is_constant_zero(bias: Any) -> bool:
     return bias is not None and is_concrete(bias) and not np.asarray(bias).any()
 
 
-def _fused_activation(activation: str | None) -> Clamp | Smooth | None:
-    require_choice("activation", "none" if activation is None else activation, ["none", *FUSED])
-    return FUSED.get(activation or "none")
-
-
-def _settings(weight: Weight, activation: str | None, target: str | None) -> MatmulSettings:
+def _settings(weight: Weight, activation: str, target: str | None) -> MatmulSettings:
     runtime = find_target(target)
     runtime.require_float(without_proxy(weight))
     with xla.precision_for(target):
-        return MatmulSettings(_fused_activation(activation), xla.default_precision(), runtime)
+        return MatmulSettings(FUSED.get(activation), xla.default_precision(), runtime)
 
 
 def _validate(x: Any, weight: Any, bias: Any) -> tuple[jax.Array, Weight, Any]:

@@ -10,7 +10,7 @@ from nnjax.errors import NnjaxError, any_batch, require_choice, require_integer
 from nnjax.formats.encoded import is_float
 from nnjax.limits import MAX_AXES
 from nnjax.nn.layer import Context, Layer
-from nnjax.ops.activations import ACTIVATIONS
+from nnjax.ops.activations import resolve_activation
 from nnjax.ops.windows import PADDINGS, per_axis
 
 
@@ -26,10 +26,11 @@ def _plain(value: Any) -> Any:
     return int(value) if isinstance(value, numbers.Integral) else value
 
 
-def validate_activation(name: str | None, setting: str = "activation") -> str:
-    name = "none" if name is None else name
-    require_choice(setting, name, ACTIVATIONS)
-    return name
+def set_activations(layer: Layer, *fields: str) -> None:
+    """Check the fields that hold activations, and replace each known function by its name."""
+    for field in fields:
+        if (given := getattr(layer, field, None)) is not None:
+            set_fields(layer, **{field: resolve_activation(given, field)})
 
 
 def validate_sizes(name: str, sizes: Any, rank: int | None = None, least: int = 1) -> Any:

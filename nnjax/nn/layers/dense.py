@@ -57,8 +57,8 @@ class FullyConnected(Linear):
 
     Attributes:
         units: The width of the output. That of the input is inferred.
-        activation: A name that `Activation` knows. The ReLUs, tanh and sigmoid are fused into the
-            matmul.
+        activation: A name or function that `Activation` takes. The ReLUs, tanh and sigmoid are
+            fused into the matmul.
         use_bias: Whether to add a bias.
         weight_initializer: `zeros`, `ones`, `normal`, `orthogonal`, or `lecun`, `xavier` or `he`
             with `_normal` or `_uniform`; or any `jax.nn.initializers` function.

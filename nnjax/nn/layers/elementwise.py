@@ -14,10 +14,10 @@ from nnjax.errors import NnjaxError, any_batch, require_choice, require_flag, re
 from nnjax.formats.encoded import as_float32, is_float
 from nnjax.limits import require_max_size
 from nnjax.nn.layer import Context, Layer, OutputAndState, Params, State, WeightRole, real_values_in
-from nnjax.nn.layers.arguments import compute_type, set_fields, validate_activation, validate_sizes
+from nnjax.nn.layers.arguments import compute_type, set_activations, set_fields, validate_sizes
 from nnjax.nn.layers.initializers import Initializer, initialize, require_initializer
 from nnjax.nn.traits import IDENTITY, Traits
-from nnjax.ops.activations import ACTIVATIONS, ROW_ACTIVATIONS, activate, power
+from nnjax.ops.activations import ROW_ACTIVATIONS, activate, power, resolve_activation
 from nnjax.ops.windows import per_axis
 
 
@@ -26,13 +26,13 @@ class Activated(Layer, abstract=True):
     """A layer whose last step is an activation. None stands for `none`.
 
     Attributes:
-        activation: A name that `Activation` knows.
+        activation: A name or function that `Activation` takes.
     """
 
     activation: str = "none"
 
     def __post_init__(self) -> None:
-        validate_activation(self.activation)
+        set_activations(self, "activation")
 
     def _without_activation(self) -> tuple[Layer, str | None]:
         return dataclasses.replace(self, activation="none"), self.activation
@@ -51,13 +51,15 @@ class Activation(Activated):
             `selu`, `gelu`, `tanh_gelu`, `sigmoid_gelu`, `swish`, `hard_swish`, `mish`, `softplus`,
             `tanh`, `sigmoid`, `hard_sigmoid`, which is `relu6(x + 3) / 6`, `sin`, `cos`, `tan`,
             `square`, `sqrt`, `rsqrt`, `exp`, `log`, `abs`, `negative`, `floor` or `round`; or,
-            over the last axis, `softmax`, `log_softmax` or `l2_normalize`.
+            over the last axis, `softmax`, `log_softmax` or `l2_normalize`. `silu` is `swish`. A
+            function of `jax.nn` stands for its name, and `jax.nn.gelu` for `tanh_gelu`. Any other
+            function of each value alone trains, but cannot be saved or exported.
     """
 
     activation: str = dataclasses.field()
 
     def __post_init__(self) -> None:
-        require_choice("activation", self.activation, ACTIVATIONS)
+        set_fields(self, activation=resolve_activation(self.activation or ""))
 
     def apply(self, params: Params, state: State, x: jax.Array, *, ctx: Context) -> OutputAndState:
         (real,) = real_values_in([x], ctx)
@@ -143,7 +145,7 @@ class Dropout(Layer):
             return x, state
         if ctx.key is None:
             raise NnjaxError(
-                "dropout needs a key in training. Pass Context(key=..., training=True)."
+                "dropout needs a key in training. Pass key= to the model, or to the Context."
             )
         keep = 1 - float(self.rate)
         y = jnp.where(jax.random.bernoulli(ctx.key, keep, x.shape), as_float32(x) / (keep or 1), 0)

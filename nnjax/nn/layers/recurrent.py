@@ -21,7 +21,7 @@ from nnjax.nn.layers.arguments import (
     in_compute_type,
     require_axes,
     require_step_mask,
-    validate_activation,
+    set_activations,
 )
 from nnjax.nn.layers.elementwise import Dropout
 from nnjax.nn.layers.initializers import Initializer, initialize, require_initializer
@@ -52,6 +52,7 @@ class _Recurrent(Layer):
         require_flag("use_recurrent_bias", self.use_recurrent_bias)
         for name in ("weight_initializer", "recurrent_initializer", "bias_initializer"):
             require_initializer(name, getattr(self, name))
+        set_activations(self, "activation", "gate_activation")
         self._cell()
 
     def init(self, key: jax.Array, x: jax.Array, *hidden: jax.Array) -> tuple[Params, State]:
@@ -78,7 +79,7 @@ class _Recurrent(Layer):
         }
 
     def _cell(self) -> cells.Cell:
-        return cells.Elman(validate_activation(self.activation))
+        return cells.Elman(self.activation or "none")
 
     def _adjusted(self, params: Params) -> Params:
         return params
@@ -108,9 +109,9 @@ class _Lstm(_Recurrent):
         require_number("forget_bias", self.forget_bias)
         if self.cell_clip is not None:
             require_number("cell_clip", self.cell_clip)
-        gate = validate_activation(self.gate_activation, "gate_activation")
+        gate = self.gate_activation or "none"
         clip = float(self.cell_clip or 0) or None
-        return cells.Lstm(validate_activation(self.activation), gate, clip)
+        return cells.Lstm(self.activation or "none", gate, clip)
 
     def _adjusted(self, params: Params) -> Params:
         if not self.use_bias:
@@ -132,9 +133,9 @@ class _Gru(_Recurrent):
 
     def _cell(self) -> cells.Cell:
         require_flag("reset_after", self.reset_after)
-        gate = validate_activation(self.gate_activation, "gate_activation")
+        gate = self.gate_activation or "none"
         kind = cells.Gru if self.reset_after else cells.GruResetBefore
-        return kind(validate_activation(self.activation), gate)
+        return kind(self.activation or "none", gate)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -17,7 +17,7 @@ from nnjax.interop.tflite.writing import write_program
 from nnjax.nn.inputs import Example
 from nnjax.nn.layer import Layer
 from nnjax.nn.model import Model, require_model, targets_of
-from nnjax.nn.traversal import map_layers
+from nnjax.nn.traversal import map_layers, require_named_activations
 from nnjax.targets.runtimes import find_target
 
 
@@ -51,6 +51,7 @@ def export_for_runtime(
     suffix = path.suffix.lower()
     target, kind = target_for(model, suffix, target), "circle" if suffix == ".circle" else "tflite"
     model = with_io(merge_lora(model), io)
+    require_named_activations(model.network)
     program = to_program(model, target, kind)
     if model.task.lengths:
         warnings.warn(
