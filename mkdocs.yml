@@ -13,6 +13,7 @@ nav:
       - layers.md
       - training.md
       - metrics.md
+      - transfer.md
       - memory.md
       - faults.md
       - scale.md

@@ -12,6 +12,7 @@ from .errors import NnjaxError as NnjaxError
 from .errors import NonFiniteError as NonFiniteError
 from .files import export as export
 from .files import load as load
+from .files import load_weights as load_weights
 from .formats.registry import encode as encode
 from .formats.registry import from_arrays as from_arrays
 from .formats.registry import register_format as register_format

@@ -8,7 +8,7 @@ import operator
 import os
 import pkgutil
 import tomllib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +26,13 @@ from nnjax.interop.tflite.exporter import DEFAULT_TARGETS
 from nnjax.nn.model import Model
 from nnjax.nn.serialization import read_safetensors, to_safetensors
 from nnjax.nn.task import Holdout, Section
+from nnjax.nn.weight_files import (
+    NamedArrays,
+    Patterns,
+    read_weights_file,
+    to_weights_file,
+    with_named_arrays,
+)
 
 EXPORT = "an export"  # the purpose that an exported file's receipt names
 
@@ -57,13 +64,11 @@ def load(path: str | os.PathLike[str], *, weights: str | os.PathLike[str] | None
 
     Args:
         path: The file or folder.
-        weights: A .gguf, whose tensors replace the model's weights by name; or the .bin of an
-            .ini. Without either, an .ini's initialisers give the weights.
+        weights: A .safetensors or .gguf, for `load_weights`; or the .bin of an .ini. Without
+            any, an .ini's initialisers give the weights.
     """
-    if weights is not None and Path(weights).suffix.lower() == ".gguf":
-        model = load(path)
-        with located(weights):
-            return _on_demand("gguf:with_gguf_weights")(model, Path(weights))
+    if weights is not None and Path(weights).suffix.lower() in (".gguf", ".safetensors"):
+        return load_weights(load(path), weights)
     file = Path(path) / MODEL_FILE if Path(path).is_dir() else Path(path)
     with located(file):
         require_file(file, "Give a model file, or the folder of a finished run.")
@@ -76,6 +81,44 @@ def load(path: str | os.PathLike[str], *, weights: str | os.PathLike[str] | None
             return read_ini(file, Path(weights))
         model = _READERS[file.suffix.lower()](file)
     return _with_holdout_of_run(model, file)
+
+
+def load_weights(
+    model: Model,
+    source: Mapping[str, Any] | Model | str | os.PathLike[str],
+    *,
+    only: Patterns | None = None,
+) -> Model:
+    """Replace a model's weights and state by name. One error lists every mismatch.
+
+    Each array takes the format of the weight that it replaces, and an encoded weight stays encoded.
+    LoRA factors may come alone, and add LoRA to the layers that they adapt.
+
+    Args:
+        model: The model. It is not changed.
+        source: A dict, nested or with names such as `head/weight`; another model; a .safetensors
+            or .gguf; or a run folder. It must hold all of the model's arrays and no others, unless
+            `export` wrote it with `only`.
+        only: A pattern, or a list of them. Just these arrays are loaded, and `source` may hold any
+            others.
+
+    >>> from nnjax import nn
+    >>> model = Model.create(nn.FullyConnected(1), [[0.0, 0.0]])
+    >>> load_weights(model, {"weight": [[1.0], [2.0]], "bias": [0.5]})([[1.0, 1.0]]).item()
+    3.5
+    """
+    if not isinstance(source, str | os.PathLike):
+        return with_named_arrays(model, NamedArrays.of(source), only)
+    file = Path(source) / MODEL_FILE if Path(source).is_dir() else Path(source)
+    with located(file):
+        require_file(file, "Check the path.")
+        require_choice("kind of weights file", file.suffix.lower(), [".safetensors", ".gguf"])
+        if file.suffix.lower() == ".gguf":
+            if only is not None:
+                raise NnjaxError("a .gguf replaces all of a model's weights. Leave out `only`.")
+            return _on_demand("gguf:with_gguf_weights")(model, file)
+        arrays = read_weights_file(file) or NamedArrays.of(read_safetensors(file))
+        return with_named_arrays(model, arrays, only)
 
 
 def _with_holdout_of_run(model: Model, file: Path) -> Model:
@@ -110,6 +153,7 @@ def export(
     target: str | None = None,
     io: str | None = None,
     verify: Any = False,
+    only: Patterns | None = None,
 ) -> None:
     """Write a model to the kind of file that the suffix names. A failure writes nothing.
 
@@ -126,10 +170,14 @@ def export(
             one that takes and gives floats. The default is what the model does.
         verify: True, to run the file in the real runtime on random inputs; or the inputs to run
             it on. Any mismatch is an error.
+        only: A pattern such as `lora`, or a list of them. A .safetensors then holds just those
+            weights and their state, for `load_weights`, and no network.
     """
     file = Path(path)
     with located(file):
         require_choice("kind of model file", file.suffix.lower(), EXPORT_SUFFIXES)
+        if only is not None and file.suffix.lower() != ".safetensors":
+            raise NnjaxError("only a .safetensors can hold some of the weights. Leave out `only`.")
         if file.suffix.lower() in DEFAULT_TARGETS:
             content = _export_for_runtime(model, file, target, io, verify).content
         elif target is not None or io is not None or verify is not False:
@@ -137,6 +185,8 @@ def export(
                 f"target, io and verify are for the files that devices run: "
                 f"{listing(DEFAULT_TARGETS)}. Leave them out."
             )
+        elif only is not None:
+            content = to_weights_file(model, only)
         else:
             content = _WRITERS[file.suffix.lower()](model)
     if file.suffix.lower() == ".bin":  # the one kind that cannot say who wrote it

@@ -105,6 +105,11 @@ def call_stack(equation: Any) -> Hashable:
     return equation.source_info.traceback
 
 
+def is_in_forward_mode(tree: Any) -> bool:
+    """Whether `jax.jvp` is the innermost transformation of any of a tree's arrays."""
+    return any(isinstance(leaf, ad.JVPTracer) for leaf in jax.tree.leaves(tree))
+
+
 def _allows_native(ctx: Any) -> bool:
     """XLA cannot split a native call over devices, and an exported program cannot hold one."""
     module = ctx.module_context

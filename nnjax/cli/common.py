@@ -24,7 +24,8 @@ ModelPath = Annotated[
 Weights = Annotated[
     Path | None,
     typer.Option(
-        metavar="FILE", help="Weights to load into the model: a .gguf, or the .bin of an .ini."
+        metavar="FILE",
+        help="Weights to load into the model: a .safetensors, a .gguf, or the .bin of an .ini.",
     ),
 ]
 AsJson = Annotated[

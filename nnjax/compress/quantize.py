@@ -70,7 +70,8 @@ def quantize(
 
     With `calibration`, the integer formats also quantise the activations. `fit` on that model is
     quantisation-aware training. A layer that cannot take the format is named in a warning, and so
-    is a layer norm that stays in floats because quantising it would spoil the outputs.
+    is a layer norm that stays in floats because quantising it would spoil the outputs. Layers that
+    already compute on integers stay as they are.
 
     Args:
         model: The model to quantise. It is not changed.
@@ -114,6 +115,7 @@ def quantize(
         raise NnjaxError(
             "int16 is a type of activations, whose ranges need data. Give calibration."
         )
+    choices = _without_quantized_layers(model, choices) if samples else choices
     _require_float_layers(model, _layer_formats(model, choices))
 
     # One integer format for the whole model also applies to layers that have no matrix.
@@ -148,7 +150,13 @@ def is_quantized_as(model: Model, format: str, scales: str | None = None) -> boo
 
     graph = flatten(model)
     ops, wide = [op for op in graph if op.quantized and "weight" in op.params], wide_ops(graph)
-    return bool(ops) and all(map(matches, ops))
+    # A new head on a quantised base has yet to be quantised.
+    has_float_matrix = any(
+        op.traits.is_linear and not op.quantized and not is_encoded(op.params["weight"])
+        for op in graph
+        if "weight" in op.params
+    )
+    return bool(ops) and all(map(matches, ops)) and not has_float_matrix
 
 
 @dataclasses.dataclass(frozen=True)
@@ -252,7 +260,8 @@ class _Quantizer:
         new_groups = [g for g in groups if any(o.path[:-1] in owners for o in g.members)]
         ranges, extremes = _with_known_ranges(wrapped.values(), new_groups, ranges, extremes)
         model = replace(model, wrapped.values())
-        state = with_quant_params(_with_ranges(model.state, ranges), new_groups)
+        settled = {op.owner for op in graph if op.quantized} - owners
+        state = with_quant_params(_with_ranges(model.state, ranges), new_groups, settled)
         # Runtimes compute the other layers in float32.
         model = dataclasses.replace(model, state=_with_ranges(state, extremes), precision="float32")
         alone = (op for op in wrapped.values() if not graph.is_shared(op))
@@ -378,6 +387,18 @@ def _layer_formats(model: Model, choices: Choices) -> dict[KeyPath, str]:
         for name, choice in choices.items()
         if weights[name].output_axis is not None
     }
+
+
+def _without_quantized_layers(model: Model, choices: Choices) -> Choices:
+    """Leave out the layers that run on the chosen integers already, such as a pretrained base."""
+    layers, weights = unwrapped_layers(model.network), named_weights(model)
+
+    def is_done(name: str) -> bool:
+        layer, dtype = layers[weights[name].path], ACTIVATION_DTYPES.get(choices[name].format)
+        is_alike = choices[name].format in (format_of(weights[name].value), "int16", "int8")
+        return isinstance(layer, nn.Quantized) and layer.dtype == dtype and is_alike
+
+    return {name: choice for name, choice in choices.items() if not is_done(name)} or choices
 
 
 def _require_float_layers(model: Model, formats: Mapping[KeyPath, str]) -> None:

@@ -70,16 +70,20 @@ def require_valid(config: Config) -> None:
 
 
 def _require_one_model(settings: ModelSection) -> None:
-    if settings.weights is not None and settings.load is None:
-        raise NnjaxError("weights goes with an .ini, or with a model in load. Remove it.")
+    is_by_name = str(settings.weights).lower().endswith((".safetensors", ".gguf"))
+    if settings.weights is not None and settings.load is None and not is_by_name:
+        raise NnjaxError("weights goes with an .ini, unless it is a .safetensors or a .gguf.")
+    if settings.up_to is not None and settings.load is None:
+        raise NnjaxError("model.up_to cuts the model in model.load. Give both, or remove it.")
     wiring = settings.model_dump(include={"input_names", "outputs"}, exclude_none=True)
-    given = list(settings.model_dump(exclude_none=True, exclude={*wiring, "weights", "imports"}))
-    if wiring and given != ["layers"]:
+    options = {*wiring, "up_to", "weights", "imports"}
+    given = list(settings.model_dump(exclude_none=True, exclude=options))
+    if wiring and "layers" not in given:
         raise NnjaxError(f"model.{next(iter(wiring))} needs model.layers. Give both, or remove it.")
-    if len(given) != 1:
+    if len(given) != 1 and given != ["layers", "load"]:
         raise NnjaxError(
             f"[model] has {' and '.join(given) or 'no keys'}. "
-            "Give one of layers, load and function."
+            "Give one of layers, load and function, or layers to put after a load."
         )
 
 

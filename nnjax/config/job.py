@@ -20,7 +20,7 @@ from nnjax.config.user_code import named_function, names_function
 from nnjax.data.dataset import Dataset
 from nnjax.data.feed.iterables import length_of
 from nnjax.errors import NnjaxError, located, require_choice
-from nnjax.files import load
+from nnjax.files import load, load_weights
 from nnjax.interop.nntrainer.model import loss_of, with_loss_name
 from nnjax.nn import Layer, Sequential, Standardize
 from nnjax.nn.adapters import as_layer
@@ -105,7 +105,7 @@ def build_training_job(
         legacy_data_rules: As in `FitOptions`, for resuming a run of the first release.
         start: The network or model to train, in place of what [model] names.
     """
-    start = _network_or_model(config.model) if start is None else start
+    start = _network_or_model(config.model, config.seed) if start is None else start
     task = start.task if isinstance(start, Model) else Task()
     task = dataclasses.replace(task, classes=tuple(config.train.classes or task.classes))
     loss = named_loss(config.train.loss or (loss_of(start) if isinstance(start, Model) else None))
@@ -172,19 +172,38 @@ def named_metrics(names: Sequence[str]) -> list[Any]:
     return [named_function(name) if names_function(name) else name for name in names]
 
 
-def _network_or_model(settings: ModelSection) -> Layer | Model:
+def _network_or_model(settings: ModelSection, seed: int) -> Layer | Model:
     """What [model] names: a network without weights yet, or a model with them."""
     if settings.load is not None:
-        return load(settings.load, weights=settings.weights)
+        base = load(settings.load, weights=settings.weights)
+        with located("model"):
+            base = base if settings.up_to is None else base.up_to(settings.up_to)
+        return base if settings.layers is None else _with_new_layers(base, settings, seed)
     if settings.function is not None:
         built = named_function(settings.function)()
         with located(settings.function):
-            return built if isinstance(built, Model) else as_layer(built)
+            start = built if isinstance(built, Model) else as_layer(built)
+        return _with_weights(start, settings) if isinstance(start, Model) else start
+    return _network(settings)
+
+
+def _network(settings: ModelSection, *first: Layer) -> Layer:
+    """The network of `layers`, after any that come `first`."""
     wiring = settings.model_dump(include={"input_names", "outputs"}, exclude_none=True)
     with located("model"):
         is_graph = wiring or any(map(is_wired, settings.layers or ()))
         kind = "nnjax.graph" if is_graph else "sequential"
-        return from_settings({"type": kind, "layers": settings.layers, **wiring})
+        return from_settings({"type": kind, "layers": settings.layers, **wiring}, first=first)
+
+
+def _with_new_layers(base: Model, settings: ModelSection, seed: int) -> Model:
+    network = _network(settings, as_layer(base))
+    with located("model"):
+        return Model.create(network, *base.example.zeros(), seed=seed)
+
+
+def _with_weights(model: Model, settings: ModelSection) -> Model:
+    return model if settings.weights is None else load_weights(model, settings.weights)
 
 
 def _create_model(start: Layer | Model, inputs: tuple[Any, ...], config: Config) -> Model:
@@ -207,7 +226,8 @@ def _create_model(start: Layer | Model, inputs: tuple[Any, ...], config: Config)
     if isinstance(start, Model):
         return start
     with located("model"):
-        return Model.create(network, *inputs, seed=config.seed)
+        model = Model.create(network, *inputs, seed=config.seed)
+    return _with_weights(model, config.model)
 
 
 def _trainable(config: Config) -> Any:
@@ -220,5 +240,10 @@ def _trainable(config: Config) -> Any:
         raise NnjaxError(
             "train.training_config applies only to a .circle or .tflite model. "
             "Name that file as model.load, and leave train.trainable out."
+        )
+    if config.model.up_to or config.model.layers:
+        raise NnjaxError(
+            "train.training_config numbers the layers of the whole file. With model.up_to or "
+            "model.layers, use train.trainable."
         )
     return nnjax.read_training_config(path, model_file)

@@ -119,16 +119,20 @@ class DataSection(ConfigSection):
 
 
 class ModelSection(ConfigSection):
-    """The model to train. Give exactly one of `layers`, `load`, `function` and `ini`.
+    """The model to train. Give one of `layers`, `load`, `function` and `ini`.
+
+    With both `load` and `layers`, the layers follow the loaded model, which is named `base`.
 
     Attributes:
         layers: A list of layers, each a table such as `{ type = "fully_connected", units = 10 }`.
         input_names: The names of the model's inputs, if `layers` form a graph.
         outputs: The names of the layers whose results the model returns, if `layers` form a graph.
         load: A model file of any kind, or a run folder, to fine-tune.
+        up_to: The name of the last layer to keep of the model in `load`.
         function: A Python function, as `file.py:function`, that returns a network or a `Model`.
         ini: The sections of an NNTrainer .ini, as tables. A run folder stores an .ini this way.
-        weights: The weights to start from: the .bin of an .ini, or a .gguf for the model in `load`.
+        weights: The weights to start from: a .safetensors or .gguf, loaded by name into the model
+            in `load` if there is one, and otherwise into the whole model; or the .bin of an .ini.
         imports: Python files or modules to import, which register your own layers or formats.
     """
 
@@ -136,6 +140,7 @@ class ModelSection(ConfigSection):
     input_names: Names | None = None
     outputs: Names | None = None
     load: str | None = None
+    up_to: str | None = None
     function: str | None = None
     ini: dict[str, dict[str, Text]] | None = None
     weights: str | None = None

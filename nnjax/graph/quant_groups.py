@@ -1,7 +1,7 @@
 """Groups of tensors that must share a scale and zero point, and how each group gets them."""
 
 import functools
-from collections.abc import Hashable
+from collections.abc import Collection, Hashable
 from typing import NamedTuple
 
 import jax
@@ -121,10 +121,18 @@ def quant_groups(graph: FlatGraph) -> list[QuantGroup]:
     ]
 
 
-def with_quant_params(state: State, groups: list[QuantGroup]) -> State:
-    """The state with each group's scale and zero point computed from the ranges of its sources."""
+def with_quant_params(
+    state: State, groups: list[QuantGroup], settled: Collection[KeyPath] = ()
+) -> State:
+    """The state with each group's scale and zero point computed from the ranges of its sources.
+
+    The `settled` layers were quantised earlier. A group takes their scale, if they agree on one.
+    """
     for group in groups:
         imposed = [subtree(state, o.path) for o in group.members if o.is_imposed]
+        earlier = [subtree(state, o.path) for o in group.members if o.path[:-1] in settled]
+        if len({(float(own["scale"]), int(own["zero_point"])) for own in earlier}) == 1:
+            imposed += earlier
         dtype = group.members[0].dtype
         quant = imposed[0] if imposed else quant_for_range(*_ends(state, group), dtype)
         for path, _ in group.members:

@@ -20,13 +20,13 @@ from nnjax.ops.masks import (
 from nnjax.ops.packing import apply_packed
 from nnjax.ops.step_mixing import Mixing, step_mixing
 
-# Each turns a module of another library into a layer, and gives None for anything else. They are
-# built from layers and containers, which import this file, so they add themselves to the list.
+# Each turns a `Model`, or a module of another library, into a layer, and gives None for anything
+# else. They are built from containers, which import this file, so they add themselves here.
 LIBRARY_ADAPTERS: list[Callable[[Any], Layer | None]] = []
 
 
 def as_layer(candidate: Any) -> Layer:
-    """Wrap a function, a Flax module or an object with `init` and `apply` as a `Layer`."""
+    """Wrap a function, a model, a Flax module or an object with `init` and `apply` as a `Layer`."""
     kind = type(candidate).__name__
     if isinstance(candidate, type):
         raise NnjaxError(f"{candidate.__name__} is a class. Call it to make a layer.")
@@ -41,8 +41,8 @@ def as_layer(candidate: Any) -> Layer:
     else:
         raise NnjaxError(
             f"a {kind} is not a layer. "
-            "Give an nnjax.nn.Layer, a Flax NNX module (nnx.bridge.ToNNX makes one from Linen's), "
-            "or a function of arrays that has no weights of its own."
+            "Give an nnjax.nn.Layer, a Model, a Flax NNX module (nnx.bridge.ToNNX makes one from "
+            "Linen's), or a function of arrays that has no weights of its own."
         )
     _require_plain_settings(layer, kind)
     return layer

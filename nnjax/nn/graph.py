@@ -172,6 +172,28 @@ class Graph(Container):
 
         return self._with_layers(placed(name, old) for name, old in self._listed.items())
 
+    def _ending_in(self, name: str, layer: Layer) -> "Graph":
+        """The nodes that `name` depends on, and then `layer` in its place as the output."""
+        needed = {name}
+        for own, node in reversed(self._wiring.items()):
+            needed.update(_sources(node.inputs) if own in needed else ())
+        kept = {own: node for own, node in self._wiring.items() if own in needed}
+        # Weights whose owner is cut off pass to the first node that shares them.
+        owners = {node.owner: own for own, node in reversed(kept.items())} | {
+            own: own for own, node in kept.items() if node.owner == own
+        }
+        sharing = [own for own, node in kept.items() if node.owner == kept[name].owner]
+        if len(sharing) > 1 and layer is not kept[name].layer:
+            raise NnjaxError(
+                f"{listing(sharing)} share their weights, so {name} cannot be cut. Name all of it."
+            )
+        kept[name] = kept[name]._replace(layer=layer)
+        nodes = (
+            Node(new, inputs, shares=None if owners[owner] == own else owners[owner], name=own)
+            for own, (new, inputs, owner) in kept.items()
+        )
+        return Graph(*nodes, input_names=self.input_names, outputs=name, name=self.name)
+
     def _without_activation(self) -> tuple[Layer, str | None]:
         return self._without_activation_of(self._outputs[0] if len(self._outputs) == 1 else None)
 

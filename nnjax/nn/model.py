@@ -5,31 +5,43 @@ import functools
 from typing import Any, Self
 
 import jax
+import jax.numpy as jnp
 
 from nnjax.display import DisplayTable, Tabular
-from nnjax.errors import NnjaxError, listing, located, require_integer, unknown
-from nnjax.formats.encoded import as_float32, is_float
+from nnjax.errors import NnjaxError, listing, located, require_flag, require_integer, unknown
+from nnjax.formats.encoded import as_float32, is_encoded, is_float
+from nnjax.jax_internals import is_in_forward_mode
 from nnjax.jit_cache import jit_cache
-from nnjax.nn.adapters import as_layer
+from nnjax.nn.adapters import LIBRARY_ADAPTERS, as_layer
+from nnjax.nn.auxiliary import split_auxiliary_loss
+from nnjax.nn.cutting import cut, find_layer
 from nnjax.nn.inputs import Example, as_arrays
 from nnjax.nn.layer import Context, Layer, Params, State, require_inputs, run_layer, with_masks
-from nnjax.nn.quantized.layer import Quantized
+from nnjax.nn.pretrained import (
+    inherited_fields,
+    pretrained_layer,
+    unwrap_pretrained,
+    without_labels,
+)
+from nnjax.nn.pytree import register_model
+from nnjax.nn.quantized.layer import Quantized, with_float_outputs
 from nnjax.nn.summary import column_summaries, layer_summaries, shapes_of, summary_table
 from nnjax.nn.task import Task
 from nnjax.nn.traversal import expand_composites, require_input_values, unwrapped_layers
+from nnjax.ops.forward_mode import with_forward_mode
 from nnjax.ops.masks import Masks, as_input_mask, exact_masks, input_masks, zero_padding
+from nnjax.patterns import named_leaves, subtree, with_subtree
 from nnjax.targets.runtimes import find_target
 
 # How many networks keep their compiled code: enough for an ensemble that is called in turn.
 _NETWORKS_KEPT = 64
 
 
-@jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Model(Tabular):
     """An immutable pytree of a network, its params and its state. Call it to get outputs.
 
-    It prints as a table of its layers.
+    It prints as a table of its layers. As a layer of a new network, it brings its weights along.
 
     Attributes:
         network: The layers.
@@ -49,35 +61,96 @@ class Model(Tabular):
     (8, 3)
     """
 
-    network: Layer = dataclasses.field(metadata={"static": True})
+    network: Layer
     params: Params
     state: State
-    example: Example = dataclasses.field(metadata={"static": True})
-    precision: str = dataclasses.field(default="float32", metadata={"static": True})
-    task: Task = dataclasses.field(default=Task(), metadata={"static": True})
-    pruned: tuple[str, ...] = dataclasses.field(default=(), metadata={"static": True})
-    export_target: str | None = dataclasses.field(default=None, metadata={"static": True})
+    example: Example
+    precision: str = "float32"
+    task: Task = dataclasses.field(default=Task())
+    pruned: tuple[str, ...] = ()
+    export_target: str | None = None
 
     @classmethod
-    def create(cls, network: Layer, *inputs: Any, seed: int = 0) -> Self:
-        """Initialise `network` for inputs shaped like these. Any batch size will do."""
-        require_integer("seed", seed, least=0, most=2**32 - 1)
+    def create(cls, network: Any, *inputs: Any, seed: int | jax.Array = 0) -> Self:
+        """Initialise `network` for inputs shaped like these. Any batch size will do.
+
+        Args:
+            network: The layers. Any `Model` among them keeps its weights.
+            *inputs: Batch axis first.
+            seed: A whole number, or a JAX random key. Either may be traced, as under `jax.vmap`.
+        """
+        key = _as_key(seed, "seed")
         network, example = as_layer(network), Example.of(as_arrays(inputs))
         require_inputs(network, len(inputs))
-        params, state = network.init(jax.random.key(seed), *example.zeros())
+        params, state = network.init(key, *example.zeros())
         # Tracing once shows a layer that cannot take these inputs now, and not at the first step.
         apply = functools.partial(network.apply, ctx=Context())
         jax.eval_shape(apply, params, state, *example.zeros())
-        return cls(expand_composites(network, params, state, example), params, state, example)
+        network, models = unwrap_pretrained(expand_composites(network, params, state, example))
+        # A model that reads the inputs knows which columns they are, and how those are encoded.
+        leading = next(iter(unwrapped_layers(network)))
+        tasks = (
+            without_labels(own.task)
+            for path, own in models.items()
+            if leading[: len(path)] == path and own.example.structure == example.structure
+        )
+        fields = inherited_fields(models) | {"task": next(tasks, Task())}
+        return cls(network, params, state, example, **fields)
 
-    def __call__(self, *inputs: Any, mask: Any = None, target: str | None = None) -> Any:
-        """The float32 outputs, without dropout.
+    def up_to(self, layer: str) -> Self:
+        """The first part of the model, with its weights, which gives the output of `layer`.
+
+        Args:
+            layer: The name of a layer or of a nested network, such as `encoder/pool`. The end of
+                the name is enough if it is unique.
+
+        >>> from nnjax import nn
+        >>> net = nn.Sequential(nn.FullyConnected(8, name="hidden"), nn.FullyConnected(3))
+        >>> x = jnp.zeros((1, 5))
+        >>> Model.create(net, x).up_to("hidden")(x).shape
+        (1, 8)
+        """
+        require_model(self)
+        with located("up_to"):
+            network, moves = cut(self.network, find_layer(self.network, layer))
+        params, state, pruned = Params(), State(), []
+        for new, old in moves.items():
+            params = with_subtree(params, new, subtree(self.params, old))
+            state = with_subtree(state, new, subtree(self.state, old))
+            names = named_leaves(subtree(self.params, old), is_encoded)
+            pruned += ["/".join((*new, n)) for n in names if "/".join((*old, n)) in self.pruned]
+        return dataclasses.replace(
+            self,
+            network=with_float_outputs(network),
+            params=params,
+            state=state,
+            task=without_labels(self.task),
+            pruned=tuple(sorted(pruned)),
+        )
+
+    def __call__(
+        self,
+        *inputs: Any,
+        mask: Any = None,
+        target: str | None = None,
+        training: bool = False,
+        key: jax.Array | None = None,
+        return_state: bool = False,
+        forward_mode: bool = False,
+    ) -> Any:
+        """The float32 outputs.
 
         Args:
             *inputs: Batch axis first.
             mask: (batch, time) booleans, or lengths.
             target: A runtime whose arithmetic to reproduce: float32, and its rounding rules.
+            training: Whether to apply dropout, and to normalise by the batch's statistics.
+            key: The random key, which dropout needs in training.
+            return_state: Return `(outputs, state)`, with the next `state` after training.
+            forward_mode: Allow `jax.jvp` and `jax.jacfwd` when `jit`, `vmap` or `scan` stands
+                between them and this call. Without one between, they work as they are.
         """
+        require_flag("training", training)
         find_target(target)
         require_model(self)
         inputs = as_arrays(inputs)
@@ -85,8 +158,14 @@ class Model(Tabular):
         mask = None if mask is None else as_input_mask(mask, inputs)
         require_input_values(self.network, inputs, mask)
         ctx = Context(mask=mask, precision="float32" if target else self.precision, target=target)
-        params = self.network._for_inference(self.params)
-        return _predict(self.network)(self.network, params, self.state, inputs, ctx)
+        if training or key is not None:
+            key = None if key is None else _as_key(key, "key")
+            ctx = dataclasses.replace(ctx, training=training, key=key)
+        params = self.params if training else self.network._for_inference(self.params)
+        run = functools.partial(_predict(self.network), self.network, return_state)
+        if forward_mode or is_in_forward_mode((params, inputs)):
+            run = with_forward_mode(run)
+        return run(params, self.state, inputs, ctx)
 
     def _table(self) -> DisplayTable:
         try:
@@ -94,6 +173,36 @@ class Model(Tabular):
         except Exception:  # as a pytree it may hold any leaves, such as a mask or shardings
             note = f"Model({self.network!r}), which cannot run as it is"
             return DisplayTable([], words=0, notes=[note])
+
+
+def _as_layer(candidate: Any) -> Layer | None:
+    if not isinstance(candidate, Model):
+        return None
+    require_model(candidate)
+    return pretrained_layer(candidate)
+
+
+register_model(Model)
+LIBRARY_ADAPTERS.insert(0, _as_layer)
+
+
+def _as_key(seed: Any, name: str) -> jax.Array:
+    """A typed random key, from a key of either style or a whole number."""
+    if hasattr(seed, "dtype") and hasattr(seed, "shape"):
+        if jnp.issubdtype(seed.dtype, jax.dtypes.prng_key) and not seed.shape:
+            return seed
+        if (seed.dtype, seed.shape) == (jnp.uint32, (2,)):
+            return jax.random.wrap_key_data(seed)
+        if seed.shape or not jnp.issubdtype(seed.dtype, jnp.integer):
+            raise NnjaxError(
+                f"{name} is {seed.dtype} of shape {seed.shape}. Give one whole number or one "
+                "random key; for several, use jax.vmap."
+            )
+        if isinstance(seed, jax.core.Tracer):
+            return jax.random.key(seed)
+        seed = int(seed)
+    require_integer(name, seed, least=0, most=2**32 - 1)
+    return jax.random.key(seed)
 
 
 def summarize(model: Model) -> dict[str, Any]:
@@ -167,9 +276,12 @@ def require_model(model: Any) -> None:
         _require_names("state", model.state, expected[1])
 
 
-@jit_cache(_NETWORKS_KEPT, static_argnums=0)
-def _predict(network: Layer, params: Params, state: State, inputs: Any, ctx: Context) -> Any:
-    return forward(network, params, state, inputs, ctx)[0]
+@jit_cache(_NETWORKS_KEPT, static_argnums=(0, 1))
+def _predict(
+    network: Layer, return_state: bool, params: Params, state: State, inputs: Any, ctx: Context
+) -> Any:
+    outputs, state = forward(network, params, state, inputs, ctx)
+    return (outputs, split_auxiliary_loss(state)[0]) if return_state else outputs
 
 
 @functools.lru_cache(_NETWORKS_KEPT)

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -40,17 +40,24 @@ Types = Mapping[str, type[Layer]]
 VERSION = 2
 # The task's fields that version 2 added. A file without them says 1, so older releases read it.
 _SINCE_VERSION_2 = ("categories", "fills")
+# The metadata of a file that holds some weights and no network.
+WEIGHTS_KEY = "nnjax_weights"
 WIRING = ("inputs", "shares")
 
 
 def to_safetensors(model: Model) -> bytes:
+    require_model(model)
+    trees = {"params": in_file_form(model.params), "state": model.state}
+    return safetensors_of(trees, {"nnjax": json.dumps(describe(model))})
+
+
+def safetensors_of(tree: Any, metadata: dict[str, str]) -> bytes:
     import safetensors.numpy  # training needs only JAX and Optax
 
-    require_model(model)
-    tensors = named_leaves({"params": in_file_form(model.params), "state": model.state})
+    tensors = named_leaves(tree)
     # safetensors writes a strided array's memory, not its values.
     contiguous = {name: np.asarray(array, order="C") for name, array in tensors.items()}
-    return safetensors.numpy.save(contiguous, {"nnjax": json.dumps(describe(model))})
+    return safetensors.numpy.save(contiguous, metadata)
 
 
 def read_safetensors(path: Path) -> Model:
@@ -60,7 +67,9 @@ def read_safetensors(path: Path) -> Model:
         with safetensors.safe_open(path, framework="numpy") as file:
             metadata = file.metadata() or {}
             if "nnjax" not in metadata:
-                raise NnjaxError("it holds tensors but no network. Give a file that nnjax wrote.")
+                raise NnjaxError(
+                    "it holds tensors but no network. Give a model file, with this as its weights."
+                )
             description = json.loads(metadata["nnjax"])
             template = template_of(description)
             tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
@@ -70,12 +79,7 @@ def read_safetensors(path: Path) -> Model:
 def describe(model: Model) -> dict[str, Any]:
     """Describe all of a model but its arrays, as JSON values."""
     weights = named_leaves(model.params, is_encoded)
-    encoded = {}
-    for name, weight in weights.items():
-        with located(name):
-            require_unstacked(weight)
-        if is_encoded(weight):
-            encoded[name] = {"format": weight.format, **weight.options}
+    encoded = encoded_options(weights)
     network = to_settings(model.network)
     require_shallow(network)  # so that what is written can be read
     require_few_layers(model.network)
@@ -92,6 +96,17 @@ def describe(model: Model) -> dict[str, Any]:
         "encoded": encoded,
         "task": task,
     } | {name: value for name, value in optional.items() if value}
+
+
+def encoded_options(weights: Mapping[str, Any]) -> dict[str, Any]:
+    """The keywords that `from_arrays` needs for each encoded weight, by its name."""
+    encoded = {}
+    for name, weight in weights.items():
+        with located(name):
+            require_unstacked(weight)
+        if is_encoded(weight):
+            encoded[name] = {"format": weight.format, **weight.options}
+    return encoded
 
 
 def template_of(description: dict[str, Any]) -> Model:
@@ -186,15 +201,16 @@ def to_settings(layer: Layer) -> dict[str, Any]:
     return settings
 
 
-def from_settings(settings: Any, *, saved: bool = False) -> Layer:
+def from_settings(settings: Any, *, saved: bool = False, first: Sequence[Layer] = ()) -> Layer:
     """Build a network from plain data: the tables of a config, or those `saved` in a file.
 
-    A config may leave `nnjax.` off a built-in type. A file never does.
+    A config may leave `nnjax.` off a built-in type. A file never does. The `first` layers go before
+    those that the outermost container lists.
     """
     require_shallow(settings)
     require_count(_count_layers(settings), "layers")  # before the time is spent on making them
     bare = {} if saved else {name.removeprefix(BUILT_IN): k for name, k in Layer.types.items()}
-    network = _layer(settings, bare | Layer.types)
+    network = _layer(settings, bare | Layer.types, first)
     require_few_layers(network)
     return network
 
@@ -229,7 +245,7 @@ def _count_layers(value: Any) -> int:
     return sum(map(_count_layers, value)) if isinstance(value, list) else 0
 
 
-def _layer(settings: Any, types: Types) -> Layer:
+def _layer(settings: Any, types: Types, first: Sequence[Layer] = ()) -> Layer:
     if not isinstance(settings, Mapping) or "type" not in settings:
         found = f"the keys {listing(settings)}" if isinstance(settings, Mapping) else repr(settings)
         raise NnjaxError(f'a layer needs a `type`, as in {{ type = "flatten" }}; found {found}.')
@@ -245,7 +261,7 @@ def _layer(settings: Any, types: Types) -> Layer:
     base = next(base for base in kind.__mro__ if "__dataclass_fields__" in vars(base))
     if base not in (Sequential, Graph):
         return kind(**{key: _from_plain(value, key, types) for key, value in values.items()})
-    listed, layers = values.pop("layers"), []
+    listed, layers = values.pop("layers"), list(first)
     for i, member in enumerate(listed if isinstance(listed, list) else [listed]):
         with located(f"layers[{i}]"):
             layers.append(_member(member, types) if base is Graph else _layer(member, types))

@@ -1,19 +1,21 @@
-"""A model's weights by name, and the record of which are pruned and must keep their zeros."""
+"""A model's weights by name, the record of which are pruned, and adding LoRA to them."""
 
 import dataclasses
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
-from nnjax.errors import NnjaxError
+from nnjax.errors import NnjaxError, located
 from nnjax.formats.encoded import Weight, as_float32, format_of, is_encoded
 from nnjax.formats.sparse import Sparse
-from nnjax.nn.layer import Params, WeightRole
+from nnjax.nn.layer import Layer, Params, WeightRole, key_for
+from nnjax.nn.layers.low_rank import LowRank
 from nnjax.nn.model import Model
 from nnjax.nn.quantized.layer import Quantized
-from nnjax.nn.traversal import leaf_layers, unwrapped_layers
+from nnjax.nn.traversal import Place, leaf_layers, map_layers, unwrapped_layers
 from nnjax.patterns import KeyPath, named_leaves, subtree, with_subtree
 
 _NEGLIGIBLE = 1e-20
@@ -82,6 +84,38 @@ def with_only_pruned_zeros(model: Model) -> Params:
 def _pruned_integer_layers(model: Model) -> list[KeyPath]:
     layers = unwrapped_layers(model.network).items()
     return [path for path, layer in layers if isinstance(layer, Quantized) and layer.pruned]
+
+
+def with_lora(model: Model, ranks: Mapping[str, int], seed: int = 0) -> Model:
+    """Wrap layers in `LowRank`, with new factors of the rank that is given for each one's name."""
+    params, pruned = model.params, pruned_weights(model)
+
+    def wrapped(place: Place, layer: Layer) -> Layer:
+        nonlocal params
+        name = "/".join(place.owner)
+        if name not in ranks or not any(role.output_axis for role in layer.weight_roles().values()):
+            return layer
+        with located(name):
+            if isinstance(layer, Quantized):
+                raise NnjaxError(
+                    "LoRA needs float activations. Quantise without calibration, or train a "
+                    "range of its units."
+                )
+            if isinstance(layer, LowRank):
+                if layer.rank == ranks[name]:
+                    return layer
+                raise NnjaxError(
+                    f'it has LoRA already. Ask for "lora {layer.rank}", or merge that.'
+                )
+            layer = LowRank(layer, ranks[name])
+        zeroed = (w for w in layer.adapted_names() if "/".join((*place.owner, w)) in pruned)
+        layer = dataclasses.replace(layer, pruned=tuple(zeroed))
+        key, own = key_for(jax.random.key(seed), name), subtree(model.params, place.owner)
+        params = with_subtree(params, place.owner, layer.with_factors(key, own))
+        return layer
+
+    network = map_layers(model.network, wrapped)
+    return dataclasses.replace(model, network=network, params=params)
 
 
 def require_zeros_kept(pruned: Weight, converted: Weight) -> None:

@@ -1,12 +1,15 @@
 import dataclasses
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
 
 import nnjax
 from nnjax import nn
-from tests.support import blobs, fit, normal, two_layers
+from nnjax.nn.task import Task
+from tests.support import assert_close, assert_identical, blobs, fit, normal, quick_jit, two_layers
 
 HEAD = {"weight": np.ones((8, 3), np.float32), "bias": np.zeros(3, np.float32)}
 USES = {
@@ -42,3 +45,78 @@ def test_so_are_mistakes_within_a_layer_and_in_the_state(part, entries, message)
     model = two_layers(nn.BatchNorm())
     with pytest.raises(nnjax.NnjaxError, match=message):
         dataclasses.replace(model, **{part: getattr(model, part) | entries})(normal(1, 4))
+
+
+def test_a_model_matches_its_start_after_training_but_jit_keeps_classes_apart():
+    start = two_layers()
+    trained = fit(start, classes=["a", "b", "c"], precision="bfloat16").model
+    change = jax.tree.map(np.subtract, trained, start)
+    assert change.task == trained.task
+    assert_identical(change.params, jax.tree.map(np.subtract, trained.params, start.params))
+    other = dataclasses.replace(trained, task=Task("cross_entropy", classes=("x", "y", "z")))
+    same = jax.jit(lambda model: model)
+    assert [same(model).task.classes[0] for model in (trained, other)] == ["a", "x"]
+    wider = dataclasses.replace(trained, precision="float32")
+    assert [same(m).precision for m in (trained, wider, start)] == ["bfloat16", *["float32"] * 2]
+
+
+def test_a_seed_may_be_a_key_or_traced():
+    x, network = normal(2, 4), nn.FullyConnected(3)
+    create = lambda seed: nnjax.Model.create(network, x, seed=seed)  # noqa: E731
+    for seed in (jax.random.key(1), jax.random.PRNGKey(1), jnp.int32(1)):
+        assert_identical(create(seed), create(1))
+    outputs = quick_jit(jax.vmap(lambda seed: create(seed)(x)))(jnp.arange(2))
+    assert_close(outputs, np.stack([x @ create(seed).params["weight"] for seed in (0, 1)]))
+    with pytest.raises(nnjax.NnjaxError, match=r"for several, use jax\.vmap"):
+        create(jax.random.split(jax.random.key(0)))
+
+
+def test_a_call_in_training_drops_out_and_gives_the_next_state():
+    x = 3 + normal(64, 4)
+    model = nnjax.Model.create(nn.Sequential(nn.BatchNorm(momentum=0.5), nn.Dropout(0.5)), x)
+    y, state = model(x, training=True, key=jax.random.key(0), return_state=True)
+    kept = np.asarray(y) != 0
+    assert 0.35 < kept.mean() < 0.65
+    assert_close(y, 2 * kept * (x - x.mean(0)) / x.std(0), 1e-3)
+    assert_close(state["batch_norm"]["mean"], x.mean(0) / 2)
+    with pytest.raises(nnjax.NnjaxError, match="dropout needs a key"):
+        model(x, training=True)
+
+
+@pytest.mark.slow
+def test_forward_mode_agrees_with_reverse_mode():
+    layers = nn.Conv(2, 2, activation="relu"), nn.GRU(3), nn.FullyConnected(2, activation="gelu")
+    x, mask = normal(2, 4, 2), np.array([4, 3])
+    model = nnjax.Model.create(nn.Sequential(*layers), x)
+    barred = jax.jit(lambda model, x: model(x, mask=mask, forward_mode=True))
+
+    @quick_jit
+    def jacobians(model, x):
+        call = lambda model, x: model(x, mask=mask)  # noqa: E731
+        modes = (jax.jacfwd, call), (jax.jacfwd, barred), (jax.jacrev, call)
+        return [jax.tree.leaves(mode(f, (0, 1))(model, x)) for mode, f in modes]
+
+    direct, through_jit, reverse = jacobians(model, x)
+    assert_close((direct, through_jit), (reverse, reverse))
+
+
+@pytest.mark.parametrize(
+    ("function", "name"),
+    [(jax.nn.gelu, "tanh_gelu"), (jax.nn.relu, "relu"), (jnp.tanh, "tanh"), ("silu", "swish")],
+)
+def test_a_known_activation_function_stands_for_its_name(function, name):
+    for layer in (nn.FullyConnected, nn.GRU):
+        assert layer(3, activation=function) == layer(3, activation=name)
+
+
+def test_any_function_of_one_value_is_an_activation(tmp_path):
+    x, cubed = normal(2, 4), lambda z: z**3
+    model = nnjax.Model.create(nn.FullyConnected(3, activation=cubed), x)
+    weight = np.asarray(model.params["weight"])
+    assert_close(model(x), (x @ weight) ** 3)
+    assert_close(nnjax.fully_connected(x, weight, activation="exp"), np.exp(x @ weight))
+    for suffix in ("safetensors", "tflite"):
+        with pytest.raises(nnjax.NnjaxError, match="Python code"):
+            nnjax.export(model, tmp_path / f"m.{suffix}")
+    with pytest.raises(nnjax.NnjaxError, match="not a function of each value alone"):
+        nn.FullyConnected(3, activation=jax.nn.standardize)

@@ -44,8 +44,10 @@ class TableSource(Source):
                 "Use window to make sequences of its rows."
             )
         # A model that was trained without class names knows its classes by their numbers.
-        self._has_numbered_classes = remembered is not None and not remembered.classes
+        # A new head, which is about to train, has yet to get its classes.
         known = self._remembered
+        is_new = remembered is None or bool(selection.divide and not (known.loss or known.label))
+        self._has_numbered_classes = not (is_new or known.classes)
         label = selection.label or (known.label if known.columns else ())
         self._table = self._read([*(selection.inputs or known.columns), *label, *selection.drop])
         self._weights = self._weights_column(selection)

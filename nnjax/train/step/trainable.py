@@ -10,7 +10,6 @@ import re
 from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
-import jax
 from jax import lax
 
 from nnjax import nn
@@ -18,11 +17,11 @@ from nnjax.errors import NnjaxError, listing, located, unknown
 from nnjax.formats.adapted import Sliced, Units
 from nnjax.formats.encoded import decoded, is_encoded
 from nnjax.formats.prepared import Prepared
-from nnjax.nn.layer import Params, for_training, key_for, traits
+from nnjax.nn.layer import Params, for_training, traits
 from nnjax.nn.model import Model
 from nnjax.nn.traversal import Place, leaf_layers, map_layers, unwrap_time
-from nnjax.nn.weights import NamedWeight, named_weights, pruned_weights
-from nnjax.patterns import assign, map_named, matching, subtree, with_subtree
+from nnjax.nn.weights import NamedWeight, named_weights, with_lora
+from nnjax.patterns import assign, map_named, matching
 from nnjax.train.options import Trainable
 
 _KINDS = ("all", "biases", "none", "first half", "second half", "units 0:8", "lora 4")
@@ -121,7 +120,7 @@ def select_trainable(
         kinds = {name: _PartSpec.of(text) for name, text in texts.items()}
         ranks = _ranks(kinds, weights)
         _require_matrices(trainable, weights)
-        model, listed = _with_lora(model, ranks, seed), assign(trainable, weights)
+        model, listed = with_lora(model, ranks, seed), assign(trainable, weights)
         names, ranges = set(), {}
         for name, weight in named_weights(model).items():
             kind, adapted = kinds.get(name, _PartSpec("none")), _adapted_by(name, weight.layer)
@@ -245,34 +244,3 @@ def _require_matrices(trainable: Trainable, weights: Mapping[str, NamedWeight]) 
                 'matrices of dense layers and the kernels of convolutions. Give it "all", '
                 '"biases" or a range of units.'
             )
-
-
-def _with_lora(model: Model, ranks: Mapping[str, int], seed: int) -> Model:
-    params, pruned = model.params, pruned_weights(model)
-
-    def wrapped(place: Place, layer: nn.Layer) -> nn.Layer:
-        nonlocal params
-        name = "/".join(place.owner)
-        if name not in ranks or not any(role.output_axis for role in layer.weight_roles().values()):
-            return layer
-        with located(name):
-            if isinstance(layer, nn.Quantized):
-                raise NnjaxError(
-                    "LoRA needs float activations. Quantise without calibration, or train a "
-                    "range of its units."
-                )
-            if isinstance(layer, nn.LowRank):
-                if layer.rank == ranks[name]:
-                    return layer
-                raise NnjaxError(
-                    f'it has LoRA already. Ask for "lora {layer.rank}", or merge that.'
-                )
-            layer = nn.LowRank(layer, ranks[name])
-        with_zeros = (w for w in layer.adapted_names() if "/".join((*place.owner, w)) in pruned)
-        layer = dataclasses.replace(layer, pruned=tuple(with_zeros))
-        key, own = key_for(jax.random.key(seed), name), subtree(model.params, place.owner)
-        params = with_subtree(params, place.owner, layer.with_factors(key, own))
-        return layer
-
-    network = map_layers(model.network, wrapped)
-    return dataclasses.replace(model, network=network, params=params)
