@@ -85,7 +85,9 @@ class Mask(Layer):
 
     @property
     def _is_over_time(self) -> bool:
-        return self.shape[0] == len(self.thresholds)
+        return (
+            self.shape[0] == len(self.thresholds) and min(np.diff(self.thresholds), default=0) >= 0
+        )
 
     def _steps(self, mask: jax.Array) -> jax.Array:
         return packing.lengths(mask) > np.array([self.thresholds], np.int32)

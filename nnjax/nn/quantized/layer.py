@@ -32,6 +32,7 @@ from nnjax.nn.layer import (
     mask_of_each,
     masks_after,
     masks_in,
+    real_values_in,
     require_inputs,
     split_activation,
     traits,
@@ -136,8 +137,10 @@ class Quantized(Wrapper):
         names = self.tensor_names(len(inputs))
         masks = mask_of_each(inputs, ctx)
         inputs = tuple(
-            call.arrive(i, x if self._is_quantized(x, i) else as_float32(x))
-            for i, x in enumerate(inputs)
+            call.arrive(
+                i, call.with_real_zeros(i, x, real) if self._is_quantized(x, i) else as_float32(x)
+            )
+            for i, (x, real) in enumerate(zip(inputs, real_values_in(inputs, ctx), strict=True))
         )
         last = "result" if "result" in names else names[0]
         if call.can_share_sums(params):
@@ -357,6 +360,11 @@ class _QuantizedCall:
         weight = without_proxy(base_of(params["weight"])) if "weight" in params else None
         has_units_last = isinstance(weight, Affine) and weight.output_axis == len(weight.shape) - 1
         return has_units_last and self.is_fused
+
+    def with_real_zeros(self, position: int, x: jax.Array, real: Any) -> jax.Array:
+        """Quantised values with their zero point in the padding, where a reshape has put 0."""
+        zero = jnp.asarray(self.quant(self.layer.arrival(position)).zero_point, x.dtype)
+        return x if real is None else jnp.where(real, x, zero)
 
     def arrive(self, position: int, x: jax.Array) -> jax.Array:
         """An input, requantised as the target does if it arrives with another scale or type."""

@@ -12,14 +12,14 @@ import numpy as np
 from jax import lax
 
 from nnjax.errors import NnjaxError
-from nnjax.ops.integer.elementwise import requantize
+from nnjax.ops.integer.elementwise import quantize, requantize
 from nnjax.ops.integer.validation import bounds_of, require_multiplier, run_rule, validate_quant
 from nnjax.ops.masks import expand_mask, zero_padding
 from nnjax.ops.reductions import count_real, reduce
 from nnjax.ops.windows import Window, require_rank
 from nnjax.targets.quant_params import Bounds, QuantParams
 from nnjax.targets.requantize import Rounding
-from nnjax.targets.runtimes import Target, find_target
+from nnjax.targets.runtimes import Target
 
 
 def accumulate(
@@ -46,15 +46,24 @@ def accumulate(
         return run_rule(kernel.rule, total, quant, output, count=count)
     counts = jnp.maximum(count_real(x, tuple(axes), mask).astype(jnp.int32), 1)
     counts = counts if keepdims else counts.squeeze(tuple(axes))
-    fraction, counts = mean_fraction(x.dtype.name, count), jnp.broadcast_to(counts, total.shape)
-    total = (total - count * quant.zero_point) * fraction
+    total, counts = total - count * quant.zero_point, jnp.broadcast_to(counts, total.shape)
+    if not divides_integers(target):
+        return quantize(
+            total.astype(jnp.float32) * quant.scale / counts.astype(jnp.float32), output, target
+        )
+    fraction = mean_fraction(x.dtype.name, count)
+    total *= fraction
     steps = lax.div(total, counts)
     if x.dtype == jnp.int16:  # which has no finer steps, so it is rounded
         steps += lax.div(2 * (total - steps * counts), counts)
     fine = QuantParams("int16", quant.scale / fraction, 0)
-    own = target if target.runs("sum", "int16") else find_target(None)
-    y = requantize(steps.astype(jnp.int16), fine, signed(output), own)
+    y = requantize(steps.astype(jnp.int16), fine, signed(output), target)
     return (y.astype(jnp.int32) + 128).astype(x.dtype) if x.dtype == jnp.uint8 else y
+
+
+def divides_integers(target: Target) -> bool:
+    """Whether a target can take a mean of real steps on integers. Others take it in floats."""
+    return target.runs("sum", "int16")
 
 
 def mean_fraction(dtype: str, count: int) -> int:

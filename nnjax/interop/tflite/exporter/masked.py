@@ -23,7 +23,6 @@ from nnjax.interop.tflite.exporter.lengths import (
     emit_select,
     fill_padding,
     without_repeats,
-    zero_padding,
 )
 from nnjax.interop.tflite.exporter.means import emit_mean_of_real
 from nnjax.interop.tflite.exporter.operators import InFile
@@ -49,7 +48,7 @@ def with_masks(lowerings: Lowerings) -> Lowerings:
 
 def _rearranged(plain: Plain, builder: ProgramBuilder, op: Op, x: View) -> View:
     is_still_masked = op.output_mask and op.output_mask.is_leading
-    return plain(builder, op, x if is_still_masked else zero_padding(builder, x, _leading(op)))
+    return plain(builder, op, x if is_still_masked else fill_padding(builder, x, _leading(op)))
 
 
 def _after_zeros(plain: Plain, builder: ProgramBuilder, op: Op, x: View) -> View:

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from nnjax.errors import NnjaxError
 from nnjax.graph.backend import View
 from nnjax.interop.tflite.exporter import shaping
 from nnjax.interop.tflite.exporter.builder import ProgramBuilder
@@ -17,7 +16,7 @@ from nnjax.interop.tflite.exporter.lengths import (
     without_repeats,
 )
 from nnjax.interop.tflite.exporter.operators import emit_binary, emit_reduction
-from nnjax.ops.integer.pooling import mean_fraction, signed
+from nnjax.ops.integer.pooling import divides_integers, mean_fraction, signed
 from nnjax.targets.quant_params import QuantParams
 
 _BYTES_IN_INT16 = 128  # how many can be added without overflow
@@ -37,25 +36,23 @@ def emit_mean_of_real(
     is_alike = all(thresholds.shape[axis] == 1 for axis in kept)
     sizes = [1 if is_alike and axis in kept else n for axis, n in enumerate(x.shape)]
     thresholds = np.broadcast_to(thresholds, sizes).transpose(order).reshape(1, count, -1)
+    if in_floats := quant and not divides_integers(builder.target):
+        x = builder.convert(x, None)
     x = shaping.emit_transpose(builder, x, order).reshape(1, count, -1)
     # Where nothing is real, the first value is counted, so that zero is divided by one.
     counted = np.sort(thresholds, 1)
     counted[:, 0] = -1
     x, divisor = fill_padding(builder, x, thresholds), emit_count(builder, counted, 1)
-    if quant is None:
-        total = emit_reduction(builder, "sum", x, [1])
-        return emit_binary(builder, "DIV", total, builder.cast(divisor, "float32"))
-    return _on_integers(builder, x, divisor, quant)
+    if quant and not in_floats:
+        return _on_integers(builder, x, divisor, quant)
+    total = emit_reduction(builder, "sum", x, [1])
+    y = emit_binary(builder, "DIV", total, builder.cast(divisor, "float32"))
+    return builder.convert(y, quant) if quant else y
 
 
 def _on_integers(builder: ProgramBuilder, x: View, divisor: View, quant: QuantParams) -> View:
     """Do as `ops.integer.pooling.accumulate` does under a mask."""
     assert x.quant is not None
-    if not builder.target.runs("sum", "int16"):
-        raise NnjaxError(
-            f"{builder.target} cannot divide integers by a length. Leave this layer in floats, "
-            "or use the target litert."
-        )
     emit, fraction = (
         functools.partial(emit_on_integers, builder),
         mean_fraction(x.dtype, x.shape[1]),
