@@ -33,6 +33,7 @@ benchmark: $(VENV)/.benchmark
 	$(BIN)/python -m benchmarks.training
 	$(BIN)/python -m benchmarks.kernels
 	$(BIN)/python -m benchmarks.memory
+	$(BIN)/python -m benchmarks.formats
 	$(BIN)/python -m benchmarks.plans
 	$(BIN)/python -m benchmarks.pretrained
 	$(BIN)/python -m benchmarks.scaling

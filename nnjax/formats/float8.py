@@ -39,8 +39,8 @@ class Float8(Scaled):
     def from_arrays(cls, form: Form, arrays: Mapping[str, Any]) -> Self:
         require_names(arrays, "codes", "scale")
         scale = read_array(arrays, "scale", jnp.float32, (form.units,), (1,), ())
-        if is_concrete(scale) and not (np.asarray(scale) > 0).all():
-            raise NnjaxError(f"scale holds {np.min(scale):g}. Every scale must be above 0.")
+        if is_concrete(scale) and (np.asarray(scale) < 0).any():
+            raise NnjaxError(f"scale holds {np.min(scale):g}. No scale may be negative.")
         indices = cls.read_float8(form, arrays, form.name)
         return pack(cls, form, indices, _for_each_unit(scale, form.units))
 

@@ -54,7 +54,7 @@ def masters_without_updates(
     def step(weight: Any, master: jax.Array, step: jax.Array) -> tuple[Any, jax.Array | None]:
         if is_encoded(weight):
             return _step_encoded(weight, master, step, _float32_difference)
-        return (None, master + step) if _has_master(weight) else _step(weight, master, step)
+        return (None, master + step) if is_low_precision(weight) else _step(weight, master, step)
 
     return _around(optimizer, step)
 
@@ -77,7 +77,9 @@ def _around(
 
     def init(params: PyTree) -> MasterState:
         params = arrays_of(params)
-        masters = map_weights(lambda w: jnp.copy(as_float32(w)) if _has_master(w) else None, params)
+        masters = map_weights(
+            lambda w: jnp.copy(as_float32(w)) if is_low_precision(w) else None, params
+        )
         return MasterState(masters, inner.init(map_weights(as_float32, params)))
 
     def update(
@@ -133,11 +135,12 @@ def _refilled(weight: Encoded, values: jax.Array, has_moved: jax.Array) -> Encod
     return jax.tree.map(functools.partial(jnp.where, has_moved), refill(weight, values), weight)
 
 
-def _has_master(weight: Any) -> bool:
+def is_low_precision(weight: Any) -> bool:
+    """Tell whether a weight is encoded, or a float array of fewer than 32 bits."""
     return is_encoded(weight) or (is_float(weight) and jnp.result_type(weight).itemsize < 4)
 
 
-def _difference(new: jax.Array, old: jax.Array) -> jax.Array:
+def own_difference(new: jax.Array, old: jax.Array) -> jax.Array:
     """Compute `new - old` in their own type. Integers wrap around, and wrap back when added."""
     if not is_float(old):
         return _float32_difference(new, old) if old.dtype == bool else new - old
@@ -151,18 +154,18 @@ def _float32_difference(new: jax.Array, old: jax.Array) -> jax.Array:
 
 def _step(weight: Any, master: jax.Array, step: jax.Array) -> tuple[Any, jax.Array | None]:
     """Return one weight's update and its next master."""
-    if not _has_master(weight):
+    if not is_low_precision(weight):
         return step if is_differentiable(weight) else jnp.zeros_like(weight), None
     if isinstance(weight, Encoded):
-        return _step_encoded(weight, master, step, _difference)
+        return _step_encoded(weight, master, step, own_difference)
     # A step as large as the weight itself may have no exact update in the weight's type. The master
     # then follows the weight, which costs it about one rounding of that step.
     master = master + step
     wanted = _rounded(master, weight)
-    reached = _rounded(as_float32(weight) + as_float32(_difference(wanted, weight)), weight)
+    reached = _rounded(as_float32(weight) + as_float32(own_difference(wanted, weight)), weight)
     master = where((reached == wanted) | ~jnp.isfinite(reached), master, as_float32(reached))
     # Taken from the final master, the update lets XLA overwrite first one and then the other.
-    return _difference(_rounded(master, weight), weight), master
+    return own_difference(_rounded(master, weight), weight), master
 
 
 def _step_encoded(

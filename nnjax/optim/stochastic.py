@@ -15,9 +15,8 @@ from nnjax.formats.adapted import Units
 from nnjax.formats.encoded import Dense, as_float32, is_encoded
 from nnjax.formats.minifloat import Minifloat
 from nnjax.formats.prepared import Prepared
-from nnjax.optim.masters import _difference as difference
-from nnjax.optim.masters import _has_master as is_low_precision
-from nnjax.optim.trees import any_nonzero, is_differentiable
+from nnjax.optim.masters import is_low_precision, own_difference
+from nnjax.optim.trees import any_nonzero, arrays_of, is_differentiable
 from nnjax.patterns import PyTree, map_named
 
 
@@ -76,7 +75,7 @@ def stochastic_rounding_except(
         return step if name in names else _rounded_update(weight, values, step, seeds)
 
     def init(params: PyTree) -> RoundingState:
-        values = map_named(upcast, params, is_leaf=is_encoded)
+        values = map_named(upcast, arrays_of(params), is_leaf=is_encoded)
         return RoundingState(_as_key(key), inner.init(values))
 
     def update(
@@ -86,6 +85,7 @@ def stochastic_rounding_except(
             raise NnjaxError(
                 "stochastic rounding needs the params: call update(grads, state, params)."
             )
+        params = arrays_of(params)
         values = map_named(upcast, params, is_leaf=is_encoded)
         steps, stepped = inner.update(jax.tree.map(as_float32, grads), state.inner, values, **extra)
         next_key, own_key = jax.random.split(state.key)
@@ -124,7 +124,7 @@ def _rounded_update(weight: Any, values: jax.Array, step: jax.Array, seeds: jax.
     # Encoding the same values again may change bits.
     if_moved = functools.partial(jnp.where, any_nonzero(step))
     refilled = jax.tree.map(if_moved, weight.refilled(values + step, dither), weight)
-    return jax.tree.map(difference, refilled, weight)
+    return jax.tree.map(own_difference, refilled, weight)
 
 
 def _uniform(seeds: jax.Array, shape: tuple[int, ...]) -> jax.Array:

@@ -99,7 +99,10 @@ CASES = {
     "noise": lambda: {"optimizer": optax.noisy_sgd(0.1, key=0), "shard_optimizer": True},
 }
 # Where a rounding error can tip a value into the next float16 or int8.
-_COARSE = ("sharded masters", "retries", "int8 weights", "8-bit moments", "quantisation-aware")
+_COARSE = (
+    *("sharded masters", "retries", "int8 weights", "8-bit moments", "quantisation-aware"),
+    "stochastic rounding",
+)
 
 
 def run(name, devices):

@@ -148,7 +148,7 @@ BYTES = np.zeros((3, 2), np.uint8)
     [
         ("float8_e4m3fn", {"codes": BYTES + 0x7F, "scale": 1.0}, "codes holds NaN"),
         ("float8_e5m2", {"codes": BYTES + 0xFC, "scale": 1.0}, "or an infinity"),
-        ("float8_e5m2", {"codes": BYTES, "scale": 0.0}, "above 0"),
+        ("float8_e5m2", {"codes": BYTES, "scale": -1.0}, "negative"),
         ("float8_e5m2", {"codes": BYTES.view(ml_dtypes.float8_e4m3fn), "scale": 1.0}, "codes is"),
         ("mxfp8", {"codes": BYTES, "scales": [[1], [255]]}, "scale holds 255"),
         ("mxfp4", {"blocks": np.full((2, 17), 255)}, "scale holds 255"),

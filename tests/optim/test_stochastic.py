@@ -1,5 +1,6 @@
 """Stochastic rounding: unbiased in every format, and as `fit` uses it."""
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -115,6 +116,22 @@ def test_pruned_weights_and_users_formats_keep_their_masters(monkeypatch):
     assert (after["ranged"] != before["ranged"]).any(0).tolist() == [True, True, False, False]
     with pytest.raises(nnjax.NnjaxError, match=r"own/weight is halved.*master_weights"):
         optim.stochastic_rounding(optax.sgd(0.1)).init(model.params)
+
+
+def test_an_equinox_module_keeps_its_types():
+    layers = [eqx.nn.Linear(4, 3, key=jax.random.key(0)), eqx.nn.Lambda(jnp.tanh)]
+    module = optim.store(eqx.nn.Sequential(layers), {"*": "bfloat16", "*/weight": "int8"})
+    tx = optim.stochastic_rounding(optax.sgd(0.5))
+
+    @eqx.filter_jit
+    def step(module):
+        state = tx.init(module)
+        _, grads = optim.scaled_value_and_grad(lambda m: m(jnp.ones(4)).sum(), state)(module)
+        return eqx.apply_updates(module, tx.update(grads, state, module)[0])
+
+    before, after = module.layers[0], step(module).layers[0]
+    assert (after.weight.format, after.bias.dtype) == ("int8", jnp.bfloat16)
+    assert (after.weight.decode() < before.weight.decode()).all()
 
 
 def test_mistakes_are_explained():

@@ -5,7 +5,6 @@ holds the activations and the kernels' scratch buffers, which share memory by a 
 have their sizes on a 64-bit host, which also covers a 32-bit board.
 """
 
-import dataclasses
 from collections.abc import Iterable
 from typing import NamedTuple
 
