@@ -2,14 +2,18 @@
 
 import json
 import math
+import warnings
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from nnjax.cli import common
 from nnjax.cli.cluster import Coordinator, HostCount, HostIndex, joined
+
+if TYPE_CHECKING:
+    from nnjax.nn.model import Model
 
 _DATA_HELP = "A table such as a .csv, or an .npz, .npy, IDX or .dat file."
 _MAX_CLASSES_SHOWN = 40
@@ -62,6 +66,7 @@ def evaluate_command(
     with joined(coordinator, hosts, host), common.stdout_kept_for_json(as_json):
         with Hosts.all().sharing_errors():
             model = common.open_trained_model(model_path, weights, trust_code)
+            target, lengths = _as_its_runtime(model, model_path, target, lengths)
             names = loss and loss.split(",")
             chosen = named_loss(names or remembered_loss(model_path, model, trust_code=trust_code))
             asked = named_metrics([name.strip() for name in metrics.split(",")] if metrics else ())
@@ -103,10 +108,23 @@ def predict_command(
 
     with common.stdout_kept_for_json(as_json):
         model = common.open_trained_model(model_path, weights, trust_code)
+        target, lengths = _as_its_runtime(model, model_path, target, lengths)
         selection = common.parse_selection(inputs, None, lengths, data)
         source = source_for(model, data, selection, model.task)
         rows = write_predictions(model, source, out, target, overwrite)
     common.print_result({"rows": rows, **source.counts, "out": str(out)}, as_json)
+
+
+def _as_its_runtime(
+    model: "Model", path: Path, target: str | None, lengths: str | None
+) -> tuple[str | None, str | None]:
+    """The target and the lengths with which a device's file gives what it gives there."""
+    if path.suffix.lower() not in (".tflite", ".circle"):
+        return target, lengths
+    if lengths and not model.task.lengths:
+        warnings.warn(f"{path} takes no lengths, so every step counts as real.", stacklevel=2)
+        lengths = None
+    return target or model.export_target, lengths
 
 
 def _print_scores(result: Mapping[str, Any], as_json: bool) -> None:

@@ -15,7 +15,7 @@ from nnjax.data.mapped import as_examples, check_in_chunks, take
 from nnjax.errors import NnjaxError, located
 from nnjax.formats.encoded import as_float32
 from nnjax.nn.layer import Context, Layer, masks_after, split_activation, with_masks
-from nnjax.nn.model import Model
+from nnjax.nn.model import Model, positional_inputs
 from nnjax.nn.quantized.layer import Quantized
 from nnjax.nn.traversal import Place, propagate, require_input_values
 from nnjax.ops import fake_quant
@@ -60,7 +60,8 @@ class Samples:
         if isinstance(data, Samples):
             data, mask = data.inputs, data.mask
         with located(name):
-            inputs = as_examples(data if type(data) is tuple else (data,))
+            data = positional_inputs(model, data if type(data) is tuple else (data,))
+            inputs = as_examples(data)
             if len(inputs) > len(model.example.symbols()):
                 raise NnjaxError(
                     f"found {len(inputs)} arrays, more than the model has inputs. Give no labels."

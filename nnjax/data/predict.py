@@ -11,7 +11,7 @@ from nnjax.data.mapped import counting_from
 from nnjax.errors import NnjaxError, listing, require_integer
 from nnjax.nn.inputs import as_array, as_arrays
 from nnjax.nn.layer import traits
-from nnjax.nn.model import Model, require_model
+from nnjax.nn.model import Model, positional_inputs, require_model
 from nnjax.nn.traversal import leaf_layers
 from nnjax.ops.masks import as_input_mask
 
@@ -50,7 +50,7 @@ def predict(
     batch_size = inference_batch_size(model, batch_size)
     data = jax.tree.map(
         lambda x: x if hasattr(x, "shape") else as_array(x),
-        (inputs if isinstance(inputs, tuple) else (inputs,), mask),
+        (positional_inputs(model, inputs if isinstance(inputs, tuple) else (inputs,)), mask),
         is_leaf=lambda node: isinstance(node, list),
     )
     count, outputs = _example_count(data), None

@@ -16,6 +16,7 @@ from nnjax.nn.adapters import LIBRARY_ADAPTERS, as_layer
 from nnjax.nn.auxiliary import split_auxiliary_loss
 from nnjax.nn.cutting import cut, find_layer
 from nnjax.nn.inputs import Example, as_arrays
+from nnjax.nn.interface import Interface, by_position, given_input_names
 from nnjax.nn.layer import Context, Layer, Params, State, require_inputs, run_layer, with_masks
 from nnjax.nn.pretrained import (
     inherited_fields,
@@ -52,7 +53,8 @@ class Model(Tabular):
         task: The loss, columns and class names that it was trained with.
         pruned: The names of the weights whose zeros stay zero in training, in any format.
         export_target: The `target` of a `quantize` that changed only weights. It is the default
-            for a .tflite or .circle.
+            for a .tflite or .circle. An imported model has the one that its file records.
+        interface: If it was imported, its file's names, signature and metadata.
 
     >>> import jax.numpy as jnp
     >>> from nnjax import nn
@@ -69,6 +71,7 @@ class Model(Tabular):
     task: Task = dataclasses.field(default=Task())
     pruned: tuple[str, ...] = ()
     export_target: str | None = None
+    interface: Interface | None = None
 
     @classmethod
     def create(cls, network: Any, *inputs: Any, seed: int | jax.Array = 0) -> Self:
@@ -80,7 +83,9 @@ class Model(Tabular):
             seed: A whole number, or a JAX random key. Either may be traced, as under `jax.vmap`.
         """
         key = _as_key(seed, "seed")
-        network, example = as_layer(network), Example.of(as_arrays(inputs))
+        network = as_layer(network)
+        inputs = by_position(inputs, given_input_names(network))
+        example = Example.of(as_arrays(inputs))
         require_inputs(network, len(inputs))
         params, state = network.init(key, *example.zeros())
         # Tracing once shows a layer that cannot take these inputs now, and not at the first step.
@@ -126,6 +131,7 @@ class Model(Tabular):
             state=state,
             task=without_labels(self.task),
             pruned=tuple(sorted(pruned)),
+            interface=None,
         )
 
     def __call__(
@@ -153,7 +159,7 @@ class Model(Tabular):
         require_flag("training", training)
         find_target(target)
         require_model(self)
-        inputs = as_arrays(inputs)
+        inputs = as_arrays(positional_inputs(self, inputs))
         self.example.require_like(inputs)
         mask = None if mask is None else as_input_mask(mask, inputs)
         require_input_values(self.network, inputs, mask)
@@ -203,6 +209,26 @@ def _as_key(seed: Any, name: str) -> jax.Array:
         seed = int(seed)
     require_integer(name, seed, least=0, most=2**32 - 1)
     return jax.random.key(seed)
+
+
+def positional_inputs(model: Model, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
+    """A model's inputs in order, if they were given as one dict by name."""
+    if len(inputs) != 1 or not isinstance(inputs[0], dict):
+        return inputs
+    choices = [given_input_names(model.network)]
+    if model.interface:
+        choices = [model.interface.input_keys(), model.interface.inputs, *choices]
+    count = len(model.example.symbols())
+    choices = [names for names in choices if len(names) == count] or [()]
+    names = next((own for own in choices if inputs[0].keys() == set(own)), choices[0])
+    return by_position(inputs, names, model.example)
+
+
+def positional_batch(model: Model, batch: Any) -> Any:
+    """A user's (inputs, labels, ...), with its inputs in order if they are a dict by name."""
+    if type(batch) not in (tuple, list) or not batch or not isinstance(batch[0], dict):
+        return batch
+    return positional_inputs(model, (batch[0],)), *batch[1:]
 
 
 def summarize(model: Model) -> dict[str, Any]:

@@ -87,7 +87,7 @@ class Task:
         columns: The columns of a table that it takes, in order.
         inputs: The names of the arrays that it takes.
         label: The label's columns, or the name of its array.
-        lengths: The name of the array of sequence lengths.
+        lengths: The name of the array of sequence lengths. With one, an exported file takes them.
         classes: The class name of each output.
         window: How many rows of a table make one sequence.
         categories: For each column, the values of text that are features of their own; none for
@@ -130,6 +130,11 @@ class Task:
 
 # The holdout is stored apart: a reader may ignore it, and a device has no use for it.
 FIELDS = tuple(field.name for field in dataclasses.fields(Task) if field.name != "holdout")
+
+
+def with_lengths(task: Task) -> Task:
+    """The task of a model that trains with a mask. A table's mask only fills its last window."""
+    return task if task.lengths or task.window else dataclasses.replace(task, lengths="lengths")
 
 
 def task_fields(task: Task) -> dict[str, Any]:

@@ -12,8 +12,8 @@ from nnjax.data.feed import Feed, FeedOptions, make_feed
 from nnjax.data.float_limits import require_float32_precision
 from nnjax.data.splitting import choose_holdout, remembered_holdout, sorted_class_sizes
 from nnjax.errors import NnjaxError, located
-from nnjax.nn.model import Model
-from nnjax.nn.task import Holdout, Task
+from nnjax.nn.model import Model, positional_batch
+from nnjax.nn.task import Holdout, Task, with_lengths
 from nnjax.train.checks import check_dataset, refuse_signed_labels
 from nnjax.train.classes import class_weight_tables, with_class_names
 from nnjax.train.options import FitOptions
@@ -93,9 +93,11 @@ class PreparedData:
             may_pad=objective.ignores_batch_padding,
             streams=options.budget_bytes is not None,
             devices=placement.devices,
+            arrange=functools.partial(positional_batch, model),
         )
         with placement.devices.hosts.sharing_errors():
-            data = Dataset.of(data, "training data") if isinstance(data, tuple) else data
+            if isinstance(data, tuple):
+                data = Dataset.of(positional_batch(model, data), "training data")
             if isinstance(data, Dataset):
                 self._check(data)  # before the split, while rows have the numbers that users know
                 (data,) = self._check_pass([data])
@@ -112,13 +114,8 @@ class PreparedData:
         check = bool if isinstance(data, Dataset) else self._check
         self.feed = self.training_feed(self._split.training, check)
         model = with_class_names(model, options.classes, objective, self.feed.first)
-        # A table's windows have a mask only to fill the last one.
-        if self.feed.first.examples.mask is not None and not (
-            model.task.window or model.task.lengths
-        ):
-            model = dataclasses.replace(
-                model, task=dataclasses.replace(model.task, lengths="lengths")
-            )
+        if self.feed.first.examples.mask is not None:
+            model = dataclasses.replace(model, task=with_lengths(model.task))
         if not options.legacy_data_rules:
             model, objective = with_label_standardization(model, objective, self.feed.first)
         self.model, self._objective = model, objective

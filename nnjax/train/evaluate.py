@@ -17,7 +17,7 @@ from nnjax.distributed.devices import Devices, DevicesLike
 from nnjax.errors import NnjaxError
 from nnjax.jit_cache import jit_cache
 from nnjax.nn.layer import Params, State
-from nnjax.nn.model import Model, require_model
+from nnjax.nn.model import Model, positional_batch, require_model
 from nnjax.targets.runtimes import find_target
 from nnjax.train.checks import check_dataset, no_labels_error, refuse_signed_labels
 from nnjax.train.loop.nonfinite import nonfinite_error
@@ -140,7 +140,9 @@ def confusion_matrix(objective: Objective, model: Model, data: Any) -> np.ndarra
 def unbatched_feed(objective: Objective, model: Model, data: Any) -> Feed:
     """Check data, and wrap it for a caller that takes its own batches from `datasets()`."""
     check = functools.partial(check_dataset, objective, model)
-    return make_feed(data, FeedOptions("data", check))
+    return make_feed(
+        data, FeedOptions("data", check, arrange=functools.partial(positional_batch, model))
+    )
 
 
 @contextlib.contextmanager
@@ -162,7 +164,7 @@ def _scoring_feed(
     check_pass = functools.partial(refuse_signed_labels, objective, model)
     options = FeedOptions("data", check, check_pass, batch_size, may_pad=may_pad, devices=chosen)
     with chosen.in_use():
-        feed = make_feed(data, options)
+        feed = make_feed(data, options._replace(arrange=functools.partial(positional_batch, model)))
         if chosen.hosts.count > 1:
             chosen.hosts.require_same(feed.signature() | {"model": array_layout(model)})
         yield feed

@@ -19,7 +19,11 @@ def make_feed(data: Any, options: FeedOptions) -> Feed:
     """Make the feed for a tuple of arrays, a `Dataset`, or any other iterable of batches."""
     if isinstance(data, Dataset | tuple):
         with options.devices.hosts.sharing_errors():
-            dataset = data if isinstance(data, Dataset) else Dataset.of(data, options.name)
+            dataset = (
+                data
+                if isinstance(data, Dataset)
+                else Dataset.of(options.arrange(data), options.name)
+            )
             options.check(dataset)
             (dataset,) = options.check_pass([dataset])
         return ArrayFeed(dataset, options)

@@ -33,6 +33,7 @@ class FeedOptions(NamedTuple):
         drop_last: Whether to leave out a short last batch of arrays.
         may_pad: Whether a short batch may be padded to the size of the others.
         streams: Whether to give one batch at a time and leave it on the host, to save memory.
+        arrange: Puts the inputs of a user's tuple in the model's order.
     """
 
     name: str
@@ -44,6 +45,7 @@ class FeedOptions(NamedTuple):
     may_pad: bool = False
     streams: bool = False
     devices: Devices = Devices()
+    arrange: Callable[[Any], Any] = lambda batch: batch
 
 
 @jax.tree_util.register_dataclass

@@ -54,7 +54,9 @@ class IterableFeed:
         head = list(itertools.islice(rest, 1))
         if not head:
             raise NnjaxError(f"{self._name}: there are no batches. Give at least one.")
-        self.first = Dataset.of(head[0], f"{self._name}, batch 0", is_whole=False)
+        self.first = Dataset.of(
+            self._options.arrange(head[0]), f"{self._name}, batch 0", is_whole=False
+        )
         self._batches = batches
         self._begun: Iterable[Any] | None = itertools.chain(head, rest)
 
@@ -63,7 +65,9 @@ class IterableFeed:
         batches, self._begun = self._begun or self._batches, None
         number, rows, doubtful, error = -1, 0, 0, None
         for number, batch in enumerate(batches):
-            dataset = Dataset.of(batch, f"{self._name}, batch {number}", is_whole=False)
+            dataset = Dataset.of(
+                self._options.arrange(batch), f"{self._name}, batch {number}", is_whole=False
+            )
             rows += dataset.examples.size
             if own := sample_weights_error(batch, dataset.examples):
                 doubtful, error = doubtful + dataset.examples.size, own

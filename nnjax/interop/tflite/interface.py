@@ -26,14 +26,17 @@ _BY_INDEX = ("OfflineMemoryAllocation", "COMPRESSION_METADATA", "ONE_op_table", 
 _MOST_UNZIPPED = 100  # times the size of the file
 
 
-def interface_in(program: Program, attachments: Entries = ()) -> Interface:
+def interface_in(program: Program, count: int, attachments: Entries) -> Interface:
+    """The interface of a program, without the length input that may follow `count` others."""
     inputs, outputs = (
         tuple(program.tensors[at].name for at in side) for side in (program.inputs, program.outputs)
     )
     kept = (
         entry for entry in program.metadata.items() if entry[0] not in (METADATA_KEY, *_BY_INDEX)
     )
-    return Interface(inputs, outputs, program.signature, tuple(kept), attachments)
+    if signature := program.signature:
+        signature = signature._replace(inputs=tuple(e for e in signature.inputs if e[1] < count))
+    return Interface(inputs[:count], outputs, signature, tuple(kept), attachments)
 
 
 def interface_for(model: Model) -> Interface:

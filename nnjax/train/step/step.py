@@ -17,8 +17,8 @@ from nnjax.data.dataset import Batch, as_batch
 from nnjax.distributed.devices import Devices
 from nnjax.errors import NnjaxError
 from nnjax.nn.layer import Params, State, key_for
-from nnjax.nn.model import Model
-from nnjax.nn.task import Task
+from nnjax.nn.model import Model, positional_batch
+from nnjax.nn.task import Task, with_lengths
 from nnjax.nn.weights import pruned_weights
 from nnjax.optim.loss_scale import MIN_LOSS_SCALE, LossScaleState
 from nnjax.optim.masters import apply_masters, masters_of, masters_without_updates, rounded_like
@@ -156,10 +156,12 @@ class TrainStep:
 
     def __call__(self, state: TrainState, batch: Any) -> tuple[TrainState, Metrics]:
         if not isinstance(batch, Batch):  # from a user's own loop; `fit` has checked its batches
-            batch = as_batch(batch)
+            batch = as_batch(positional_batch(state.model, batch))
             rows = math.ceil(batch.size / self.micro_batches)
             self.objective.require_batch_statistics(state.model, batch, rows)
             self.require_usable_weights(batch)
+            if batch.mask is not None:
+                state = with_task(state, with_lengths(state.model.task))
         if type(state.opt_state) is tuple and isinstance(seen := state.opt_state[-1], OnesSeen):
             state, metrics = self(state._replace(opt_state=state.opt_state[:-1]), batch)
             seen, metrics = seen.after(self.objective, batch, metrics)

@@ -13,6 +13,7 @@ from nnjax.interop.tflite import interpreters
 from nnjax.interop.tflite.exporter import DEFAULT_TARGETS, verification
 from nnjax.interop.tflite.exporter.header import to_header
 from nnjax.interop.tflite.exporter.lowering import is_litert_only, to_program
+from nnjax.interop.tflite.interface import interface_for, with_attachments
 from nnjax.interop.tflite.writing import write_program
 from nnjax.nn.inputs import Example
 from nnjax.nn.layer import Layer
@@ -53,15 +54,11 @@ def export_for_runtime(
     model = with_io(merge_lora(model), io)
     require_named_activations(model.network)
     program = to_program(model, target, kind)
-    if model.task.lengths:
-        warnings.warn(
-            "the model was trained with sequence lengths, but devices have no masks. The file "
-            f"takes every step of {listing(x.shape for x in model.example.arrays)} as real.",
-            stacklevel=3,
-        )
     defaults = ("litert",) if is_litert_only(program) else ("litert", "tflm")
     targets = (target,) if target else defaults
     content, tolerance = write_program(program, kind), verification.tolerance_of(program, target)
+    if suffix == ".tflite":
+        content = with_attachments(content, interface_for(model).attachments)
     exported = ExportedFile(content, len(content), targets, tolerance)
     if verify is not False and verify is not None:
         data, installed = None if verify is True else verify, _installed(targets)

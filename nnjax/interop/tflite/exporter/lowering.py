@@ -29,6 +29,7 @@ from nnjax.interop.tflite.exporter.builder import ProgramBuilder
 from nnjax.interop.tflite.exporter.fused_lstm import fused_lstm
 from nnjax.interop.tflite.exporter.lengths import zero_padding
 from nnjax.interop.tflite.exporter.running import running_total
+from nnjax.interop.tflite.interface import interface_for, with_interface
 from nnjax.interop.tflite.schema import ABSENT, METADATA_KEY, Program, TfliteOperator, TfliteTensor
 from nnjax.nn.layers.fused_lstm import FusedLSTM
 from nnjax.nn.layers.masking import Lengths, Less, Mask, Unmask, Where
@@ -93,6 +94,7 @@ def to_program(model: Model, target: str | None, kind: str = "tflite") -> Progra
     With no target, the program is right in both LiteRT and tflite-micro. If no program can be,
     it is written for LiteRT, and tflite-micro refuses to load it.
     """
+    interface = interface_for(model)  # before layers expand into graphs with names of their own
     model = simplify(model, _LOWERINGS)
     if kind == "circle":  # onert-micro cannot train through the operators that scale an output
         model = fold_destandardize(model)
@@ -122,7 +124,8 @@ def to_program(model: Model, target: str | None, kind: str = "tflite") -> Progra
         program = _marked_litert_only(program)
     for message, layers in builder.warnings.items():
         warnings.warn(f"{listing(dict.fromkeys(layers))}: {message}.", stacklevel=4)
-    return program
+    program = with_interface(program, interface)
+    return program if kind == "tflite" else dataclasses.replace(program, signature=None)
 
 
 def is_litert_only(program: Program) -> bool:

@@ -34,6 +34,7 @@ from nnjax.interop.tflite.importer.operands import (
     unsupported,
 )
 from nnjax.interop.tflite.importer.streaming import over_calls
+from nnjax.interop.tflite.interface import attachments_in, interface_in
 from nnjax.interop.tflite.reading import damaged, read_program
 from nnjax.interop.tflite.schema import (
     ABSENT,
@@ -148,12 +149,14 @@ _TRANSLATIONS: dict[str, Translation] = {
 
 def read_tflite(path: Path) -> Model:
     """Import a .tflite or .circle file."""
-    program = read_program(path.read_bytes())
+    program = read_program(content := path.read_bytes())
     # Each operator gets a copy of its weights, and a sparse one may become dense.
     sizes = {at: t.size for at, t in enumerate(program.tensors) if t.data is not None or t.sparsity}
     copied = sum(sizes.get(at, 0) for operator in program.operators for at in operator.inputs)
     require_plausible_unpacking(path, 4 * copied, "Convert the model with fewer shared weights.")
-    return to_model(program)
+    model = to_model(program)
+    interface = interface_in(program, len(model.example.arrays), attachments_in(content))
+    return dataclasses.replace(model, interface=interface)
 
 
 def to_model(program: Program) -> Model:
