@@ -65,7 +65,9 @@ def on_device(model, data):
         unavailable("tflite-micro is not installed")
     x, y, mask = data
     content = export_for_runtime(model, Path("model.tflite"), "tflm").content
-    ((outputs,),) = interpreters.run_files("tflm", [(content, [np.float32(x[:, None])])], 2**22)
+    lengths = [mask.sum(1, np.int32)[:, None]] if model.task.lengths else []
+    job = content, [np.float32(x[:, None]), *lengths]
+    ((outputs,),) = interpreters.run_files("tflm", [job], 2**22)
     outputs = outputs[:, 0]
     chosen = outputs.argmax(-1) if outputs.shape[-1] > 1 else outputs[..., 0] > 0.5
     y = y.reshape(chosen.shape)
@@ -74,19 +76,9 @@ def on_device(model, data):
 
 def require_within_a_point(model, training, validation):
     rows = np.random.default_rng(0).permutation(len(training[0]))[:1024]
-    small = nnjax.quantize(model, "int8", calibration=training[0][rows], target="tflm")
-    full, small = nnjax.evaluate(model, validation)["accuracy"], on_device(small, validation)
-    print(f"float {full:.4f}, int8 {small:.4f}")
-    assert small >= full - 0.01
-
-
-def require_within_a_point_with_lengths(model, training, validation):
-    """A file takes no lengths, so this simulates tflite-micro."""
-    rows = np.random.default_rng(0).permutation(len(training[0]))[:1024]
-    x, _, mask = (array[rows] for array in training)
+    x, _, mask = (None if array is None else array[rows] for array in training)
     small = nnjax.quantize(model, "int8", calibration=x, mask=mask, target="tflm")
-    full = nnjax.evaluate(model, validation)["accuracy"]
-    small = nnjax.evaluate(small, validation, target="tflm")["accuracy"]
+    full, small = nnjax.evaluate(model, validation)["accuracy"], on_device(small, validation)
     print(f"float {full:.4f}, int8 {small:.4f}")
     assert small >= full - 0.01
 
@@ -119,7 +111,7 @@ def test_penguins_with_their_text_and_gaps(accuracy, reference):
 @pytest.mark.slow
 def test_japanese_vowels_in_float16_and_int8(accuracy, run):
     assert accuracy("vowels.yaml") >= 0.96
-    require_within_a_point_with_lengths(nnjax.load(run), *parts_of(run))
+    require_within_a_point(nnjax.load(run), *parts_of(run))
 
 
 @pytest.mark.accuracy
@@ -187,7 +179,7 @@ def test_hapt_in_float16_and_int8(accuracy, reference, run):
 @pytest.mark.accuracy
 def test_spoken_digits_in_float16_and_int8(accuracy, reference, run):
     assert accuracy("spoken_digits.toml", *from_file(reference / "data/fsdd_logmel.npz")) >= 0.98
-    require_within_a_point_with_lengths(nnjax.load(run), *parts_of(run))
+    require_within_a_point(nnjax.load(run), *parts_of(run))
 
 
 @pytest.mark.accuracy
