@@ -80,7 +80,8 @@ def with_variables(
     handles = [TfliteTensor(name, (), "resource") for name in names]
 
     def handle(number: int, at: int) -> TfliteOperator:
-        return TfliteOperator("VAR_HANDLE", (), (at,), {"shared_name": names[number]})
+        options = {"container": "", "shared_name": names[number]}
+        return TfliteOperator("VAR_HANDLE", (), (at,), options)
 
     values = [
         dataclasses.replace(program.tensors[old], name=f"{name}/initial", data=np.asarray(value))
