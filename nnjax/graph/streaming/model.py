@@ -1,6 +1,7 @@
 """`streaming`: walking a model's ops, and rewriting each by the rule for its type of layer."""
 
 import dataclasses
+import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -13,6 +14,7 @@ from nnjax.graph.ir import FlatGraph, Op, Tensor, flatten
 from nnjax.graph.loops import with_whole_loops
 from nnjax.graph.streaming import positionwise, recurrent, reductions, windows
 from nnjax.graph.streaming.builder import Chunk, HopTooShortError, StepBuilder, looks_ahead, resized
+from nnjax.nn.interface import Interface, distinct, given_input_names, given_output_names, leaf_names
 from nnjax.nn.layer import Layer
 from nnjax.nn.model import Model, require_model
 from nnjax.nn.scan import Scan, StepInputs
@@ -160,16 +162,17 @@ def _finish(model: Model, step: StepBuilder, outputs: list[Chunk]) -> Model:
         initial_state=tuple(map(float, step.initial.values())),
         delays=tuple(y.delay for y in outputs),
     )
-    return step.builder.model(ends, task=task, export_target=model.export_target)
+    names = leaf_names((0,) * len(outputs), given_output_names(model.network), "output")
+    names += tuple(f"next_state_{i}" for i in range(len(step.initial)))
+    interface = Interface(tuple(step.builder.inputs), distinct(names))
+    fields = {"task": task, "export_target": model.export_target, "interface": interface}
+    return step.builder.model(ends, **fields)
 
 
-def _input_names(model: Model) -> list[str]:
-    count, names = len(model.example.arrays), getattr(model.network, "input_names", ())
-    return (
-        list(names)
-        if len(names) == count
-        else [f"input_{i}" if i else "input" for i in range(count)]
-    )
+def _input_names(model: Model) -> tuple[str, ...]:
+    if model.interface and len(model.interface.inputs) == len(model.example.arrays):
+        return distinct([re.sub(r"\W", "_", key) or "input" for key in model.interface.input_keys()])
+    return leaf_names(model.example.symbols(), given_input_names(model.network), "input")
 
 
 def _whole_ops(model: Model, graph: FlatGraph) -> Iterator[Op]:

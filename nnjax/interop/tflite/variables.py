@@ -111,6 +111,7 @@ def with_variables(
         inputs=program.inputs[:-count],
         outputs=program.outputs[:-count],
         subgraphs=(*program.subgraphs, start),
+        signature=None,
     )
 
 

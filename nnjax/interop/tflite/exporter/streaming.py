@@ -11,6 +11,7 @@ import numpy as np
 from nnjax.compress.calibration import Samples
 from nnjax.errors import NnjaxError
 from nnjax.graph.streaming.model import initial_state, streaming
+from nnjax.interop.tflite.interface import with_interface
 from nnjax.interop.tflite.schema import Program, TfliteOperator, TfliteTensor
 from nnjax.interop.tflite.variables import is_stored_alike, with_variables
 from nnjax.nn.model import Model
@@ -41,7 +42,8 @@ def program_with_variables(
         program = _without_axis_of_calls(program)
     names = [*model.task.variables, *(f"state_{i}" for i in range(len(state)))][: len(state)]
     step = dataclasses.replace(step, task=dataclasses.replace(step.task, variables=tuple(names)))
-    return step, with_variables(program, names, [np.asarray(part) for part in state])
+    program = with_variables(program, names, [np.asarray(part) for part in state])
+    return step, with_interface(program, model.interface) if model.interface else program
 
 
 def _without_axis_of_calls(program: Program) -> Program:
