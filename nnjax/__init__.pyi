@@ -16,6 +16,7 @@ from .files import load_weights as load_weights
 from .formats.registry import encode as encode
 from .formats.registry import from_arrays as from_arrays
 from .formats.registry import register_format as register_format
+from .graph.streaming.model import streaming as streaming
 from .interop.flax import from_flax as from_flax
 from .interop.flax import to_flax as to_flax
 from .interop.onert_micro import read_training_config as read_training_config

@@ -74,6 +74,31 @@ def on_device(model, data):
     return (chosen == y)[(y >= 0) & (True if mask is None else mask)].mean()
 
 
+def streamed_on_device(model, training, x):
+    """The outputs of its int8 step in tflite-micro, which is given its own state back."""
+    if not interpreters.is_installed("tflm"):
+        unavailable("tflite-micro is not installed")
+    from tflite_micro.python.tflite_micro.runtime import Interpreter
+
+    rows = np.random.default_rng(0).permutation(len(training[0]))[:1024]
+    small = nnjax.quantize(model, "int8", calibration=training[0][rows], target="tflm")
+    step, initial = nnjax.streaming(small)
+    content = export_for_runtime(step, Path("model.tflite")).content
+    device, outputs = Interpreter.from_bytes(content, arena_size=2**20), []
+    like, initial = step.example.arrays[0], [np.asarray(part) for part in initial]
+    for sequence in np.asarray(x, device.get_input_details(0)["dtype"]):
+        state = initial
+        for piece in sequence.reshape(-1, *like.shape):
+            for index, value in enumerate([piece, *state]):
+                device.set_input(value, index)
+            device.invoke()
+            y, *state = (device.get_output(i).copy() for i in range(1 + len(state)))
+            outputs.append(y)
+    outputs = np.reshape(outputs, (*x.shape[:2], -1))
+    np.testing.assert_array_equal(outputs[:64], small(x[:64]))
+    return outputs
+
+
 def require_within_a_point(model, training, validation):
     rows = np.random.default_rng(0).permutation(len(training[0]))[:1024]
     x, _, mask = (None if array is None else array[rows] for array in training)
@@ -177,16 +202,31 @@ def test_hapt_in_float16_and_int8(accuracy, reference, run):
 
 
 @pytest.mark.accuracy
+def test_hapt_with_a_gru_streamed_in_int8(accuracy, reference, run):
+    full = accuracy("hapt_gru.toml", *from_file(reference / "data/hapt.npz"))
+    training, (x, y, _) = parts_of(run)
+    small = (streamed_on_device(nnjax.load(run), training, x).argmax(-1) == y)[y >= 0].mean()
+    print(f"float {full:.4f}, streamed in int8 {small:.4f}")
+    assert small >= full - 0.01 >= 0.84
+
+
+@pytest.mark.accuracy
 def test_spoken_digits_in_float16_and_int8(accuracy, reference, run):
     assert accuracy("spoken_digits.toml", *from_file(reference / "data/fsdd_logmel.npz")) >= 0.98
     require_within_a_point(nnjax.load(run), *parts_of(run))
 
 
 @pytest.mark.accuracy
-def test_tiny_shakespeare_in_float16(train, reference, tmp_path):
+def test_tiny_shakespeare_in_float16_and_streamed_in_int8(train, reference, run, tmp_path):
     write_windows = runpy.run_path(str(ROOT / "configs/characters.py"))["write_windows"]
     write_windows(reference / "data/tinyshakespeare.txt", tmp_path / "text.npz")
-    assert train("shakespeare.toml", *from_file(tmp_path / "text.npz"))["val_loss"] <= 1.7
+    full = train("shakespeare.toml", *from_file(tmp_path / "text.npz"))["val_loss"]
+    assert full <= 1.7
+    training, (x, y, _) = parts_of(run)
+    logits = streamed_on_device(nnjax.load(run), training, x)
+    small = optax.softmax_cross_entropy_with_integer_labels(logits, np.asarray(y)).mean()
+    print(f"float {full:.4f}, streamed in int8 {small:.4f}")
+    assert small <= full + 0.05
 
 
 @pytest.mark.accuracy

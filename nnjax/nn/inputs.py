@@ -79,3 +79,14 @@ class Example:
                 f"the inputs have shape {listing(x.shape for x in arrays)}, but the model was "
                 f"built for {listing(shapes)}. Reshape them to match."
             )
+
+    def as_step(self, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
+        """The inputs of a streaming model, with a state of one example repeated for the batch."""
+        if any(x.shape[1:] != own.shape[1:] for x, own in zip(inputs, self.arrays, strict=True)):
+            raise NnjaxError(
+                f"the inputs have shape {listing(x.shape for x in inputs)}, but each call takes "
+                f"{listing(any_batch(x.shape) for x in self.arrays)}. For more time steps in a "
+                "call, give nnjax.streaming a longer hop."
+            )
+        batch = len(inputs[0])
+        return tuple(x.repeat(batch, 0) if len(x) == 1 < batch else x for x in inputs)

@@ -14,7 +14,13 @@ from nnjax.graph.ir import FlatGraph, Op, Tensor, flatten
 from nnjax.graph.loops import with_whole_loops
 from nnjax.graph.streaming import positionwise, recurrent, reductions, windows
 from nnjax.graph.streaming.builder import Chunk, HopTooShortError, StepBuilder, looks_ahead, resized
-from nnjax.nn.interface import Interface, distinct, given_input_names, given_output_names, leaf_names
+from nnjax.nn.interface import (
+    Interface,
+    distinct,
+    given_input_names,
+    given_output_names,
+    leaf_names,
+)
 from nnjax.nn.layer import Layer
 from nnjax.nn.model import Model, require_model
 from nnjax.nn.scan import Scan, StepInputs
@@ -171,7 +177,9 @@ def _finish(model: Model, step: StepBuilder, outputs: list[Chunk]) -> Model:
 
 def _input_names(model: Model) -> tuple[str, ...]:
     if model.interface and len(model.interface.inputs) == len(model.example.arrays):
-        return distinct([re.sub(r"\W", "_", key) or "input" for key in model.interface.input_keys()])
+        return distinct(
+            [re.sub(r"\W", "_", key) or "input" for key in model.interface.input_keys()]
+        )
     return leaf_names(model.example.symbols(), given_input_names(model.network), "input")
 
 

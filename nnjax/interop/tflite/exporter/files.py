@@ -1,6 +1,7 @@
 """Exporting from start to end: choose the target, lower the model, write and verify the file."""
 
 import dataclasses
+import functools
 import warnings
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -9,8 +10,10 @@ from nnjax import nn
 from nnjax.compress.integer_io import with_integer_io
 from nnjax.compress.lora import merge_lora
 from nnjax.errors import NnjaxError, how_to_install, listing, require_choice
+from nnjax.graph.ir import flatten
+from nnjax.graph.streaming.model import state_ops
 from nnjax.interop.tflite import interpreters
-from nnjax.interop.tflite.exporter import DEFAULT_TARGETS, verification
+from nnjax.interop.tflite.exporter import DEFAULT_TARGETS, streaming, verification
 from nnjax.interop.tflite.exporter.header import to_header
 from nnjax.interop.tflite.exporter.lowering import is_litert_only, to_program
 from nnjax.interop.tflite.interface import interface_for, with_attachments
@@ -53,12 +56,23 @@ def export_for_runtime(
     target, kind = target_for(model, suffix, target), "circle" if suffix == ".circle" else "tflite"
     model = with_io(merge_lora(model), io)
     require_named_activations(model.network)
-    program = to_program(model, target, kind)
+    attachments = interface_for(model).attachments
+    if not model.task.variables:
+        program = to_program(model, target, kind)
+        streaming.require_matching_state(model, program)
+    elif str(target).startswith("onert"):
+        raise NnjaxError(
+            "the model keeps its state in variables, which onert lacks. Export it with "
+            "--streaming, or nnjax.streaming, for state as inputs and outputs."
+        )
+    else:
+        lower = functools.partial(to_program, target=target, kind=kind)
+        model, program = streaming.program_with_variables(model, lower)
     defaults = ("litert",) if is_litert_only(program) else ("litert", "tflm")
     targets = (target,) if target else defaults
     content, tolerance = write_program(program, kind), verification.tolerance_of(program, target)
     if suffix == ".tflite":
-        content = with_attachments(content, interface_for(model).attachments)
+        content = with_attachments(content, attachments)
     exported = ExportedFile(content, len(content), targets, tolerance)
     if verify is not False and verify is not None:
         data, installed = None if verify is True else verify, _installed(targets)
@@ -92,13 +106,16 @@ def with_io(model: Model, io: str | None) -> Model:
     if io == "integer":
         return with_integer_io(model)
 
-    def with_float_io(_: Any, layer: Layer) -> Layer:
-        if not isinstance(layer, nn.Quantized):
+    count = len(model.example.arrays) - len(model.task.initial_state)
+    kept = state_ops(model, flatten(model)) if model.task.initial_state else ()
+
+    def with_float_io(place: Any, layer: Layer) -> Layer:
+        if not isinstance(layer, nn.Quantized) or place.path in kept:
             return layer
         return dataclasses.replace(layer, takes_codes=False, gives_codes=False)
 
-    floats = tuple(x.update(dtype="float32") for x in model.example.arrays)
-    example = Example(model.example.structure, floats)
+    floats = tuple(x.update(dtype="float32") for x in model.example.arrays[:count])
+    example = Example(model.example.structure, floats + model.example.arrays[count:])
     network = map_layers(model.network, with_float_io)
     return dataclasses.replace(model, network=network, example=example)
 
