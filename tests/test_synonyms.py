@@ -13,7 +13,7 @@ from tests.support import assert_close, fit, normal
     ("mistake", "meant"),
     [
         (lambda: nn.Activation("hard_silu"), "hard_swish"),
-        (lambda: nn.FullyConnected(2, activation="SiLU"), "swish"),
+        (lambda: nn.FullyConnected(2, activation="Swish"), "swish"),
         (lambda: nn.LSTM(2, activation="linear"), "none"),
         (lambda: nn.Activation("Hardswish"), "hard_swish"),
         (lambda: nn.Activation("gelu_new"), "tanh_gelu"),

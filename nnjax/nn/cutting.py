@@ -34,8 +34,8 @@ def cut(network: Layer, path: KeyPath) -> tuple[Layer, dict[KeyPath, KeyPath]]:
     if not path:
         return network, {(): ()}
     if isinstance(network, TimeDistributed):
-        inner, moves = cut(network.layer, path)
-        return dataclasses.replace(network, layer=inner), moves
+        inner, inner_moves = cut(network.layer, path)
+        return dataclasses.replace(network, layer=inner), inner_moves
     if type(network).apply is not Container.apply or not isinstance(network, Sequential | Graph):
         raise NnjaxError(
             f"{type(network).__name__} has an apply of its own, and so cannot be cut. Name the "
@@ -44,7 +44,7 @@ def cut(network: Layer, path: KeyPath) -> tuple[Layer, dict[KeyPath, KeyPath]]:
     name, members = path[0], network._chain()
     last, inner_moves = cut(members[name], path[1:])
     if isinstance(network, Graph):
-        first = network._ending_in(name, last)
+        first: Layer = network._ending_in(name, last)
     else:
         before = list(members)[: list(members).index(name)]
         first = network._with_members(_named({own: members[own] for own in before} | {name: last}))

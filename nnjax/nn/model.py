@@ -99,8 +99,8 @@ class Model(Tabular):
             for path, own in models.items()
             if leading[: len(path)] == path and own.example.structure == example.structure
         )
-        fields = inherited_fields(models) | {"task": next(tasks, Task())}
-        return cls(network, params, state, example, **fields)
+        task = next(tasks, Task())
+        return cls(network, params, state, example, task=task, **inherited_fields(models))
 
     def up_to(self, layer: str) -> Self:
         """The first part of the model, with its weights, which gives the output of `layer`.
@@ -169,9 +169,8 @@ class Model(Tabular):
             ctx = dataclasses.replace(ctx, training=training, key=key)
         params = self.params if training else self.network._for_inference(self.params)
         run = functools.partial(_predict(self.network), self.network, return_state)
-        if forward_mode or is_in_forward_mode((params, inputs)):
-            run = with_forward_mode(run)
-        return run(params, self.state, inputs, ctx)
+        needs_jvp = forward_mode or is_in_forward_mode((params, inputs))
+        return (with_forward_mode(run) if needs_jvp else run)(params, self.state, inputs, ctx)
 
     def _table(self) -> DisplayTable:
         try:

@@ -91,4 +91,5 @@ def inherited_fields(models: dict[KeyPath, Any]) -> dict[str, Any]:
 
 def without_labels(task: Task) -> Task:
     """The part of a task that says how inputs are read, which holds for any head."""
-    return dataclasses.replace(task, loss=None, loss_weights=(), label=(), classes=())
+    names = "columns", "inputs", "lengths", "window", "categories", "fills", "holdout"
+    return Task(**{name: getattr(task, name) for name in names})

@@ -167,7 +167,7 @@ def _with_room_for_lora(
             ranks[adapted.layer] = shape[0]
     if only is not None and ranks:
         chosen = _selected(only, _arrays_of(with_lora(model, ranks)))
-        layers = {match[1].rstrip("/") for name in chosen if (match := _FACTOR.fullmatch(name))}
+        layers = {own[1].rstrip("/") for own in map(_FACTOR.fullmatch, chosen) if own}
         ranks = {layer: rank for layer, rank in ranks.items() if layer in layers}
     return with_lora(model, ranks) if ranks else model
 

@@ -150,7 +150,7 @@ def _is_elementwise(function: Function) -> bool:
     """Whether a function is known, or gives the same for two values together as for each alone."""
     if function in _NAMES:
         return True
-    x = np.float32([[0.3, -1.2, 2.1], [-0.4, 0.9, 1.6]])
+    x = np.array([[0.3, -1.2, 2.1], [-0.4, 0.9, 1.6]], np.float32)
 
     def both_ways(x: jax.Array) -> Any:
         return function(x), jax.vmap(function)(x.reshape(-1, 1, 1)).reshape(x.shape)
