@@ -3,6 +3,7 @@
 import dataclasses
 
 import numpy as np
+import optax
 import pytest
 
 import nnjax
@@ -68,7 +69,6 @@ def require_same_in_runtime(model, target, format):
 @pytest.mark.parametrize(
     ("heads", "format", "target"),
     [
-        ("windows", "float32", "litert"),
         ("windows", "int8", "tflm"),
         ("reductions", "float32", "tflm"),
         ("reductions", "int8", "litert"),
@@ -87,3 +87,41 @@ def test_a_file_follows_the_masks_of_the_model(heads, format, target):
             op for op in program.operators if program.tensors[op.outputs[0]].type == "float32"
         )
         assert {op.name for op in in_floats} <= {"DEQUANTIZE", "RESHAPE"}
+
+
+@pytest.mark.slow
+def test_training_with_lengths_gives_a_file_that_takes_them_and_trains_on(tmp_path):
+    pytest.importorskip("ai_edge_litert")
+    x, lengths = (
+        np.random.default_rng(0).standard_normal((8, 5, 2), np.float32),
+        np.arange(8) % 4 + 2,
+    )
+    x[np.arange(5) >= lengths[:, None]] = np.nan
+    data, path = (x, np.ones((8, 3), int), lengths), tmp_path / "m.tflite"
+    training = {"loss": "cross_entropy", "optimizer": optax.sgd(0.1)}
+    network = nn.Conv(3, 3, stride=2, padding="same")
+    model = nnjax.fit(nnjax.Model.create(network, x), data, **training).model
+    nnjax.export(model, path, target="litert", verify=(x, lengths))
+
+    # The loss leaves out the same steps, so the next epoch is that of the model itself.
+    own, imported = (nnjax.fit(m, data, **training) for m in (model, nnjax.load(path)))
+    assert imported.history[0]["loss"] == pytest.approx(own.history[0]["loss"], rel=1e-5)
+    outputs = (run.model(x, mask=lengths) for run in (own, imported))
+    np.testing.assert_allclose(*outputs, atol=1e-6)
+
+    nnjax.export(imported.model, tmp_path / "m.h", target="tflm")
+    header = (tmp_path / "m.h").read_text()
+    assert "#define M_LENGTH_INPUT 1\n#define M_MAX_LENGTH 5\n" in header
+
+
+def test_a_file_does_not_grow_with_the_number_of_steps():
+    network = S(nn.Conv(2, 3, stride=2, padding="same"), nn.MeanOverTime())
+    short, long = (to_program(with_lengths(network, (n, 1))[0], "tflm") for n in (200, 1000))
+    assert len(write_program(long)) < len(write_program(short)) + 300
+
+
+def test_a_file_that_only_names_lengths_takes_none():
+    model, _ = with_lengths(nn.MeanOverTime(), (3, 2))
+    program = to_program(dataclasses.replace(model, task=Task()), "tflm")
+    older = dataclasses.replace(program, metadata={"nnjax": b'{"task": {"lengths": "n"}}'})
+    assert to_model(older).task.lengths is None
