@@ -161,6 +161,8 @@ class Model(Tabular):
         require_model(self)
         inputs = as_arrays(positional_inputs(self, inputs))
         self.example.require_like(inputs)
+        if self.task.delays:
+            inputs = self.example.as_step(inputs)
         mask = None if mask is None else as_input_mask(mask, inputs)
         require_input_values(self.network, inputs, mask)
         ctx = Context(mask=mask, precision="float32" if target else self.precision, target=target)
