@@ -68,7 +68,7 @@ class Scaled(Prepared):
     def with_units(self, matrix: jax.Array, moving: jax.Array, dither: Dither = None) -> Self:
         new, old = self.with_matrix(matrix, dither).unpack(), self.unpack()
         choose = functools.partial(jnp.where, moving[:, None])
-        return self.pack(self.form, *map(choose, new, old))
+        return self.pack(self.form, *jax.tree.map(choose, new, old))
 
     @classmethod
     def count_blocks(cls, width: int) -> int:

@@ -89,8 +89,9 @@ def stochastic_rounding_except(
         values = map_named(upcast, params, is_leaf=is_encoded)
         steps, stepped = inner.update(jax.tree.map(as_float32, grads), state.inner, values, **extra)
         next_key, own_key = jax.random.split(state.key)
-        structure = jax.tree.structure(params, is_encoded)
-        seeds = structure.unflatten(jax.random.bits(own_key, (structure.num_leaves, 2), jnp.uint32))
+        weights, structure = jax.tree.flatten(params, is_encoded)
+        words = jax.random.bits(own_key, (len(weights), 2), jnp.uint32)
+        seeds = jax.tree.unflatten(structure, words)
         updates = map_named(rounded, params, values, steps, seeds, is_leaf=is_encoded)
         return updates, RoundingState(next_key, stepped)
 
@@ -118,9 +119,8 @@ def _rounded_update(weight: Any, values: jax.Array, step: jax.Array, seeds: jax.
         return step if is_differentiable(weight) else jnp.zeros_like(weight)
     dither = _uniform(seeds, values.shape)
     if not is_encoded(weight):
-        return (Minifloat.of(weight.dtype).round(values + step, dither) - values).astype(
-            weight.dtype
-        )
+        rounded = Minifloat.of(weight.dtype).round(values + step, dither)
+        return (rounded - values).astype(weight.dtype)
     # Encoding the same values again may change bits.
     if_moved = functools.partial(jnp.where, any_nonzero(step))
     refilled = jax.tree.map(if_moved, weight.refilled(values + step, dither), weight)

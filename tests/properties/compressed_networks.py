@@ -16,6 +16,7 @@ from nnjax.compress.selection import ACTIVATION_DTYPES
 from nnjax.formats.registry import FORMATS
 from nnjax.targets.runtimes import find_target
 from tests.interop.tflite.random_networks import CLAMPS, CURVES, Drawing, filled, random_model
+from tests.support import SCALED_FORMATS
 
 _ON_INTEGERS = [
     *("dense", "convolution", "depthwise", "activation", "move", "branch", "halves"),
@@ -49,7 +50,8 @@ CALIBRATED = [
     Case("int16", "percentile", "tflm", is_mixed=True),
 ]
 BUILT_IN = [name for name, kind in FORMATS.items() if not hasattr(kind, "codec")]
-CASES = [*map(Case, BUILT_IN), *CALIBRATED]
+# mxfp4 stands for the formats of its base class.
+CASES = [*(Case(f) for f in BUILT_IN if f == "mxfp4" or f not in SCALED_FORMATS), *CALIBRATED]
 
 
 def networks(case):

@@ -22,6 +22,14 @@ from tests.support import SCALED_FORMATS, normal, weight_for
 # Rows, inputs and units: less than a cell; ragged panels, wide and slim; several blocks of depth
 # and of rows.
 SIZES = [(7, 3, 1), (35, 45, 147), (35, 102, 67), (9, 1101, 1100), (600, 4203, 17)]
+# These share two readers, and the code that finds their scales.
+FEWER_SIZES = {
+    "float8_e4m3fn": SIZES[1:2],
+    "float8_e5m2": SIZES[:1],
+    "mxfp8": SIZES[2:3],
+    "mxfp4": SIZES[:4],
+    "nf4": SIZES[:4],
+}
 FORMATS = {
     **{name: {} for name in registry.FORMATS},
     "uint8 per unit": {"scales": "per_unit"},
@@ -153,8 +161,7 @@ def every_level_cases():
 def all_cases():
     cases = [*affine_cases(), largest_blocks_case(), every_float16_case(), *every_level_cases()]
     for name, options in FORMATS.items():
-        # The float8 formats and mxfp8 share a reader.
-        for rows, inputs, units in SIZES[1:2] if name.startswith("float8") else SIZES:
+        for rows, inputs, units in FEWER_SIZES.get(name, SIZES):
             format = name.split()[0]
             weight = nnjax.encode(weight_for(format, inputs, units), format, **options)
             cases += float_cases(name, weight, rows)
