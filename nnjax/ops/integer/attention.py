@@ -76,6 +76,19 @@ def attention_weights(
         weights = ops.binary("multiply", roots, roots, _FRACTIONS)
     else:
         weights = formulas.activate(ops, Pointwise("exp"), distances, _FRACTIONS)
+    return _normalized(ops, weights, most_keys)
+
+
+def softmax_of_real(
+    ops: Operators, x: Operand, peaks: Operand, hide: Callable[[Operand], Operand]
+) -> Operand:
+    """The softmax of int16 rows with these maxima, where `hide` gives the padding no weight."""
+    distances = hide(ops.binary("subtract", x, peaks, _DISTANCES))
+    weights = formulas.activate(ops, Pointwise("exp"), distances, _FRACTIONS)
+    return _normalized(ops, weights, x.shape[-1])
+
+
+def _normalized(ops: Operators, weights: Operand, most_keys: int) -> Operand:
     for most in _TOTALS[: 2 + (most_keys > _TOTALS[0] * _TOTALS[1])]:
         totals = ops.row_sums(weights, QuantParams("int16", most * 2**-15, 0))
         root = ops.activate(Pointwise("rsqrt"), totals, _FACTORS)

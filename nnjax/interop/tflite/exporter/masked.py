@@ -31,6 +31,7 @@ from nnjax.ops.activations import ROW_ACTIVATIONS
 from nnjax.ops.integer import rows
 from nnjax.ops.integer.tables import Pointwise
 from nnjax.ops.windows import Window
+from nnjax.targets.quant_params import QuantParams
 
 Plain = Callable[..., View]
 
@@ -192,6 +193,9 @@ class _OnRows(InFile):
 
     def row_maxima(self, x: View) -> View:
         return super().row_maxima(x.reshape(1, -1, x.shape[-1])).reshape(*x.shape[:-1], 1)
+
+    def row_sums(self, x: View, quant: QuantParams) -> View:
+        return super().row_sums(x.reshape(1, -1, x.shape[-1]), quant).reshape(*x.shape[:-1], 1)
 
 
 def _leading(op: Op) -> np.ndarray | None:
