@@ -315,7 +315,7 @@ def _with_known_ranges(
     for op in ops:
         if type(op.layer) is nn.Embedding:
             table, path = np.asarray(op.params["weight"]), (*op.owner, "result")
-            ends = np.float32([min(table.min(), 0), max(table.max(), 0)])
+            ends = np.array([table.min(initial=0), table.max(initial=0)])
             is_int16 = op.quantized is not None and op.quantized.dtype == "int16"
             ranges[path] = extremes[path] = ends * (128 / 127 if is_int16 else 1)  # rows are int8
     biases = {(*op.owner, "input_3") for op in ops if type(op.layer) is nn.Attention}

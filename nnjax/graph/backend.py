@@ -25,6 +25,7 @@ from nnjax.graph.ir import FlatGraph, Op, Tensor
 from nnjax.graph.loops import Loop, Typed, step_graph, with_whole_loops
 from nnjax.graph.masks import LengthMask, LengthMasks
 from nnjax.graph.passes import fold_batch_norm
+from nnjax.limits import MAX_POSITIONS
 from nnjax.nn.layer import Layer, traits
 from nnjax.nn.layers.masking import Less, Mask, Where
 from nnjax.nn.model import Model
@@ -143,7 +144,7 @@ class InputEncoding(NamedTuple):
         raw_dtype: If it `is_quantized`, the integer type of the original data, such as pixels.
         real_dtype: The type that the program takes, unless it `is_quantized`. It is the model's own
             integer type if a `Cast` reads the input, and int32 for an `Embedding`'s indices.
-        vocabulary: If it holds such indices, how many rows all its embeddings have.
+        vocabulary: If indices come from it, how many rows all the embeddings that they reach have.
     """
 
     shape: Shape
@@ -249,7 +250,8 @@ def exported_name(op: Op) -> str:
 
 def input_encodings(graph: FlatGraph) -> list[InputEncoding]:
     """Find how each input is encoded, from the first ops that compute with it."""
-    found = {x: InputEncoding(x.shape) for x in graph.inputs}
+    vocabularies = _vocabularies(graph)
+    found = {x: InputEncoding(x.shape, vocabulary=vocabularies.get(x)) for x in graph.inputs}
     for op in graph:
         for position, tensor in enumerate(op.inputs):
             x = _before_standardizing(graph, tensor)
@@ -262,9 +264,6 @@ def input_encodings(graph: FlatGraph) -> list[InputEncoding]:
                 found[x] = found[x]._replace(real_dtype=x.dtype)
             if op.traits.takes_indices and graph.origin(tensor) is x and "int" in x.dtype:
                 found[x] = found[x]._replace(real_dtype="int32")
-            if type(op.layer) is nn.Embedding and graph.origin(tensor) is x:
-                rows = min(op.layer.vocabulary, found[x].vocabulary or op.layer.vocabulary)
-                found[x] = found[x]._replace(vocabulary=rows)
             if not op.quantized or op.traits.takes_indices:
                 continue
             quant = _arrival_quants(op)[position]
@@ -516,6 +515,20 @@ def _quantized_early(backend: Backend, graph: FlatGraph, op: Op, x: View) -> Vie
         if not target.runs(*key) or target.kernel(*key).rule in POSITION_DEPENDENT:
             return x
     return backend.convert(x, quant)
+
+
+def _vocabularies(graph: FlatGraph) -> dict[Tensor, int]:
+    """For each tensor that indices come from, the fewest rows of a table that they look up."""
+    found: dict[Tensor, int] = {}
+    for op in reversed(list(graph)):
+        if op.traits.takes_indices:
+            limits = [getattr(op.layer, "vocabulary", MAX_POSITIONS)]
+        else:
+            limits = [found[y] for y in op.outputs if y in found and not op.params]
+        for x in op.inputs if limits else ():
+            if op.traits.takes_indices or op.keeps_values or "int" in x.dtype or x.source:
+                found[x] = min(*limits, found.get(x, limits[0]))
+    return found
 
 
 def _before_standardizing(graph: FlatGraph, tensor: Tensor) -> Tensor:

@@ -14,6 +14,7 @@ from nnjax.formats.registry import in_storage
 from nnjax.graph.ir import flatten
 from nnjax.nn.layer import traits
 from nnjax.nn.layers.normalization import ExpandedLayerNorm
+from nnjax.nn.layers.streamed import CachedAttention, Counter, Sinusoids
 from nnjax.nn.model import output_masks
 from nnjax.nn.serialization import from_settings, to_settings
 from nnjax.nn.traversal import leaf_layers
@@ -141,6 +142,7 @@ def test_the_table_holds_every_layer():
     exported = {getattr(nn, name) for name in nn.__all__}
     built_in = {kind for kind in nn.Layer.types.values() if kind.__module__.startswith("nnjax.nn.")}
     built_in.remove(ExpandedLayerNorm)  # which only `LayerNorm.expand` builds
+    built_in -= {CachedAttention, Counter, Sinusoids}  # and these only `streaming`
     assert built_in == {kind for kind in exported if issubclass(kind, nn.Layer)} - {nn.Layer}
     assert {type(case.layer) for case in CASES} == built_in - {nn.Node} | {_Residual}
 

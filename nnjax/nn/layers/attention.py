@@ -102,8 +102,11 @@ class Attention(Layer):
         operands, masks = _operands(query, key, value, ctx, scores)
         q, k, v = in_heads(self, operands)
         if scores is None and self.output == "values" and not (self.window or self._drops(ctx)):
-            settings = {"scale": score_scale(self, k), "causal": self.causal, "target": ctx.target}
-            return fused_attention(q, k, v, **settings, **masks).reshape(*q.shape[:2], -1), state
+            scale = score_scale(self, k)
+            y = fused_attention(
+                q, k, v, scale=scale, causal=self.causal, target=ctx.target, **masks
+            )
+            return y.reshape(*q.shape[:2], -1), state
         if scores is not None:
             _require_scores(scores, (len(q), self.heads, q.shape[1], k.shape[1]))
         return self._attend(q, k, v, scores, self._visible(q, k, **masks), ctx), state
@@ -213,7 +216,7 @@ class MultiHeadAttention(Layer):
             return layer.apply(params[name], {}, x, ctx=ctx)[0]
 
         operands, masks = _operands(query, key, value, ctx, scores)
-        inputs = [*map(project, _PROJECTIONS, operands), *[scores] * (scores is not None)]
+        inputs = [*map(project, _PROJECTIONS, operands), *([] if scores is None else [scores])]
         each = (masks["query_mask"], masks["key_mask"], masks["key_mask"], None)[: len(inputs)]
         inner = with_masks(ctx, each if jax.tree.leaves(each) else None)
         y = project("output", self._attention().apply({}, {}, *inputs, ctx=inner)[0])

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from nnjax.formats.encoded import Weight, as_float32, is_encoded
 from nnjax.nn.layer import real_values_in
@@ -14,6 +15,7 @@ from nnjax.nn.layers.arithmetic import MatMul
 from nnjax.nn.layers.attention import Attention, in_heads, score_scale, step_masks, with_defaults
 from nnjax.nn.layers.elementwise import Dropout
 from nnjax.nn.layers.embedding import Embedding, PositionalEncoding, at_real_steps
+from nnjax.nn.layers.streamed import CachedAttention, Sinusoids
 from nnjax.ops import integer
 from nnjax.ops.attention import embed
 from nnjax.ops.integer import attention as formula
@@ -39,7 +41,11 @@ def attention(layer: Attention, o: Operands) -> jax.Array:
     require_available("attention", o.result.dtype, o.target)
     ops, masks = InJax(o.target), step_masks(o.inputs, o.ctx)
     q, k, v = in_heads(layer, with_defaults(o.arrays))
-    visible = layer._visible(q.values, k.values, **masks)
+    bias = o.arrays[3] if len(o.inputs) > 3 else None
+    if isinstance(layer, CachedAttention):
+        visible, bias = layer.visible_in_cache(q, o.inputs[3] > 0), None
+    else:
+        visible = layer._visible(q.values, k.values, **masks)
     q, k, v = (x._replace(values=x.values.swapaxes(1, 2)) for x in (q, k, v))
 
     def hide(scores: QuantizedArray) -> QuantizedArray:
@@ -50,7 +56,7 @@ def attention(layer: Attention, o: Operands) -> jax.Array:
         q,
         k,
         scale=score_scale(layer, k),
-        bias=o.arrays[3] if len(o.inputs) > 3 else None,
+        bias=bias,
         hide=hide,
         most_keys=layer.window or k.shape[2],
     )
@@ -84,13 +90,24 @@ def quantize_rows(rows: Weight, quant: QuantParams) -> jax.Array:
 def positional_encoding(_: PositionalEncoding, o: Operands) -> jax.Array:
     require_available("positional_encoding", o.result.dtype, o.target)
     (x,) = o.arrays
-    table = position_table(*x.shape[-2:], x.dtype, o.target)
-    added = table._replace(values=at_real_steps(table.values, x.values, o.ctx.mask))
+    table = encodings(None, x.shape[-2], x.shape[-1], x.dtype, o.target)
+    added = table._replace(values=at_real_steps(table.values[0], x.values, o.ctx.mask))
     return InJax(o.target).binary("add", x, added, o.result).values
 
 
-def position_table(steps: int, width: int, dtype: str, target: Target) -> Any:
-    """The quantised encodings of the first positions, (steps, width)."""
-    ops = InJax(target)
-    table = positions.narrowed(ops, positions.first_positions(ops, steps, width), dtype)
-    return table._replace(values=table.values[0, 0, :steps])
+def sinusoids(layer: Sinusoids, o: Operands) -> jax.Array:
+    return encodings(o.inputs[0], layer.steps, layer.width, o.result.dtype, o.target).values
+
+
+def encodings(start: Any, steps: int, width: int, dtype: str, target: Target) -> Any:
+    """The quantised encodings of the positions from `start`, (batch, 1), or from zero if None."""
+    ops, quant = InJax(target), positions.QUANTS["int16"]
+    rows = positions.table_rows(np.zeros((1, 1)) if start is None else start, steps)
+    if start is None:
+        rows = rows[..., : sum(n > 1 for n in positions.values_of_digits(steps)) or 1]
+    tables = jnp.take(positions.digit_tables(width), rows, axis=0)
+    digits = [
+        [QuantizedArray(part, quant) for part in jnp.unstack(digit, axis=2)]
+        for digit in jnp.unstack(tables, axis=2)
+    ]
+    return positions.narrowed(ops, positions.rotate(ops, digits), dtype)

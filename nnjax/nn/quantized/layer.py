@@ -421,7 +421,7 @@ class _QuantizedCall:
         """Run a layer that takes indices, which stay as they are."""
         core, result = self.layer.core, self.quant("result")
         proxy = as_float32(core.apply(params, {}, *indices, ctx=self.ctx)[0])
-        weight = lax.stop_gradient(without_proxy(params.get("weight")))
+        weight = lax.stop_gradient(without_proxy(params["weight"])) if params else None
         operands = Operands(indices, [], result, self.target, weight=weight, ctx=self.ctx)
         y = self.layer.operator(len(indices)).compute(core, operands)
         return y, self._dequantize("result", y, proxy, self._output_mask)

@@ -23,6 +23,7 @@ from nnjax.nn.layers.pooling import AveragePool, MaxPool, MeanOverTime, Reduce
 from nnjax.nn.layers.requantize import Requantize
 from nnjax.nn.layers.resizing import Resize, Upsample
 from nnjax.nn.layers.shaping import Concatenate, Pad
+from nnjax.nn.layers.streamed import CachedAttention, Sinusoids
 from nnjax.nn.quantized import attention
 from nnjax.nn.quantized.lstm import fused_lstm
 from nnjax.ops import integer, packing, windows
@@ -237,7 +238,10 @@ _OPERATORS: dict[Any, IntegerOperator] = {
         for method in ("nearest", "linear")
     },
     MatMul: IntegerOperator("matmul", attention.matmul),
-    Attention: IntegerOperator("attention", attention.attention),
+    **dict.fromkeys(
+        [Attention, CachedAttention], IntegerOperator("attention", attention.attention)
+    ),
+    Sinusoids: IntegerOperator("positional_encoding", attention.sinusoids),
     Embedding: IntegerOperator("gather", attention.embedding),
     PositionalEncoding: IntegerOperator("positional_encoding", attention.positional_encoding),
     FusedLSTM: IntegerOperator("lstm", fused_lstm),

@@ -7,6 +7,7 @@ on how many digits are in use.
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -14,34 +15,45 @@ from nnjax.ops.attention import position_angles
 from nnjax.ops.integer.formulas import Operand, Operators
 from nnjax.targets.quant_params import QuantParams
 
-RADIX = 16
-_UNIT = QuantParams("int16", 2**-14, 0)
-_BYTES = {"int8": QuantParams("int8", 1 / 127, 0)}
+RADIX, DIGITS = 16, 6
+PERIOD = RADIX**DIGITS
+# The quantisation parameters of the encodings, for each type of activations.
+QUANTS = {"int16": QuantParams("int16", 2**-14, 0), "int8": QuantParams("int8", 1 / 127, 0)}
 
 
-def digit_tables(digits: int, width: int, in_int16: bool) -> np.ndarray:
-    """Sines and cosines, (digits, 2, RADIX, width). The first digit has the columns' phases."""
-    angles = position_angles(np.outer(RADIX ** np.arange(digits), np.arange(RADIX)), width)
+def digit_angles(width: int) -> np.ndarray:
+    """The angle of each value of each digit, (DIGITS * RADIX, width). Their sums give sines."""
+    angles = position_angles(np.outer(RADIX ** np.arange(DIGITS), np.arange(RADIX)), width)
     angles[0] += np.pi / 2 * (np.arange(width) % 2)
+    return np.float32((angles.reshape(-1, width) + np.pi) % (2 * np.pi) - np.pi)  # type: ignore[return-value]
+
+
+def digit_tables(width: int) -> np.ndarray:
+    """The int16 sines and cosines of `digit_angles`, (DIGITS * RADIX, 2, width)."""
+    angles = digit_angles(width).astype(np.float64)
     tables = np.stack([np.sin(angles), np.cos(angles)], 1)
-    return np.round(tables / _UNIT.scale).astype(np.int16) if in_int16 else tables.astype("f4")
+    return np.round(tables / QUANTS["int16"].scale).astype(np.int16)
 
 
-def table_quant(in_int16: bool) -> QuantParams | None:
-    return _UNIT if in_int16 else None
+def table_rows(start: Any, steps: int) -> Any:
+    """The row of each digit of the positions from (batch, 1) on: (batch, steps, DIGITS)."""
+    positions = start.astype(np.int32)[..., None] + np.arange(steps, dtype=np.int32)[None, :, None]
+    digits = np.arange(DIGITS, dtype=np.int32)[None, None]
+    return positions // RADIX**digits % RADIX + RADIX * digits
 
 
-def rotate(ops: Operators, digits: Sequence[Sequence[Operand]], axis: int | None = None) -> Operand:
+def rotate(ops: Operators, digits: Sequence[Sequence[Operand]], combines: bool = False) -> Operand:
     """The encodings, from the sine and cosine of each digit, starting with the lowest.
 
-    With an `axis`, each digit's values lie along it, and every combination of them is made.
+    With `combines`, the higher digits vary along axis 1, and every combination is made.
     """
     (sine, cosine), *higher = digits
-    quant = sine.quant
+    quant = QUANTS["int16"]
 
-    def combine(name: str, *pairs: tuple[Operand, Operand]) -> Operand:
-        y = ops.binary(name, *(ops.binary("multiply", *pair, quant) for pair in pairs), quant)
-        return y if axis is None else y.reshape(1, 1, -1, y.shape[-1])
+    def combine(name: str, first: Sequence[Operand], second: Sequence[Operand]) -> Operand:
+        a, b = (ops.binary("multiply", pair[0], pair[1], quant) for pair in (first, second))
+        y = ops.binary(name, a, b, quant)
+        return y.reshape(1, 1, -1, y.shape[-1]) if combines else y
 
     for sin, cos in higher:
         sine, cosine = (
@@ -51,16 +63,15 @@ def rotate(ops: Operators, digits: Sequence[Sequence[Operand]], axis: int | None
     return sine
 
 
-def first_positions(ops: Operators, steps: int, width: int, in_int16: bool = True) -> Operand:
-    """The encodings of at least `steps` positions from zero, as (1, 1, positions, width)."""
-    digits = next(n for n in range(1, 9) if RADIX**n >= steps)
-    tables = list(digit_tables(digits, width, in_int16))
-    tables[-1] = tables[-1][:, : math.ceil(steps / RADIX ** (digits - 1))]
-    arrays = [tables[0][:, None, None], *(table[:, None, :, None] for table in tables[1:])]
-    quant = table_quant(in_int16)
-    return rotate(ops, [[ops.constant(part, quant) for part in own] for own in arrays], axis=1)
+def values_of_digits(steps: int) -> list[int]:
+    """How many values each digit takes in the first positions, starting with the lowest.
+
+    There are at least three digits, so that a file has one size for most lengths.
+    """
+    counts = [min(math.ceil(steps / RADIX**digit), RADIX) for digit in range(DIGITS)]
+    return [n for digit, n in enumerate(counts) if digit < 3 or n > 1]
 
 
 def narrowed(ops: Operators, encodings: Operand, dtype: str) -> Operand:
     """The int16 encodings in the type of the values that they are added to."""
-    return encodings if dtype == "int16" else ops.requantize(encodings, _BYTES[dtype])
+    return encodings if dtype == "int16" else ops.requantize(encodings, QUANTS[dtype])

@@ -10,11 +10,12 @@ from nnjax.graph.backend import View
 from nnjax.graph.ir import Op
 from nnjax.interop.tflite.exporter.builder import ProgramBuilder
 from nnjax.interop.tflite.exporter.dense import warn_if_larger
-from nnjax.interop.tflite.exporter.operators import InFile, InFloats, emit_binary
+from nnjax.interop.tflite.exporter.operators import InFile, emit_binary, emit_reduction
 from nnjax.interop.tflite.exporter.shaping import emit_slice
 from nnjax.interop.tflite.schema import TfliteTensor
-from nnjax.nn.quantized.attention import position_table, quantize_rows, stored_rows_quant
-from nnjax.ops.attention import sinusoids
+from nnjax.nn.layers.streamed import Counter, Sinusoids
+from nnjax.nn.quantized.attention import encodings, quantize_rows, stored_rows_quant
+from nnjax.ops import attention
 from nnjax.ops.integer import positions
 from nnjax.targets.quant_params import QuantParams
 
@@ -30,7 +31,7 @@ def embedding(builder: ProgramBuilder, op: Op, x: View) -> View:
     indices = builder.cast(x, "int32").reshape(1, -1)
 
     def gather(role: str, table: np.ndarray, quant: QuantParams | None = None) -> View:
-        scaling: Any = quant and [np.float32([quant.scale]), np.array([quant.zero_point])]
+        scaling: Any = quant and [np.array([quant.scale], "f4"), np.array([quant.zero_point])]
         tensor = TfliteTensor(role, table.shape, table.dtype.name, table, *scaling or ())
         shape = (*indices.shape, table.shape[1])
         return builder.emit("GATHER", [builder.store(tensor), indices], shape, quant)
@@ -56,17 +57,79 @@ def embedding(builder: ProgramBuilder, op: Op, x: View) -> View:
 def positional_encoding(builder: ProgramBuilder, op: Op, x: View) -> View:
     steps, width = x.shape[-2:]
     if steps > _MAX_STORED_POSITIONS:
-        ops: Any = InFile(builder) if x.quant else InFloats(builder)
-        table = positions.first_positions(ops, steps, width, in_int16=bool(x.quant))
-        table = positions.narrowed(ops, table, x.dtype) if x.quant else table
-        table = emit_slice(builder, table, 2, 0, steps)
+        table = emit_slice(builder, _first_positions(builder, steps, width, x.dtype), 2, 0, steps)
     elif x.quant:
-        values, quant = position_table(steps, width, x.dtype, builder.target)
+        values, quant = encodings(None, steps, width, x.dtype, builder.target)
         table = builder.embed(np.asarray(values), quant.concrete())
     else:
-        table = builder.embed(sinusoids(steps, width))
+        table = builder.embed(attention.sinusoids(steps, width))
     rows, table = x.reshape(-1, steps, width), table.reshape(1, steps, width)
     return emit_binary(builder, "ADD", rows, table, quant=op.quant).reshape(*x.shape)
+
+
+def counter(builder: ProgramBuilder, op: Op, x: View) -> View:
+    assert isinstance(op.layer, Counter)
+    total = _with_integers(builder, "ADD", builder.cast(x, "int32"), op.layer.step)
+    return _remainder(builder, total, positions.PERIOD)
+
+
+def sinusoids(builder: ProgramBuilder, op: Op, x: View) -> View:
+    """Lower `Sinusoids`: look up each digit of each position, and combine them."""
+    assert isinstance(op.layer, Sinusoids)
+    steps, width, digits = op.layer.steps, op.layer.width, np.arange(positions.DIGITS)
+    rows = builder.cast(x, "int32").reshape(-1, 1, 1)
+    rows = _with_integers(builder, "ADD", rows, np.arange(steps)[:, None])
+    rows = _with_integers(builder, "DIV", rows, positions.RADIX**digits)
+    rows = _remainder(builder, rows, positions.RADIX)
+    rows = _with_integers(builder, "ADD", rows, positions.RADIX * digits)
+    if op.quant is None:
+        table = builder.constant("angles", positions.digit_angles(width))
+        angles = builder.emit("GATHER", [table, rows], (*rows.shape, width))
+        return builder.unary("SIN", emit_reduction(builder, "sum", angles, [2])).reshape(
+            -1, steps, width
+        )
+    ops, tables = InFile(builder), positions.digit_tables(width).reshape(-1, 2 * width)
+    found = ops.gather(tables, positions.QUANTS["int16"], rows).reshape(
+        -1, steps, len(digits) * 2 * width
+    )
+    parts = [
+        emit_slice(builder, found, 2, at, at + width) for at in range(0, found.shape[2], width)
+    ]
+    y = positions.rotate(ops, list(zip(parts[::2], parts[1::2], strict=True)))
+    return positions.narrowed(ops, y, op.quant.dtype)
+
+
+def _first_positions(builder: ProgramBuilder, steps: int, width: int, dtype: str) -> View:
+    """The encodings of at least `steps` positions from zero, as (1, 1, positions, width)."""
+    counts, ops = positions.values_of_digits(steps), InFile(builder)
+
+    def by_digit(table: np.ndarray, quant: QuantParams | None) -> list[View]:
+        """The rows of the values that each digit takes. Those of higher digits lie along axis 1."""
+        stored = (builder.embed(rows[None], quant) for rows in np.split(table, positions.DIGITS))
+        first, *rest = (
+            emit_slice(builder, x, 1, 0, n) for n, x in zip(counts, stored, strict=False)
+        )
+        return [first.reshape(1, 1, -1, width), *(x.reshape(1, -1, 1, width) for x in rest)]
+
+    if dtype == "float32":
+        angles, *higher = by_digit(positions.digit_angles(width), None)
+        for digit in higher:
+            angles = emit_binary(builder, "ADD", angles, digit).reshape(1, 1, -1, width)
+        return builder.unary("SIN", angles)
+    tables = positions.digit_tables(width).swapaxes(0, 1)
+    sines, cosines = (by_digit(table, positions.QUANTS["int16"]) for table in tables)
+    y = positions.rotate(ops, list(zip(sines, cosines, strict=True)), combines=True)
+    return positions.narrowed(ops, y, dtype)
+
+
+def _with_integers(builder: ProgramBuilder, name: str, x: View, values: Any) -> View:
+    return emit_binary(builder, name, x, builder.constant("constant", values, "int32"))
+
+
+def _remainder(builder: ProgramBuilder, x: View, divisor: int) -> View:
+    """The remainder of positive integers. tflite-micro's FLOOR_MOD takes only floats."""
+    whole = _with_integers(builder, "MUL", _with_integers(builder, "DIV", x, divisor), divisor)
+    return emit_binary(builder, "SUB", x, whole)
 
 
 def _in_bytes(builder: ProgramBuilder, weight: Affine) -> tuple[np.ndarray, QuantParams]:

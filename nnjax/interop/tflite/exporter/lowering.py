@@ -35,6 +35,7 @@ from nnjax.nn.layers.fused_lstm import FusedLSTM
 from nnjax.nn.layers.masking import Lengths, Less, Mask, Unmask, Where
 from nnjax.nn.layers.requantize import Requantize
 from nnjax.nn.layers.running import RunningTotal
+from nnjax.nn.layers.streamed import CachedAttention, Counter, Sinusoids
 from nnjax.nn.model import Model
 from nnjax.nn.scan import Scan
 from nnjax.nn.task import task_fields
@@ -54,6 +55,9 @@ _LOWERINGS: Lowerings = {
     **dict.fromkeys(elementwise.ARITHMETIC, elementwise.arithmetic),
     nn.MatMul: attention.matmul,
     nn.Attention: attention.attention,
+    CachedAttention: attention.attention,
+    Counter: embedding.counter,
+    Sinusoids: embedding.sinusoids,
     nn.Embedding: embedding.embedding,
     nn.PositionalEncoding: embedding.positional_encoding,
     nn.Activation: elementwise.activation,

@@ -174,15 +174,19 @@ class InFile:
         return emit_matmul(self._builder, a, b, quant.concrete(), transposes)
 
     def look_up(self, table: Any, quant: QuantParams, *terms: View) -> View:
-        builder, entries = self._builder, np.asarray(table)
+        builder = self._builder
         parts = [builder.cast(x, "int32") for x in terms]
         if least := sum(np.iinfo(x.dtype).min for x in terms):
             parts.append(builder.constant("offset", -least, "int32"))
         index = functools.reduce(functools.partial(emit_binary, builder, "ADD"), parts)
+        return self.gather(np.asarray(table), quant, index)
+
+    def gather(self, entries: np.ndarray, quant: QuantParams, index: View) -> View:
+        """The entries of a table, or its rows, at int32 indices."""
 
         def gather(entries: np.ndarray, quant: QuantParams) -> View:
-            stored = self.constant(entries, quant)
-            return builder.emit("GATHER", [stored, index], index.shape, stored.quant)
+            stored, shape = self.constant(entries, quant), index.shape + entries.shape[1:]
+            return self._builder.emit("GATHER", [stored, index], shape, stored.quant)
 
         if self.target.runs("gather", quant.dtype):
             return gather(entries, quant)

@@ -2,11 +2,11 @@
 
 import dataclasses
 import math
+from typing import Any
 
 import numpy as np
 
 from nnjax import nn
-from nnjax.formats.encoded import Weight
 from nnjax.formats.registry import encode
 from nnjax.interop.tflite.importer.network import (
     ImportedNetwork,
@@ -121,7 +121,7 @@ def _take(
     return y.reshaped(result)
 
 
-def _table(data: Stored, shape: Shape, axis: int) -> Weight:
+def _table(data: Stored, shape: Shape, axis: int) -> Any:
     """The rows along `axis`. Symmetric int8 rows that give floats stay int8."""
     tensor = data.tensor
     rows = np.moveaxis(data.real_values().reshape(shape), axis, 0).reshape(shape[axis], -1)
@@ -132,7 +132,8 @@ def _table(data: Stored, shape: Shape, axis: int) -> Weight:
     if not is_by_row or np.any(tensor.zero_points) or (stored_values(tensor) == -128).any():
         return rows
     kind = "per_tensor" if len(scales) == 1 else "per_unit"
-    return encode(rows, "int8", output_axis=0, scales=kind).with_scale(scales, rows)
+    encoded: Any = encode(rows, "int8", output_axis=0, scales=kind)
+    return encoded.with_scale(scales, rows)
 
 
 def _runs(indices: np.ndarray) -> list[range]:

@@ -118,7 +118,7 @@ class ImportedNetwork:
     def add_embedding(self, table: Any, indices: Computed, result: QuantParams | None) -> Computed:
         """Look up rows of a table. They are quantised as `result`, and the indices are not."""
         layer, x = nn.Embedding(*table.shape), self._as_held(indices)
-        wrapper = result and nn.Quantized(layer, dtype=result.dtype, ranges="fixed")
+        wrapper = nn.Quantized(layer, dtype=result.dtype, ranges="fixed") if result else None
         state = {"result": range_state(result)} if result else {}
         y = self.builder.add(layer, [x.tensor], {"weight": table}, state, quantized=wrapper)
         return Computed(y, (*indices.shape, layer.units), result)
