@@ -12,7 +12,7 @@ from nnjax.errors import NnjaxError, any_batch, located, require_integer
 from nnjax.graph.expand import expand
 from nnjax.graph.ir import FlatGraph, Op, Tensor, flatten
 from nnjax.graph.loops import with_whole_loops
-from nnjax.graph.streaming import positionwise, recurrent, reductions, windows
+from nnjax.graph.streaming import attention, positionwise, recurrent, reductions, windows
 from nnjax.graph.streaming.builder import Chunk, HopTooShortError, StepBuilder, looks_ahead, resized
 from nnjax.nn.interface import (
     Interface,
@@ -42,6 +42,8 @@ _RULES: Mapping[type[Layer], Callable[..., list[Chunk]]] = {
     nn.ArgMax: reductions.arg_max,
     **dict.fromkeys([nn.RNN, nn.GRU, nn.LSTM], recurrent.recurrent),
     Scan: recurrent.scan,
+    nn.Attention: attention.attention,
+    nn.PositionalEncoding: attention.positional_encoding,
 }
 
 
@@ -82,7 +84,7 @@ def streaming(model: Model, *, hop: int | None = None) -> tuple[Model, tuple[jax
             "(batch, time, ...)."
         )
     require_plain_containers(model.network)
-    model, least = expand(model, lambda op: not op.traits.is_built_in), 1
+    model, least = expand(model, _has_no_rule), 1
     graph = flatten(model)
     ops = list(_whole_ops(model, graph))
     while True:
@@ -95,6 +97,11 @@ def streaming(model: Model, *, hop: int | None = None) -> tuple[Model, tuple[jax
         raise NnjaxError(f"a hop of {hop} does not fit the strides. Give a multiple of {least}.")
     step = step if hop in (None, least) else _build(model, graph, ops, hop)
     return step, initial_state(step)
+
+
+def _has_no_rule(op: Op) -> bool:
+    """Whether an op streams only as the layers that it expands to."""
+    return not op.traits.is_built_in or type(op.layer) is nn.MultiHeadAttention
 
 
 def initial_state(step: Model) -> tuple[jax.Array, ...]:
