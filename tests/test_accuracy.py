@@ -217,6 +217,13 @@ def test_spoken_digits_in_float16_and_int8(accuracy, reference, run):
 
 
 @pytest.mark.accuracy
+def test_spoken_digits_with_a_transformer_in_int8(accuracy, reference, run):
+    data = from_file(reference / "data/fsdd_logmel.npz")
+    assert accuracy("spoken_digits_transformer.toml", *data) >= 0.97
+    require_within_a_point(nnjax.load(run), *parts_of(run))
+
+
+@pytest.mark.accuracy
 def test_tiny_shakespeare_in_float16_and_streamed_in_int8(train, reference, run, tmp_path):
     write_windows = runpy.run_path(str(ROOT / "configs/characters.py"))["write_windows"]
     write_windows(reference / "data/tinyshakespeare.txt", tmp_path / "text.npz")

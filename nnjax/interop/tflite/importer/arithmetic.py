@@ -98,6 +98,17 @@ def squared_difference(call: OperatorCall) -> Computed:
     return _combine(nn.Subtract(activation="square"), call)
 
 
+def divide(call: OperatorCall) -> Computed:
+    """DIV. On plain integers it drops the fraction, which is exact for a power of two."""
+    if call.output.type not in ("int32", "int64"):
+        return binary(nn.Divide, call)
+    divisor = call.operand(1)
+    if not isinstance(divisor, Stored) or (np.frexp(divisor.real_values())[0] != 0.5).any():
+        raise unsupported("an integer DIV by anything but powers of two", "Use FLOOR_DIV.")
+    y = _combine(nn.Divide(activation=call.activation), call)
+    return call.network.add(nn.Cast(call.output.type), [y])
+
+
 def floor_divide(call: OperatorCall) -> Computed:
     call.require_kernel("floor_divide")
     return _combine(nn.Divide(activation="floor"), call)

@@ -67,7 +67,19 @@ _ON_ANY_INTEGERS = (
     *_SEVERAL_OUTPUTS,
 )
 _ON_WIDE_INTEGERS = (
-    *("ADD", "SUB", "MUL", "FLOOR_DIV", "FLOOR_MOD", "NEG", "ABS", "SUM", "ARG_MAX", "ARG_MIN"),
+    *(
+        "ADD",
+        "SUB",
+        "MUL",
+        "DIV",
+        "FLOOR_DIV",
+        "FLOOR_MOD",
+        "NEG",
+        "ABS",
+        "SUM",
+        "ARG_MAX",
+        "ARG_MIN",
+    ),
 )
 
 Translation = Callable[[OperatorCall], Computed | Stored]
@@ -95,7 +107,7 @@ _TRANSLATIONS: dict[str, Translation] = {
     "ADD": partial(arithmetic.binary, nn.Add),
     "SUB": partial(arithmetic.binary, nn.Subtract),
     "MUL": partial(arithmetic.binary, nn.Multiply),
-    "DIV": partial(arithmetic.binary, nn.Divide),
+    "DIV": arithmetic.divide,
     "MAXIMUM": partial(arithmetic.select, nn.Maximum),
     "MINIMUM": partial(arithmetic.select, nn.Minimum),
     "SQUARED_DIFFERENCE": arithmetic.squared_difference,
