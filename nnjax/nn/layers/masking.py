@@ -78,16 +78,16 @@ class Mask(Layer):
         mask = mask_of_each([x, sequence], ctx)[1]
         if mask is None or not self._is_over_time:
             return x, state
-        return packing.unpacked(x, mask, [1], self._steps, self.output_mask(mask)), state
+        after = packing.resized_mask(mask, [1], self._steps)
+        return packing.unpacked(x, mask, [1], self._steps, after), state
 
     def output_mask(self, mask: jax.Array) -> jax.Array | None:
         return packing.resized_mask(mask, [1], self._steps) if self._is_over_time else None
 
     @property
     def _is_over_time(self) -> bool:
-        return (
-            self.shape[0] == len(self.thresholds) and min(np.diff(self.thresholds), default=0) >= 0
-        )
+        is_rising = list(self.thresholds) == sorted(self.thresholds)
+        return is_rising and self.shape[0] == len(self.thresholds)
 
     def _steps(self, mask: jax.Array) -> jax.Array:
         return packing.lengths(mask) > np.array([self.thresholds], np.int32)

@@ -175,7 +175,7 @@ def _given_inputs(model: Model, data: Any) -> list[np.ndarray]:
     arrays, lengths = [np.asarray(x) for x in jax.tree.leaves(samples.inputs)], None
     if samples.mask is not None:
         mask = np.asarray(samples.mask)
-        steps = mask.reshape(*mask.shape[:2], -1).any(2)
+        steps = np.asarray(mask.reshape(*mask.shape[:2], -1).any(2))
         lengths = steps.sum(1)
         arrays = [_real_steps_first(x, steps) if is_sequence(x, arrays) else x for x in arrays]
     pairs = list(zip(arrays, input_encodings(flatten(model)), strict=True))
