@@ -118,8 +118,15 @@ def activation_dtypes(
 
 
 def wide_ops(graph: FlatGraph) -> set[KeyPath]:
-    """The ops that compute in 16 bits in an int8 model, because a `Requantize` asks for that."""
+    """The ops that compute in 16 bits in an int8 model, because a `Requantize` asks for that.
+
+    So does the whole step of a loop that has none, such as an imported one.
+    """
     wide = set[KeyPath]()
+    for first in graph.loops:
+        step = [op for op in graph if op.path[: len(first)] == (*first[:-1], "step")]
+        if not any(type(op.layer) is Requantize for op in step):
+            wide.update(op.path for op in step)
     for op in graph:
         beside = (x.source for x in op.inputs if x.source and x.source[:-1] == op.path[:-1])
         if op.layer.wide if type(op.layer) is Requantize else not wide.isdisjoint(beside):

@@ -366,7 +366,8 @@ class _OpLowering(NamedTuple):
             backend.layer = scope + "outputs"
             return typed(self._replace(backend=backend), outputs, [output, *states])
 
-        loop = Loop(step, scan.reverse, output, states, self.is_read)
+        mask = op.masks[0] if op.masks else None
+        loop = Loop(step, scan.reverse, output, states, self.is_read, mask and mask.leading)
         x = x if x.quant else dequantized(self.backend, x)
         return self.lowerings[Scan](self.backend, loop, x, *typed(self, start, states))
 

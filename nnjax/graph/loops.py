@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 
 from nnjax.graph.ir import FlatGraph, Op, Tensor, flatten
 from nnjax.nn.inputs import Example
@@ -23,7 +24,7 @@ class Loop(NamedTuple):
         output: The shape and the quantisation parameters of one step's y.
         states: Those of each part of the state.
         gives_sequence: Whether anything reads y.
-        lengths: A view of the number of real steps, if there is padding.
+        thresholds: Those of the steps, as in `graph/masks.py`, if there is padding.
     """
 
     step: Callable[..., list[Any]]
@@ -31,7 +32,7 @@ class Loop(NamedTuple):
     output: Typed
     states: list[Typed]
     gives_sequence: bool
-    lengths: Any = None
+    thresholds: np.ndarray | None
 
 
 def with_whole_loops(graph: FlatGraph) -> list[Op]:

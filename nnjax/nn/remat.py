@@ -13,6 +13,7 @@ import jax
 
 from nnjax.nn.containers import Container, without_empty
 from nnjax.nn.layer import Context, Layer, Params, State, all_masks_in, renamed, traits
+from nnjax.nn.scan import Scan
 from nnjax.nn.time_distributed import TimeDistributed
 from nnjax.nn.traversal import unwrap_time
 from nnjax.ops.masks import Masks
@@ -36,7 +37,7 @@ class Member(NamedTuple):
 
 def members_of(network: Layer) -> list[Member]:
     """The members of a built-in container, in running order. Any other layer has none."""
-    if not _is_built_in_container(network):
+    if not _can_be_segmented(network):
         return []
     # A value is the position of the member that gave it, from 1. The inputs have position 0.
     position, last_use = dict[str, int](), dict[int, float]()
@@ -75,7 +76,7 @@ def segmented(network: Layer, skipped: int, segment_length: Callable[[int], int]
     """
     if isinstance(network, TimeDistributed):
         return dataclasses.replace(network, layer=segmented(network.layer, 0, segment_length))
-    if not _is_built_in_container(network) or not (skipped or segment_length):
+    if not _can_be_segmented(network) or not (skipped or segment_length):
         return network
     members = network._chain().items()
     inner = {name: renamed(segmented(layer, 0, segment_length), name) for name, layer in members}
@@ -155,6 +156,10 @@ def _run_segment(
 
     container._flow(*given, call)
     return outputs, without_empty(state)
+
+
+def _can_be_segmented(layer: Layer) -> bool:
+    return _is_built_in_container(layer) and not isinstance(layer, Scan)
 
 
 def _is_built_in_container(layer: Layer) -> bool:

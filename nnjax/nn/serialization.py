@@ -31,6 +31,7 @@ from nnjax.nn.graph import Graph, Node
 from nnjax.nn.inputs import Example
 from nnjax.nn.layer import ADDED_LATER, BUILT_IN, Layer
 from nnjax.nn.model import Model, require_model
+from nnjax.nn.scan import StepInputs
 from nnjax.nn.task import task_fields, task_from
 from nnjax.patterns import map_named, named_leaves
 from nnjax.targets.runtimes import find_target
@@ -233,7 +234,7 @@ def require_few_layers(network: Layer) -> None:
     while waiting:
         layer = waiting.pop()
         wrapped = (value for value in vars(layer).values() if isinstance(value, Layer))
-        inner = list(layer._chain().values() or wrapped)
+        inner = [] if type(layer) is StepInputs else list(layer._chain().values() or wrapped)
         waiting += inner
         require_count(count := count + (not inner), "layers")
 

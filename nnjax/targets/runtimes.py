@@ -39,8 +39,6 @@ class Limits(NamedTuple):
         has_keep_num_dims: Whether FULLY_CONNECTED can give an output of its input's rank.
         has_grouped_conv: Whether CONV_2D takes a kernel with fewer channels than its input.
         has_transposed_conv: Whether it has TRANSPOSE_CONV.
-        has_reverse: Whether every release of it has REVERSE_V2.
-        has_variables: Whether an LSTM's state is in variable tensors, or starts from constants.
         has_int4_gemv: Whether its kernel for int4 weights rounds a lone row differently from
             several. A second row is then added, and dropped afterwards.
         moves_int8: Whether SLICE and TRANSPOSE take int8. If not, they get the values as uint8.
@@ -62,8 +60,6 @@ class Limits(NamedTuple):
     has_keep_num_dims: bool = True
     has_grouped_conv: bool = True
     has_transposed_conv: bool = True
-    has_reverse: bool = True
-    has_variables: bool = True
     has_int4_gemv: bool = False
     moves_int8: bool = True
     selects_integers: bool = True
@@ -260,9 +256,7 @@ _TFLM = Target(
     },
     floating=("float32",),
     per_tensor_only=("int4",),
-    limits=Limits(
-        cast_types=("float32", "int8", "int16", "int32"), has_reverse=False, on_boards=True
-    ),
+    limits=Limits(cast_types=("float32", "int8", "int16", "int32"), on_boards=True),
 )
 
 _LITERT = Target(
@@ -319,7 +313,6 @@ _ONERT = Target(
         has_keep_num_dims=False,
         has_grouped_conv=False,
         has_transposed_conv=False,
-        has_variables=False,  # it crashes on them
         moves_int8=False,
         selects_integers=False,
         cast_drops_scale=True,

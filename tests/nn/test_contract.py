@@ -74,8 +74,8 @@ CASES = [
     Case(nn.Embedding(5, 4), (TOKENS,)),
     Case(nn.Flatten(), any_length=False),
     Case(nn.FullyConnected(5, activation="relu6", bias_initializer="he_normal")),
-    Case(nn.GRU(5, reset_after=False, dropout=0.1), **NEITHER),
-    Case(nn.GRUCell(5, use_recurrent_bias=True), STEP, **NEITHER),
+    Case(nn.GRU(5, reset_after=False, dropout=0.1)),
+    Case(nn.GRUCell(5, use_recurrent_bias=True), STEP),
     Case(
         nn.Graph(
             nn.Conv(4, 3, padding="same", name="branch"),
@@ -87,9 +87,8 @@ CASES = [
     ),
     Case(
         nn.LSTM(5, bidirectional=True, return_sequences=True, return_state=True, cell_clip=0.5),
-        **NEITHER,
     ),
-    Case(nn.LSTMCell(5), (*STEP, normal(3, 5, seed=1)), **NEITHER),
+    Case(nn.LSTMCell(5), (*STEP, normal(3, 5, seed=1))),
     Case(nn.LayerNorm(bias_initializer="normal")),
     Case(nn.LowRank(nn.Conv(5, 2, activation="relu"), 2)),
     Case(nn.MatMul(), (X.reshape(3, 6, 2, 2),) * 2),
@@ -105,8 +104,8 @@ CASES = [
     Case(nn.PositionalEncoding()),
     Case(nn.Power(2)),
     Case(nn.Quantized(nn.Conv(5, 2, activation="tanh", bias_initializer="normal"))),
-    Case(nn.RNN(5, return_sequences=True, bias_initializer="normal"), **NEITHER),
-    Case(nn.RNNCell(5), STEP, **NEITHER),
+    Case(nn.RNN(5, return_sequences=True, bias_initializer="normal")),
+    Case(nn.RNNCell(5), STEP),
     Case(nn.Reduce("min")),
     Case(nn.Reshape((-1, 2, 2))),
     Case(nn.Resize((6, 5)), (X.reshape(3, 6, 2, 2),), any_length=False),

@@ -208,6 +208,7 @@ OPERATORS: dict[str, OptionsTable] = {
     "LESS": _options("Less"),
     "SELECT_V2": _options("SelectV2"),
     "DYNAMIC_UPDATE_SLICE": _options("DynamicUpdateSlice"),
+    "LOGICAL_AND": _options("LogicalAnd"),
     "WHILE": _options("While", "cond_subgraph_index", "body_subgraph_index"),
     "CALL_ONCE": _options("CallOnce", "init_subgraph_index"),
     "VAR_HANDLE": _options("VarHandle", "container", "shared_name"),

@@ -1,17 +1,19 @@
 """Lowering a `Scan` to WHILE, so that a file's size does not depend on the number of steps.
 
-The loop's variables are a counter, the state, the outputs so far, and its invariants: the input
-and the lengths. Each step shifts its output into the others by SLICE and CONCATENATION, since only
-recent releases of tflite-micro can update a slice.
+The loop's variables are the step `t`, the input `x`, the outputs `ys` so far, and the state. With
+lengths, `ahead` is the number of real steps from `t` on. Each step shifts its output into the others
+by SLICE and CONCATENATION, since only recent releases of tflite-micro can update a slice.
 """
 
 from collections.abc import Sequence
 
 import numpy as np
 
+from nnjax.errors import NnjaxError
 from nnjax.graph.backend import View
 from nnjax.graph.loops import Loop
 from nnjax.interop.tflite.exporter.builder import ProgramBuilder
+from nnjax.interop.tflite.exporter.lengths import emit_count, emit_less, emit_select
 from nnjax.interop.tflite.exporter.operators import emit_binary
 from nnjax.interop.tflite.exporter.shaping import emit_concatenation, emit_pad, emit_slice
 from nnjax.targets.quant_params import QuantParams
@@ -21,39 +23,62 @@ def scan(builder: ProgramBuilder, loop: Loop, x: View, *start: View) -> list[Vie
     """Emit the loop, and return its outputs at all steps and its last state."""
     batch, steps, *features = x.shape
     start = start or tuple(_zeros(builder, *state) for state in loop.states)
-    y_shape, y_quant = loop.output
-    x, lengths = x.reshape(batch, steps, -1), [] if loop.lengths is None else [loop.lengths]
-    if steps == 1 and not lengths:
+    (_, *y_shape), y_quant = loop.output
+    if steps == 1 and loop.thresholds is None:
         y, *last = loop.step(builder, x.reshape(batch, *features), *start)
-        return [y.reshape(batch, 1, *y_shape[1:]), *last]
-    counter = builder.constant("first_step", (steps - 1) * loop.reverse, "int32")
-    ys = []
+        return [y.reshape(batch, 1, *y_shape), *last]
+    first, stride = (steps - 1, -1) if loop.reverse else (0, 1)
+    variables = {"t": builder.constant("first_step", first, "int32")}
+    variables["x"] = x.reshape(batch, steps, -1)
+    if loop.thresholds is not None:
+        variables["ahead"] = _plus(builder, _real_steps(builder, loop.thresholds, x), -first)
     if loop.gives_sequence:  # PAD makes the zeros, which as a constant would grow with the steps
-        zeros = _zeros(builder, y_shape, y_quant).reshape(batch, 1, -1)
-        ys = [emit_pad(builder, zeros, [(0, 0), (0, steps - 1), (0, 0)])]
-    variables = [counter, x, *lengths, *ys, *start]
+        zeros = _zeros(builder, *loop.output).reshape(batch, 1, -1)
+        variables["ys"] = emit_pad(builder, zeros, [(0, 0), (0, steps - 1), (0, 0)])
+    given = [*variables.values(), *start]
 
-    condition, (t, *_) = builder.subgraph(variables)
-    end = condition.constant("end", -1 if loop.reverse else steps, "int32")
-    goes_on = _less(condition, *((end, t) if loop.reverse else (t, end)))
+    def by_name(views: Sequence[View]) -> tuple[dict[str, View], Sequence[View]]:
+        return dict(zip(variables, views, strict=False)), views[len(variables) :]
 
-    body, (t, x, *rest) = builder.subgraph(variables)
-    lengths, ys = rest[: len(lengths)], rest[len(lengths) : len(lengths) + len(ys)]
-    old = rest[len(lengths) + len(ys) :]
-    y, *new = loop.step(body, _step_of(body, x, t).reshape(batch, *features), *old)
-    y = y.reshape(batch, 1, -1)
-    for length in lengths:
-        is_real = _less(body, t, length)
-        new = [_select(body, is_real, *pair) for pair in zip(new, old, strict=True)]
-        y = _select(body, is_real, y, _zeros(body, y.shape, y.quant))
-    ys = [_shifted_in(body, y, others, loop.reverse) for others in ys]
-    stride = body.constant("stride", -1 if loop.reverse else 1, "int32")
-    after = [emit_binary(body, "ADD", t, stride), x, *lengths, *ys, *new]
+    condition, (t, *_) = builder.subgraph(given)
+    end = condition.constant("end", first + stride * steps, "int32")
+    goes_on = emit_less(condition, *((end, t) if loop.reverse else (t, end)))
 
-    results = builder.emit_while(variables, (condition, [goes_on]), (body, after))
-    whole = (batch, steps, *y_shape[1:])
-    y = results[-len(new) - 1].reshape(*whole) if ys else builder.new_tensor(whole, y_quant)
-    return [y, *results[-len(new) :]]
+    body, inputs = builder.subgraph(given)
+    own, old = by_name(inputs)
+    y, *new = loop.step(body, _step_of(body, own["x"], own["t"]).reshape(batch, *features), *old)
+    if "ahead" in own:
+        is_real = emit_less(body, body.constant("zero", [[0]], "int32"), own["ahead"])
+        y, zero = y.reshape(batch, -1), _zeros(body, (1, 1), y.quant)
+        pairs = zip([y, *new], [zero, *old], strict=True)
+        y, *new = (emit_select(body, is_real, *pair) for pair in pairs)
+        own["ahead"] = _plus(body, own["ahead"], -stride)
+    if "ys" in own:
+        own["ys"] = _shifted_in(body, y.reshape(batch, 1, -1), own["ys"], loop.reverse)
+    own["t"] = _plus(body, own["t"], stride)
+
+    parts = (condition, [goes_on]), (body, [*own.values(), *new])
+    results, last = by_name(builder.emit_while(given, *parts))
+    whole = batch, steps, *y_shape
+    y = results["ys"].reshape(*whole) if "ys" in results else builder.new_tensor(whole, y_quant)
+    return [y, *last]
+
+
+def _real_steps(builder: ProgramBuilder, thresholds: np.ndarray, x: View) -> View:
+    """The number of real steps in each row of the batch, as (batch, 1)."""
+    thresholds = np.broadcast_to(thresholds.reshape(thresholds.shape[:2]), x.shape[:2])
+    if (np.diff(thresholds) < 0).any():
+        raise NnjaxError("it gets padded steps before real ones. Keep the real steps first.")
+    if builder.length and np.array_equal(thresholds, [np.arange(x.shape[1])]):
+        return builder.length.reshape(1, 1)
+    return emit_count(builder, thresholds, 1)
+
+
+def _plus(builder: ProgramBuilder, x: View, number: int) -> View:
+    if number == 0:
+        return x
+    addend = builder.constant("addend", np.full((1,) * x.ndim, number), "int32")
+    return emit_binary(builder, "ADD", x, addend)
 
 
 def _zeros(builder: ProgramBuilder, shape: Sequence[int], quant: QuantParams | None) -> View:
@@ -77,12 +102,3 @@ def _shifted_in(builder: ProgramBuilder, y: View, others: View, at_front: bool) 
         return y
     kept = emit_slice(builder, others, 1, *((0, steps - 1) if at_front else (1, steps)))
     return emit_concatenation(builder, [y, kept] if at_front else [kept, y], 1, y.quant)
-
-
-def _less(builder: ProgramBuilder, a: View, b: View) -> View:
-    return builder.emit("LESS", [a, b], np.broadcast_shapes(a.shape, b.shape), dtype="bool")
-
-
-def _select(builder: ProgramBuilder, is_real: View, new: View, old: View) -> View:
-    is_real = is_real.reshape(-1, *[1] * (new.ndim - 1))
-    return builder.emit("SELECT_V2", [is_real, new, old], new.shape, new.quant)

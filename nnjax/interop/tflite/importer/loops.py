@@ -29,6 +29,7 @@ from nnjax.interop.tflite.importer.operands import (
 from nnjax.interop.tflite.reading import damaged
 from nnjax.interop.tflite.schema import ABSENT, METADATA_KEY, Program, TfliteOperator, TfliteTensor
 from nnjax.limits import MAX_LOOP_STEPS
+from nnjax.nn.layers.requantize import Requantize
 from nnjax.nn.model import Model
 from nnjax.nn.quantized.layer import with_float_ends
 from nnjax.nn.scan import Scan
@@ -108,7 +109,7 @@ def _add_scan(
     stored = {i: x for i, x in enumerate(call.operands) if isinstance(x, Stored)}
     counters = {i: x.integers().ravel() for i, x in stored.items() if _is_counter(x)}
     sequence, read = _sequence(body, call)
-    iterations = list(_iterations(loop, counters))
+    iterations = list(_iterations(loop, counters, max(loop.shapes[sequence][:2], default=0)))
     axis, times = _read_steps(read, iterations, loop.shapes[sequence])
     x = _time_second(network, network.dequantized(call.input(sequence)), axis)
     batch = x.shape[0]
@@ -123,7 +124,7 @@ def _add_scan(
     scan = Scan(
         with_float_ends(step.network), tuple(n // batch for n in sizes), reverse=times[0] > 0
     )
-    inputs = [x]
+    inputs = [_ready_to_quantize(network, x)]
     if not all(i in stored and not stored[i].real_values().any() for i in states):
         inputs += [
             network.dequantized(call.input(i)).reshaped(_rows(loop, i, batch)) for i in states
@@ -150,8 +151,15 @@ def _add_scan(
     results = {number: state(number, tensor) for number, tensor in zip(states, last, strict=True)}
     if collected := loop.collected:
         outputs = Computed(ys, (batch, len(times), width), quant_params_of(y), is_private=False)
-        results[collected.number] = lambda: _as_collected(network, outputs, loop, iterations, times)
+        results[collected.number] = lambda: _as_collected(
+            network, _ready_to_quantize(network, outputs), loop, iterations, times
+        )
     return results
+
+
+def _ready_to_quantize(network: ImportedNetwork, x: Computed) -> Computed:
+    """Mark floats, so that `quantize` converts them outside the loop, and to the model's type."""
+    return x if x.quant else network.add(Requantize(), [x])
 
 
 def _is_counter(x: Stored) -> bool:
@@ -205,16 +213,18 @@ def _sequence(body: Program, call: OperatorCall) -> tuple[int, TfliteOperator]:
     return found[0]
 
 
-def _iterations(loop: _Loop, counters: dict[int, np.ndarray]) -> Iterator[Iteration]:
-    for _ in range(MAX_LOOP_STEPS + 1):
+def _iterations(loop: _Loop, counters: dict[int, np.ndarray], most: int) -> Iterator[Iteration]:
+    """The turns of the loop, up to one more than `most`."""
+    for turn in range(most + 1):
         if not Iteration(loop.condition, counters, loop.shapes)[loop.condition.outputs[0]].all():
             return
+        if turn == MAX_LOOP_STEPS:
+            raise not_recurrent(f"has more than {MAX_LOOP_STEPS:,} steps")
         yield (now := Iteration(loop.body, counters, loop.shapes))
         counters = {
             number: value if _is_invariant(loop.body, number) else now[loop.body.outputs[number]]
             for number, value in counters.items()
         }
-    raise not_recurrent(f"has more than {MAX_LOOP_STEPS:,} steps")
 
 
 def _part(operator: TfliteOperator, now: Iteration, shape: Shape, axis: int) -> range | None:
