@@ -140,6 +140,12 @@ def test_japanese_vowels_in_float16_and_int8(accuracy, run):
 
 
 @pytest.mark.accuracy
+def test_japanese_vowels_with_an_lstm_in_int8(accuracy, run):
+    assert accuracy("vowels_lstm.yaml") >= 0.95
+    require_within_a_point(nnjax.load(run), *parts_of(run))
+
+
+@pytest.mark.accuracy
 @pytest.mark.parametrize("name", ["digits", "occupancy"])
 def test_tables_in_int8(accuracy, reference, run, name):
     accuracy(f"{name}.toml", *(occupancy(reference) if name == "occupancy" else ()))

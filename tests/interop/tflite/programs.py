@@ -3,6 +3,7 @@
 import numpy as np
 
 from nnjax.interop.tflite.exporter.verification import one_by_one
+from nnjax.interop.tflite.reading import read_program
 from nnjax.interop.tflite.schema import ABSENT, Program, TfliteOperator, TfliteTensor
 from nnjax.interop.tflite.writing import write_program
 from tests.targets.runners import run_files
@@ -53,6 +54,15 @@ def in_runtime(target, *jobs):
     """The outputs for each (file, inputs), one example at a time."""
     results = run_files(target, [one_by_one(*job) for job in jobs], arena=2**22)
     return [[np.concatenate(y) for y in outputs] for outputs in results]
+
+
+def before_and_after(target, original, again, inputs):
+    """The outputs of two files. If the first keeps an LSTM's state, each example starts afresh."""
+    keeps_state = any(tensor.is_variable for tensor in read_program(original).tensors)
+    rows = [slice(i, i + 1) for i in range(len(inputs[0]))] if keeps_state else [slice(None)]
+    jobs = ((original, [x[part] for x in inputs]) for part in rows)
+    *before, after = in_runtime(target, *jobs, (again, inputs))
+    return [np.concatenate(parts) for parts in zip(*before, strict=True)], after
 
 
 def assert_matches(found, expected, tolerance):

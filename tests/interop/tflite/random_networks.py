@@ -151,10 +151,15 @@ class Drawing:
     def batch_norm(self, shape):
         return nn.BatchNorm(axis=self.pick(-1, -1, 1), activation=self.pick(*self.activations))
 
-    def lstm(self, shape):
+    def recurrent(self, shape):
         flags = ("return_sequences", "bidirectional", "use_recurrent_bias", "use_bias")
         options = {flag: self.pick(True, False) for flag in flags}
-        return len(shape) == 2 and nn.LSTM(5, cell_clip=self.pick(None, 0.3), **options)
+        layer = self.pick(
+            nn.LSTM(5, cell_clip=self.pick(None, 0.3), **options),
+            nn.GRU(5, reset_after=self.pick(True, False), **options),
+            nn.RNN(5, **options),
+        )
+        return len(shape) in (2, 3) and (nn.TimeDistributed(layer) if shape[2:] else layer)
 
     def move(self, shape):
         axis, order = self._axis(shape), self.rng.permutation(len(shape)) + 1
@@ -351,13 +356,14 @@ def random_model(seed, format, target, depth=5):
     shape = drawing.pick((9, 4), (7, 6, 3), (6, 8, 1), (3, 5, 6, 2))
     if dtype:
         drawing.activations = [a for a in CLAMPS + CURVES if a == "none" or runtime.runs(a, dtype)]
-        drawing.kinds = _ANYWHERE + _WINDOWS
+        # On integers a loop compiles slowly, so only the deeper chains of a long search have one.
+        drawing.kinds = _ANYWHERE + _WINDOWS + ["recurrent"] * (depth > 2 and not is_onert)
     elif format.startswith(("q", "s")) or (format == "hybrid_int8" and is_onert):
         drawing.kinds, drawing.widths = ["dense", "dense", "activation", "distributed"], (32, 64)
         drawing.kinds += ["convolution", "depthwise"] * format.startswith("sparse")
         shape = drawing.pick((32,), (3, 64), (3, 4, 32))
     elif format != "hybrid_int8":
-        drawing.kinds += ["lstm"] + ["grouped", "transposed"] * (not is_onert)
+        drawing.kinds += ["recurrent"] + ["grouped", "transposed"] * (not is_onert)
     first = [nn.Standardize()] * drawing.pick(0, 1)
     layers, io = (
         [*first, *drawing.network(shape, depth).layers],
@@ -414,7 +420,7 @@ def model_of_every_operator(seed, format, target):
         names = [name for name in [*CLAMPS, *CURVES, "gelu", "tanh_gelu"] if runs(name)]
         layers += map(nn.Activation, dict.fromkeys(names + FORMULAS * (not type)))
     if format == "float32":
-        layers.append(nn.Sequential(nn.Reshape((30, 32)), drawing.lstm((30, 32))))
+        layers.append(nn.Sequential(nn.Reshape((30, 32)), drawing.recurrent((30, 32))))
     if type or format == "float32":
         layers += [drawing.pad(shape), drawing.constant(shape)]
     if type and runs("rsqrt"):

@@ -204,16 +204,6 @@ def test_integer_pools_get_a_batch_of_one(written, tmp_path, format, pool, shape
 
 
 @pytest.mark.slow
-def test_a_bidirectional_lstm_needs_no_recent_operator(written, tmp_path):
-    model = filled(nn.LSTM(4, return_sequences=True, bidirectional=True), X.shape[1:])
-    program = written(model)
-    assert not operands(program, "REVERSE_V2")
-    for target in BOTH:
-        assert_close(outputs(program, X, target), model(X))
-    assert_close(nnjax.load(tmp_path / "m.tflite")(X), model(X))
-
-
-@pytest.mark.slow
 @pytest.mark.parametrize("format", ["float16", "int8", "int4", "uint8", "weights", "1x4", "16x1"])
 def test_with_no_target_stored_weights_are_right_in_both_runtimes(floats, written, format):
     if "float" in format or "int" in format:

@@ -130,11 +130,11 @@ def test_a_program_prints_what_the_model_holds(model, tmp_path, compiler):
     ]
 
 
-def test_a_float_model_with_several_inputs_and_a_state_compiles(tmp_path):
+def test_a_float_model_with_several_inputs_and_a_loop_compiles(tmp_path):
     network = nn.Graph(nn.Node(nn.Add(), ["a", "b"]), nn.LSTM(4), input_names=["a", "b"])
     nnjax.export(filled(network, (5, 3), (5, 3)), tmp_path / "int.h")
     text = (tmp_path / "int.h").read_text()
-    for line in ["float int_input_1_t;", "INT_HAS_STATE 1", ".AddUnidirectionalSequenceLSTM()"]:
+    for line in ["float int_input_1_t;", "INT_HAS_STATE 0", ".AddWhile()", ".AddLogistic()"]:
         assert line in text
     for compiler in COMPILERS:
         compiler_runs(compiler, "-fsyntax-only", tmp_path / "int.h")

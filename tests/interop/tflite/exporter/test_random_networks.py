@@ -58,9 +58,9 @@ _FOR_BUILT_LAYERS = {
 
 
 def is_only_imported(row, target):
-    """`quantize` makes no such layer. tests/targets runs each in a file of its own."""
+    """`quantize` makes no such layer. Other tests run each in a file of its own."""
     is_one_way = row[0] == "dequantize" and not TARGETS[target].runs("quantize", row[1])
-    return is_one_way or row[0] == "requantize" or row[1:] == ("int16", "int4")
+    return is_one_way or row[0] in ("requantize", "lstm") or row[1:] == ("int16", "int4")
 
 
 def rows_of(format, target):

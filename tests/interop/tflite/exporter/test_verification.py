@@ -71,15 +71,6 @@ def test_the_tolerance_follows_from_what_the_file_computes(floats, small):
     assert found == [0, verification.FLOAT_TOLERANCE, *[verification.ROUNDED_TOLERANCE] * 2]
 
 
-@pytest.mark.parametrize("target", ["tflm", "litert"])
-def test_each_example_starts_from_a_reset_state(tmp_path, target):
-    require_runtime(target)
-    model = filled(nn.LSTM(4), (2, 3))
-    assert (
-        files.export_for_runtime(model, tmp_path / "m.tflite", target, verify=True).verified == 256
-    )
-
-
 def test_inputs_of_another_length_are_refused(tmp_path):
     require_runtime("litert")
     with pytest.raises(NnjaxError, match=r"the file takes \(batch, 2, 3\)"):

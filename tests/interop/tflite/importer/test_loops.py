@@ -10,7 +10,14 @@ from nnjax.interop.tflite.exporter.lowering import to_program
 from nnjax.interop.tflite.importer.model import to_model
 from nnjax.interop.tflite.reading import read_program
 from nnjax.interop.tflite.writing import write_program
-from tests.interop.tflite.programs import Sketch, assert_matches, computed, in_runtime, stored
+from tests.interop.tflite.programs import (
+    Sketch,
+    assert_matches,
+    before_and_after,
+    computed,
+    in_runtime,
+    stored,
+)
 from tests.support import normal
 
 STEPS, FEATURES, UNITS = 4, 3, 2
@@ -98,11 +105,9 @@ def test_every_step_of_an_integer_lstm_is_exact(reference, target):
     alone = dataclasses.replace(
         program, operators=(lstm,), inputs=lstm.inputs[:1], outputs=lstm.outputs
     )
-    x = np.random.default_rng(0).integers(-128, 128, (12, 28, 28), np.int8)
+    x = np.random.default_rng(0).integers(-128, 128, (6, 28, 28), np.int8)
     model, content = to_model(alone), write_program(alone)
     again = write_program(to_program(model, target))
-    # The original keeps its state from one call to the next, so each example gets a new runtime.
-    [repeated], *each = in_runtime(target, (again, [x]), *((content, [row[None]]) for row in x))
-    expected = np.concatenate([y for (y,) in each])
+    [expected], [repeated] = before_and_after(target, content, again, [x])
     assert_matches(model(x, target=target), expected, 0)
     assert_matches(repeated, expected, 0)

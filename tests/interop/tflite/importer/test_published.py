@@ -14,7 +14,7 @@ import nnjax
 from nnjax import nn
 from nnjax.interop.tflite.reading import read_program
 from nnjax.interop.tflite.writing import write_program
-from tests.interop.tflite.programs import assert_matches, in_runtime
+from tests.interop.tflite.programs import assert_matches, before_and_after, in_runtime
 from tests.support import assert_identical
 
 TFLM, LITERT, REFERENCE, ONERT = "tflm", "litert", "litert_reference", "onert"
@@ -34,6 +34,7 @@ MODELS = {
     "hello_world_int8": (EXACT, LITERT, TFLM, REFERENCE),
     "micro_speech_quantized": (EXACT, TFLM, LITERT, REFERENCE),
     "trained_lstm": (FLOAT, TFLM, LITERT, REFERENCE),
+    "trained_lstm_int8": (EXACT, TFLM, LITERT, REFERENCE),
     "person_detect": (EXACT, LITERT, TFLM, REFERENCE, ONERT),
 }
 # The same for the models in `public/`, which may have several inputs and outputs.
@@ -43,6 +44,7 @@ PUBLIC = {
     "dtln_quant_2": (HYBRID, LITERT, REFERENCE),
     "tinyengine_lenet": (FLOAT, TFLM, LITERT, REFERENCE),
     "tinyengine_detection": (EXACT, TFLM, LITERT, REFERENCE),
+    "keras_lstm_mnist_ptq": (EXACT, LITERT, TFLM, REFERENCE),
     "face_detection_front": (FLOAT, LITERT, REFERENCE),
     "face_landmark": (FLOAT, TFLM, LITERT, REFERENCE),
     "mobilenet_v1_0.25_128_quant": (EXACT, LITERT, REFERENCE, ONERT),
@@ -51,7 +53,6 @@ PUBLIC = {
 SMALL = list(PUBLIC)[:4]
 REFUSED = {
     "audio_preprocessor_int8": ["SignalWindow", "SignalRfft", "SignalPCAN"],
-    "trained_lstm_int8": ["UNIDIRECTIONAL_SEQUENCE_LSTM", "integer weights"],
 }
 
 load = functools.cache(nnjax.load)
@@ -128,7 +129,7 @@ def check(name, target, count, folder, tmp_path):
     if target == ONERT or (name == "person_detect" and target != TFLM):
         files[0] = repaired(files[0])
     found = model(x, target=target)
-    for (expected,) in in_runtime(target, *((content, [x]) for content in files)):
+    for (expected,) in before_and_after(target, *files, [x]):
         assert_matches(found, expected, tolerance)
 
 
@@ -179,7 +180,7 @@ def test_a_public_model_matches_before_and_after_exporting_again(name, target, f
         again.read_bytes(),
     )
     found = jax.tree.leaves(model(*x, target=target))
-    before, after = in_runtime(target, *((content, x) for content in files))
+    before, after = before_and_after(target, *files, x)
     for y, expected, repeated in zip(found, before, after, strict=True):
         assert_matches(repeated, expected, PUBLIC[name][0])
         assert_matches(np.asarray(y).astype(expected.dtype), expected, PUBLIC[name][0])
