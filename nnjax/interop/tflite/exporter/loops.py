@@ -1,8 +1,8 @@
 """Lowering a `Scan` to WHILE, so that a file's size does not depend on the number of steps.
 
 The loop's variables are the step `t`, the input `x`, the outputs `ys` so far, and the state. With
-lengths, `ahead` is the number of real steps from `t` on. Each step shifts its output into the others
-by SLICE and CONCATENATION, since only recent releases of tflite-micro can update a slice.
+lengths, `ahead` is the number of real steps from `t` on. Each step shifts its output into the
+others by SLICE and CONCATENATION, since only recent releases of tflite-micro can update a slice.
 """
 
 from collections.abc import Sequence
@@ -25,8 +25,8 @@ def scan(builder: ProgramBuilder, loop: Loop, x: View, *start: View) -> list[Vie
     start = start or tuple(_zeros(builder, *state) for state in loop.states)
     (_, *y_shape), y_quant = loop.output
     if steps == 1 and loop.thresholds is None:
-        y, *last = loop.step(builder, x.reshape(batch, *features), *start)
-        return [y.reshape(batch, 1, *y_shape), *last]
+        y, *new = loop.step(builder, x.reshape(batch, *features), *start)
+        return [y.reshape(batch, 1, *y_shape), *new]
     first, stride = (steps - 1, -1) if loop.reverse else (0, 1)
     variables = {"t": builder.constant("first_step", first, "int32")}
     variables["x"] = x.reshape(batch, steps, -1)

@@ -77,8 +77,9 @@ def with_loops(program: Program, pruned: frozenset[int]) -> Program:
         if len(set(map(len, lists))) > 1 or len(condition.outputs) != 1 or ABSENT in lists[0]:
             raise damaged("a loop and its subgraphs differ in their variables")
         shapes = [program.tensors[index].shape for index in operator.inputs]
-        collected, *more = [*_collected(body)] or [None]
-        if more:
+        sequences = _collected(body)
+        collected = next(sequences, None)
+        if next(sequences, None):
             raise not_recurrent("gives several sequences")
         own = [index - firsts[numbers[1]] for index in pruned]
         inputs = list(operator.inputs)

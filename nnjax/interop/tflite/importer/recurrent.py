@@ -158,7 +158,7 @@ def _require_plain(call: OperatorCall, x: Computed) -> None:
     extras = {
         "integer weights on floats": not x.quant and not all(w.is_float for w in weights),
         "other integers than int8, with one scale each": x.quant
-        and not all(_is_int8(own.quant) for own in (x, *weights)),
+        and not all(map(_is_int8, [x.quant, *(w.quant for w in weights)])),
         "coupled input and forget gates": not call.has(1),
         "peepholes": any(map(call.has, range(9, 12))),
         "a projection": call.has(16) or call.has(17),

@@ -92,7 +92,7 @@ def test_the_loops_of_keras():
 
 @pytest.mark.parametrize("stride", [0, 2])
 def test_a_loop_that_repeats_or_skips_steps_is_refused(stride):
-    with pytest.raises(nnjax.NnjaxError, match="WHILE.*a loop that does not take each step once"):
+    with pytest.raises(nnjax.NnjaxError, match=r"WHILE.*a loop that does not take each step once"):
         to_model(keras_rnn(stride=stride))
 
 
