@@ -40,7 +40,7 @@ class CachedAttention(Attention):
 
 @dataclasses.dataclass(frozen=True)
 class Counter(Layer):
-    """Add `step` to int32 positions, which wrap around to zero at 2 ** 24."""
+    """Add `step` to int32 positions, which wrap around to zero at 2 ** 23."""
 
     step: int
     dtype: ClassVar[str] = "int32"

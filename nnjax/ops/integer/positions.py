@@ -16,7 +16,9 @@ from nnjax.ops.integer.formulas import Operand, Operators
 from nnjax.targets.quant_params import QuantParams
 
 RADIX, DIGITS = 16, 6
-PERIOD = RADIX**DIGITS
+# The last digit has half the values, so that a stream's positions are exact in float32 too.
+DIGIT_VALUES = np.array([RADIX] * (DIGITS - 1) + [RADIX // 2], np.int32)
+PERIOD = int(DIGIT_VALUES.prod())
 # The quantisation parameters of the encodings, for each type of activations.
 QUANTS = {"int16": QuantParams("int16", 2**-14, 0), "int8": QuantParams("int8", 1 / 127, 0)}
 
@@ -39,7 +41,7 @@ def table_rows(start: Any, steps: int) -> Any:
     """The row of each digit of the positions from (batch, 1) on: (batch, steps, DIGITS)."""
     positions = start.astype(np.int32)[..., None] + np.arange(steps, dtype=np.int32)[None, :, None]
     digits = np.arange(DIGITS, dtype=np.int32)[None, None]
-    return positions // RADIX**digits % RADIX + RADIX * digits
+    return positions // RADIX**digits % DIGIT_VALUES[None, None] + RADIX * digits
 
 
 def rotate(ops: Operators, digits: Sequence[Sequence[Operand]], combines: bool = False) -> Operand:

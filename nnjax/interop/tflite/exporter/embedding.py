@@ -80,7 +80,7 @@ def sinusoids(builder: ProgramBuilder, op: Op, x: View) -> View:
     rows = builder.cast(x, "int32").reshape(-1, 1, 1)
     rows = _with_integers(builder, "ADD", rows, np.arange(steps)[:, None])
     rows = _with_integers(builder, "DIV", rows, positions.RADIX**digits)
-    rows = _remainder(builder, rows, positions.RADIX)
+    rows = _remainder(builder, rows, positions.DIGIT_VALUES)
     rows = _with_integers(builder, "ADD", rows, positions.RADIX * digits)
     if op.quant is None:
         table = builder.constant("angles", positions.digit_angles(width))
@@ -126,7 +126,7 @@ def _with_integers(builder: ProgramBuilder, name: str, x: View, values: Any) -> 
     return emit_binary(builder, name, x, builder.constant("constant", values, "int32"))
 
 
-def _remainder(builder: ProgramBuilder, x: View, divisor: int) -> View:
+def _remainder(builder: ProgramBuilder, x: View, divisor: Any) -> View:
     """The remainder of positive integers. tflite-micro's FLOOR_MOD takes only floats."""
     whole = _with_integers(builder, "MUL", _with_integers(builder, "DIV", x, divisor), divisor)
     return emit_binary(builder, "SUB", x, whole)

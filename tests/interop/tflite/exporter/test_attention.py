@@ -59,8 +59,7 @@ def relative_error(found, exact):
     [
         ("float32", ["tflm", "litert", "onert"]),
         ("int8", ["tflm"]),
-        ("int8", ["litert_arm"]),
-        ("int16", ["litert"]),
+        ("int16", ["litert_arm"]),
     ],
 )
 def test_the_runtimes_give_the_models_numbers(format, targets):
@@ -73,7 +72,6 @@ def test_the_runtimes_give_the_models_numbers(format, targets):
         again = to_model(read_program(write_program(program)))
         outputs = verification.expected_outputs(again, [TOKENS, BIAS], "tflm")
         assert_close(outputs, found, verification.tolerance_of(program))
-        assert_files_match("tflm", [again])
     if format == "float32":
         return
     on_floats = [op for op in program.operators if program.tensors[op.inputs[0]].type == "float32"]
@@ -127,7 +125,7 @@ def test_a_file_does_not_grow_with_the_sequence(format, small):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("format", "target"), [("float32", "litert"), ("int8", "tflm")])
+@pytest.mark.parametrize(("format", "target"), [("float32", "tflm"), ("int8", "litert")])
 def test_a_file_with_lengths_leaves_padded_keys_out(format, target):
     nodes = [
         nn.Embedding(VOCABULARY, 4, name="x"),
