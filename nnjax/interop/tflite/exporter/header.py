@@ -118,7 +118,7 @@ def _operators(c: _CNames, program: Program) -> Iterator[str]:
         yield "   tflite::MicroResourceVariables with this many variables. */"
         yield c.macro("variable_count", count)
     else:
-        yield "/* Nothing is kept between calls of Invoke(), so there is no need to call Reset(). */"
+        yield "/* The interpreter keeps nothing between calls of Invoke(), and needs no Reset(). */"
     yield c.macro("has_state", int(count > 0))
 
 
