@@ -21,6 +21,7 @@ nav:
   - Ship:
       - compress.md
       - export.md
+      - streaming.md
       - importing.md
       - targets.md
   - Research:

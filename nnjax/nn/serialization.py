@@ -40,7 +40,7 @@ Types = Mapping[str, type[Layer]]
 
 VERSION = 2
 # The task's fields that version 2 added. A file without them says 1, so older releases read it.
-_SINCE_VERSION_2 = ("categories", "fills")
+_SINCE_VERSION_2 = ("categories", "fills", "initial_state", "delays", "variables")
 # The metadata of a file that holds some weights and no network.
 WEIGHTS_KEY = "nnjax_weights"
 WIRING = ("inputs", "shares")
