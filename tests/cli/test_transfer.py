@@ -58,6 +58,14 @@ def test_person_detect_gets_a_new_head_and_exports_as_int8(cli, reference, tmp_p
     settings = {"base": base, "last": "average_pool", "units": 3, "label": ""}
     Path("c.toml").write_text(CONFIG.format(data="stripes.npz", **settings))
     assert cli("train", "c.toml", "--out", "run", "--json").json["accuracy"] == 1
-    cli("export", "run", "new.tflite", "--format", "int8", "--io", "integer", "--verify")
+    cli(
+        "export",
+        "run",
+        "new.tflite",
+        "--format=int8",
+        "--io=integer",
+        "--target=litert",
+        "--verify",
+    )
     layers = unwrapped_layers(nnjax.load("new.tflite").network).values()
     assert {type(layer) for layer in layers} <= {nn.Quantized, nn.Flatten}
