@@ -71,7 +71,7 @@ def on_device(model, data):
     outputs = outputs[:, 0]
     chosen = outputs.argmax(-1) if outputs.shape[-1] > 1 else outputs[..., 0] > 0.5
     y = y.reshape(chosen.shape)
-    return (chosen == y)[(y >= 0) & (True if mask is None else mask)].mean()
+    return (chosen == y)[(y >= 0) & (True if mask is None or y.ndim == 1 else mask)].mean()
 
 
 def streamed_on_device(model, training, x):

@@ -24,7 +24,7 @@ _HEADER, _MAGIC, _VERSION = struct.Struct("<HBxI"), 29, 1
 _KINDS = ("all", "biases", "first half", "second half")
 _HAS_WEIGHTS = (
     *("FULLY_CONNECTED", "CONV_2D", "DEPTHWISE_CONV_2D"),
-    *("TRANSPOSE_CONV", "UNIDIRECTIONAL_SEQUENCE_LSTM"),
+    *("TRANSPOSE_CONV", "UNIDIRECTIONAL_SEQUENCE_LSTM", "WHILE"),
 )
 _HAS_BACKWARD = ("FULLY_CONNECTED", "CONV_2D", "MAX_POOL_2D", "RESHAPE", "SOFTMAX", "STRIDED_SLICE")
 
@@ -87,7 +87,7 @@ def write_training_config(path: File, model_file: File, trainable: Trainable) ->
     drops_zero_biases = _read_bytes(model_file)[4:8] != IDENTIFIERS["circle"]
     asked, listed = parts_by_weight(trainable, weights), dict[int, int]()
     for index, layer in layers.items():
-        kinds = {w.role: asked[name] for name, w in weights.items() if (w.layer or "*") == layer}
+        kinds = {w.role: asked[name] for name, w in weights.items() if (*w.path, "*")[0] == layer}
         kind = kinds.get("weight", next(iter(kinds.values())))  # an LSTM has several
         bias = kinds.get("bias", kind)
         kind = "biases" if kind == "none" and bias != "none" else kind
@@ -186,11 +186,11 @@ def _load(model_file: File) -> tuple[Program, Model, dict[int, str]]:
         program = read_program(_read_bytes(model_file))
         model = to_model(program)
         indices = [i for i, one in enumerate(program.operators) if one.name in _HAS_WEIGHTS]
-        names = [
-            "/".join(path) or "*"
+        names = dict.fromkeys(
+            path[0] if path else "*"  # a loop stands for all the layers of its step
             for path, layer in leaf_layers(model.network)
             if unwrap_time(layer).weight_roles()
-        ]
+        )
         if len(names) != len(indices):
             raise NnjaxError("some of its operators reach no output. Export it again without them.")
     return program, model, dict(zip(indices, names, strict=True))

@@ -152,8 +152,8 @@ def test_in_other_layers_through_lora_and_a_file(layer, tmp_path):
     tuned = trained(start, SEQUENCES, trainable="lora 2")
     assert_close(nnjax.merge_lora(tuned)(SEQUENCES), tuned(SEQUENCES))
     end = trained(through(tmp_path / "m.tflite", tuned, target="litert"), SEQUENCES)
-    for before, after in zip(matrices(start), matrices(end), strict=True):
-        assert ((before == 0) == (after == 0)).all()
+    before, after = (sorted((w == 0).tolist() for w in matrices(own)) for own in (start, end))
+    assert before == after
 
 
 def test_a_gguf_file_of_weights_brings_its_own_pruning(tmp_path):

@@ -13,9 +13,13 @@ from nnjax.formats.encoded import decoded, is_encoded
 from nnjax.formats.registry import in_storage
 from nnjax.graph.ir import flatten
 from nnjax.nn.layer import traits
+from nnjax.nn.layers.fused_lstm import FusedLSTM
+from nnjax.nn.layers.masking import Lengths, Less, Mask, Unmask, Where
 from nnjax.nn.layers.normalization import ExpandedLayerNorm
+from nnjax.nn.layers.requantize import Requantize
 from nnjax.nn.layers.streamed import CachedAttention, Counter, Sinusoids
 from nnjax.nn.model import output_masks
+from nnjax.nn.scan import Scan, StepInputs, StepOutputs
 from nnjax.nn.serialization import from_settings, to_settings
 from nnjax.nn.traversal import leaf_layers
 from nnjax.nn.weights import named_weights
@@ -32,8 +36,6 @@ class Case:
     layer: nn.Layer
     inputs: tuple = (X,)
     any_length: bool = True  # whether its weights and outputs fit sequences of other lengths
-    quantizes: bool = True  # whether it computes on integers after calibration, or needs none
-    exports: bool = True  # whether it goes into a .tflite file, and comes back from it
 
     @property
     def is_sequence(self):
@@ -52,7 +54,6 @@ class _Residual(nn.Layer):
         return nn.Graph(dense, nn.Node(nn.Add(), ["input", "branch"]))
 
 
-NEITHER = {"quantizes": False, "exports": False}
 PAIR, STEP = (X, normal(3, 6, 4, seed=1) + 3), (X[:, 0], normal(3, 5))
 CASES = [
     Case(nn.Activation("softmax")),
@@ -140,7 +141,8 @@ def total(outputs):
 def test_the_table_holds_every_layer():
     exported = {getattr(nn, name) for name in nn.__all__}
     built_in = {kind for kind in nn.Layer.types.values() if kind.__module__.startswith("nnjax.nn.")}
-    built_in.remove(ExpandedLayerNorm)  # which only `LayerNorm.expand` builds
+    built_in -= {ExpandedLayerNorm, Requantize, Scan}  # which only expansions build
+    built_in -= {FusedLSTM, Lengths, Less, Mask, Unmask, Where}  # these only `load`
     built_in -= {CachedAttention, Counter, Sinusoids}  # and these only `streaming`
     assert built_in == {kind for kind in exported if issubclass(kind, nn.Layer)} - {nn.Layer}
     assert {type(case.layer) for case in CASES} == built_in - {nn.Node} | {_Residual}
@@ -250,7 +252,7 @@ def test_it_reloads_and_a_config_can_name_it(case, tmp_path):
 
 @pytest.mark.sweep
 @cases(lambda case: not isinstance(case.layer, nn.Quantized))
-def test_it_quantises_or_is_declared_to_stay_in_floats(case):
+def test_it_quantises(case):
     model = case.model()
     if not model.params:  # `quantize` needs a weight
         names = [f"x{i}" for i in range(len(case.inputs))]
@@ -259,28 +261,21 @@ def test_it_quantises_or_is_declared_to_stay_in_floats(case):
         model = nnjax.Model.create(nn.Graph(dense, last, input_names=names), *case.inputs)
     fitted = map_named(lambda name, x: x | True if name.endswith("fitted") else x, model.state)
     model = dataclasses.replace(model, state=fitted)
-    if not case.quantizes:
-        with pytest.warns(UserWarning, match="no integer form"):
-            nnjax.quantize(model, "int8", calibration=case.inputs)
-        return
     small = nnjax.quantize(model, "int8", calibration=case.inputs)
     plain = [op for op in flatten(small) if not (op.quantized or op.keeps_values)]
+    plain = [op for op in plain if type(op.layer) not in (StepInputs, StepOutputs)]
     assert all(op.traits.stays_float32 or op.traits.converts_type for op in plain)
     assert_close(*quick_jit(lambda *x: (small(*x), model(*x)))(*case.inputs), 0.03)
 
 
 @pytest.mark.sweep
 @cases()
-def test_it_exports_and_imports_again_or_is_declared_not_to(case, tmp_path):
+def test_it_exports_and_imports_again(case, tmp_path):
     model, path = case.model(), tmp_path / "model.tflite"
     if traits(case.layer).is_constant:  # a file holds it as an operand
         model = nnjax.Model.create(
             nn.Graph(case.layer, nn.Node(nn.Add(), ["input", "constant"])), X
         )
-    if not case.exports:
-        with pytest.raises(nnjax.NnjaxError, match=r"export"):
-            nnjax.export(model, path, target="litert")
-        return
     nnjax.export(model, path, target="litert")
     loaded = nnjax.load(path)
     both = quick_jit(lambda *x: (loaded(*x, target="litert"), model(*x, target="litert")))
