@@ -29,6 +29,7 @@ from nnjax.limits import require_count, require_max_size, require_shallow
 from nnjax.nn.containers import Sequential
 from nnjax.nn.graph import Graph, Node
 from nnjax.nn.inputs import Example
+from nnjax.nn.interface import Interface
 from nnjax.nn.layer import ADDED_LATER, BUILT_IN, Layer
 from nnjax.nn.model import Model, require_model
 from nnjax.nn.scan import StepInputs
@@ -89,6 +90,7 @@ def describe(model: Model) -> dict[str, Any]:
     pruned = [name for name in model.pruned if name in weights]
     holdout = model.task.holdout and dataclasses.asdict(model.task.holdout)
     optional = {"pruned": pruned, "holdout": holdout, "export_target": model.export_target}
+    optional["interface"] = model.interface and model.interface.to_json()
     return {
         "version": 2 if task.keys() & _SINCE_VERSION_2 else 1,
         "network": network,
@@ -142,7 +144,10 @@ def template_of(description: dict[str, Any]) -> Model:
     weights, pruned = named_leaves(template.params), tuple(description.get("pruned", ()))
     if strangers := [repr(name) for name in pruned if name not in weights]:
         raise NnjaxError(f"it lists {listing(strangers)} as pruned weights. Export it again.")
-    return dataclasses.replace(template, pruned=pruned, export_target=target)
+    interface = (
+        Interface.from_json(description["interface"]) if "interface" in description else None
+    )
+    return dataclasses.replace(template, pruned=pruned, export_target=target, interface=interface)
 
 
 def fill_template(template: Model, tensors: dict[str, Any], encoded: dict[str, Any]) -> Model:
