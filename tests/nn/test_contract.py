@@ -17,6 +17,7 @@ from nnjax.nn.layers.fused_lstm import FusedLSTM
 from nnjax.nn.layers.masking import Lengths, Less, Mask, Unmask, Where
 from nnjax.nn.layers.normalization import ExpandedLayerNorm
 from nnjax.nn.layers.requantize import Requantize
+from nnjax.nn.layers.running import RunningTotal
 from nnjax.nn.layers.streamed import CachedAttention, Counter, Sinusoids
 from nnjax.nn.model import output_masks
 from nnjax.nn.scan import Scan, StepInputs, StepOutputs
@@ -143,7 +144,7 @@ def test_the_table_holds_every_layer():
     built_in = {kind for kind in nn.Layer.types.values() if kind.__module__.startswith("nnjax.nn.")}
     built_in -= {ExpandedLayerNorm, Requantize, Scan}  # which only expansions build
     built_in -= {FusedLSTM, Lengths, Less, Mask, Unmask, Where}  # these only `load`
-    built_in -= {CachedAttention, Counter, Sinusoids}  # and these only `streaming`
+    built_in -= {CachedAttention, Counter, RunningTotal, Sinusoids}  # and these only `streaming`
     assert built_in == {kind for kind in exported if issubclass(kind, nn.Layer)} - {nn.Layer}
     assert {type(case.layer) for case in CASES} == built_in - {nn.Node} | {_Residual}
 
