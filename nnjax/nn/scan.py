@@ -9,16 +9,14 @@ import jax.numpy as jnp
 from jax import lax
 
 from nnjax import host
-from nnjax.errors import NnjaxError, any_batch, listing, require_flag
+from nnjax.errors import NnjaxError, any_batch, listing, require_flag, require_integer
 from nnjax.formats.encoded import as_float32
 from nnjax.nn.adapters import as_layer
 from nnjax.nn.containers import Container, as_inputs, without_empty
 from nnjax.nn.layer import Call, Context, Layer, Params, State, mask_of_each, renamed, run_layer
-from nnjax.nn.layers.arguments import require_step_mask, set_fields, validate_sizes
 from nnjax.nn.time_distributed import TimeDistributed
 from nnjax.ops.masks import Masks, expand_mask, first_mask, leading_masks, zero_padding
 from nnjax.ops.recurrent import sharded_like_batch
-from nnjax.ops.windows import per_axis
 
 Arrays = tuple[jax.Array, ...]
 
@@ -45,7 +43,11 @@ class Scan(Container):
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "step", as_layer(self.step))
-        set_fields(self, units=per_axis(validate_sizes("units", self.units), 1))
+        if not isinstance(self.units, list | tuple) or not self.units:
+            raise NnjaxError(f"units is {self.units!r}. Give a list with the width of each state.")
+        for width in self.units:
+            require_integer("each of units", width)
+        object.__setattr__(self, "units", tuple(self.units))
         require_flag("reverse", self.reverse)
 
     def init(self, key: jax.Array, x: jax.Array, *start: jax.Array) -> tuple[Params, State]:
@@ -67,7 +69,8 @@ class Scan(Container):
         """All steps' outputs, the state before each, the last state, and the layers' own state."""
         (x, *start), mask = inputs, mask_of_each(inputs, ctx)[0]
         self._require_fit(x, start)
-        require_step_mask(mask)
+        if mask is not None and mask.ndim != 2:
+            raise NnjaxError(f"the mask has shape {mask.shape}. Give one of shape (batch, time).")
         start = start or [jnp.zeros((len(x), units)) for units in self.units]
         plain = dataclasses.replace(ctx, mask=None, input_masks=None, sample_weights=None)
 

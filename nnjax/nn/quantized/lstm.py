@@ -1,6 +1,6 @@
 """The integer form of `FusedLSTM`, and the integer weights that it and a file share."""
 
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,9 +16,6 @@ from nnjax.nn.layers.fused_lstm import GATES, FusedLSTM
 from nnjax.ops.integer.validation import run_rule, validate_quant
 from nnjax.targets.arithmetic.lstm import GATE_EXPONENT, LstmRules
 from nnjax.targets.quant_params import QuantParams
-
-if TYPE_CHECKING:
-    from nnjax.nn.quantized.operators import Operands
 
 _BIAS_LIMIT = 2.0**30  # which leaves the sums room in int32
 
@@ -47,7 +44,8 @@ def integer_gates(params: Params, input_scale: Any) -> list[Gate]:
     return [gate(params[name]) for name in GATES]
 
 
-def fused_lstm(layer: FusedLSTM, o: "Operands") -> jax.Array:
+def fused_lstm(layer: FusedLSTM, o: Any) -> jax.Array:
+    """Compute h at every step from the layer's `Operands`."""
     (x,), mask = o.inputs, o.ctx.mask
     rules: LstmRules = o.target.kernel("lstm", x.dtype.name).rule
     quants = validate_quant("input_quant", o.quants[0]), validate_quant("output_quant", o.result)
