@@ -106,6 +106,8 @@ def _has_no_rule(op: Op) -> bool:
 
 def initial_state(step: Model) -> tuple[jax.Array, ...]:
     """The state with which a streaming model starts a sequence, for a batch of any size."""
+    if len(step.task.initial_state) >= len(step.example.arrays):
+        raise NnjaxError("the model's task lists more state than it has inputs. Export it again.")
     arrays = step.example.arrays[len(step.example.arrays) - len(step.task.initial_state) :]
     pairs = zip(arrays, step.task.initial_state, strict=True)
     return tuple(host.full(x.shape, fill, x.dtype) for x, fill in pairs)

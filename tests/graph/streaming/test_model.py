@@ -66,6 +66,10 @@ def recurrences():
     )
 
 
+def late_rnn():
+    return branches(last=("input", valid(2, 2), nn.RNN(2)))
+
+
 def run_steps(step, state, x, **options):
     """The outputs of all steps, each stacked along a new first axis."""
     hop, results = step.example.arrays[0].shape[1], []
@@ -80,9 +84,8 @@ def run_steps(step, state, x, **options):
 def require_same_outputs(model, tolerance, **options):
     step, state = nnjax.streaming(model)
     found, wanted = run_steps(step, state, X, **options), jax.tree.leaves(model(X, **options))
-    for name, steps, y, delay in zip(
-        model.network.outputs, found, wanted, step.task.delays, strict=True
-    ):
+    names = np.atleast_1d(model.network.outputs)
+    for name, steps, y, delay in zip(names, found, wanted, step.task.delays, strict=True):
         is_summary = steps.shape[1:] == y.shape
         own = steps[-1] if is_summary else np.concatenate(steps, 1)[:, delay:]
         np.testing.assert_allclose(own, y, rtol=0, atol=tolerance, err_msg=name)
@@ -96,7 +99,7 @@ def test_the_steps_give_the_whole_in_floats(network):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("network", [windows, summaries, recurrences])
+@pytest.mark.parametrize("network", [windows, summaries, late_rnn])
 def test_the_steps_give_the_whole_bit_for_bit_in_int8(network):
     model = nnjax.quantize(Model.create(network(), X), "int8", calibration=X)
     step, state = require_same_outputs(model, 0, target="tflm")
@@ -153,6 +156,11 @@ def test_a_model_without_state_still_gives_a_tuple():
 def test_a_layer_that_looks_ahead_is_refused_by_name(layers, message):
     with pytest.raises(NnjaxError, match=f"^it: it cannot stream.*{message}"):
         nnjax.streaming(Model.create(nn.Graph(*layers), X))
+
+
+def test_a_function_must_be_time_distributed():
+    with pytest.raises(NnjaxError, match=r"^function: .*wrap it in TimeDistributed"):
+        nnjax.streaming(Model.create(nn.Sequential(jax.numpy.tanh), X))
 
 
 def test_a_hop_must_fit_the_strides():

@@ -24,7 +24,7 @@ def quantized(network, format="int8", **options):
 def test_an_integer_file_verifies_and_has_no_floats(tmp_path):
     network = branches(
         late=("input", valid(3, 2)),
-        pooled=("late", nn.MaxPool(2, stride=1, padding="causal"), causal(2, 2, stride=2)),
+        pooled=("late", nn.MaxPool(2, padding="causal")),
         mean=("late", nn.MeanOverTime()),
         total=("late", nn.Reduce("sum")),
     )

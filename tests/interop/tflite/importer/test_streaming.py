@@ -35,7 +35,8 @@ def test_it_matches_before_and_after_exporting_again(file, calls, target, tmp_pa
     assert len(np.unique(before)) > 1
     np.testing.assert_array_equal(after, before)
     np.testing.assert_array_equal(model(calls.reshape(1, -1, 40), target=target)[0], before)
-    assert len(read_program(again.read_bytes()).inputs) == 1
+    old, new = (read_program(path.read_bytes()) for path in (file, again))
+    assert (new.signature, len(new.inputs)) == (old.signature, 1)
 
 
 def test_it_fine_tunes_on_sequences(file, calls, tmp_path):
