@@ -61,7 +61,7 @@ def _continued(
     if offset:
         early, *state = advance(step.cut(x, 0, offset), state)
     if x.delay or start:
-        given = start or [None] * len(state)
+        given: Sequence[Chunk | None] = start or [None] * len(state)
         state = [_restarted(step, *pair, steps + 1) for pair in zip(state, given, strict=True)]
     y, *last = advance(step.cut(x, offset, x.length), state)
     for old, new in zip(stored, last, strict=True):

@@ -60,7 +60,10 @@ def without_variables(program: Program) -> tuple[Program, list[Variable]]:
             raise damaged(f"the variable {name!r} is written with another shape, type or scale")
         else:
             variables.append(Variable(name, dataclasses.replace(like, data=start.data)))
-    outputs = (*(aliases.get(index, index) for index in program.outputs), *map(current.get, first))
+    outputs = (
+        *(aliases.get(index, index) for index in program.outputs),
+        *(current[name] for name in first),
+    )
     plain = dataclasses.replace(
         program,
         tensors=tuple(tensors),

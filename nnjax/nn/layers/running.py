@@ -94,6 +94,7 @@ class RunningTotal(Layer):
         *,
         ctx: Context,
     ) -> tuple[tuple[jax.Array, ...], State]:
+        divisor: Any
         ends = np.iinfo(self.dtype)
         offset = self.zero_point - ends.min  # which makes all values positive, for division
 
