@@ -159,6 +159,9 @@ class Model(Tabular):
         require_flag("training", training)
         find_target(target)
         require_model(self)
+        has_one_more = len(inputs) == len(self.example.arrays) + 1
+        if self.interface and self.task.lengths and has_one_more and mask is None:
+            inputs, mask = inputs[:-1], as_arrays(inputs[-1]).reshape(-1)  # as its file takes them
         inputs = as_arrays(positional_inputs(self, inputs))
         self.example.require_like(inputs)
         if self.task.delays:

@@ -106,8 +106,7 @@ def test_training_with_lengths_gives_a_file_that_takes_them_and_trains_on(tmp_pa
     # The loss leaves out the same steps, so the next epoch is that of the model itself.
     own, imported = (nnjax.fit(m, data, **training) for m in (model, nnjax.load(path)))
     assert imported.history[0]["loss"] == pytest.approx(own.history[0]["loss"], rel=1e-5)
-    outputs = (run.model(x, mask=lengths) for run in (own, imported))
-    np.testing.assert_allclose(*outputs, atol=1e-6)
+    np.testing.assert_allclose(imported.model(x, lengths), own.model(x, mask=lengths), atol=1e-6)
 
     nnjax.export(imported.model, tmp_path / "m.h", target="tflm")
     header = (tmp_path / "m.h").read_text()
