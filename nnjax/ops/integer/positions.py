@@ -27,7 +27,7 @@ def digit_angles(width: int) -> np.ndarray:
     """The angle of each value of each digit, (DIGITS * RADIX, width). Their sums give sines."""
     angles = position_angles(np.outer(RADIX ** np.arange(DIGITS), np.arange(RADIX)), width)
     angles[0] += np.pi / 2 * (np.arange(width) % 2)
-    return np.float32((angles.reshape(-1, width) + np.pi) % (2 * np.pi) - np.pi)  # type: ignore[return-value]
+    return ((angles.reshape(-1, width) + np.pi) % (2 * np.pi) - np.pi).astype(np.float32)
 
 
 def digit_tables(width: int) -> np.ndarray:

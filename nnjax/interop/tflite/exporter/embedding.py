@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from nnjax.formats.affine import Affine
-from nnjax.formats.encoded import as_float32, without_proxy
+from nnjax.formats.encoded import as_float32, format_of, without_proxy
 from nnjax.graph.backend import View
 from nnjax.graph.ir import Op
 from nnjax.interop.tflite.exporter.builder import ProgramBuilder
@@ -47,6 +47,10 @@ def embedding(builder: ProgramBuilder, op: Op, x: View) -> View:
         if not weight.per_tensor:
             factors = np.asarray(weight.scale)[:, None] / np.float32(_ROW_STEP)
             y = emit_binary(builder, "MUL", y, gather("factors", factors))
+    elif format_of(weight) == "float16" and "float16" in builder.limits.decoded_at_load:
+        halves = builder.constant("weight", weight, "float16")
+        operands = [builder.emit("DEQUANTIZE", [halves], halves.shape), indices]
+        y = builder.emit("GATHER", operands, (*indices.shape, halves.shape[1]))
     else:
         table = np.asarray(as_float32(weight))
         warn_if_larger(builder, weight, table.nbytes)
