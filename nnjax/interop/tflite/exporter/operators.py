@@ -123,6 +123,13 @@ def emit_matmul(
     transposes: bool = False,
 ) -> View:
     """Emit a BATCH_MATMUL of operands of one rank. `transposes` swaps the last axes of `b`."""
+    if builder.limits.on_boards and not transposes:
+        # tflite-micro would transpose it into a buffer that no other tensor can ever use.
+        if b.data is None:
+            b = shaping.emit_transpose(builder, b, (*range(b.ndim - 2), b.ndim - 1, b.ndim - 2))
+        else:
+            b = builder.embed(b.data.swapaxes(-1, -2), b.quant)
+        transposes = True
     views, matrix = [a, b], (a.shape[-2], b.shape[-2 if transposes else -1])
     shape = (*np.broadcast_shapes(a.shape[:-2], b.shape[:-2]), *matrix)
     if len(shape) > builder.limits.max_rank:
