@@ -22,7 +22,7 @@ from nnjax.errors import NnjaxError
 from nnjax.formats.encoded import as_float32, format_of
 from nnjax.graph.expand import expand
 from nnjax.graph.ir import FlatGraph, Op, Tensor
-from nnjax.graph.loops import Loop, Typed, step_graph, with_whole_loops
+from nnjax.graph.loops import LoopPlan, Typed, step_graph, with_whole_loops
 from nnjax.graph.masks import LengthMask, LengthMasks
 from nnjax.graph.passes import fold_batch_norm
 from nnjax.limits import MAX_POSITIONS
@@ -367,7 +367,7 @@ class _OpLowering(NamedTuple):
             return typed(self._replace(backend=backend), outputs, [output, *states])
 
         mask = op.masks[0] if op.masks else None
-        loop = Loop(step, scan.reverse, output, states, self.is_read, mask and mask.leading)
+        loop = LoopPlan(step, scan.reverse, output, states, self.is_read, mask and mask.leading)
         x = x if x.quant else dequantized(self.backend, x)
         return self.lowerings[Scan](self.backend, loop, x, *typed(self, start, states))
 

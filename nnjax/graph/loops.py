@@ -16,7 +16,7 @@ from nnjax.targets.quant_params import QuantParams
 Typed = tuple[tuple[int, ...], QuantParams | None]
 
 
-class Loop(NamedTuple):
+class LoopPlan(NamedTuple):
     """What the lowering of a `Scan` gets in place of an op. Its inputs have the loop's types.
 
     Attributes:

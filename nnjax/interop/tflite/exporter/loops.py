@@ -11,7 +11,7 @@ import numpy as np
 
 from nnjax.errors import NnjaxError
 from nnjax.graph.backend import View
-from nnjax.graph.loops import Loop
+from nnjax.graph.loops import LoopPlan
 from nnjax.interop.tflite.exporter.builder import ProgramBuilder
 from nnjax.interop.tflite.exporter.lengths import emit_count, emit_less, emit_select
 from nnjax.interop.tflite.exporter.operators import emit_binary
@@ -19,7 +19,7 @@ from nnjax.interop.tflite.exporter.shaping import emit_concatenation, emit_pad, 
 from nnjax.targets.quant_params import QuantParams
 
 
-def scan(builder: ProgramBuilder, loop: Loop, x: View, *start: View) -> list[View]:
+def scan(builder: ProgramBuilder, loop: LoopPlan, x: View, *start: View) -> list[View]:
     """Emit the loop, and return its outputs at all steps and its last state."""
     batch, steps, *features = x.shape
     start = start or tuple(_zeros(builder, *state) for state in loop.states)
