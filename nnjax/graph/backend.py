@@ -29,7 +29,8 @@ from nnjax.limits import MAX_POSITIONS
 from nnjax.nn.layer import Layer, traits
 from nnjax.nn.layers.masking import Less, Mask, Where
 from nnjax.nn.model import Model
-from nnjax.nn.quantized.operators import Operands, activate
+from nnjax.nn.quantized.operands import Operands
+from nnjax.nn.quantized.operators import activate
 from nnjax.nn.scan import Scan, StepInputs
 from nnjax.nn.traversal import leaf_layers, require_plain_containers
 from nnjax.ops import integer

@@ -37,7 +37,7 @@ def attention(step: StepBuilder, op: Op, *inputs: Chunk) -> list[Chunk]:
     inputs = tuple(step.as_read_by(op, x, i) for i, x in enumerate(inputs))
     query, past = inputs[0], layer.window - 1
     cached = [step.with_history(x, past) for x in inputs[1:] or inputs]
-    unit = op.quantized and QuantParams(op.quantized.dtype, 2.0, 0)
+    unit = QuantParams(op.quantized.dtype, 2.0, 0) if op.quantized else None
     flags = step.with_history(step.switch(query.but(quant=unit), query.delay, 0, 2), past)
     settings = {field.name: getattr(layer, field.name) for field in dataclasses.fields(layer)}
     shape = (*query.shape[:2], value.shape[2])

@@ -1,9 +1,7 @@
 """The integer operators of `MatMul`, the attention layers and the embeddings."""
 
-from __future__ import annotations
-
 import dataclasses
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +14,7 @@ from nnjax.nn.layers.attention import Attention, in_heads, score_scale, step_mas
 from nnjax.nn.layers.elementwise import Dropout
 from nnjax.nn.layers.embedding import Embedding, PositionalEncoding, at_real_steps
 from nnjax.nn.layers.streamed import CachedAttention, Sinusoids
+from nnjax.nn.quantized.operands import Operands
 from nnjax.ops import integer
 from nnjax.ops.attention import embed
 from nnjax.ops.integer import attention as formula
@@ -24,9 +23,6 @@ from nnjax.ops.integer.formulas import InJax, QuantizedArray, require_available
 from nnjax.ops.masks import zero_padding
 from nnjax.targets.quant_params import QuantParams
 from nnjax.targets.runtimes import Target, find_target
-
-if TYPE_CHECKING:
-    from nnjax.nn.quantized.operators import Operands
 
 
 def matmul(_: MatMul, o: Operands) -> jax.Array:

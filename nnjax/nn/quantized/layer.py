@@ -42,7 +42,8 @@ from nnjax.nn.layers.arithmetic import Subtract
 from nnjax.nn.layers.elementwise import Activation, Power
 from nnjax.nn.layers.standardize import Standardize
 from nnjax.nn.quantized import operators
-from nnjax.nn.quantized.operators import IntegerOperator, Operands, integer_operator
+from nnjax.nn.quantized.operands import Operands
+from nnjax.nn.quantized.operators import IntegerOperator, integer_operator
 from nnjax.nn.quantized.ranges import initial_range, observe
 from nnjax.nn.traits import Traits
 from nnjax.nn.traversal import Place, map_layers

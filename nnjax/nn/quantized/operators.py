@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -10,7 +10,7 @@ import jax.numpy as jnp
 
 from nnjax.formats.encoded import is_float
 from nnjax.kernels.quantized import KernelQuant
-from nnjax.nn.layer import Context, Layer, exact_mask_in
+from nnjax.nn.layer import Layer, exact_mask_in
 from nnjax.nn.layers.arguments import normalize_axes
 from nnjax.nn.layers.arithmetic import Add, MatMul, Maximum, Minimum, Multiply, PReLU, Subtract
 from nnjax.nn.layers.attention import Attention
@@ -26,6 +26,7 @@ from nnjax.nn.layers.shaping import Concatenate, Pad
 from nnjax.nn.layers.streamed import CachedAttention, Sinusoids
 from nnjax.nn.quantized import attention
 from nnjax.nn.quantized.lstm import fused_lstm
+from nnjax.nn.quantized.operands import Operands
 from nnjax.ops import integer, packing, windows
 from nnjax.ops.activations import ROW_ACTIVATIONS
 from nnjax.ops.fully_connected import fully_connected
@@ -37,24 +38,6 @@ from nnjax.ops.integer.validation import validate_quant
 from nnjax.ops.masks import expand_mask
 from nnjax.targets.quant_params import QuantParams
 from nnjax.targets.runtimes import Target, find_target
-
-
-class Operands(NamedTuple):
-    """The arguments of an integer operator. `activation` is fused, and `ctx` has the masks."""
-
-    inputs: Sequence[jax.Array]
-    quants: Sequence[QuantParams]
-    result: QuantParams
-    target: Target
-    activation: str = "none"
-    weight: Any = None
-    bias: jax.Array | None = None
-    ctx: Context = Context()
-    params: Any = None
-
-    @property
-    def arrays(self) -> list[QuantizedArray]:
-        return list(map(QuantizedArray, self.inputs, self.quants))
 
 
 class IntegerOperator(NamedTuple):

@@ -65,7 +65,7 @@ def attention_weights(
     scores = scores if hide is None else hide(scores)
     peaks = ops.row_maxima(scores)
     if hide is not None:  # a query that sees no key gets no weights
-        least = -divide(bound, quant.scale)
+        least: Operand = -divide(bound, quant.scale)
         floor = ops.constant(least.astype(np.int16).reshape(1, 1, 1, 1) - 1, quant)
         peaks = ops.binary("maximum", peaks, floor, quant)
     distances = ops.binary("subtract", scores, peaks, _DISTANCES)
