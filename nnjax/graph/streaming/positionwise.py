@@ -56,7 +56,7 @@ def by_default(step: StepBuilder, op: Op, *inputs: Chunk) -> list[Chunk]:
     x = next(x for x in inputs if x.axis)
     if (mixed := _mixed_axes(op, op.step_inputs[0].ndim)) is None:
         raise NnjaxError(
-            f"it cannot stream, because nothing says how it uses time. If "
+            "it cannot stream, because nothing says how it uses time. If "
             "it treats each step alone, wrap it in TimeDistributed. Otherwise give it an `expand` "
             "method that builds it from other layers."
         )
