@@ -26,6 +26,7 @@ class ProgramBuilder(Backend):
         kind: `tflite` or `circle`.
         warnings: For each warning, the layers that it is about.
         board_only: Layers written for boards in a form that LiteRT rounds differently.
+        unbounded: The float tensors whose padding is filled with an end of float32's range.
         variables: Its inputs, if it builds the condition or the body of a loop.
     """
 
@@ -39,6 +40,7 @@ class ProgramBuilder(Backend):
         self._tensors: list[TfliteTensor] = []
         self._operators: list[TfliteOperator] = []
         self._emitted: dict[Hashable, int] = {}
+        self.unbounded: set[int] = set()
         self._marked: set[int] = set()
         self._names: collections.Counter[str] = collections.Counter()
 
@@ -144,6 +146,9 @@ class ProgramBuilder(Backend):
         return y.reshape(*x.shape)
 
     def convert(self, x: View, quant: QuantParams | None) -> View:
+        if quant and x.tensor in self.unbounded:  # tflite-micro would wrap around in int32
+            for name, sign in [("MAXIMUM", -1), ("MINIMUM", 1)]:
+                x = self.emit(name, [x, self.constant("end", sign * 2**17 * quant.scale)], x.shape)
         return self.unary("QUANTIZE" if quant else "DEQUANTIZE", x, quant)
 
     def cast(self, x: View, dtype: str) -> View:

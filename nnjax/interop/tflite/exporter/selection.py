@@ -45,4 +45,7 @@ def where(builder: ProgramBuilder, op: Op, condition: View, a: View, b: View) ->
         b = builder.embed(b.data.astype(a.dtype))
     if (a.quant, a.dtype) != (b.quant, b.dtype) or a.stays_quantized or b.stays_quantized:
         a, b = dequantized(builder, a), dequantized(builder, b)
-    return emit_select(builder, condition, a, b)
+    y = emit_select(builder, condition, a, b)
+    if b.data is not None and b.dtype == "float32" and abs(b.data).max() == np.finfo("f4").max:
+        builder.unbounded.add(y.tensor)
+    return y

@@ -124,3 +124,14 @@ def test_a_file_that_only_names_lengths_takes_none():
     program = to_program(dataclasses.replace(model, task=Task()), "tflm")
     older = dataclasses.replace(program, metadata={"nnjax": b'{"task": {"lengths": "n"}}'})
     assert to_model(older).task.lengths is None
+
+
+@pytest.mark.slow
+def test_a_float_file_is_imported_quantised_and_exported_again(tmp_path):
+    if not is_installed("tflm"):
+        pytest.skip("tflm is not installed")
+    (model, x), lengths = with_lengths(branches([nn.Reduce("max")]), (4, 2)), np.arange(16) % 4 + 1
+    imported = to_model(read_program(write_program(to_program(model, "tflm"))))
+    small = nnjax.quantize(imported, "int8", calibration=x, mask=lengths, target="tflm")
+    np.testing.assert_allclose(small(x, mask=lengths), model(x, mask=lengths), atol=0.1)
+    nnjax.export(small, tmp_path / "m.tflite", verify=(x, lengths))
