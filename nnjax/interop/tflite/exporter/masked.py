@@ -256,8 +256,7 @@ _MASKED: dict[type[nn.Layer], Plain] = {
     **dict.fromkeys([nn.MaxPool, nn.AveragePool], _pool),
     **dict.fromkeys([nn.Upsample, nn.Resize], _resize),
     **dict.fromkeys([nn.Reduce, nn.MeanOverTime], _reduce),
-    **dict.fromkeys([nn.Activation, nn.BatchNorm], _activated),
-    **dict.fromkeys(elementwise.ARITHMETIC, _activated),
+    **dict.fromkeys([nn.Activation, nn.BatchNorm, *elementwise.ARITHMETIC], _activated),  # type: ignore[arg-type]
     nn.ArgMax: _arg_max,
     nn.Power: _power,
 }
