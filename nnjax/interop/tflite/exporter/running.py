@@ -5,6 +5,7 @@ import math
 
 import numpy as np
 
+from nnjax.errors import NnjaxError
 from nnjax.graph.backend import View
 from nnjax.graph.ir import Op
 from nnjax.interop.tflite.exporter import lengths, shaping
@@ -17,6 +18,11 @@ def running_total(
 ) -> list[View]:
     layer = op.layer
     assert isinstance(layer, RunningTotal)
+    if str(builder.target.name).startswith("onert"):
+        raise NnjaxError(
+            f"{builder.target} cannot run the int32 operators of a running mean or sum. Leave "
+            "that layer in floats, or use the target litert."
+        )
     add, subtract, multiply, divide, maximum, minimum = (
         functools.partial(_binary, builder, name)
         for name in ("ADD", "SUB", "MUL", "DIV", "MAXIMUM", "MINIMUM")

@@ -44,6 +44,12 @@ def test_a_model_with_lengths_streams_without_them(tmp_path):
     nnjax.export(step, tmp_path / "step.tflite", verify=True)
 
 
+def test_onert_is_refused_a_running_mean_on_integers(tmp_path):
+    model = quantized(nn.Sequential(causal(3, 2), nn.MeanOverTime()), "uint8", target="onert")
+    with pytest.raises(nnjax.NnjaxError, match="int32 operators of a running mean"):
+        nnjax.export(nnjax.streaming(model)[0], tmp_path / "step.circle")
+
+
 def test_a_float_file_verifies(tmp_path):
     network = nn.Sequential(valid(3, 2), nn.GRU(2, return_sequences=True), nn.MeanOverTime())
     step, _ = nnjax.streaming(Model.create(network, X))
