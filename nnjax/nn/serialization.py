@@ -90,7 +90,7 @@ def describe(model: Model) -> dict[str, Any]:
     pruned = [name for name in model.pruned if name in weights]
     holdout = model.task.holdout and dataclasses.asdict(model.task.holdout)
     optional = {"pruned": pruned, "holdout": holdout, "export_target": model.export_target}
-    optional["interface"] = model.interface and model.interface.to_json()
+    optional["interface"] = model.interface.to_json() if model.interface else None
     return {
         "version": 2 if task.keys() & _SINCE_VERSION_2 else 1,
         "network": network,
