@@ -166,3 +166,13 @@ def test_a_function_must_be_time_distributed():
 def test_a_hop_must_fit_the_strides():
     with pytest.raises(NnjaxError, match=r"hop of 3.*multiple of 2"):
         nnjax.streaming(Model.create(nn.MaxPool(2), X), hop=3)
+
+
+def test_an_input_without_time_can_start_a_recurrence():
+    first = np.float32([[1, -1], [0.5, 0], [0, 2]])
+    layers = nn.Node(valid(2, 2, name="late"), "x"), nn.Node(nn.RNN(2), ["late", "first"])
+    model = Model.create(nn.Graph(*layers, input_names=["x", "first"]), X[:, :3], first)
+    step, state = nnjax.streaming(model)
+    for t in range(3):
+        y, *state = step(X[:, t : t + 1], first, *state)
+    np.testing.assert_allclose(y, model(X[:, :3], first), atol=1e-6)

@@ -6,6 +6,9 @@ import pytest
 
 import nnjax
 from nnjax.interop.tflite.reading import read_program
+from nnjax.interop.tflite.schema import Program, TfliteOperator, TfliteTensor
+from nnjax.interop.tflite.variables import with_variables
+from nnjax.interop.tflite.writing import write_program
 from tests.interop.tflite.programs import in_runtime
 from tests.support import fit
 
@@ -45,3 +48,18 @@ def test_it_fine_tunes_on_sequences(file, calls, tmp_path):
     run = fit(model, (x, labels), loss="mse", optimizer=optimizer, batch_size=6, epochs=8)
     assert np.mean(run.model(x)) > np.mean(model(x))
     nnjax.export(run.model, tmp_path / "tuned.tflite", target="tflm", verify=True)
+
+
+@pytest.mark.parametrize(("outputs", "start"), [(1, [1, 2]), (2, [3, 3])])
+def test_a_variable_may_start_from_other_values_than_zero(outputs, start, tmp_path):
+    tensors = tuple(TfliteTensor(name, (1, 2)) for name in ("x", "old", "new", "y", "z"))
+    operators = [("ADD", (0, 1), (2,)), ("MUL", (2, 0), (3,)), ("SUB", (2, 0), (4,))][: 1 + outputs]
+    ends = (*(3, 4)[:outputs], 2)
+    program = Program(tensors, tuple(TfliteOperator(*op) for op in operators), (0, 1), ends)
+    file, again = tmp_path / "total.tflite", tmp_path / "again.tflite"
+    file.write_bytes(write_program(with_variables(program, ["total"], [np.float32([start])])))
+    nnjax.export(nnjax.load(file), again, target="litert")
+    x = np.arange(8, dtype=np.float32).reshape(4, 2)
+    for found in in_runtime("litert", *((path.read_bytes(), [x]) for path in (file, again))):
+        assert len(found) == outputs
+        np.testing.assert_array_equal(found[0], (x.cumsum(0) + start) * x)
