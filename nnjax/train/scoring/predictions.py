@@ -1,6 +1,7 @@
 """Gathering a model's outputs, with their labels and weights, for every item that is scored."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -16,7 +17,7 @@ from nnjax.data.feed.blocks import BLOCK_BYTES, Steps, batch_at
 from nnjax.distributed.devices import Devices, bytes_per_device
 from nnjax.errors import NnjaxError
 from nnjax.jit_cache import jit_cache
-from nnjax.nn.layer import Params, State
+from nnjax.nn.layer import Layer, Params, State, split_activation
 from nnjax.nn.model import Model
 from nnjax.nn.quantized.layer import with_float_outputs
 from nnjax.ops.masks import covers, expand_mask, zero_padding
@@ -60,7 +61,8 @@ class Gatherer:
         *,
         keeps_scores: bool,
     ) -> None:
-        network = with_float_outputs(model.network)
+        network = functools.reduce(_giving_scores, objective.terms, model.network)
+        network = with_float_outputs(network)
         self._objective = dataclasses.replace(objective, network=network, class_weights=None)
         self._kinds, self._model, self._feed = tuple(kinds), model, feed
         self._keeps_scores = keeps_scores
@@ -92,6 +94,13 @@ class Gatherer:
         if kind.name == "classes" and not self._keeps_scores:
             return items._replace(outputs=items.outputs.argmax(-1).astype(np.int32))
         return items
+
+
+def _giving_scores(network: Layer, term: LossTerm) -> Layer:
+    """Remove a final `ArgMax` whose input the term's loss scores."""
+    stripped, final = split_activation(network, term.output)
+    is_softmax = term.built_in and term.built_in.activation == "softmax"
+    return stripped if is_softmax and final == "arg_max" else network
 
 
 class _Items(NamedTuple):

@@ -122,3 +122,10 @@ def test_fit_measures_all_the_data_and_monitors_any_metric(options):
 def test_a_mistake_shows_before_the_first_step(options, message):
     with pytest.raises(nnjax.NnjaxError, match=message):
         fit(two_layers(), **options, on_progress=pytest.fail)
+
+
+def test_a_network_that_ends_in_arg_max_is_measured_by_its_scores():
+    x, y = normal(12, 3), np.arange(12) % 3
+    model = nnjax.Model.create(nn.Sequential(IDENTITY, nn.ArgMax()), x)
+    found = nnjax.evaluate(model, (x, y), loss="cross_entropy", metrics=OF_CLASSES)
+    assert_has(found, of_classes(y, x.argmax(1), softmax(x.astype(float), 1), None))
