@@ -6,13 +6,14 @@ Each message gives the place, what was found and what to do.
 import contextlib
 import difflib
 import importlib.util
+import inspect
 import logging
 import math
 import numbers
 import os
 from collections.abc import Callable, Collection, Iterable, Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from nnjax.synonyms import is_lacking, synonym
 
@@ -142,6 +143,17 @@ def require_fraction(name: str, found: object) -> None:
 def require_flag(name: str, found: object) -> None:
     if not isinstance(found, bool):
         raise NnjaxError(f"{name} must be true or false; got {found!r}.")
+
+
+def require_function(name: str, found: Any, *arguments: str, keywords: Iterable[str] = ()) -> None:
+    """Raise now if a function that is called only after an epoch would not take its arguments."""
+    try:
+        with contextlib.suppress(ValueError):  # some built-in functions have no signature
+            inspect.signature(found, follow_wrapped=False).bind(
+                *arguments, **dict.fromkeys(keywords)
+            )
+    except TypeError as error:
+        raise NnjaxError(f"{name}: {error}. Give a function of ({', '.join(arguments)}).") from None
 
 
 def require_file(path: Path, advice: str) -> None:

@@ -12,7 +12,14 @@ import jax
 import optax
 
 from nnjax.distributed.devices import DevicesLike
-from nnjax.errors import NnjaxError, require_choice, require_flag, require_integer, require_number
+from nnjax.errors import (
+    NnjaxError,
+    require_choice,
+    require_flag,
+    require_function,
+    require_integer,
+    require_number,
+)
 from nnjax.ops.losses import Loss
 
 OneLoss = str | Loss | Callable[[Any, Any], jax.Array]
@@ -87,8 +94,8 @@ class FitOptions:
             require_flag(flag, getattr(self, flag))
         if self.ema is not None:
             require_number("ema", self.ema, below=1)
-        if not (self.on_epoch is None or callable(self.on_epoch)):
-            raise NnjaxError(f"on_epoch is {self.on_epoch!r}. Give a function of (state, history).")
+        if self.on_epoch is not None:
+            require_function("on_epoch", self.on_epoch, "state", "history")
 
     @classmethod
     def from_arguments(cls, arguments: Mapping[str, Any], /, **more: Any) -> Self:

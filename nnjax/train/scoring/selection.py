@@ -8,11 +8,12 @@ import re
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
+import jax
 import numpy as np
 
 from nnjax.data.dataset import Dataset
 from nnjax.data.feed import Feed
-from nnjax.errors import NnjaxError, listing, located, require_choice
+from nnjax.errors import NnjaxError, listing, located, require_choice, require_function
 from nnjax.nn.model import Model
 from nnjax.train.metrics import is_reserved
 from nnjax.train.options import MetricsLike
@@ -139,6 +140,7 @@ def _metric(name: Any, given: Any, is_weighted: bool) -> Metric:
             f"the data has sample weights, which {name} would ignore. "
             f"Define it as {name}(outputs, labels, weights)."
         )
+    require_function(name, given, "outputs", "labels", keywords={"weights"} & {*arguments})
     formula = functools.partial(_call_users, name, given, "weights" in arguments)
     return Metric(formula, (*_CLASSES, *_VALUES, "other"), None, reads_scores=True)
 
@@ -146,7 +148,8 @@ def _metric(name: Any, given: Any, is_weighted: bool) -> Metric:
 def _call_users(name: str, function: Any, takes_weights: bool, found: Predictions) -> np.ndarray:
     weights = found.weights.reshape(len(found.weights), -1).max(1)
     keywords = {"weights": weights} if takes_weights else {}
-    value = np.asarray(function(found.outputs, found.labels, **keywords))
+    copies = jax.tree.map(np.copy, (found.outputs, found.labels))  # other metrics read them too
+    value = np.asarray(function(*copies, **keywords))
     if value.size != 1 or value.dtype.kind not in "biuf":
         raise NnjaxError(
             f"the metric {name} gave {value.dtype} of shape {value.shape}. "

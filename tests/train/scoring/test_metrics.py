@@ -112,6 +112,8 @@ def test_fit_measures_all_the_data_and_monitors_any_metric(options):
         ({"metrics": ["output_1_f1"]}, "no loss of its own"),
         ({"metrics": [lambda outputs, labels: 0]}, "Name it in a dict"),
         ({"metrics": {"loss": error}}, "Name it in a dict"),
+        ({"metrics": {"own": lambda outputs: 0}}, r"own: too many .* of \(outputs, labels\)"),
+        ({"on_epoch": lambda state: None}, r"on_epoch: too many .* of \(state, history\)"),
         ({"metrics": [sk.f1_score]}, "takes the labels first"),
         ({"metrics": [error], "data": (*blobs(), None, np.ones(40))}, "would ignore"),
         ({"metrics": [error], "monitor": "error", "patience": 1}, "Set monitor_mode"),
@@ -129,3 +131,14 @@ def test_a_network_that_ends_in_arg_max_is_measured_by_its_scores():
     model = nnjax.Model.create(nn.Sequential(IDENTITY, nn.ArgMax()), x)
     found = nnjax.evaluate(model, (x, y), loss="cross_entropy", metrics=OF_CLASSES)
     assert_has(found, of_classes(y, x.argmax(1), softmax(x.astype(float), 1), None))
+
+
+def test_a_metric_that_edits_its_arguments_changes_no_other():
+    def sorts(outputs, labels):
+        outputs.sort()
+        return outputs[:, -1].mean()
+
+    x, y = normal(12, 3), np.arange(12) % 3
+    model = nnjax.Model.create(IDENTITY, x)
+    found = nnjax.evaluate(model, (x, y), loss="cross_entropy", metrics=[sorts, "f1"])
+    assert found["f1"] == pytest.approx(sk.f1_score(y, x.argmax(1), average="macro"))
