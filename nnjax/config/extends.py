@@ -8,6 +8,7 @@ from typing import Any, Self
 
 from nnjax.config.checks import OPTIMIZER_KEYS, SCHEDULE_KEYS
 from nnjax.config.parse import PARSED_SUFFIXES, SHORT_FOR, parse_file
+from nnjax.config.schema import is_turned_off
 from nnjax.errors import NnjaxError, located, require_file
 from nnjax.limits import MAX_CONFIG_FILES
 
@@ -85,16 +86,17 @@ def _require_config(path: Path) -> None:
         raise NnjaxError("only a .toml or .yaml can be extended. Name an .ini as model.load.")
 
 
-def _merge(base: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, Any]:
+def _merge(base: Mapping[str, Any], own: Mapping[str, Any], *keys: str) -> dict[str, Any]:
     """Merge tables key by key. Null removes a key, as does false if the key is not a flag."""
     merged = dict(base)
     for key, value in own.items():
         inherited = merged.get(key)
         if isinstance(value, dict) and isinstance(inherited, str) and key in SHORT_FOR:
             inherited = {SHORT_FOR[key]: inherited}
+        replaces_no_flag = value is False and not isinstance(inherited, bool | None)
         if isinstance(value, dict) and isinstance(inherited, dict):
-            merged[key] = _merge(_still_applying(key, inherited, value), value)
-        elif value is None or (value is False and not isinstance(inherited, bool | None)):
+            merged[key] = _merge(_still_applying(key, inherited, value), value, *keys, key)
+        elif value is None or replaces_no_flag or is_turned_off([*keys, key], value):
             merged.pop(key, None)
         else:
             merged[key] = value

@@ -10,6 +10,7 @@ from typing import Any
 
 import yaml
 
+from nnjax.config.schema import is_turned_off
 from nnjax.errors import NnjaxError, require_choice
 from nnjax.filesystem import read_text
 from nnjax.limits import MAX_NESTING, require_config_size, require_shallow, too_deep
@@ -87,7 +88,8 @@ def apply_override(override: str, settings: dict[str, Any]) -> None:
         # Copy, so that other uses of the same YAML anchor stay unchanged.
         node[at] = copy.copy(node[at])
         node = node[at]
-    node[_position(node, last)] = parse_value(text.strip())
+    value = parse_value(text.strip())
+    node[_position(node, last)] = None if is_turned_off([*parents, last], value) else value
 
 
 def _advice(text: str) -> str:

@@ -6,7 +6,7 @@ docstring of `fit`, `prune` or `quantize`.
 """
 
 import typing
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, Literal
 
 import pydantic
@@ -403,6 +403,18 @@ def validate_config(settings: Mapping[str, Any]) -> Config:
         return Config.model_validate(settings)
     except pydantic.ValidationError as failure:
         raise _explain(min(failure.errors(), key=_rank)) from None
+
+
+def is_turned_off(keys: Sequence[str], value: Any) -> bool:
+    """Whether a value is `false` for a key that is optional and no flag. TOML has no null."""
+    section: Any = Config
+    field = None
+    for key in keys:
+        if not (field := section and section.model_fields.get(key)):
+            return False
+        section = _section_in(field.annotation)
+    is_optional = field and field.default is None and bool not in typing.get_args(field.annotation)
+    return value is False and bool(is_optional)
 
 
 def _rank(error: Mapping[str, Any]) -> tuple[bool, int]:

@@ -117,3 +117,8 @@ def test_inherited_code_needs_trust_in_the_run_folder(read):
     Path("config.toml").write_text(tomli_w.dumps(resolved(read(""))))
     with pytest.raises(NnjaxError, match=r"base/own\.py:loss\. Pass --trust-code"):
         remembered_loss(Path(), None, trust_code=False)
+
+
+def test_false_may_remove_what_the_base_lacks(read):
+    config = read("prune = false\ntrain.ema = false\noptimizer.nesterov = false")
+    assert (config.prune, config.train.ema, config.optimizer.nesterov) == (None, None, False)

@@ -57,3 +57,9 @@ def test_the_runs_share_a_split(sweep, override, split_seeds):
 def test_bad_sweeps(sweeps, message):
     with pytest.raises(NnjaxError, match=message):
         read_grid(DIGITS, sweeps, ["train.epochs=2"])
+
+
+def test_false_turns_an_option_off():
+    sweeps = ["train.class_weight=[false, balanced]", "quantize=[false, {format='int8'}]"]
+    found = [(c.train.class_weight, bool(c.quantize)) for c in read_grid(DIGITS, sweeps).values()]
+    assert found == [(None, False), (None, True), ("balanced", False), ("balanced", True)]
