@@ -114,6 +114,8 @@ def _still_applying(section: str, base: dict[str, Any], own: dict[str, Any]) -> 
     by_type = _KEYS_BY_TYPE.get(section, {})
     if isinstance(kind := own.get("type"), str) and kind in by_type:
         foreign = {key for keys in by_type.values() for key in keys} - {*by_type[kind]}
+        if (kind == "prodigy") != (base.get("type") == "prodigy"):  # its rate is only a factor
+            foreign.add("learning_rate")
         return {key: value for key, value in base.items() if key not in foreign}
     return base
 

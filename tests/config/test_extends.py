@@ -122,3 +122,9 @@ def test_inherited_code_needs_trust_in_the_run_folder(read):
 def test_false_may_remove_what_the_base_lacks(read):
     config = read("prune = false\ntrain.ema = false\noptimizer.nesterov = false")
     assert (config.prune, config.train.ema, config.optimizer.nesterov) == (None, None, False)
+
+
+def test_prodigy_shares_no_learning_rate_with_other_optimizers(read):
+    assert read('optimizer.type = "prodigy"').optimizer.learning_rate == 1
+    Path("p.yaml").write_text("extends: base/b.yaml\noptimizer: {type: prodigy, learning_rate: 2}")
+    assert read('optimizer.type = "adam"', extends='"../p.yaml"').optimizer.learning_rate == 1e-3
