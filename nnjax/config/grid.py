@@ -54,7 +54,10 @@ def read_grid(
             if same := names.get(settings := json.dumps(resolved(config))):
                 raise NnjaxError(f"this is the same run as {same}. Give each value once.")
         configs[name], names[settings] = config, " ".join(point)
-    if {"seed", "data.shuffle"} & axes.keys():
+    if "data.weights" in axes:
+        configs = _without_weights_as_inputs(configs)
+    splits = {(config.seed, config.data.shuffle) for config in configs.values()}
+    if {"seed", "data.shuffle"} & axes.keys() or len(splits) > 1:
         seed = read([values[0] for key, values in axes.items() if key != "seed"]).seed
         return _with_one_split(configs, seed)
     return configs
@@ -109,6 +112,23 @@ def _with_one_split(configs: Mapping[str, Config], seed: int) -> dict[str, Confi
         return config.model_copy(update={"data": data})
 
     return {name: pinned(config) for name, config in configs.items()}
+
+
+def _without_weights_as_inputs(configs: Mapping[str, Config]) -> dict[str, Config]:
+    """Drop the columns that other runs take as weights, which often give the label away."""
+    from nnjax.data.sources.registry import source_class  # which imports JAX
+
+    swept = {config.data.weights for config in configs.values()}
+
+    def dropping(config: Config) -> Config:
+        data = config.data
+        others = sorted(filter(None, swept - {data.weights, *(data.drop or ())}))
+        if not others or data.columns or not source_class(Path(data.train.path)).has_columns:
+            return config
+        data = data.model_copy(update={"drop": [*(data.drop or ()), *others]})
+        return config.model_copy(update={"data": data})
+
+    return {name: dropping(config) for name, config in configs.items()}
 
 
 def _without_save_paths(config: Config) -> Config:

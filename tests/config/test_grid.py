@@ -63,3 +63,16 @@ def test_false_turns_an_option_off():
     sweeps = ["train.class_weight=[false, balanced]", "quantize=[false, {format='int8'}]"]
     found = [(c.train.class_weight, bool(c.quantize)) for c in read_grid(DIGITS, sweeps).values()]
     assert found == [(None, False), (None, True), ("balanced", False), ("balanced", True)]
+
+
+def test_no_run_takes_another_runs_weights_as_an_input():
+    grid = read_grid(DIGITS, ["data.weights=[false, a, b]"])
+    assert [config.data.drop for config in grid.values()] == [["a", "b"], ["b"], ["a"]]
+
+
+def test_swept_files_with_different_seeds_share_a_split(tmp_path):
+    for seed in (3, 4):
+        (tmp_path / f"{seed}.toml").write_text(f"extends = '{DIGITS}'\nseed = {seed}")
+    (tmp_path / "c.toml").write_text("train.epochs = 1")
+    grid = read_grid(tmp_path / "c.toml", ["extends=[3.toml, 4.toml]"])
+    assert [(own.seed, own.data.split_seed) for own in grid.values()] == [(3, 3), (4, 3)]
