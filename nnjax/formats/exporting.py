@@ -15,8 +15,8 @@ def register_for_export(kind: Any) -> None:
     Its static fields must be JSON values, or named tuples of those.
     """
 
-    def build(static: Sequence[Any], children: Sequence[Any]) -> Any:
-        settings, arrays, values = iter(static), iter(children), {}
+    def build(aux_data: Sequence[Any], children: Sequence[Any]) -> Any:
+        settings, arrays, values = iter(aux_data), iter(children), {}
         for field in dataclasses.fields(kind):
             value = next(settings if field.metadata.get("static") else arrays)
             is_named_tuple = field.metadata.get("static") and hasattr(field.type, "_make")

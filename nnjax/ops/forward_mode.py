@@ -27,7 +27,8 @@ def with_forward_mode(function: Callable[..., Any]) -> Callable[..., Any]:
         }
 
         def of_moving(own: dict[int, Any]) -> Any:
-            return function(*tree.unflatten(own.get(i, leaf) for i, leaf in enumerate(leaves)))
+            chosen = [own.get(i, leaf) for i, leaf in enumerate(leaves)]
+            return function(*jax.tree.unflatten(tree, chosen))
 
         outputs, backward = jax.vjp(of_moving, {i: leaves[i] for i in moving})
         _, forward = jax.vjp(backward, jax.tree.map(_zero_gradient, outputs))
