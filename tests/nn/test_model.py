@@ -58,6 +58,18 @@ def test_a_model_matches_its_start_after_training_but_jit_keeps_classes_apart():
     assert [same(model).task.classes[0] for model in (trained, other)] == ["a", "x"]
     wider = dataclasses.replace(trained, precision="float32")
     assert [same(m).precision for m in (trained, wider, start)] == ["bfloat16", *["float32"] * 2]
+    with pytest.raises(ValueError, match="metadata|Mismatch"):
+        jax.tree.map(np.subtract, trained, other)
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_jit_gives_each_model_its_own_task_back(order):
+    start = two_layers()
+    tasks = [Task(), Task("cross_entropy", classes=tuple("abc")), Task(columns=tuple("pqrs"))]
+    models = [dataclasses.replace(start, task=task) for task in tasks[::order]]
+    first = jax.jit(lambda one, other: jax.tree.map(lambda a, _: a, one, other))
+    assert [first(model, start).task for model in models] == tasks[::order]
+    assert len({jax.tree.structure(model) for model in models}) == len(models)
 
 
 def test_a_seed_may_be_a_key_or_traced():
