@@ -5,10 +5,9 @@ import functools
 from typing import Any, Self
 
 import jax
-import jax.numpy as jnp
 
 from nnjax.display import DisplayTable, Tabular
-from nnjax.errors import NnjaxError, listing, located, require_flag, require_integer, unknown
+from nnjax.errors import NnjaxError, listing, located, require_flag, unknown
 from nnjax.formats.encoded import as_float32, is_encoded, is_float
 from nnjax.jax_internals import is_in_forward_mode
 from nnjax.jit_cache import jit_cache
@@ -30,6 +29,7 @@ from nnjax.nn.summary import column_summaries, layer_summaries, shapes_of, summa
 from nnjax.nn.task import Task
 from nnjax.nn.traversal import expand_composites, require_input_values, unwrapped_layers
 from nnjax.ops.forward_mode import with_forward_mode
+from nnjax.ops.keys import as_key
 from nnjax.ops.masks import Masks, as_input_mask, exact_masks, input_masks, zero_padding
 from nnjax.patterns import named_leaves, subtree, with_subtree
 from nnjax.targets.runtimes import find_target
@@ -82,7 +82,7 @@ class Model(Tabular):
             *inputs: Batch axis first.
             seed: A whole number, or a JAX random key. Either may be traced, as under `jax.vmap`.
         """
-        key = _as_key(seed, "seed")
+        key = as_key(seed, "seed")
         network = as_layer(network)
         inputs = by_position(inputs, given_input_names(network))
         example = Example.of(as_arrays(inputs))
@@ -170,7 +170,7 @@ class Model(Tabular):
         require_input_values(self.network, inputs, mask)
         ctx = Context(mask=mask, precision="float32" if target else self.precision, target=target)
         if training or key is not None:
-            key = None if key is None else _as_key(key, "key")
+            key = None if key is None else as_key(key, "key")
             ctx = dataclasses.replace(ctx, training=training, key=key)
         params = self.params if training else self.network._for_inference(self.params)
         run = functools.partial(_predict(self.network), self.network, return_state)
@@ -194,25 +194,6 @@ def _as_layer(candidate: Any) -> Layer | None:
 
 register_model(Model)
 LIBRARY_ADAPTERS.insert(0, _as_layer)
-
-
-def _as_key(seed: Any, name: str) -> jax.Array:
-    """A typed random key, from a key of either style or a whole number."""
-    if hasattr(seed, "dtype") and hasattr(seed, "shape"):
-        if jnp.issubdtype(seed.dtype, jax.dtypes.prng_key) and not seed.shape:
-            return seed
-        if (seed.dtype, seed.shape) == (jnp.uint32, (2,)):
-            return jax.random.wrap_key_data(seed)
-        if seed.shape or not jnp.issubdtype(seed.dtype, jnp.integer):
-            raise NnjaxError(
-                f"{name} is {seed.dtype} of shape {seed.shape}. Give one whole number or one "
-                "random key; for several, use jax.vmap."
-            )
-        if isinstance(seed, jax.core.Tracer):
-            return jax.random.key(seed)
-        seed = int(seed)
-    require_integer(name, seed, least=0, most=2**32 - 1)
-    return jax.random.key(seed)
 
 
 def positional_inputs(model: Model, inputs: tuple[Any, ...]) -> tuple[Any, ...]:

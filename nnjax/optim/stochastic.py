@@ -10,11 +10,12 @@ import numpy as np
 import optax
 from jax import lax
 
-from nnjax.errors import NnjaxError, require_integer
+from nnjax.errors import NnjaxError
 from nnjax.formats.adapted import Units
 from nnjax.formats.encoded import Dense, as_float32, is_encoded
 from nnjax.formats.minifloat import Minifloat
 from nnjax.formats.prepared import Prepared
+from nnjax.ops.keys import as_key
 from nnjax.optim.masters import is_low_precision, own_difference
 from nnjax.optim.trees import any_nonzero, arrays_of, is_differentiable
 from nnjax.patterns import PyTree, map_named
@@ -50,9 +51,7 @@ def stochastic_rounding(
             f"stochastic_rounding wraps an optimiser, but got {optimizer!r}. Write, for example, "
             "stochastic_rounding(optax.adam(1e-3), key)."
         )
-    if not hasattr(key, "shape") or isinstance(key, np.integer):
-        require_integer("key", key, least=0, most=2**32 - 1)
-    return stochastic_rounding_except((), optimizer, key)
+    return stochastic_rounding_except((), optimizer, as_key(key, "key"))
 
 
 def stochastic_rounding_except(
@@ -76,7 +75,8 @@ def stochastic_rounding_except(
 
     def init(params: PyTree) -> RoundingState:
         values = map_named(upcast, arrays_of(params), is_leaf=is_encoded)
-        return RoundingState(_as_key(key), inner.init(values))
+        # The copy has a buffer of its own, so that the state can be donated.
+        return RoundingState(jnp.copy(as_key(key, "key")), inner.init(values))
 
     def update(
         grads: PyTree, state: RoundingState, params: PyTree = None, **extra: Any
@@ -102,13 +102,6 @@ def can_round_stochastically(weight: Any) -> bool:
     """Tell whether nnjax knows the values that a weight can hold, as for all but users' formats."""
     whole = weight.whole if isinstance(weight, Units) else weight
     return not isinstance(whole, Prepared) or whole.takes_dither
-
-
-def _as_key(key: Any) -> jax.Array:
-    """Return a typed key with a buffer of its own, so that the state can be donated."""
-    if jnp.issubdtype(jnp.result_type(key), jax.dtypes.prng_key):
-        return jnp.copy(key)
-    return jax.random.wrap_key_data(jnp.copy(key)) if jnp.ndim(key) else jax.random.key(key)
 
 
 def _rounded_update(weight: Any, values: jax.Array, step: jax.Array, seeds: jax.Array) -> Any:

@@ -58,7 +58,7 @@ def test_a_model_matches_its_start_after_training_but_jit_keeps_classes_apart():
     assert [same(model).task.classes[0] for model in (trained, other)] == ["a", "x"]
     wider = dataclasses.replace(trained, precision="float32")
     assert [same(m).precision for m in (trained, wider, start)] == ["bfloat16", *["float32"] * 2]
-    with pytest.raises(ValueError, match="metadata|Mismatch"):
+    with pytest.raises(ValueError, match=r"metadata|Mismatch"):
         jax.tree.map(np.subtract, trained, other)
 
 

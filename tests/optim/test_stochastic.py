@@ -139,5 +139,7 @@ def test_mistakes_are_explained():
         optim.stochastic_rounding(jax.random.key(0))
     with pytest.raises(nnjax.NnjaxError, match="key"):
         optim.stochastic_rounding(optax.sgd(0.1), 0.5)
+    with pytest.raises(nnjax.NnjaxError, match="key is float32 of shape"):
+        optim.stochastic_rounding(optax.sgd(0.1), jnp.ones(3))
     with pytest.raises(nnjax.NnjaxError, match=r"precision: .*rounding.*stochastic"):
         fit(precision={"rounding": "random"})
