@@ -1,5 +1,6 @@
 """Calling the user's `on_epoch`, and making a state that it changes safe to train on."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
@@ -11,6 +12,7 @@ import numpy as np
 from nnjax.distributed.devices import is_key
 from nnjax.errors import NnjaxError, located
 from nnjax.formats.encoded import as_float32, is_encoded, is_float
+from nnjax.nn.model import Model
 from nnjax.optim.masters import MasterState
 from nnjax.optim.trees import find_states, map_states, map_weights
 from nnjax.patterns import map_named, named_leaves
@@ -59,6 +61,9 @@ def _like(old: TrainState, new: Any) -> TrainState:
             f"it returned {type(new).__name__}. Return None to go on, a state to go on from "
             'that, as from state._replace(model=...), or "stop".'
         )
+    if isinstance(new.model, Model):  # it may come from the model that the run was given
+        model = dataclasses.replace(new.model, task=old.model.task, precision=old.model.precision)
+        new = new._replace(model=model)
     if len({jax.tree.structure(own) for own in (old, new)}) > 1:
         raise NnjaxError(
             "the state that it returned has other layers, names or weight formats than the one "

@@ -6,7 +6,7 @@ import optax
 import pytest
 
 import nnjax
-from tests.support import assert_close, assert_identical, blobs, fit
+from tests.support import assert_close, assert_identical, blobs, fit, two_layers
 
 
 def with_params(state, **layers):
@@ -42,6 +42,13 @@ def test_a_changed_weight_is_not_undone_by_its_master_or_average(options):
     run = fit(optimizer=optax.sgd(0.0), epochs=3, on_epoch=halve_the_head, **options)
     start = fit(optimizer=optax.sgd(0.0), epochs=0, **options).model.params["head"]
     assert_identical(run.model.params["head"], jax.tree.map(lambda w: w / 8, start))
+
+
+def test_it_can_go_back_to_the_untrained_model():
+    start = two_layers()
+    run = fit(start, classes=list("abc"), on_epoch=lambda state, _: state._replace(model=start))
+    assert_identical(run.model.params, start.params)
+    assert run.model.task.classes == tuple("abc")
 
 
 def test_a_learning_rate_can_be_edited_in_place():
