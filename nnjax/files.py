@@ -29,6 +29,7 @@ from nnjax.nn.task import Holdout, Section
 from nnjax.nn.weight_files import (
     NamedArrays,
     Patterns,
+    holds_network,
     read_weights_file,
     to_weights_file,
     with_named_arrays,
@@ -178,6 +179,11 @@ def export(
         require_choice("kind of model file", file.suffix.lower(), EXPORT_SUFFIXES)
         if only is not None and file.suffix.lower() != ".safetensors":
             raise NnjaxError("only a .safetensors can hold some of the weights. Leave out `only`.")
+        if only is not None and holds_network(file):
+            raise NnjaxError(
+                "it holds a whole model, which some weights alone cannot replace. "
+                "Give them a file of their own."
+            )
         if file.suffix.lower() in DEFAULT_TARGETS:
             content = _export_for_runtime(model, file, target, io, verify).content
         elif target is not None or io is not None or verify is not False:

@@ -12,7 +12,7 @@ import numpy as np
 
 from nnjax import host
 from nnjax.errors import NnjaxError, located, require_version
-from nnjax.formats.encoded import format_of, is_encoded, is_finite, is_float
+from nnjax.formats.encoded import Weight, as_float32, format_of, is_encoded, is_finite, is_float
 from nnjax.formats.registry import from_arrays, in_file_form, in_storage
 from nnjax.formats.sparse import Sparse
 from nnjax.nn.model import Model, require_model
@@ -22,6 +22,7 @@ from nnjax.nn.serialization import (
     reporting_damage,
     safetensors_of,
 )
+from nnjax.nn.task import Task
 from nnjax.nn.weights import mark_pruned, named_weights, pruned_weights, with_lora
 from nnjax.patterns import map_named, matching, named_leaves
 
@@ -38,16 +39,20 @@ class NamedArrays(NamedTuple):
         arrays: Each is an array or an encoded weight.
         pruned: The names of the weights whose zeros must stay.
         is_partial: Whether they are meant to replace only some of a model's.
+        head: The last layer that has weights, in the model that they come from.
+        classes: The names of the classes that `head` scores.
     """
 
     arrays: Mapping[str, Any]
     pruned: Collection[str] = ()
     is_partial: bool = False
+    head: str | None = None
+    classes: tuple[str, ...] = ()
 
     @classmethod
     def of(cls, source: Model | Mapping[str, Any]) -> "NamedArrays":
         if isinstance(source, Model):
-            return cls(_arrays_of(source), pruned_weights(source))
+            return cls(_arrays_of(source), pruned_weights(source), **_head_and_classes(source))
         if not isinstance(source, Mapping):
             raise NnjaxError(
                 f"the weights are a {type(source).__name__}. Give a dict by name, a Model, or the "
@@ -65,7 +70,19 @@ def to_weights_file(model: Model, only: Patterns) -> bytes:
     pruned = sorted(pruned_weights(model) & weights.keys())
     description = {"version": VERSION, "encoded": encoded_options(weights), "pruned": pruned}
     description["shapes"] = {name: weight.shape for name, weight in weights.items()}
+    description |= _head_and_classes(model)
     return safetensors_of(in_file_form(chosen), {WEIGHTS_KEY: json.dumps(description)})
+
+
+def holds_network(path: Path) -> bool:
+    """Whether there is a model file at `path`."""
+    import safetensors
+
+    try:
+        with safetensors.safe_open(path, framework="numpy") as file:
+            return "nnjax" in (file.metadata() or {})
+    except (OSError, safetensors.SafetensorError):
+        return False
 
 
 def read_weights_file(path: Path) -> NamedArrays | None:
@@ -89,7 +106,9 @@ def read_weights_file(path: Path) -> NamedArrays | None:
             with located(name):
                 shape = tuple(description["shapes"][name])
                 arrays[prefix[:-1]] = from_arrays(shape=shape, arrays=parts, **options)
-        return NamedArrays(arrays, tuple(description["pruned"]), is_partial=True)
+        head, classes = description.get("head"), tuple(map(str, description.get("classes", ())))
+        pruned = tuple(description["pruned"])
+        return NamedArrays(arrays, pruned, is_partial=True, head=head, classes=classes)
 
 
 def with_named_arrays(model: Model, source: NamedArrays, only: Patterns | None = None) -> Model:
@@ -125,9 +144,38 @@ def with_named_arrays(model: Model, source: NamedArrays, only: Patterns | None =
         )
     trees = {"params": model.params, "state": model.state}
     trees = map_named(lambda name, old: new.get(name, old), trees, is_leaf=is_encoded)
-    kept = (name for name in model.pruned if f"params/{name}" not in new)
-    pruned = (*kept, *(name for name in source.pruned if f"params/{name}" in new))
-    return mark_pruned(dataclasses.replace(model, **trees), pruned)
+    loaded = dataclasses.replace(model, **trees, task=_task_after(model, source, new))
+    replaced = {name for name in named_weights(model) if f"params/{name}" in new}
+    lost = {
+        name
+        for name in replaced.intersection(model.pruned)
+        if not _keeps_zeros(wanted[f"params/{name}"], new[f"params/{name}"])
+    }
+    return mark_pruned(loaded, (set(model.pruned) - lost) | replaced.intersection(source.pruned))
+
+
+def _head(model: Model) -> str | None:
+    return next((weight.layer for weight in reversed(named_weights(model).values())), None)
+
+
+def _head_and_classes(model: Model) -> dict[str, Any]:
+    """A model's class names and its last layer, unless they may belong to another output."""
+    if not model.task.classes:
+        return {}
+    outputs = jax.tree.leaves(jax.eval_shape(lambda own: own(*own.example.zeros()), model))
+    return {"head": _head(model), "classes": model.task.classes} if len(outputs) == 1 else {}
+
+
+def _task_after(model: Model, source: NamedArrays, new: Collection[str]) -> Task:
+    """The model's task, with the source's class names if its head has become the source's."""
+    layers = {own.layer for name, own in named_weights(model).items() if f"params/{name}" in new}
+    if source.classes and source.head in layers and source.head == _head(model):
+        return dataclasses.replace(model.task, classes=source.classes)
+    return model.task
+
+
+def _keeps_zeros(old: Weight, new: Weight) -> bool:
+    return not np.asarray(as_float32(new))[np.asarray(as_float32(old)) == 0].any()
 
 
 def _arrays_of(model: Model) -> dict[str, Any]:

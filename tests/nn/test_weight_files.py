@@ -1,5 +1,7 @@
 """Loading weights by name, and saving some of them alone."""
 
+import dataclasses
+
 import jax
 import numpy as np
 import pytest
@@ -7,7 +9,9 @@ import safetensors.numpy
 
 import nnjax
 from nnjax import Model, NnjaxError, nn
-from nnjax.nn.weights import pruned_weights, with_lora
+from nnjax.formats.encoded import as_float32
+from nnjax.nn.task import Task
+from nnjax.nn.weights import named_weights, pruned_weights, with_lora
 from nnjax.patterns import named_leaves
 from tests.support import assert_close, assert_identical, blobs, normal, two_layers
 
@@ -80,3 +84,27 @@ def test_lora_factors_are_saved_alone_and_adapt_a_plain_base(tmp_path):
         nnjax.load_weights(with_lora(base, {"hidden": 3}), path)
     with pytest.raises(NnjaxError, match="hidden/lora/weight/down is missing"):
         nnjax.load_weights(base, {"hidden/lora/weight/up": normal(2, 8)})
+
+
+def test_class_names_follow_the_head(tmp_path):
+    old = dataclasses.replace(MODEL, task=Task(classes=tuple("abc")))
+    tuned = dataclasses.replace(OTHER, task=Task(classes=tuple("xyz")))
+    for only, names in [("head", "xyz"), ("hidden", "abc")]:
+        nnjax.export(tuned, tmp_path / "part.safetensors", only=only)
+        for source in (tuned, tmp_path / "part.safetensors"):
+            assert nnjax.load_weights(old, source, only=only).task.classes == tuple(names)
+    assert nnjax.load_weights(old, FLAT).task.classes == tuple("abc")
+
+
+def test_values_that_keep_the_zeros_stay_pruned():
+    pruned = nnjax.prune(two_layers(), 0.5)
+    doubled = {name: 2 * as_float32(weight.value) for name, weight in named_weights(pruned).items()}
+    assert pruned_weights(nnjax.load_weights(pruned, doubled)) == {"hidden/weight", "head/weight"}
+
+
+def test_some_weights_never_overwrite_a_whole_model(tmp_path):
+    path = tmp_path / "base.safetensors"
+    nnjax.export(MODEL, path)
+    with pytest.raises(NnjaxError, match="holds a whole model"):
+        nnjax.export(OTHER, path, only="head")
+    assert_identical(nnjax.load(path), MODEL)
