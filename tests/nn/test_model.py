@@ -72,6 +72,14 @@ def test_jit_gives_each_model_its_own_task_back(order):
     assert len({jax.tree.structure(model) for model in models}) == len(models)
 
 
+def test_a_step_with_lengths_can_be_scanned():
+    x, y, lengths = normal(2, 4, 3, 2), normal(2, 4, 3, 1), np.full((2, 4), 2)
+    model = nnjax.Model.create(nn.FullyConnected(1), x[0])
+    state, step = nnjax.make_step(model, loss="mse", optimizer=optax.sgd(0.1))
+    after, _ = jax.eval_shape(lambda: jax.lax.scan(step, state, (x, y, lengths)))
+    assert jax.tree.structure(after) == jax.tree.structure(state)
+
+
 def test_a_seed_may_be_a_key_or_traced():
     x, network = normal(2, 4), nn.FullyConnected(3)
     create = lambda seed: nnjax.Model.create(network, x, seed=seed)  # noqa: E731

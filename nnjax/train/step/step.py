@@ -18,7 +18,7 @@ from nnjax.distributed.devices import Devices
 from nnjax.errors import NnjaxError
 from nnjax.nn.layer import Params, State, key_for
 from nnjax.nn.model import Model, positional_batch
-from nnjax.nn.task import Task, with_lengths
+from nnjax.nn.task import Task
 from nnjax.nn.weights import pruned_weights
 from nnjax.optim.loss_scale import MIN_LOSS_SCALE, LossScaleState
 from nnjax.optim.masters import apply_masters, masters_of, masters_without_updates, rounded_like
@@ -160,8 +160,6 @@ class TrainStep:
             rows = math.ceil(batch.size / self.micro_batches)
             self.objective.require_batch_statistics(state.model, batch, rows)
             self.require_usable_weights(batch)
-            if batch.mask is not None:
-                state = with_task(state, with_lengths(state.model.task))
         if type(state.opt_state) is tuple and isinstance(seen := state.opt_state[-1], OnesSeen):
             state, metrics = self(state._replace(opt_state=state.opt_state[:-1]), batch)
             seen, metrics = seen.after(self.objective, batch, metrics)
