@@ -6,6 +6,7 @@ whole components of that path, anywhere in it, and may hold `*`, `?` and `[...]`
 
 import fnmatch
 import functools
+import re
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, TypeVar
 
@@ -17,6 +18,12 @@ PyTree = Any
 KeyPath = tuple[str, ...]
 IsLeaf = Callable[[Any], bool] | None
 T = TypeVar("T")
+
+# The name of a weight in the network that a recurrent layer or cell expands into.
+_IN_A_STEP = re.compile(
+    r"(?P<step>(?P<layer>(?:[^/]+/)*?)(?:(?:forward|(?P<reverse>reverse))/step/)?)"
+    r"(?P<kind>recurrent_|candidate_)?weight/(?P<role>weight|bias)"
+)
 
 
 def _name(path: tuple[Any, ...]) -> str:
@@ -50,13 +57,37 @@ def with_subtree(tree: PyTree, path: KeyPath, value: Any) -> PyTree:
     return {k: v for k, v in (tree | {path[0]: inner}).items() if not (type(v) is dict and not v)}
 
 
+def float_names(names: Collection[str]) -> dict[str, str]:
+    """For each name, the one that it had before `quantize` expanded the recurrent layers.
+
+    >>> list(float_names(["cell/weight/bias", "cell/recurrent_weight/weight"]).values())
+    ['cell/bias', 'cell/recurrent_weight']
+    """
+
+    def before(name: str) -> str:
+        found = _IN_A_STEP.fullmatch(name)
+        if not found or f"{found['step']}recurrent_weight/weight" not in names:
+            return name
+        side, kind = "reverse/" * bool(found["reverse"]), "recurrent_" * bool(found["kind"])
+        return found["layer"] + side + kind + found["role"]
+
+    return {name: before(name) for name in names}
+
+
 def matching(pattern: str, names: Collection[str]) -> list[str]:
     """The names that `pattern` selects. Selecting none is an error.
+
+    It is tried on their `float_names` first, so it selects the same weights after quantising.
 
     >>> matching("head", ["body/weight", "head/weight", "head/bias"])
     ['head/weight', 'head/bias']
     """
-    found = [name for name in names if fnmatch.fnmatchcase(f"/{name}/", f"*/{pattern}/*")]
+
+    def selects(name: str) -> bool:
+        return fnmatch.fnmatchcase(f"/{name}/", f"*/{pattern}/*")
+
+    found = [name for name, before in float_names(names).items() if selects(before)]
+    found = found or list(filter(selects, names))
     if not found:
         raise NnjaxError(
             f"the pattern {pattern!r} matches nothing. It can select from: {listing(names)}."

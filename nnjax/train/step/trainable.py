@@ -21,7 +21,7 @@ from nnjax.nn.layer import Params, for_training, traits
 from nnjax.nn.model import Model
 from nnjax.nn.traversal import Place, leaf_layers, map_layers, unwrap_time
 from nnjax.nn.weights import NamedWeight, named_weights, with_lora
-from nnjax.patterns import assign, map_named, matching
+from nnjax.patterns import assign, float_names, map_named, matching
 from nnjax.train.options import Trainable
 
 _KINDS = ("all", "biases", "none", "first half", "second half", "units 0:8", "lora 4")
@@ -153,14 +153,15 @@ def parts_by_weight(trainable: Trainable, weights: Mapping[str, NamedWeight]) ->
     if not last:
         _PartSpec.of(trainable, "setting", ["last 2", "auto", '{ PATTERN = "all" }'])
         return dict.fromkeys(weights, trainable)
-    layers, count = list(dict.fromkeys(weight.layer for weight in weights.values())), int(last[1])
+    owners = _layers_in_floats(weights)
+    layers, count = list(dict.fromkeys(owners.values())), int(last[1])
     if count > len(layers):
         raise NnjaxError(
             f"{trainable!r} asks for more layers than the {len(layers)} that have weights: "
             f"{listing(layers)}. Ask for at most {len(layers)}."
         )
     chosen = layers[len(layers) - count :]
-    return {name: "all" if weight.layer in chosen else "none" for name, weight in weights.items()}
+    return {name: "all" if layer in chosen else "none" for name, layer in owners.items()}
 
 
 def with_frozen_layers(model: Model, trains: Collection[str]) -> Model:
@@ -194,6 +195,14 @@ def _frozen_by_default(model: Model) -> list[str]:
         for name in traits(layer).frozen_siblings
     }
     return [name for name in named_weights(model) if name in names]
+
+
+def _layers_in_floats(weights: Mapping[str, NamedWeight]) -> dict[str, str]:
+    """The layer of each weight, with all that a recurrent layer has expanded into as one."""
+    return {
+        name: weights[name].layer if before == name else re.sub(r"/?(reverse/)?[^/]+$", "", before)
+        for name, before in float_names(weights).items()
+    }
 
 
 def _only_freezes(table: Mapping[str, str]) -> bool:
