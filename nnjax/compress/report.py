@@ -21,6 +21,7 @@ from nnjax.graph.passes import fold_batch_norm, fold_constants
 from nnjax.nn.layer import Context
 from nnjax.nn.model import Model, require_model
 from nnjax.nn.quantized.layer import with_float_outputs
+from nnjax.nn.scan import StepInputs, StepOutputs
 from nnjax.nn.traversal import layer_values, require_plain_containers
 from nnjax.nn.weights import NamedWeight, named_weights
 from nnjax.ops.masks import zero_padding
@@ -82,7 +83,8 @@ def report(model: Model, original: Model, data: Any = None, *, mask: Any = None)
     weights, old = named_weights(model), named_weights(original)
     rows = []
     for op in graph:
-        if op.keeps_values or not (op.inputs or op.params):
+        is_loop = isinstance(op.layer, StepInputs | StepOutputs)
+        if is_loop or op.keeps_values or not (op.inputs or op.params):
             continue
         own = {name: w for name, w in weights.items() if w.path == op.owner}
         matrices = {name: w for name, w in own.items() if w.output_axis is not None} or own
