@@ -29,7 +29,8 @@ def test_the_steps_give_the_whole_sequence_in_a_file(format, hop, tmp_path):
         model = nnjax.quantize(model, format, calibration=TOKENS[:, :12], target="tflm")
     (step, state), outputs = nnjax.streaming(model, hop=hop), []
     require_runtime("tflm")
-    nnjax.export(step, tmp_path / "step.tflite", target="tflm", verify=True)
+    verify = {"input": TOKENS} if format == "float32" else True
+    nnjax.export(step, tmp_path / "step.tflite", target="tflm", verify=verify)
     if format == "float32":
         step, state = nnjax.streaming(nnjax.load(tmp_path / "step.tflite"))
     for t in range(0, 24, hop):

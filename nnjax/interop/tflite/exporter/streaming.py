@@ -11,9 +11,12 @@ import numpy as np
 from nnjax.compress.calibration import Samples
 from nnjax.errors import NnjaxError
 from nnjax.graph.streaming.model import initial_state, streaming
-from nnjax.interop.tflite.interface import with_interface
+from nnjax.interop.tflite.interface import interface_for, with_interface
 from nnjax.interop.tflite.schema import Program, TfliteOperator, TfliteTensor
 from nnjax.interop.tflite.variables import is_stored_alike, with_variables
+from nnjax.nn.inputs import Example
+from nnjax.nn.interface import Interface
+from nnjax.nn.layers.elementwise import Activation
 from nnjax.nn.model import Model
 from nnjax.ops.masks import input_masks, zero_padding
 
@@ -74,9 +77,8 @@ def sequences_from(step: Model, data: Any, random: Sequence[np.ndarray]) -> list
             for x in random[:count]
         ]
     if not isinstance(data, Samples):
-        whole = jax.tree.structure(tuple(range(count))), step.example.arrays[:count]
-        bare = dataclasses.replace(step, example=type(step.example)(*whole))
-        data = Samples.of(data[:count] if type(data) is tuple else data, None, bare, "verify")
+        given = data[:count] if type(data) is tuple else data
+        data = Samples.of(given, None, _with_inputs_of(step, count), "verify")
     length = jax.tree.leaves(data.inputs)[0].shape[1]
     if length < hop:
         raise NnjaxError(f"verify: the sequences have {length} steps. Give at least {hop}.")
@@ -84,6 +86,13 @@ def sequences_from(step: Model, data: Any, random: Sequence[np.ndarray]) -> list
     rows = np.linspace(0, data.count - 1, min(data.count, most)).astype(int)
     inputs, mask = jax.tree.map(lambda x: np.asarray(x[rows]), (data.inputs, data.mask))
     return list(map(np.asarray, jax.tree.leaves(zero_padding(inputs, input_masks(inputs, mask)))))
+
+
+def _with_inputs_of(step: Model, count: int) -> Model:
+    """A stand-in to check data against. The step's own network cannot run without its state."""
+    names = interface_for(step).input_keys()[:count]
+    example, interface = Example.of(step.example.arrays[:count]), Interface(tuple(names), ())
+    return Model(Activation("none"), {}, {}, example, interface=interface)
 
 
 def consecutive_calls(
