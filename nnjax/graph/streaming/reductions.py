@@ -47,8 +47,10 @@ def arg_max(step: StepBuilder, op: Op, x: Chunk) -> list[Chunk]:
 
 def _running_extreme(step: StepBuilder, operation: str, x: Chunk, axes: Sequence[int]) -> Chunk:
     layer, worst = (nn.Maximum(), -math.inf) if operation == "max" else (nn.Minimum(), math.inf)
-    x = _reduced(step, operation, step.overwritten(x, x.delay, worst), axes)
-    return _accumulated(step, layer, x, worst)
+    each = _reduced(step, operation, step.overwritten(x, x.delay, worst), axes)
+    # Until a real value has come, it is zero, as that of an empty sequence is.
+    y = _accumulated(step, layer, each, worst)
+    return step.overwritten(y.but(axis=x.time), x.delay // x.length)
 
 
 def _running_total(step: StepBuilder, x: Chunk, axes: Sequence[int]) -> Chunk:

@@ -98,6 +98,12 @@ def test_the_steps_give_the_whole_in_floats(network):
     require_same_outputs(Model.create(network(), X), 2e-5)
 
 
+def test_a_maximum_during_warm_up_is_that_of_an_empty_sequence():
+    model = Model.create(nn.Sequential(valid(2, 3), nn.Reduce("max")), X[:, :3])
+    (found,) = run_steps(*nnjax.streaming(model), X[:, :3])
+    np.testing.assert_allclose(found[:, 0], model(X[[0, 0, 0], :3], mask=[1, 2, 3]), atol=1e-5)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("network", [windows, summaries, late_rnn])
 def test_the_steps_give_the_whole_bit_for_bit_in_int8(network):
