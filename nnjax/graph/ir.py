@@ -16,6 +16,7 @@ import jax
 
 from nnjax.graph.masks import EachMask, LengthMask
 from nnjax.nn.layer import Layer, Params, State, layer_name, traits
+from nnjax.nn.layers.masking import Mask
 from nnjax.nn.model import Model
 from nnjax.nn.quantized.layer import Quantized
 from nnjax.nn.scan import StepInputs, StepOutputs
@@ -159,7 +160,7 @@ class FlatGraph:
             return None
         if op.path in self.loops:  # a state comes from the step before
             return (self.loops[op.path] if tensor.index else op).inputs[tensor.index]
-        if type(op.layer) is StepOutputs:
+        if type(op.layer) in (StepOutputs, Mask):
             return op.inputs[tensor.index]
         return op.inputs[0] if op.keeps_values else None
 

@@ -22,6 +22,7 @@ from nnjax.nn.interface import (
     leaf_names,
 )
 from nnjax.nn.layer import Layer
+from nnjax.nn.layers.masking import Lengths, Mask, Unmask
 from nnjax.nn.model import Model, require_model
 from nnjax.nn.scan import Scan, StepInputs
 from nnjax.nn.task import Task
@@ -44,6 +45,7 @@ _RULES: Mapping[type[Layer], Callable[..., list[Chunk]]] = {
     Scan: recurrent.scan,
     nn.Attention: attention.attention,
     nn.PositionalEncoding: attention.positional_encoding,
+    **dict.fromkeys([Mask, Unmask], lambda step, op, x, *_: [x]),  # a stream has no padding
 }
 
 
@@ -86,6 +88,11 @@ def streaming(model: Model, *, hop: int | None = None) -> tuple[Model, tuple[jax
     require_plain_containers(model.network)
     model, least = expand(model, _has_no_rule), 1
     graph = flatten(model)
+    if any(type(op.layer) is Lengths for op in graph):
+        raise NnjaxError(
+            "the model cannot stream, because its file computes with the whole sequence's length. "
+            "Stream the model that the file was exported from."
+        )
     ops = list(_whole_ops(model, graph))
     while True:
         try:

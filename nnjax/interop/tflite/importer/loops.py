@@ -18,6 +18,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nnjax.interop.tflite.importer.counters import Iteration, not_recurrent, producers_of
+from nnjax.interop.tflite.importer.masking import masked, unmasked
 from nnjax.interop.tflite.importer.network import ImportedNetwork, OperatorCall
 from nnjax.interop.tflite.importer.operands import (
     Computed,
@@ -113,6 +114,8 @@ def _add_scan(
     iterations = list(_iterations(loop, counters, max(loop.shapes[sequence][:2], default=0)))
     axis, times = _read_steps(read, iterations, loop.shapes[sequence])
     x = _time_second(network, network.dequantized(call.input(sequence)), axis)
+    if (thresholds := call.options.get("thresholds")) is not None:
+        x = masked(network, x, thresholds)
     batch = x.shape[0]
     weights = {i: w for i, w in stored.items() if _is_invariant(body, i)}
     others = {sequence, *counters, *weights}
@@ -152,9 +155,13 @@ def _add_scan(
     results = {number: state(number, tensor) for number, tensor in zip(states, last, strict=True)}
     if collected := loop.collected:
         outputs = Computed(ys, (batch, len(times), width), quant_params_of(y), is_private=False)
-        results[collected.number] = lambda: _as_collected(
-            network, _ready_to_quantize(network, outputs), loop, iterations, times
-        )
+
+        def sequence_of_outputs() -> Computed:
+            ready = _ready_to_quantize(network, outputs)
+            ready = ready if thresholds is None else unmasked(network, ready)
+            return _as_collected(network, ready, loop, iterations, times)
+
+        results[collected.number] = sequence_of_outputs
     return results
 
 

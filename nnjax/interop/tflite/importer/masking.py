@@ -1,7 +1,7 @@
 """Importing comparisons and selections, and the operators with which a file handles its length.
 
 The imported network computes on padded tensors as the file does, and takes the length from the
-mask of its input. Only a mean of real steps, and the outputs, get a mask again.
+mask of its input. Only a loop, a mean of real steps, and the outputs get a mask again.
 """
 
 import dataclasses
@@ -19,7 +19,7 @@ from nnjax.interop.tflite.importer.operands import Computed, Stored, malformed, 
 from nnjax.interop.tflite.reading import damaged, read_program
 from nnjax.interop.tflite.schema import ABSENT, Program, TfliteOperator, TfliteTensor
 from nnjax.interop.tflite.writing import write_program
-from nnjax.limits import MAX_POSITIONS
+from nnjax.limits import MAX_LOOP_STEPS, MAX_POSITIONS
 from nnjax.nn.layers.masking import Lengths, Less, Mask, Unmask, Where
 from nnjax.ops.masks import is_sequence
 
@@ -51,13 +51,29 @@ def select(call: OperatorCall) -> Computed:
 
 
 def mask(call: OperatorCall) -> Computed:
-    y = _masked(call)
+    y = masked(call.network, call.input(), call.options["thresholds"])
     return call.network.requantized(y, y.quant) if y.quant else y
 
 
 def mean_of_real(call: OperatorCall) -> Computed:
     layer = nn.Reduce("mean", axes=1, keep_axes=True)
-    return call.network.add(layer, [_masked(call)], result=call.result)
+    x = masked(call.network, call.input(), call.options["thresholds"])
+    return call.network.add(layer, [x], result=call.result)
+
+
+def masked(network: ImportedNetwork, x: Computed, thresholds: np.ndarray) -> Computed:
+    """`x` with the mask that the thresholds describe."""
+    x = network.materialized(network.dequantized(x))
+    if thresholds.ndim != len(x.shape) or x.shape[0] != 1 or network.sequence is None:
+        raise malformed("its mask does not fit its input")
+    layer = Mask(tuple(thresholds.ravel().tolist()), thresholds.shape[1:])
+    y = network.builder.add(layer, [x.tensor, network.sequence], shape=x.tensor.shape)
+    return Computed(y, x.shape, x.quant, is_private=False)
+
+
+def unmasked(network: ImportedNetwork, x: Computed) -> Computed:
+    y = network.builder.add(Unmask(), [x.tensor], shape=x.tensor.shape)
+    return dataclasses.replace(x, tensor=y)
 
 
 def with_length(network: ImportedNetwork, inputs: list[Computed]) -> list[Computed]:
@@ -67,21 +83,18 @@ def with_length(network: ImportedNetwork, inputs: list[Computed]) -> list[Comput
     first = inputs[are_masked.index(True)].tensor
     if first.ndim < 2 or network.batch != 1:
         raise damaged("it takes a length, but no sequence")
-    network.sequence, add = first, network.builder.add
-    unmasked = [
-        dataclasses.replace(x, tensor=add(Unmask(), [x.tensor], shape=x.tensor.shape)) if own else x
-        for x, own in zip(inputs, are_masked, strict=True)
-    ]
-    return [*unmasked, Computed(add(Lengths(), [first], shape=(1, 1)), (1,), is_private=False)]
+    network.sequence = first
+    inputs = [unmasked(network, x) if own else x for x, own in zip(inputs, are_masked, strict=True)]
+    length = network.builder.add(Lengths(), [first], shape=(1, 1))
+    return [*inputs, Computed(length, (1,), is_private=False)]
 
 
 def fuse_masking(program: Program) -> Program:
     """Replace the operators that stand for masks, in a program whose last input is the length."""
     program = _with_constants_folded(program)
     graph = _Graph(program)
-    fused = {
-        op: new for op in program.operators if (new := graph.as_mean(op) or graph.as_zeros(op))
-    }
+    forms = graph.as_mean, graph.as_zeros, graph.as_masked_loop
+    fused = {op: new for op in program.operators for form in forms if (new := form(op))}
     fused |= dict(graph.output_masks())
     operators = tuple(fused.get(op, op) for op in program.operators)
     return dataclasses.replace(program, operators=operators)
@@ -112,6 +125,9 @@ class _Graph:
         is_length = start == self.program.inputs[-1] and all(o.name == "RESHAPE" for o in reshapes)
         values = self.tensors[less.inputs[0]]
         return values.data if is_length and values.type == "int32" else None
+
+    def copy(self, x: int, outputs: tuple[int, ...]) -> TfliteOperator:
+        return TfliteOperator("RESHAPE", (x,), outputs, {"new_shape": self.tensors[x].shape})
 
     def as_mean(self, last: TfliteOperator) -> TfliteOperator | None:
         """An integer mean, which is believed only if exporting one gives the same operators."""
@@ -152,12 +168,29 @@ class _Graph:
             return None
         is_own = np.array_equal(thresholds.ravel(), np.arange(self.tensors[x].shape[1]))
         is_zero = operator.name == "MUL" or not np.any(self.tensors[operator.inputs[2]].data)
-        options = {"new_shape": self.tensors[x].shape}
-        return (
-            TfliteOperator("RESHAPE", (x,), operator.outputs, options)
-            if is_own and is_zero
-            else None
-        )
+        return self.copy(x, operator.outputs) if is_own and is_zero else None
+
+    def as_masked_loop(self, operator: TfliteOperator) -> TfliteOperator | None:
+        """A loop that skips padding by counting its real steps, as one that has a mask instead."""
+        if operator.name != "WHILE":
+            return None
+        loop = operator.options["loop"]
+        body = _Graph(loop.body)
+        selects = [op for op in loop.body.operators if op.name == "SELECT_V2" and op.inputs[2:]]
+        tests = {body.producers.get(op.inputs[0]) for op in selects}
+        less = tests.pop() if len(tests) == 1 else None
+        if not less or less.name != "LESS" or less.inputs[-1] not in loop.body.inputs:
+            return None
+        number = loop.body.inputs.index(less.inputs[-1])
+        steps = max((shape[1] for shape in loop.shapes if len(shape) == 3), default=0)
+        if (thresholds := self._counted(operator.inputs[number], steps)) is None:
+            return None
+        copies = {op: body.copy(op.inputs[1], op.outputs) for op in selects}
+        operators = tuple(copies.get(op, op) for op in loop.body.operators)
+        loop = dataclasses.replace(loop, body=dataclasses.replace(loop.body, operators=operators))
+        inputs = (*operator.inputs[:number], ABSENT, *operator.inputs[number + 1 :])
+        options = {"loop": loop, "thresholds": thresholds.reshape(1, -1, 1)}
+        return dataclasses.replace(operator, inputs=inputs, options=options)
 
     def output_masks(self) -> Iterator[tuple[TfliteOperator, TfliteOperator]]:
         """Each operator that zeroes the padding of an output, and the mask that replaces it."""
@@ -185,6 +218,18 @@ class _Graph:
             for at in op.outputs:
                 hashes.setdefault(at, hash((op.name, *op.options.items(), given, of(at))))
         return hashes[end]
+
+    def _counted(self, index: int, steps: int) -> np.ndarray | None:
+        """The thresholds of the steps that a tensor counts, up to a constant, in a batch of one."""
+        if self.tensors[index].size != 1 or steps > MAX_LOOP_STEPS:
+            return None
+        chain = list(self.back_from(index))
+        others = [op for op in chain if op.name not in ("RESHAPE", "ADD")]
+        if chain and not others and chain[-1].inputs[0] == self.program.inputs[-1]:
+            return np.arange(steps)
+        if [op.name for op in others[:3]] == ["ARG_MIN", "PAD", "SELECT_V2"]:
+            return self.thresholds(others[2].inputs[0])
+        return None
 
     def _cleared(self, op: TfliteOperator) -> tuple[int, np.ndarray | None]:
         """The tensor whose padding an operator fills with a constant, and its thresholds."""
@@ -220,17 +265,6 @@ def _with_constants_folded(program: Program) -> Program:
 def _require_small(shape: tuple[int, ...]) -> None:
     if math.prod(shape) > MAX_POSITIONS:
         raise ValueError(f"they would have shape {list(shape)}")
-
-
-def _masked(call: OperatorCall) -> Computed:
-    """The first operand with the mask that the option `thresholds` describes."""
-    network, thresholds = call.network, call.options["thresholds"]
-    x = network.materialized(network.dequantized(call.input()))
-    if thresholds.ndim != len(x.shape) or x.shape[0] != 1 or network.sequence is None:
-        raise malformed("its mask does not fit its input")
-    layer = Mask(tuple(thresholds.ravel().tolist()), thresholds.shape[1:])
-    y = network.builder.add(layer, [x.tensor, network.sequence], shape=x.tensor.shape)
-    return Computed(y, x.shape, x.quant, is_private=False)
 
 
 def _as_real(call: OperatorCall, index: int) -> Computed:

@@ -242,6 +242,8 @@ def _translate_program(program: Program) -> Model:
             "Join its output to that of a forward one of the same size, as a bidirectional layer "
             "does.",
         )
+    if metadata.takes_length:  # masks may have replaced all that read the length
+        network.builder.remove_unused(outputs)
     model = network.builder.model(outputs, task=metadata.task)
     model = _for_target(model, metadata.target) if metadata.target else model
     model = with_raw_dtypes(model, metadata.value_types) if metadata.value_types else model

@@ -8,6 +8,7 @@ import pytest
 
 import nnjax
 from nnjax import nn
+from nnjax.graph.expand import expand
 from nnjax.graph.ir import flatten
 from nnjax.interop.tflite.exporter import verification
 from nnjax.interop.tflite.exporter.lowering import to_program
@@ -16,6 +17,8 @@ from nnjax.interop.tflite.reading import read_program
 from nnjax.interop.tflite.writing import write_program
 from nnjax.nn.task import Task
 from nnjax.nn.weights import named_weights
+from nnjax.train.step.trainable import select_trainable
+from tests.graph.streaming.test_model import run_steps
 from tests.interop.tflite.random_networks import assert_files_match, filled
 from tests.support import assert_close, fit, normal
 
@@ -73,7 +76,24 @@ def test_on_integers_with_lengths(layer, inputs, format, target):
         types = {tensor.type for graph in program.subgraphs for tensor in graph.tensors}
         assert "float32" not in types
     if format == "int16":
-        assert_close(verification.expected_outputs(imported(program), x, target), found, 0)
+        again = imported(program)
+        assert_close(verification.expected_outputs(again, x, target), found, 0)
+        bodies = to_program(again, target).subgraphs
+        assert "float32" not in {tensor.type for graph in bodies for tensor in graph.tensors}
+
+
+@pytest.mark.slow
+def test_an_imported_loop_with_lengths_quantises_and_streams():
+    network = nn.Sequential(nn.Conv(3, 2, padding="causal"), nn.RNN(2))
+    floats = with_lengths(filled(network, (5, 3)))
+    small = nnjax.quantize(imported(to_program(floats, "tflm")), "int8", calibration=X)
+    graphs = to_program(small, "tflm").graphs
+    on_floats = [
+        op.name for g in graphs for op in g.operators if g.tensors[op.inputs[0]].type == "float32"
+    ]
+    assert on_floats == ["QUANTIZE"]
+    (steps,) = run_steps(*nnjax.streaming(small), X)
+    assert_close(steps[LENGTHS - 1, range(len(X))], floats(X, mask=LENGTHS), 0.04)
 
 
 def test_a_file_does_not_grow_with_the_steps():
@@ -91,6 +111,22 @@ def test_calibration_sees_each_real_step_and_no_other():
     small = nnjax.quantize(model, "int8", calibration=x, mask=[2, 4])
     (sums,) = (op for op in flatten(small) if op.path[-1] == "sums")
     assert (sums.quant.dtype, float(sums.state["result"]["high"])) == ("int16", 4)
+    assert {row["activations"] for row in nnjax.report(small, model).rows} == {"int8", "int16"}
+
+
+def test_patterns_select_what_they_did_in_the_float_model():
+    layer = nn.GRU(2, bidirectional=True, use_recurrent_bias=True, name="gru")
+    model = nnjax.Model.create(nn.Sequential(layer, nn.FullyConnected(2, name="head")), X)
+    both = model, expand(model)
+    patterns = "weight", "bias", "gru/weight", "recurrent_weight", "gru/reverse/recurrent_bias"
+    for trainable in ["last 2", *({pattern: "all"} for pattern in patterns)]:
+        before, after = (select_trainable(trainable, own)[1].names for own in both)
+        sizes = (
+            sorted(named_weights(own)[name].value.shape for name in names)
+            for own, names in zip(both, (before, after), strict=True)
+        )
+        assert next(sizes) == next(sizes), trainable
+    assert after == {"gru/reverse/step/recurrent_weight/bias"}
 
 
 @pytest.mark.slow
