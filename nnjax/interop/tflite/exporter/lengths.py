@@ -4,6 +4,7 @@ Masks are given as thresholds, as in `graph/masks.py`. None stands for no paddin
 """
 
 import dataclasses
+import functools
 import math
 
 import numpy as np
@@ -122,8 +123,21 @@ def without_repeats(thresholds: np.ndarray) -> np.ndarray:
     return thresholds
 
 
-def emit_on_integers(builder: ProgramBuilder, name: str, a: View, b: View) -> View:
+def emit_on_integers(builder: ProgramBuilder, name: str, a: View, b: View | int) -> View:
+    if not isinstance(b, View):
+        b = builder.constant("operand", np.full((1,) * a.ndim, b), a.dtype)
     return builder.emit(name, [a, b], np.broadcast_shapes(a.shape, b.shape), dtype=a.dtype)
+
+
+def emit_integer_sum(builder: ProgramBuilder, x: View, axis: int) -> View:
+    """Sum along an axis, which stays. tflite-micro has no SUM of int32, so this adds halves."""
+    add, odd = functools.partial(emit_on_integers, builder, "ADD"), []
+    while half := x.shape[axis] // 2:
+        cut = functools.partial(shaping.emit_slice, builder, x, axis)
+        if x.shape[axis] % 2:
+            odd.append(cut(2 * half, 2 * half + 1))
+        x = add(cut(0, half), cut(half, 2 * half))
+    return functools.reduce(add, odd, x)
 
 
 def _as_floats(builder: ProgramBuilder, x: View) -> View:

@@ -11,6 +11,7 @@ from nnjax.interop.tflite.exporter import shaping
 from nnjax.interop.tflite.exporter.builder import ProgramBuilder
 from nnjax.interop.tflite.exporter.lengths import (
     emit_count,
+    emit_integer_sum,
     emit_on_integers,
     fill_padding,
     without_repeats,
@@ -63,16 +64,14 @@ def _on_integers(builder: ProgramBuilder, x: View, divisor: View, quant: QuantPa
         rest = emit("SUB", total, emit("MUL", whole, divisor))
         mean = emit("ADD", whole, emit("DIV", emit("ADD", rest, rest), divisor))
     else:
-        mean = emit(
-            "DIV", emit("MUL", total, builder.constant("steps", fraction, "int32")), divisor
-        )
+        mean = emit("DIV", emit("MUL", total, fraction), divisor)
     fine = QuantParams("int16", x.quant.scale / fraction, 0)
     y = builder.convert(builder.emit("CAST", [mean], mean.shape, fine), signed(quant))
     return y if y.quant == quant else builder.convert(y, quant)
 
 
 def _total(builder: ProgramBuilder, x: View) -> View:
-    """The exact int32 sum along axis 1, less the zero points. tflite-micro's SUM takes no int32."""
+    """The exact int32 sum along axis 1, less the zero points."""
     assert x.quant is not None
     if x.dtype != "int16":
         x = builder.convert(x, QuantParams("int16", x.quant.scale, 0))
@@ -80,10 +79,4 @@ def _total(builder: ProgramBuilder, x: View) -> View:
         x = shaping.emit_pad(builder, x, [(0, 0), (0, -x.shape[1] % rows), (0, 0)])
         blocks = x.reshape(-1, rows, x.shape[2])
         x = emit_reduction(builder, "sum", blocks, [1], x.quant).reshape(1, -1, x.shape[2])
-    x, odd = builder.cast(x, "int32"), []
-    while half := x.shape[1] // 2:
-        if x.shape[1] % 2:
-            odd.append(shaping.emit_slice(builder, x, 1, 2 * half, 2 * half + 1))
-        halves = (shaping.emit_slice(builder, x, 1, at, at + half) for at in (0, half))
-        x = emit_on_integers(builder, "ADD", *halves)
-    return functools.reduce(functools.partial(emit_on_integers, builder, "ADD"), odd, x)
+    return emit_integer_sum(builder, builder.cast(x, "int32"), 1)

@@ -8,7 +8,7 @@ import numpy as np
 from nnjax.errors import NnjaxError
 from nnjax.graph.backend import View
 from nnjax.graph.ir import Op
-from nnjax.interop.tflite.exporter import lengths, shaping
+from nnjax.interop.tflite.exporter import lengths
 from nnjax.interop.tflite.exporter.builder import ProgramBuilder
 from nnjax.nn.layers.running import LARGEST_TOTAL, RunningTotal
 
@@ -24,7 +24,7 @@ def running_total(
             "that layer in floats, or use the target litert."
         )
     add, subtract, multiply, divide, maximum, minimum = (
-        functools.partial(_binary, builder, name)
+        functools.partial(lengths.emit_on_integers, builder, name)
         for name in ("ADD", "SUB", "MUL", "DIV", "MAXIMUM", "MINIMUM")
     )
     ends, each = np.iinfo(layer.dtype), math.prod(x.shape[axis] for axis in layer.axes)
@@ -56,20 +56,6 @@ def running_total(
 
 
 def _summed(builder: ProgramBuilder, x: View, axes: tuple[int, ...]) -> View:
-    """The sums of the stored integers. tflite-micro has no SUM of int32, so this adds halves."""
-
-    def along(x: View, axis: int) -> View:
-        length = x.shape[axis]
-        if length == 1:
-            return x
-        cut, half = functools.partial(shaping.emit_slice, builder, x, axis), length // 2
-        y = along(_binary(builder, "ADD", cut(0, half), cut(half, 2 * half)), axis)
-        return _binary(builder, "ADD", y, cut(length - 1, length)) if length % 2 else y
-
+    """The sums of the stored integers."""
+    along = functools.partial(lengths.emit_integer_sum, builder)
     return functools.reduce(along, axes, builder.cast(x, "int32"))
-
-
-def _binary(builder: ProgramBuilder, name: str, a: View, b: View | int) -> View:
-    if not isinstance(b, View):
-        b = builder.constant("operand", np.full((1,) * a.ndim, b), "int32")
-    return lengths.emit_on_integers(builder, name, a, b)
