@@ -109,6 +109,7 @@ class Model(Tabular):
             layer: The name of a layer or of a nested network, such as `encoder/pool`. The end of
                 the name is enough if it is unique.
 
+        >>> import jax.numpy as jnp
         >>> from nnjax import nn
         >>> net = nn.Sequential(nn.FullyConnected(8, name="hidden"), nn.FullyConnected(3))
         >>> x = jnp.zeros((1, 5))
