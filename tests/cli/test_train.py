@@ -125,7 +125,7 @@ def test_a_users_own_config_toml_is_not_replaced(cli, project):
         ("model.layers.1={ type = 'time_distributed' }", "needs the key `layer`"),
         ("model.layers.1=flatten", '{ type = "flatten" }'),
         ("model.layers.head.units=2", "3 classes"),
-        ("model.load=x.safetensors", "layers and load"),
+        ("model.load=x.safetensors", "x.safetensors: no such file"),
         ("data.train=absent.csv", "absent.csv: no such file"),
         ("data.label=knid", "Did you mean 'kind'"),
         ("train.regularizer.l7=1", "unknown regularizer"),

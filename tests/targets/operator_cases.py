@@ -14,6 +14,7 @@ _CODES = {
     "depthwise_convolution": "DEPTHWISE_CONV_2D",
     "subtract": "SUB",
     "multiply": "MUL",
+    "matmul": "BATCH_MATMUL",
     "concatenate": "CONCATENATION",
     "average_pool": "AVERAGE_POOL_2D",
     "max_pool": "MAX_POOL_2D",
@@ -67,6 +68,12 @@ def binary(operator, a, b, a_quant, b_quant, output_quant, activation="none"):
     other = Tensor(b.shape, b.dtype.name, b, *b_quant)
     options = (_OPTIONS[operator], fields) if operator in _OPTIONS else None
     return Case(operator, a, a_quant, output, (other,), options)
+
+
+def matmul(a, b, a_quant, b_quant, output_quant):
+    output = Tensor((*a.shape[:-1], b.shape[-1]), a.dtype.name, None, *output_quant)
+    other = Tensor(b.shape, b.dtype.name, b, *b_quant)
+    return Case("matmul", a, a_quant, output, (other,), ("BatchMatMulOptions", {}))
 
 
 def concatenation(parts, quants, output_quant, axis):

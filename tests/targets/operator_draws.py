@@ -68,6 +68,7 @@ def draw(rng, key, kind, variant, scales="per_tensor", max_multiplier=np.inf):
         "concatenate": _concatenate,
         "mean": _mean,
         "sum": _mean,
+        "matmul": _matmul,
         "prelu": _prelu,
         "squared_difference": _squared_difference,
         "log": _rsqrt,
@@ -232,6 +233,18 @@ def _resize(rng, kind, variant, operator, type):
         lambda x, target: integer.resize(x, size, method, coordinates, target),
         (),
     )
+
+
+def _matmul(rng, kind, variant, operator, type):
+    first, output = quant(rng, type, kind), quant(rng, type, kind)
+    reach, multiplier = 4, output[0] / _related(rng, type, kind, output)[0]
+    if kind == "random":
+        reach, multiplier = 2**16, rng.uniform(0.05, 0.2) / np.iinfo(type).max
+    second = quant(rng, type, kind, multiplier * output[0] / first[0])
+    a = codes(rng, type, (2, 20, 13), int(first[1]), reach)
+    b = codes(rng, type, (2, 13, 17), int(second[1]), reach)
+    case = files.matmul(a, b, first, second, output)
+    return Call(case, integer.batch_matmul, (b, *_typed(type, first, second, output)))
 
 
 def _prelu(rng, kind, variant, operator, type):

@@ -15,7 +15,7 @@ ROWS = [
     (name, *key)
     for name, target in TARGETS.items()
     for key, kernel in target.kernels.items()
-    if kernel.rule
+    if kernel.rule and key[0] != "lstm"  # test_published.py runs that in each runtime
 ]
 OPERATORS = list(dict.fromkeys(row[1] for row in ROWS))
 
