@@ -42,8 +42,13 @@ def _matmul(
     output: QuantParams,
     rounding: Rounding,
 ) -> jax.Array:
+    leading = jnp.broadcast_shapes(a.shape[:-2], b.shape[:-2])
     # float64 holds every sum exactly, and XLA multiplies it much faster than integers.
-    a, b = first.subtract_zero_point(a), second.subtract_zero_point(b)
-    sums = (a.astype(jnp.float64) @ b.astype(jnp.float64)).astype(jnp.int64)
+    a, b = (
+        jnp.broadcast_to(quant.subtract_zero_point(x).astype(jnp.float64), leading + x.shape[-2:])
+        for x, quant in ((a, first), (b, second))
+    )
+    # `@` names the type of its result, which a later `vmap` would narrow to float32.
+    sums = jax.lax.batch_matmul(a, b).astype(jnp.int64)
     steps = rounding.requantize(sums, first.scale, second.scale, output.scale)
     return output.add_zero_point(steps)
