@@ -116,10 +116,14 @@ class Attention(Layer):
 
     def _attend(self, q: Any, k: Any, v: Any, scores: Any, visible: Any, ctx: Context) -> jax.Array:
         weights = weights_of_visible(q, k, visible, score_scale(self, k), scores, may_see_none=True)
+        return self._output_from(weights, v, ctx)
+
+    def _output_from(self, weights: jax.Array, v: jax.Array, ctx: Context) -> jax.Array:
         if self.output != "values":
             return (weights if self.output == "weights" else weights.mean(1)).astype(v.dtype)
         kept, _ = Dropout(self.dropout).apply({}, {}, weights, ctx=ctx)
-        return attend(kept, v).reshape(*q.shape[:2], -1)
+        y = attend(kept, v)
+        return y.reshape(*y.shape[:2], -1)
 
     def _drops(self, ctx: Context) -> bool:
         return ctx.training and self.dropout > 0 and self.output == "values"
@@ -216,14 +220,15 @@ class MultiHeadAttention(Layer):
             return layer.apply(params[name], {}, x, ctx=ctx)[0]
 
         operands, masks = _operands(query, key, value, ctx, scores)
-        inputs = [*map(project, _PROJECTIONS, operands), *([] if scores is None else [scores])]
+        projected = list(map(project, _PROJECTIONS, operands))
+        if self.return_weights != "none":
+            values, weights = self._values_and_weights(projected, scores, masks, ctx)
+            y = project("output", values)
+            return (y, weights.astype(y.dtype)), state
+        inputs = [*projected, *([] if scores is None else [scores])]
         each = (masks["query_mask"], masks["key_mask"], masks["key_mask"], None)[: len(inputs)]
         inner = with_masks(ctx, each if jax.tree.leaves(each) else None)
-        y = project("output", self._attention().apply({}, {}, *inputs, ctx=inner)[0])
-        if self.return_weights == "none":
-            return y, state
-        weights, _ = self._attention(weights=True).apply({}, {}, *inputs, ctx=inner)
-        return (y, weights.astype(y.dtype)), state
+        return project("output", self._attention().apply({}, {}, *inputs, ctx=inner)[0]), state
 
     def expand(self, query: Any, key: Any = None, value: Any = None, scores: Any = None) -> Layer:
         """Four dense layers around an `Attention`."""
@@ -258,6 +263,18 @@ class MultiHeadAttention(Layer):
             return after
         weights = self._attention(weights=True)._masks_after(masks, inputs, output[1])
         return after if weights is None else ((after or (None, None))[0], weights)
+
+    def _values_and_weights(
+        self, projected: Sequence[jax.Array], scores: Any, masks: Mapping[str, Any], ctx: Context
+    ) -> tuple[jax.Array, jax.Array]:
+        """Compute both from one softmax, so that their gradients are added in float32."""
+        of_values, of_weights = self._attention(), self._attention(weights=True)
+        q, k, v = in_heads(of_values, projected)
+        if scores is not None:
+            _require_scores(scores, (len(q), self.heads, q.shape[1], k.shape[1]))
+        visible, scale = of_weights._visible(q, k, **masks), score_scale(of_values, k)
+        weights = weights_of_visible(q, k, visible, scale, scores, may_see_none=True)
+        return of_values._output_from(weights, v, ctx), of_weights._output_from(weights, v, ctx)
 
     def _widths(self, query: Any) -> tuple[int, ...]:
         """The widths of the projections."""
