@@ -10,6 +10,7 @@ import pytest
 
 import nnjax
 from nnjax import nn
+from nnjax.graph.ir import flatten
 from nnjax.nn.model import output_masks
 from nnjax.nn.traversal import leaf_layers
 from nnjax.optim import scaled_value_and_grad
@@ -179,7 +180,16 @@ def assert_padding_changes_nothing(model, rng):
     x = np.full((*mask.shape, WIDTH), np.nan, np.float32)
     x[mask] = np.concatenate([own[0] for own in alone for _ in range(copies)])
 
-    both = quick_jit(lambda model: (measure(model, x, mask), [measure(model, x) for x in alone]))
+    # Under a mask, an integer mean, sum or softmax rounds as a file with a length input does.
+    on_integers = any(op.quantized for op in flatten(model))
+
+    @quick_jit
+    def both(model):
+        whole = [np.ones(own.shape[:2], bool) if on_integers else None for own in alone]
+        return measure(model, x, mask), [
+            measure(model, *each) for each in zip(alone, whole, strict=True)
+        ]
+
     (y, weights, inputs), expected = jax.device_get(both(model))
     real = output_masks(model.network, (x,), mask)
     for row in range(len(mask)):
