@@ -107,16 +107,16 @@ class Attention(Layer):
                 q, k, v, scale=scale, causal=self.causal, target=ctx.target, **masks
             )
             return y.reshape(*q.shape[:2], -1), state
-        if scores is not None:
-            _require_scores(scores, (len(q), self.heads, q.shape[1], k.shape[1]))
-        return self._attend(q, k, v, scores, self._visible(q, k, **masks), ctx), state
+        weights = self._weights(q, k, scores, self._visible(q, k, **masks))
+        return self._output_from(weights, v, ctx), state
 
     def output_mask(self, mask: jax.Array) -> Masks:
         return None if self.output == "weights" else mask
 
-    def _attend(self, q: Any, k: Any, v: Any, scores: Any, visible: Any, ctx: Context) -> jax.Array:
-        weights = weights_of_visible(q, k, visible, score_scale(self, k), scores, may_see_none=True)
-        return self._output_from(weights, v, ctx)
+    def _weights(self, q: Any, k: Any, scores: Any, visible: Any) -> jax.Array:
+        if scores is not None:
+            _require_scores(scores, (len(q), self.heads, q.shape[1], k.shape[1]))
+        return weights_of_visible(q, k, visible, score_scale(self, k), scores, may_see_none=True)
 
     def _output_from(self, weights: jax.Array, v: jax.Array, ctx: Context) -> jax.Array:
         if self.output != "values":
@@ -270,10 +270,7 @@ class MultiHeadAttention(Layer):
         """Compute both from one softmax, so that their gradients are added in float32."""
         of_values, of_weights = self._attention(), self._attention(weights=True)
         q, k, v = in_heads(of_values, projected)
-        if scores is not None:
-            _require_scores(scores, (len(q), self.heads, q.shape[1], k.shape[1]))
-        visible, scale = of_weights._visible(q, k, **masks), score_scale(of_values, k)
-        weights = weights_of_visible(q, k, visible, scale, scores, may_see_none=True)
+        weights = of_weights._weights(q, k, scores, of_weights._visible(q, k, **masks))
         return of_values._output_from(weights, v, ctx), of_weights._output_from(weights, v, ctx)
 
     def _widths(self, query: Any) -> tuple[int, ...]:

@@ -27,7 +27,8 @@ class CachedAttention(Attention):
         if len(inputs) != 4 or not self.window or inputs[3].shape[1:] != (inputs[1].shape[1], 1):
             raise NnjaxError("it needs a window, and a flag for each key. Use nnjax.streaming.")
         q, k, v = in_heads(self, inputs[:3])
-        return self._attend(q, k, v, None, self.visible_in_cache(q, inputs[3] > 1), ctx), state
+        weights = self._weights(q, k, None, self.visible_in_cache(q, inputs[3] > 1))
+        return self._output_from(weights, v, ctx), state
 
     def visible_in_cache(self, query: Any, is_real: jax.Array) -> Any:
         """Which keys each query sees. The last query and the last key are those of one step."""
