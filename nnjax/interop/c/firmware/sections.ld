@@ -1,0 +1,29 @@
+/* Where everything goes, given a board's regions VECTORS, FLASH and RAM. */
+ENTRY(board_reset)
+
+SECTIONS {
+  .vectors : { KEEP(*(.vectors)) } > VECTORS
+  .text : { *(.text .text.*) } > FLASH
+  .rodata : { *(.rodata .rodata.* .srodata .srodata.*) . = ALIGN(8); } > FLASH
+  .ARM.exidx : { *(.ARM.exidx*) } > FLASH
+
+  /* The stack comes first, so that it overflows out of RAM and not into variables. */
+  stack_start = ORIGIN(RAM);
+  stack_end = stack_start + 32K;
+  fault_stack_end = stack_end + 1K;
+
+  .data fault_stack_end : ALIGN(8) {
+    data_start = .;
+    *(.data .data.* .sdata .sdata.*)
+    . = ALIGN(8);
+    data_end = .;
+  } > RAM AT > FLASH
+  data_image = LOADADDR(.data);
+  .tbss (NOLOAD) : { thread_start = .; *(.tbss .tbss.*) } > RAM
+  .bss (NOLOAD) : {
+    . += SIZEOF(.tbss);
+    *(.sbss .sbss.* .bss .bss.* COMMON)
+    . = ALIGN(8);
+    bss_end = .;
+  } > RAM
+}
