@@ -92,4 +92,5 @@ def inherited_fields(models: dict[KeyPath, Any]) -> dict[str, Any]:
 def without_labels(task: Task) -> Task:
     """The part of a task that says how inputs are read, which holds for any head."""
     names = "columns", "inputs", "lengths", "window", "categories", "fills", "holdout"
-    return Task(**{name: getattr(task, name) for name in names})
+    layout = "stride", "whole_recordings", "row_shape", "group", "header"
+    return Task(**{name: getattr(task, name) for name in (*names, *layout)})

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import json
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -97,6 +97,18 @@ class Task:
         delays: For a streaming model, how many positions of each output are warm-up, before the
             first of the sequence. Any other model has none.
         variables: The names of the variables in which the imported file kept its state.
+        stride: How many rows lie between the starts of two windows. Without it, windows follow one
+            another, and a recording's last one is padded.
+        horizon: For a forecast, how many rows past its window the last target lies.
+        whole_recordings: Whether an example is a whole recording, of at most `window` rows.
+        row_shape: The shape that a table's row is given, if it is itself a series or a picture.
+        group: The column whose every change starts a new recording.
+        header: Whether a table's first row names its columns, for a file that leaves it open.
+        anomaly_quantile: For an autoencoder, the fraction of the validation examples whose score
+            is within the threshold. Any other model has none.
+        anomaly_threshold: The score above which an example is an anomaly. The score is the mean of
+            `((output - input) / scale) ** 2` over an example's values.
+        anomaly_scales: That scale, for each feature on the input's last axis, or one for all.
         holdout: Which examples were held out for validation. Models that differ only in this are
             the same kind of pytree, and share compiled code.
     """
@@ -114,6 +126,15 @@ class Task:
     initial_state: tuple[float, ...] = ()
     delays: tuple[int, ...] = ()
     variables: tuple[str, ...] = ()
+    stride: int | None = None
+    horizon: int | None = None
+    whole_recordings: bool = False
+    row_shape: tuple[int, ...] = ()
+    group: str | None = None
+    header: Literal["present", "absent"] | None = None
+    anomaly_quantile: float | None = None
+    anomaly_threshold: float | None = None
+    anomaly_scales: tuple[float, ...] = ()
     holdout: Holdout | None = dataclasses.field(default=None, compare=False, repr=False)
 
     def __post_init__(self) -> None:
@@ -121,6 +142,14 @@ class Task:
             raise NnjaxError("a task's categories and fills must have one entry for each column.")
         if not all(abs(fill) < 2.0**128 - 2.0**103 for fill in self.fills):
             raise NnjaxError("a task's fills must be finite in float32.")
+        threshold = () if self.anomaly_threshold is None else (self.anomaly_threshold,)
+        if not all(0 < x < 2.0**128 - 2.0**103 for x in (*threshold, *self.anomaly_scales)):
+            raise NnjaxError("a task's anomaly threshold and scales must be positive and finite.")
+        if (
+            bool(threshold) != bool(self.anomaly_scales)
+            or not 0 < (self.anomaly_quantile or 1) <= 1
+        ):
+            raise NnjaxError("a task's anomaly threshold needs scales, and a quantile up to 1.")
 
     def features(self) -> list[tuple[int, str | None]]:
         """The column of each feature of a table's row, and the category that sets it to 1."""
@@ -153,8 +182,11 @@ def task_from(fields: Mapping[str, Any], holdout: Any = None) -> Task:
         except pydantic.ValidationError as failure:
             error = failure.errors()[0]
             raise NnjaxError(f"{'.'.join(map(str, error['loc']))}: {error['msg']}.") from None
-        if task.window is not None:
-            require_integer("window", task.window)
+        for name in ("window", "stride", "horizon"):
+            if (rows := getattr(task, name)) is not None:
+                require_integer(name, rows)
+        for size in task.row_shape:
+            require_integer("row_shape", size)
         return dataclasses.replace(task, loss=_loss(task.loss))
 
 
