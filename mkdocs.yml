@@ -9,6 +9,7 @@ nav:
       - command.md
       - experiments.md
       - data.md
+      - augmentation.md
       - models.md
       - layers.md
       - training.md

@@ -36,7 +36,10 @@ def with_integer_io(model: Model) -> Model:
         return wrapper
 
     for op in graph:
-        if type(op.wrapped) is nn.Standardize and op.inputs[0].source is None:
+        if (
+            type(op.wrapped) is nn.Standardize
+            and graph.before_identities(*op.inputs).source is None
+        ):
             ops[op.path] = _quantized_standardize(graph, op)
     for last in filter(None, (graph.producer(graph.origin(y)) for y in graph.outputs)):
         # int8 covers a range that includes 0, which could not tell labels such as 293 ± 2 apart.

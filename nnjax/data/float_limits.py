@@ -174,10 +174,11 @@ def standardized_inputs(model: Model) -> dict[KeyPath, int | None]:
     """Map each Standardize layer's state to the model input that it takes, or to None."""
     found: dict[KeyPath, int | None] = {}
 
-    def visit(place: Place, layer: Layer, inputs: tuple[Any, ...], _: Any) -> None:
+    def visit(place: Place, layer: Layer, inputs: tuple[Any, ...], _: Any) -> Any:
         layer = unwrap_time(layer)
         if isinstance(layer.layer if isinstance(layer, nn.Quantized) else layer, nn.Standardize):
             found[place.owner] = inputs[0]
+        return inputs[0] if traits(layer).is_identity else None
 
     propagate(model.network, model.example.symbols(), visit)
     return found

@@ -258,7 +258,7 @@ def input_encodings(graph: FlatGraph) -> list[InputEncoding]:
             x = _before_standardizing(graph, tensor)
             if x not in found or found[x].quant:
                 continue
-            if isinstance(op.layer, nn.Standardize) and tensor is x:
+            if isinstance(op.layer, nn.Standardize) and graph.before_identities(tensor) is x:
                 constants = {name: np.asarray(op.state[name]) for name in ("mean", "scale")}
                 found[x] = found[x]._replace(standardization=constants)
             if type(op.layer) is nn.Cast and graph.origin(tensor) is x and "int" in x.dtype:

@@ -149,6 +149,12 @@ class FlatGraph:
             tensor = before
         return tensor
 
+    def before_identities(self, tensor: Tensor) -> Tensor:
+        """The earliest tensor that equals this one outside training."""
+        while (op := self.producer(tensor)) and op.keeps_values and op.traits.is_identity:
+            tensor = op.inputs[0]
+        return tensor
+
     @functools.cached_property
     def loops(self) -> Mapping[KeyPath, Op]:
         """The last op of each `Scan`, by the path of its first."""

@@ -19,6 +19,15 @@ from nnjax.nn.layers.arithmetic import (
     Subtract,
 )
 from nnjax.nn.layers.attention import Attention, MultiHeadAttention
+from nnjax.nn.layers.augmentation import (
+    FrequencyMask,
+    RandomCrop,
+    RandomFlip,
+    RandomGain,
+    RandomNoise,
+    RandomShift,
+    TimeMask,
+)
 from nnjax.nn.layers.convolution import Conv, ConvTranspose, DepthwiseConv
 from nnjax.nn.layers.dense import FullyConnected
 from nnjax.nn.layers.elementwise import Activation, Cast, Constant, Dropout, Power, StopGradient
@@ -56,6 +65,7 @@ __all__ = [
     "Dropout",
     "Embedding",
     "Flatten",
+    "FrequencyMask",
     "FullyConnected",
     "GRUCell",
     "Graph",
@@ -78,6 +88,11 @@ __all__ = [
     "Power",
     "Quantized",
     "RNNCell",
+    "RandomCrop",
+    "RandomFlip",
+    "RandomGain",
+    "RandomNoise",
+    "RandomShift",
     "Reduce",
     "Reshape",
     "Resize",
@@ -88,6 +103,7 @@ __all__ = [
     "StopGradient",
     "Subtract",
     "TimeDistributed",
+    "TimeMask",
     "Upsample",
     "WeightRole",
 ]

@@ -15,11 +15,13 @@ import numpy as np
 from nnjax.data.dataset import Batch, Dataset, real_weights, refuse_where, require_finite, resized
 from nnjax.data.mapped import check_in_chunks, iter_chunks, take
 from nnjax.errors import NnjaxError, located
+from nnjax.graph.ir import flatten
 from nnjax.jax_internals import Literal, jaxprs_in_params
 from nnjax.jit_cache import jit_cache
 from nnjax.nn.layer import Context, Layer, Params, State
+from nnjax.nn.layers.augmentation import Displacement
 from nnjax.nn.model import Model, forward, output_masks
-from nnjax.nn.traversal import checks_values, require_input_values
+from nnjax.nn.traversal import checks_values, require_input_values, unwrapped_layers
 from nnjax.ops.losses import UNLABELLED, class_indices, like_class_indices
 from nnjax.ops.masks import Masks, common_mask, covers, expand_mask
 from nnjax.train.step.objective import LossTerm, Objective, per_item_loss_error, signed_labels_error
@@ -82,6 +84,30 @@ def refuse_signed_labels(
     for term in (term for term, values in seen.items() if values == {-1, 1}):
         with located(dataset.name.partition(", batch ")[0]):
             raise signed_labels_error(term)
+
+
+def require_labels_in_place(objective: Objective, model: Model, examples: Batch) -> None:
+    """Refuse an augmentation that would move values away from the labels of their positions."""
+    if not any(isinstance(own, Displacement) for own in unwrapped_layers(model.network).values()):
+        return
+    labelled_axes = {
+        axis
+        for _, outputs, labels, mask in paired_shapes(objective, model, examples)
+        for y, wanted in zip(jax.tree.leaves(outputs), jax.tree.leaves(labels), strict=False)
+        for axis in range(1, max(y.ndim - 1, np.ndim(mask)))
+        if y.shape[axis] > 1 and wanted.shape[: axis + 1] == y.shape[: axis + 1]
+    }
+    for op in flatten(model):
+        if not isinstance(op.layer, Displacement):
+            continue
+        axes = list(range(op.inputs[0].ndim))
+        for time in op.time_axes:
+            del axes[time]
+        if labelled_axes & {axes[axis] for axis in op.layer.moved_axes(op.step_inputs[0])}:
+            raise NnjaxError(
+                f"{op.name} moves its input's values, but there is a label for each position, and "
+                "those would stay behind. Remove it; gain, noise and masks move nothing."
+            )
 
 
 def no_labels_error(name: str) -> NnjaxError:

@@ -14,7 +14,7 @@ from nnjax.data.splitting import choose_holdout, remembered_holdout, sorted_clas
 from nnjax.errors import NnjaxError, located
 from nnjax.nn.model import Model, positional_batch
 from nnjax.nn.task import Holdout, Task, with_lengths
-from nnjax.train.checks import check_dataset, refuse_signed_labels
+from nnjax.train.checks import check_dataset, refuse_signed_labels, require_labels_in_place
 from nnjax.train.classes import class_weight_tables, with_class_names
 from nnjax.train.options import FitOptions
 from nnjax.train.scoring.selection import MetricSet
@@ -113,6 +113,7 @@ class PreparedData:
                     _warn_if_sorted(data, objective, model.task)
         check = bool if isinstance(data, Dataset) else self._check
         self.feed = self.training_feed(self._split.training, check)
+        require_labels_in_place(objective, model, self.feed.first.examples)
         model = with_class_names(model, options.classes, objective, self.feed.first)
         if self.feed.first.examples.mask is not None:
             model = dataclasses.replace(model, task=with_lengths(model.task))

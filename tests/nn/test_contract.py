@@ -75,6 +75,7 @@ CASES = [
     Case(nn.StopGradient()),
     Case(nn.Embedding(5, 4), (TOKENS,)),
     Case(nn.Flatten(), any_length=False),
+    Case(nn.FrequencyMask(0.9)),
     Case(nn.FullyConnected(5, activation="relu6", bias_initializer="he_normal")),
     Case(nn.GRU(5, reset_after=False, dropout=0.1)),
     Case(nn.GRUCell(5, use_recurrent_bias=True), STEP),
@@ -108,6 +109,11 @@ CASES = [
     Case(nn.Quantized(nn.Conv(5, 2, activation="tanh", bias_initializer="normal"))),
     Case(nn.RNN(5, return_sequences=True, bias_initializer="normal")),
     Case(nn.RNNCell(5), STEP),
+    Case(nn.RandomCrop(0.5)),
+    Case(nn.RandomFlip(axes=[1, 2])),
+    Case(nn.RandomGain()),
+    Case(nn.RandomNoise(0.1)),
+    Case(nn.RandomShift(0.5)),
     Case(nn.Reduce("min")),
     Case(nn.Reshape((-1, 2, 2))),
     Case(nn.Resize((6, 5)), (X.reshape(3, 6, 2, 2),), any_length=False),
@@ -125,6 +131,7 @@ CASES = [
     Case(
         nn.TimeDistributed(nn.Sequential(nn.FullyConnected(5, activation="tanh"), nn.Dropout(0.1)))
     ),
+    Case(nn.TimeMask(0.5, count=2)),
     Case(nn.Upsample(2, method="linear")),
     Case(_Residual()),
 ]

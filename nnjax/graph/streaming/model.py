@@ -22,6 +22,7 @@ from nnjax.nn.interface import (
     leaf_names,
 )
 from nnjax.nn.layer import Layer
+from nnjax.nn.layers.augmentation import Augmentation
 from nnjax.nn.layers.masking import Lengths, Mask, Unmask
 from nnjax.nn.model import Model, require_model
 from nnjax.nn.scan import Scan, StepInputs
@@ -149,6 +150,8 @@ def _build(model: Model, graph: FlatGraph, ops: list[Op], hop: int) -> Model:
 
 
 def _rewrite(step: StepBuilder, op: Op, inputs: list[Chunk]) -> list[Chunk]:
+    if isinstance(op.layer, Augmentation) and op.traits.is_identity:
+        return inputs
     stream = next((x for x in inputs if x.axis), None)
     summary = next((x.summary for x in inputs if x.summary), None)
     is_distributed = stream and positionwise.axis_within(op, stream.time) is None
