@@ -161,13 +161,6 @@ def require_file(path: Path, advice: str) -> None:
         raise NnjaxError(f"no such file. {advice}")
 
 
-def require_data_file(path: Path) -> None:
-    with located(path):
-        if os.path.isdir(path):  # noqa: PTH112 (as above)
-            raise NnjaxError("this is a folder. Join its parts into one file, and name that.")
-        require_file(path, "Check the path; one in a config starts from the config's folder.")
-
-
 def require_extra(module: str, extra: str, purpose: str) -> None:
     """Check that an optional dependency is installed, without importing it."""
     if importlib.util.find_spec(module) is None:

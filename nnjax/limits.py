@@ -10,6 +10,7 @@ from nnjax.errors import NnjaxError
 MAX_CONFIG_BYTES = 2**20
 MAX_CONFIG_FILES = 100  # that one config and its `extends` reach
 MAX_SWEEP_RUNS = 1024
+MAX_DATA_FILES = 5_000_000  # in one folder, with those below it
 MAX_NESTING = 100
 MAX_PARTS = 10_000
 MAX_ENTRIES = 100_000  # more than layers, since a device file unrolls loops

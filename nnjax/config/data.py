@@ -4,7 +4,6 @@ import dataclasses
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -16,7 +15,8 @@ from nnjax.config.schema import Config, DataSection, FileSection
 from nnjax.config.user_code import named_function, names_function, users_code
 from nnjax.data.dataset import Dataset, as_batch
 from nnjax.data.mapped import take
-from nnjax.data.sources.registry import open_source, source_class
+from nnjax.data.sources.file_set import Files, FileSet
+from nnjax.data.sources.registry import find_files, open_source, source_class
 from nnjax.data.sources.source import RecordShapes, Selection, Source
 from nnjax.errors import NnjaxError, located
 from nnjax.interop.nntrainer.model import blueprint_of
@@ -31,34 +31,34 @@ _MAX_CALIBRATION_BATCHES = 32
 
 
 def source_for(
-    start: Layer | Model,
-    path: Path,
-    selection: Selection,
-    remembered: Task | None,
-    shape: Sequence[int] | None = None,
+    start: Layer | Model, spec: Files, selection: Selection, remembered: Task | None
 ) -> Source:
-    """Open a data file for a model, whose shapes some kinds of file need.
+    """Open data files for a model, whose shapes some kinds of file need.
 
     Args:
         start: The model, or a network that has no weights yet.
         remembered: The task of the model, if it has been trained.
-        shape: The shape of one input in a .dat, for a network that has no weights yet.
     """
     blueprint = blueprint_of(start) if isinstance(start, Model) else None
-    needs_shapes = source_class(path).needs_shapes
-    if shape and (isinstance(start, Model) or not needs_shapes):
-        raise NnjaxError("data.shape is only for new layers that train on a .dat. Remove it.")
-    if needs_shapes:
-        with located(path):
+    files = find_files(spec)
+    kind, shape = source_class(files), selection.shape
+    if shape and not kind.is_resized and (isinstance(start, Model) or not kind.needs_shapes):
+        raise NnjaxError(
+            "data.shape is only for new layers that train on a .dat, and for sound and pictures. "
+            "Remove it."
+        )
+    if kind.needs_shapes:
+        with located(files.name):
             record = record_of(blueprint) if blueprint else _record(start, shape)
-        return open_source(path, dataclasses.replace(selection, shapes=record), remembered)
-    source = open_source(path, selection, remembered)
+        selection = dataclasses.replace(selection, shape=None, shapes=record)
+        return open_source(files, selection, remembered)
+    source = open_source(files, selection, remembered)
     return IniSource(source, blueprint) if blueprint else source
 
 
-def training_selection(data: DataSection, **more: Any) -> Selection:
-    """What [data] selects from the training file, with `more` fields of `Selection`."""
-    train, has_columns = data.train, source_class(Path(data.train.path)).has_columns
+def training_selection(data: DataSection, files: FileSet, **more: Any) -> Selection:
+    """What [data] selects from the training files, with `more` fields of `Selection`."""
+    train, has_columns = data.train, source_class(files).has_columns
     if data.columns and (data.inputs or train.inputs or not has_columns):
         raise NnjaxError(
             "data.columns picks the columns of a table, and data.inputs the arrays of an .npz. "
@@ -66,12 +66,24 @@ def training_selection(data: DataSection, **more: Any) -> Selection:
         )
     label = tuple(train.label or data.label or ())
     if not label and has_columns:
-        raise NnjaxError("data.label is missing. Set it to the name of the column to predict.")
-    inputs = tuple(train.inputs or data.inputs or data.columns or ())
-    drop, categories = tuple(data.drop or ()), tuple(data.categories or ())
-    lengths = train.lengths or data.lengths
-    weights = data.weights if train.weights is None else train.weights
-    return Selection(inputs, label, lengths, drop, data.window, categories, weights or None, **more)
+        if "label" not in files.fields:
+            raise NnjaxError("data.label is missing. Set it to the name of the column to predict.")
+        label = ("label",)
+    return Selection(
+        inputs=tuple(train.inputs or data.inputs or data.columns or ()),
+        label=label,
+        lengths=train.lengths or data.lengths,
+        drop=tuple(data.drop or ()),
+        window=data.window,
+        categories=tuple(data.categories or ()),
+        weights=(data.weights if train.weights is None else train.weights) or None,
+        group=data.group,
+        stride=data.stride,
+        horizon=data.horizon,
+        shape=tuple(data.shape) if data.shape else None,
+        sample_rate=data.sample_rate,
+        **more,
+    )
 
 
 def validation_data(config: Config, model: Model, loss: str | None) -> Any:
@@ -89,7 +101,7 @@ def validation_data(config: Config, model: Model, loss: str | None) -> Any:
         training_weights=config.data.weights if file.weights is None else None,
         is_scored=True,
     )
-    source = source_for(model, Path(file.path), selection, model.task)
+    source = source_for(model, file.path, selection, model.task)
     if file.path == config.data.train.path and source.task.inputs and not file.inputs:
         raise NnjaxError(
             "data.validation is the training file, so it would score the training arrays. "
@@ -121,7 +133,7 @@ def training_function(section: DataSection) -> tuple[Any, tuple[Any, ...]]:
         raise NnjaxError(
             f"data.{key} selects from a file, but data.train is a function. Remove the key."
         )
-    data = from_function(section.train.path)
+    data = from_function(str(section.train.path))
     if isinstance(data, Dataset):
         return data, jax.tree.map(lambda x: x[:1], data.examples.inputs)
     first = next(iter(data), None) if hasattr(data, "__iter__") else data

@@ -123,7 +123,7 @@ def _without_weights_as_inputs(configs: Mapping[str, Config]) -> dict[str, Confi
     def dropping(config: Config) -> Config:
         data = config.data
         others = sorted(filter(None, swept - {data.weights, *(data.drop or ())}))
-        if not others or data.columns or not source_class(Path(data.train.path)).has_columns:
+        if not others or data.columns or not source_class(data.train.path).has_columns:
             return config
         data = data.model_copy(update={"drop": [*(data.drop or ()), *others]})
         return config.model_copy(update={"data": data})

@@ -3,7 +3,6 @@
 import dataclasses
 import math
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any, Self
 
 import nnjax
@@ -19,6 +18,7 @@ from nnjax.config.schema import Config, ModelSection
 from nnjax.config.user_code import named_function, names_function
 from nnjax.data.dataset import Dataset
 from nnjax.data.feed.iterables import length_of
+from nnjax.data.sources.registry import find_files
 from nnjax.errors import NnjaxError, located, require_choice
 from nnjax.files import load, load_weights
 from nnjax.interop.nntrainer.model import loss_of, with_loss_name
@@ -133,9 +133,12 @@ def build_training_job(
         data, inputs = training_function(config.data)
         model, counts, holdout = _create_model(start, inputs, config), {}, None
     else:
-        selection = training_selection(config.data, divide=divide, is_resumed=legacy_data_rules)
+        files = find_files(path)
+        selection = training_selection(
+            config.data, files, divide=divide, is_resumed=legacy_data_rules
+        )
         remembered = None if task == Task() else task
-        source = source_for(start, Path(path), selection, remembered, config.data.shape)
+        source = source_for(start, files, selection, remembered)
         model = _create_model(start, tuple(x[:1] for x in source.inputs), config)
         data, new_task = source.labelled(model, loss_name)
         model = dataclasses.replace(model, task=new_task)

@@ -13,12 +13,12 @@ from nnjax.config.ini import ini_settings, is_ini, is_own_key, with_ini_defaults
 from nnjax.config.parse import PARSED_SUFFIXES, apply_override, key_of, parse_file
 from nnjax.config.schema import Config, FileSection, validate_config
 from nnjax.config.user_code import names_function
+from nnjax.data.sources.file_set import locations, require_present
 from nnjax.errors import (
     NnjaxError,
     listing,
     located,
     require_choice,
-    require_data_file,
     require_file,
 )
 from nnjax.filesystem import CONFIG_FILE
@@ -72,7 +72,8 @@ def read_config(path: Path, overrides: Sequence[str] = (), weights: Path | None 
         for part in ("train", "validation"):
             file = getattr(config.data, part)
             if isinstance(file, FileSection) and not names_function(file.path):
-                require_data_file(Path(absolute(f"data.{part}.path", file.path)))
+                named = [file.path] if isinstance(file.path, str) else file.path
+                require_present([absolute(f"data.{part}.path", one) for one in named])
         bases = [str(base.absolute()) for base in files.bases if base != path]
         return _with_absolute_paths(config, absolute).model_copy(update={"extends": bases or None})
 
@@ -166,7 +167,7 @@ def _with_absolute_paths(config: Config, absolute: Callable[[str, str], str]) ->
 
 def _map_paths(config: Config, change: Callable[[str, str], str]) -> dict[str, Any]:
     """The config as plain values, with every path replaced by `change(dotted_key, path)`."""
-    from nnjax.data.sources.registry import source_class  # which imports JAX
+    from nnjax.data.sources.registry import kind_of  # which imports JAX
 
     def in_module(key: str, module: str) -> str:
         return change(key, module) if module.endswith(".py") else module
@@ -188,9 +189,9 @@ def _map_paths(config: Config, change: Callable[[str, str], str]) -> dict[str, A
     for part, shared in [("train", ["data"]), ("validation", [])]:
         if isinstance(file := settings["data"].get(part), dict):
             # For a file that holds one array, labels and lengths are files too.
-            are_paths = source_class(Path(file["path"])).labels_are_paths
+            are_paths = kind_of(locations(file["path"])[0]).labels_are_paths
             for place in [f"data.{part}", *shared] if are_paths else []:
-                update(place, change, "label", "lengths", "weights")
+                update(place, change, "label", "lengths", "weights", "group")
             update(f"data.{part}", in_file_or_function, "path")
     update("model", in_file_or_function, "load", "function", "weights")
     update("model", in_module, "imports")

@@ -4,6 +4,7 @@ A model file never names Python code, but a run folder's config can. That code i
 it is needed, and only with `--trust-code`.
 """
 
+import dataclasses
 from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,8 @@ from nnjax.config.load import run_config
 from nnjax.config.user_code import import_all, named_function, names_function
 from nnjax.data.dataset import Dataset
 from nnjax.data.float_limits import require_float32_precision
+from nnjax.data.sources.file_set import Files
+from nnjax.data.sources.registry import find_files
 from nnjax.data.sources.source import Selection, Source
 from nnjax.data.splitting import training_rows
 from nnjax.errors import NnjaxError, UnregisteredError, listing, located
@@ -64,7 +67,9 @@ def training_samples(model: Model, folder: Path, *, trust_code: bool = False) ->
         if names_function(train):
             data = from_function(train)
         else:
-            data = _weighted_inputs(model, Path(train), training_selection(config.data))
+            files = find_files(train)
+            selection = dataclasses.replace(training_selection(config.data, files), shape=None)
+            data = _weighted_inputs(model, files, selection)
     except NnjaxError as error:
         raise NnjaxError(
             f"the run's training data cannot be read to calibrate on. Pass --calibration. ({error})"
@@ -74,24 +79,25 @@ def training_samples(model: Model, folder: Path, *, trust_code: bool = False) ->
     return at_most(samples_of(data, model), _MAX_CALIBRATION_EXAMPLES)
 
 
-def file_samples(model: Model, path: Path, selection: Selection) -> Samples:
-    """The inputs in a data file, to calibrate or verify on."""
-    source = _checked_source(model, path, selection)
-    return Samples.of(source.inputs, source.mask, model, str(path))
+def file_samples(model: Model, files: Files, selection: Selection) -> Samples:
+    """The inputs in data files, to calibrate or verify on."""
+    source = _checked_source(model, files, selection)
+    return Samples.of(source.inputs, source.mask, model, str(source.path))
 
 
-def _weighted_inputs(model: Model, path: Path, selection: Selection) -> Dataset:
-    """A file's inputs and sample weights, with zeros in place of its labels."""
-    source = _checked_source(model, path, selection)
-    with located(path):
+def _weighted_inputs(model: Model, files: Files, selection: Selection) -> Dataset:
+    """The inputs and sample weights in data files, with zeros in place of their labels."""
+    source = _checked_source(model, files, selection)
+    with located(source.path):
         weights = source.read_weights(source.output_shape(model))
     no_labels = np.zeros(len(source.inputs[0]) if weights is None else np.shape(weights))
-    return Dataset.of((source.inputs, no_labels, source.mask, weights), str(path))
+    data = Dataset.of((source.inputs, no_labels, source.mask, weights), str(source.path))
+    return dataclasses.replace(data, groups=source.groups, spans=source.spans)
 
 
-def _checked_source(model: Model, path: Path, selection: Selection) -> Source:
-    source = source_for(model, path, selection, model.task)
-    with located(path):
+def _checked_source(model: Model, files: Files, selection: Selection) -> Source:
+    source = source_for(model, files, selection, model.task)
+    with located(source.path):
         require_float32_precision(model, source.lossy_features)
     return source
 

@@ -26,6 +26,11 @@ def _short_for(key: str) -> BeforeValidator:
     return BeforeValidator(lambda value: {key: value} if isinstance(value, str) else value)
 
 
+def _as_file_section(value: Any) -> Any:
+    """Accept a path, or a list of them, in place of a table that has only `path`."""
+    return {"path": value} if isinstance(value, str | list) else value
+
+
 def _as_text(value: Any) -> Any:
     """Turn a number or a boolean from `--set` back into text, which is all that an .ini holds."""
     return str(value).lower() if isinstance(value, int | float) else value
@@ -54,19 +59,19 @@ class ConfigSection(pydantic.BaseModel):
 
 
 class FileSection(ConfigSection):
-    """A data file or a Python function, and what to read from it.
+    """Data files or a Python function, and what to read from it.
 
     A plain path is short for a table with only `path`.
 
     Attributes:
-        path: The path of the file, or `file.py:function`.
+        path: A file, a folder, a glob, a path template or a list of these; or `file.py:function`.
         inputs: Like `inputs` under `[data]`, but for this file only.
         label: Like `label` under `[data]`, but for this file only.
         lengths: Like `lengths` under `[data]`, but for this file only.
         weights: Like `weights` under `[data]`, but for this file only. `""` means none.
     """
 
-    path: str
+    path: str | Annotated[list[str], Field(min_length=1)]
     inputs: Names | None = None
     label: Names | None = None
     lengths: str | None = None
@@ -77,15 +82,19 @@ class DataSection(ConfigSection):
     """The training and validation data.
 
     Attributes:
-        train: The training data: a file, a Python function as `file.py:function`, or a table with
-            the keys of `[data.train]`.
+        train: The training data: a file, a folder, a glob, a path template such as
+            `clips/{label}_{speaker}.wav`, or a list of these; a Python function as
+            `file.py:function`; or a table with the keys of `[data.train]`.
         validation: The fraction of the training data to hold out for validation, or separate data
             in any form that `train` takes.
         split_seed: Hold out the random fraction that this seed picks, whatever `seed` and `shuffle`
             are. A sweep of either sets it, so that its runs share one split.
         inputs: The names of the input arrays in an .npz. The default is `x`, or the only array.
         label: What to predict. In a table, one or more columns. In an .npz, one array for each
-            loss, by default `y`. For a .npy or IDX file, the path of the file of labels.
+            loss, by default `y`. For a .npy or IDX file, the path of the file of labels. For
+            many files, a field of their template, by default `label`.
+        group: A column, a field of a path template, or an array. Examples that share its value
+            stay on one side of the validation split. `file` keeps each file on one side.
         lengths: The array or file that holds the true lengths of padded sequences.
         weights: The column, array or file that holds the sample weights. A validation file is
             weighted too, if it has that column or array.
@@ -93,8 +102,13 @@ class DataSection(ConfigSection):
         drop: Columns of a table to leave out.
         categories: Columns to treat as categorical even though they hold numbers. Columns of text
             are always categorical.
-        window: Cut a table into sequences of this many rows.
-        shape: The shape of one input in a .dat file. Only a new model from `layers` needs it.
+        window: Cut a table into sequences of this many rows, or sound into this many samples.
+        stride: The distance between the starts of two windows. The default is `window`.
+        horizon: Forecast the label this many rows past the end of each window.
+        shape: The shape of one input, for a new model: `[height, width, channels]` to resize
+            pictures to, `[samples]` to pad or cut clips to, or that of a record in a .dat file.
+        sample_rate: The rate to resample sound to, in hertz. The default is that of the model's
+            `log_mel` layer, or else the commonest among the files.
         standardize: Scale the inputs to zero mean and unit variance, by adding a `Standardize`
             layer first. A regression's labels are scaled too, and a last `Destandardize` layer
             undoes that.
@@ -102,18 +116,22 @@ class DataSection(ConfigSection):
             ones are held out for validation (the last of each class, if they are sorted by class).
     """
 
-    train: Annotated[FileSection, _short_for("path")]
-    validation: Annotated[Fraction | FileSection | None, _short_for("path")] = None
+    train: Annotated[FileSection, BeforeValidator(_as_file_section)]
+    validation: Annotated[Fraction | FileSection | None, BeforeValidator(_as_file_section)] = None
     split_seed: Seed | None = None
     inputs: Names | None = None
     label: Names | None = None
     lengths: str | None = None
     weights: str | None = None
+    group: Text | None = None
     columns: Names | None = None
     drop: Names | None = None
     categories: Names | None = None
     window: Count | None = None
+    stride: Count | None = None
+    horizon: Count | None = None
     shape: list[Count] | None = None
+    sample_rate: Count | None = None
     standardize: bool = False
     shuffle: bool = True
 

@@ -10,16 +10,16 @@ import traceback
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, TypeGuard
 
 from nnjax.errors import NnjaxError, located, unknown
 
 _MODULE = r".+\.py|[\w.]+"
 
 
-def names_function(text: str) -> bool:
+def names_function(text: object) -> TypeGuard[str]:
     """Whether `text` has the form `file.py:function` or `package.module:function`."""
-    return re.fullmatch(rf"({_MODULE}):[^\W\d]\w*", text) is not None
+    return isinstance(text, str) and bool(re.fullmatch(rf"({_MODULE}):[^\W\d]\w*", text))
 
 
 def import_all(modules: Iterable[str]) -> None:

@@ -38,6 +38,20 @@ class Batch(NamedTuple):
         return jax.tree.leaves(self.inputs)[0].shape[0]
 
 
+class Spans(NamedTuple):
+    """Where each example lies in its recording, as three arrays of integers.
+
+    Attributes:
+        recording: The index of the example's file.
+        start: The first row or sample that it reads.
+        stop: One past the last, counting a forecast's target.
+    """
+
+    recording: np.ndarray
+    start: np.ndarray
+    stop: np.ndarray
+
+
 @dataclasses.dataclass(frozen=True)
 class Dataset:
     """Examples whose inputs are finite.
@@ -45,11 +59,15 @@ class Dataset:
     Attributes:
         name: What messages call the data.
         lossy_features: The features that lost precision when they were rounded to float32.
+        groups: Each example's group. A split keeps a group on one side.
+        spans: Where each example lies, if they are windows of recordings.
     """
 
     examples: Batch
     name: str
     lossy_features: tuple[LossyFeature, ...] = ()
+    groups: np.ndarray | None = None
+    spans: Spans | None = None
 
     @classmethod
     def of(cls, data: Any, name: str, *, is_whole: bool = True) -> Self:
@@ -68,7 +86,9 @@ class Dataset:
         def of(x: Any) -> Any:
             return x.only(rows) if isinstance(x, Mapped) else x[rows]
 
-        return dataclasses.replace(self, examples=jax.tree.map(of, on_host(self.examples)))
+        examples = jax.tree.map(of, on_host(self.examples))
+        groups, spans = jax.tree.map(of, (self.groups, self.spans))
+        return dataclasses.replace(self, examples=examples, groups=groups, spans=spans)
 
     def without_weightless(self) -> Self:
         """The examples that have any weight."""

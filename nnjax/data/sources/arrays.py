@@ -20,6 +20,7 @@ from nnjax.data import mapped
 from nnjax.data.dataset import as_examples_mask
 from nnjax.data.float_limits import find_lossy_features
 from nnjax.data.mapped import as_examples
+from nnjax.data.sources.file_set import FileSet
 from nnjax.data.sources.source import LabelsAndClasses, Selection, Source
 from nnjax.data.tables.categories import class_indices
 from nnjax.errors import NnjaxError, listing, located, require_choice, require_file
@@ -36,12 +37,14 @@ class ArraySource(Source):
 
     _names: tuple[str, ...] = ()  # of the input arrays, if they have names
 
-    def __init__(self, path: Path, selection: Selection, remembered: Task | None) -> None:
-        super().__init__(path, selection, remembered)
+    def __init__(self, files: FileSet, selection: Selection, remembered: Task | None) -> None:
+        super().__init__(files, selection, remembered)
         if selection.drop or selection.window:
             raise NnjaxError(
                 "drop and window apply to tables, but this file holds arrays. Remove them."
             )
+        if selection.stride or selection.horizon:
+            raise NnjaxError("stride and horizon need a window, which arrays lack. Remove them.")
         arrays = self._read_inputs()
         self.inputs = as_examples(arrays)
         if any(x.ndim == 0 or len(x) == 0 for x in self.inputs):
@@ -51,6 +54,8 @@ class ArraySource(Source):
             )
         if lengths := self._lengths_name():
             self.mask = as_examples_mask(as_examples(self._read(lengths)), self.inputs)
+        if selection.group:
+            self.groups = self._read_groups(selection.group)
         self.lossy_features = find_lossy_features(arrays, mask=self.mask)
         lengths = lengths and Path(lengths).name
         self.task = Task(inputs=self._names, lengths=lengths, classes=self._remembered.classes)
@@ -81,6 +86,15 @@ class ArraySource(Source):
         name, usual = self._selection.weights, self._selection.training_weights
         name = name or (usual and self._counterpart(usual))
         return self._read(name) if name else None
+
+    def _read_groups(self, name: str) -> np.ndarray:
+        groups, count = np.asarray(self._read(name)), len(self.inputs[0])
+        if groups.shape not in ((count,), (count, 1)):
+            raise NnjaxError(
+                f"the groups in {name} have shape {groups.shape}, but there are {count} examples. "
+                "Give one for each."
+            )
+        return groups.ravel()
 
     def _lengths_name(self) -> str | None:
         if self._selection.lengths is not None or self._remembered.lengths is None:

@@ -1,13 +1,18 @@
 """The table of the kinds of data file, and opening a file as its kind."""
 
+import collections
+import dataclasses
+import re
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from nnjax.data.dataset import require_finite_inputs
 from nnjax.data.sources.arrays import IdxSource, NpySource, NpzSource
+from nnjax.data.sources.file_set import Files, FileSet, list_files, locations
 from nnjax.data.sources.records import RecordSource
 from nnjax.data.sources.source import Selection, Source
 from nnjax.data.sources.tabular import DelimitedSource, ParquetSource
-from nnjax.errors import NnjaxError, listing, located, require_data_file
+from nnjax.errors import NnjaxError, listing, located
 from nnjax.nn.task import Task
 
 SOURCES: tuple[type[Source], ...] = (
@@ -19,25 +24,76 @@ SOURCES: tuple[type[Source], ...] = (
     IdxSource,
 )
 
+_NOTES = re.compile(r"(?i)(read_?me|licen[cs]e|copying|notice|changelog|citation)([-_ ].*)?\.txt")
 
-def source_class(path: Path) -> type[Source]:
+
+def kind_of(path: Path) -> type[Source]:
     """The class that reads such a file, judged by its name, or `Source` itself if none does."""
     return next((kind for kind in SOURCES if kind.reads(path)), Source)
 
 
-def open_source(path: Path, selection: Selection, remembered: Task | None = None) -> Source:
-    """Read a data file's inputs, as the trained model whose task is `remembered` expects them."""
-    require_data_file(path)
-    kind = source_class(path)
-    with located(path):
+def find_files(spec: Files) -> FileSet:
+    """List the data files in a path, folder, glob, path template or list of these.
+
+    Of several kinds of file, the commonest is taken.
+    """
+    return spec if isinstance(spec, FileSet) else list_files(spec, _of_commonest_kind)
+
+
+def source_class(spec: Files) -> type[Source]:
+    """The class that reads these files, or `Source` itself if none does."""
+    if not isinstance(spec, FileSet):
+        try:
+            spec = find_files(spec)
+        except NnjaxError:  # opening them will say what is wrong
+            return kind_of(locations(spec)[0])
+    return kind_of(spec.paths[0])
+
+
+def open_source(spec: Files, selection: Selection, remembered: Task | None = None) -> Source:
+    """Read the inputs in data files, as the model whose task is `remembered` expects them."""
+    files = find_files(spec)
+    kind = source_class(files)
+    if len(files.paths) == 1:
+        files = dataclasses.replace(files, name=files.paths[0])
+    with located(files.name):
+        if kind is Source:
+            raise _unreadable(files.paths)
         if selection.categories and not kind.has_columns:
             raise NnjaxError("categories names columns, but this file is not a table. Remove it.")
-        if kind is Source:
-            suffixes = listing(suffix for known in SOURCES for suffix in known.suffixes)
+        if len(files.paths) > 1 and not kind.reads_many:
             raise NnjaxError(
-                f"cannot read data from {path.suffix or 'such'} files. "
-                f"Save it as one of: {suffixes}."
+                f"this names {len(files.paths):,} files ({listing(files.fields['file'], most=6)}), "
+                "but one file of this kind holds a whole data set. Name one, or join them."
             )
-        source = kind(path, selection, remembered)
+        source = kind(files, selection, remembered)
         require_finite_inputs(source.inputs, source.mask)
-        return source
+    if files.passed_over:
+        source.counts = {**source.counts, "passed_over": files.passed_over}
+    return source
+
+
+def _of_commonest_kind(names: Sequence[str]) -> set[str]:
+    """Choose the files to read. Notes in .txt files give way to any other data."""
+    by_kind = collections.defaultdict(set)
+    for name in names:
+        if (kind := kind_of(path := Path(name))) is not Source and not _NOTES.fullmatch(path.name):
+            by_kind[kind, path.suffix.lower() == ".txt"].add(name)
+    if not by_kind:
+        raise _unreadable(map(Path, names))
+
+    def rank(key: tuple[type[Source], bool]) -> tuple[int, bool]:
+        kind, is_text = key
+        # A table or a note beside each picture or clip only describes it, as may one more.
+        return len(by_kind[key]) * (2 if is_text else 3 if kind.has_columns else 5), not is_text
+
+    return by_kind[max(by_kind, key=rank)]
+
+
+def _unreadable(paths: Iterable[Path]) -> NnjaxError:
+    found = sorted({path.suffix for path in paths} - {""})
+    suffixes = listing(suffix for known in SOURCES for suffix in known.suffixes)
+    return NnjaxError(
+        f"cannot read data from {listing(found, most=8) if found else 'such'} files. "
+        f"Save it as one of: {suffixes}."
+    )

@@ -15,8 +15,9 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 import jax
 import numpy as np
 
-from nnjax.data.dataset import Dataset
+from nnjax.data.dataset import Dataset, Spans
 from nnjax.data.float_limits import LossyFeature
+from nnjax.data.sources.file_set import FileSet
 from nnjax.errors import located
 from nnjax.nn.model import Model
 from nnjax.nn.task import Holdout, Task
@@ -50,6 +51,11 @@ class Selection:
         window: How many rows of a table make one sequence.
         categories: Columns to treat as categorical, whatever they hold.
         weights: The name or path of the sample weights.
+        group: The column, field or array whose value keeps examples on one side of a split.
+        stride: How many rows or samples lie between the starts of two windows.
+        horizon: How many rows ahead a forecast looks.
+        shape: The shape of one input, for a source that `is_resized`.
+        sample_rate: The rate to resample sound to, in hertz.
         training_weights: For validation data that names none, the name of the training data's
             weights. They are read if this file has their counterpart.
         divide: For a file to train on, chooses the examples to hold out, if any. A table's
@@ -66,6 +72,11 @@ class Selection:
     window: int | None = None
     categories: tuple[str, ...] = ()
     weights: str | None = None
+    group: str | None = None
+    stride: int | None = None
+    horizon: int | None = None
+    shape: tuple[int, ...] | None = None
+    sample_rate: int | None = None
     # The caller sets these, and no file has to honour them.
     training_weights: str | None = field(default=None, compare=False)
     divide: Callable[[Dataset, Task], Holdout | None] | None = field(default=None, compare=False)
@@ -75,7 +86,7 @@ class Selection:
 
 
 class Source(abc.ABC):
-    """A data file, opened as a model's inputs and labels.
+    """One or more data files, opened as a model's inputs and labels.
 
     A kind of data is one subclass, listed in `SOURCES`. Its constructor sets `inputs` and `task`,
     and it defines `read_labels`. Other code learns about the kind from the class attributes.
@@ -85,6 +96,12 @@ class Source(abc.ABC):
         has_columns: Whether the file is a table, whose inputs and labels are named columns.
         labels_are_paths: Whether labels and lengths are in other files, and named by path.
         needs_shapes: Whether the file can be read only with `Selection.shapes`.
+        reads_many: Whether several files make one data set.
+        is_resized: Whether the inputs are brought to `Selection.shape`.
+        path: What messages call the files.
+        groups: Each example's value of `Selection.group`.
+        spans: Where each example lies, if they are windows of recordings.
+        file_of: Each example's index in `files.paths`, if predictions should name their files.
         task: The names that were used, and what was fitted to a table.
         counts: How many values were `missing` or `unseen`, and how many rows were left out as
             `unlabelled`. Counts of zero are omitted.
@@ -96,6 +113,8 @@ class Source(abc.ABC):
     has_columns: ClassVar[bool] = False
     labels_are_paths: ClassVar[bool] = False
     needs_shapes: ClassVar[bool] = False
+    reads_many: ClassVar[bool] = False
+    is_resized: ClassVar[bool] = False
 
     inputs: tuple[np.ndarray, ...]
     mask: np.ndarray | None = None
@@ -103,10 +122,14 @@ class Source(abc.ABC):
     counts: Mapping[str, int] = {}
     lossy_features: tuple[LossyFeature, ...] = ()
     holdout: Holdout | None = None
+    groups: np.ndarray | None = None
+    spans: Spans | None = None
+    file_of: np.ndarray | None = None
 
-    def __init__(self, path: Path, selection: Selection, remembered: Task | None) -> None:
+    def __init__(self, files: FileSet, selection: Selection, remembered: Task | None) -> None:
         """`remembered` is the task of the trained model that will take the data, if any."""
-        self.path, self._selection, self._remembered = path, selection, remembered or Task()
+        self.files, self.path = files, files.name
+        self._selection, self._remembered = selection, remembered or Task()
 
     @classmethod
     def reads(cls, path: Path) -> bool:
@@ -120,7 +143,9 @@ class Source(abc.ABC):
             (labels, classes), weights = self.read_labels(shape, loss), self.read_weights(shape)
         dataset = Dataset.of((self.inputs, labels, self.mask, weights), str(self.path))
         lossy = self.lossy_features + dataset.lossy_features
-        dataset = dataclasses.replace(dataset, lossy_features=lossy)
+        dataset = dataclasses.replace(
+            dataset, lossy_features=lossy, groups=self.groups, spans=self.spans
+        )
         return dataset, dataclasses.replace(self.task, classes=classes)
 
     def output_shape(self, model: Model) -> tuple[int, ...]:

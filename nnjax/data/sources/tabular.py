@@ -6,12 +6,12 @@ import dataclasses
 import functools
 import warnings
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 
 import numpy as np
 
 from nnjax.data.dataset import Batch, Dataset
 from nnjax.data.float_limits import Float16RangeError, refuse_or_warn, require_float16_inputs
+from nnjax.data.sources.file_set import FileSet
 from nnjax.data.sources.source import LabelsAndClasses, Selection, Source
 from nnjax.data.splitting import sorted_class_sizes
 from nnjax.data.tables.categories import TextColumn, class_indices
@@ -36,8 +36,8 @@ class TableSource(Source):
 
     has_columns = True
 
-    def __init__(self, path: Path, selection: Selection, remembered: Task | None) -> None:
-        super().__init__(path, selection, remembered)
+    def __init__(self, files: FileSet, selection: Selection, remembered: Task | None) -> None:
+        super().__init__(files, selection, remembered)
         if selection.lengths:
             raise NnjaxError(
                 "lengths names an array, but this is a table. "

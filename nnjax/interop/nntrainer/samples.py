@@ -23,7 +23,8 @@ class IniSource(Source):
 
     def __init__(self, source: Source, blueprint: Blueprint) -> None:
         self._source, self._blueprint = source, blueprint
-        self.path, self.task = source.path, source.task
+        self.files, self.path, self.task = source.files, source.path, source.task
+        self.groups, self.spans, self.file_of = source.groups, source.spans, source.file_of
         self.lossy_features, self.holdout = source.lossy_features, source.holdout
         shapes = [port.shape for port in blueprint.inputs]
         with located(self.path):

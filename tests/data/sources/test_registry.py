@@ -45,9 +45,9 @@ def test_a_new_kind_of_data_takes_one_class_and_one_row(cli, tmp_path, monkeypat
     class SpacedSource(Source):
         suffixes = (".spaced",)
 
-        def __init__(self, path, selection, remembered):
-            super().__init__(path, selection, remembered)
-            self.rows = np.loadtxt(path, np.float32)
+        def __init__(self, files, selection, remembered):
+            super().__init__(files, selection, remembered)
+            self.rows = np.loadtxt(self.path, np.float32)
             self.inputs, self.task = (self.rows[:, :-1],), Task()
 
         def read_labels(self, outputs, loss):
