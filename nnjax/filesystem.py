@@ -8,11 +8,12 @@ former. A .csv, .npy or .bin has no room to say who wrote it. So a hidden receip
 """
 
 import contextlib
+import errno
 import hashlib
 import os
 import secrets
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from nnjax.errors import NnjaxError
@@ -34,13 +35,25 @@ def read_text(path: Path) -> str:
 
 def write_atomically(path: Path, content: bytes) -> None:
     """Write a file, and any missing folders above it, through a temporary file and a rename."""
-    with writing(path):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with _partial(path) as partial:
-            partial.write_bytes(content)
-            _flush(partial)
-            partial.replace(path)
-        _flush(path.parent)
+    write_together({path: content})
+
+
+def write_together(contents: Mapping[Path, bytes]) -> None:
+    """Write files that belong together. None is replaced until all of them are on disk."""
+    with contextlib.ExitStack() as stack:
+        partials = {}
+        for path, content in contents.items():
+            with writing(path):
+                path.parent.mkdir(parents=True, exist_ok=True)
+                if path.is_dir():
+                    raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR))
+                partials[path] = partial = stack.enter_context(_partial(path))
+                partial.write_bytes(content)
+                _flush(partial)
+        for path, partial in partials.items():
+            with writing(path):
+                partial.replace(path)
+                _flush(path.parent)
 
 
 def append_atomically(path: Path, content: bytes) -> None:

@@ -254,13 +254,14 @@ def linked_sizes(
 def _folder_of(files: Mapping[str, str]) -> Iterator[Path]:
     with tempfile.TemporaryDirectory(prefix="nnjax-") as name:
         for file, text in files.items():
+            Path(name, file).parent.mkdir(exist_ok=True)
             Path(name, file).write_text(text, "utf-8")
         yield Path(name)
 
 
 def _link(board: Board, folder: Path, flags: Sequence[str]) -> Firmware:
     board.compiler.require(f"compiling for {board.name}")
-    sources = sorted(f"./{path.name}" for path in folder.glob("*.c"))
+    sources = sorted(f"./{path.relative_to(folder)}" for path in folder.rglob("*.c"))
     command = board.compile_command(sources, flags)
     try:
         _call(command, folder, _COMPILING_SECONDS, f"compiling for {board.name}")

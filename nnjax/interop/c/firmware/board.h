@@ -1,16 +1,16 @@
 /* What a program can ask of an emulated board, or of the host: files, text and measurements. */
-#ifndef NNJAX_BOARD_H
-#define NNJAX_BOARD_H
+#ifndef BOARD_H_INCLUDED
+#define BOARD_H_INCLUDED
 
 #include <stddef.h>
 #include <stdint.h>
 
 /* Reads the next `size` bytes of input.bin. Returns 1, or 0 if fewer are left. */
-int board_read(void *data, size_t size);
+int board_read(void* data, size_t size);
 /* Appends to output.bin. */
-void board_write(const void *data, size_t size);
+void board_write(const void* data, size_t size);
 
-void board_print(const char *text);
+void board_print(const char* text);
 void board_print_number(int64_t number);
 
 typedef struct {

@@ -1,6 +1,6 @@
 /* The part of emulated.c that is particular to Arm's Cortex-M. */
 
-#define REGISTER(address) (*(volatile uint32_t *)(address))
+#define REGISTER(address) (*(volatile uint32_t*)(address))
 #define CPACR REGISTER(0xE000ED88u)
 #define SYSTICK_CONTROL REGISTER(0xE000E010u)
 #define SYSTICK_RELOAD REGISTER(0xE000E014u)
@@ -76,7 +76,8 @@ static inline __attribute__((always_inline)) void restart_clock(void) {
 #define fine_clock() SYSTICK_VALUE
 
 static uint64_t instructions_until(uint32_t fine) {
-  const uint64_t about = (uint64_t)(slow_clock() - slow_start) * (SYSTICK_MHZ * 1000000 / SLOW_CLOCK_HZ);
+  const uint64_t about =
+      (uint64_t)(slow_clock() - slow_start) * (SYSTICK_MHZ * 1000000 / SLOW_CLOCK_HZ);
   const uint32_t rest = (SYSTICK_PERIOD - fine) % SYSTICK_PERIOD;
   const uint64_t wraps = (about + SYSTICK_PERIOD / 2 - rest) / SYSTICK_PERIOD;
   const uint32_t ticks_per_thousand = SYSTICK_MHZ * NANOSECONDS_PER_INSTRUCTION;
@@ -96,12 +97,12 @@ static uint32_t fault_cause(void) {
 }
 
 static uint32_t fault_address(void) {
-  const uint32_t *frame;
+  const uint32_t* frame;
   __asm__ volatile("mrs %0, psp" : "=r"(frame));
   return (uintptr_t)frame >= (uintptr_t)stack_start ? frame[6] : 0;
 }
 
-static uintptr_t semihost(uintptr_t operation, const void *arguments) {
+static uintptr_t semihost(uintptr_t operation, const void* arguments) {
   uintptr_t result;
   __asm__ volatile("mov r0, %1\n mov r1, %2\n bkpt 0xAB\n mov %0, r0"
                    : "=r"(result)

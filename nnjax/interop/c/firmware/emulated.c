@@ -36,29 +36,29 @@ static void leave(int status) {
   for (;;) semihost(SYS_EXIT_EXTENDED, arguments);
 }
 
-static uintptr_t open_file(const char *name, uintptr_t mode) {
+static uintptr_t open_file(const char* name, uintptr_t mode) {
   uintptr_t arguments[] = {(uintptr_t)name, mode, 0};
   while (name[arguments[2]]) arguments[2]++;
   return semihost(SYS_OPEN, arguments);
 }
 
 /* Reads or writes, and returns whether all the bytes were moved. */
-static int transfer(uintptr_t operation, uintptr_t file, const void *data, size_t size) {
+static int transfer(uintptr_t operation, uintptr_t file, const void* data, size_t size) {
   const uintptr_t arguments[] = {file, (uintptr_t)data, size};
   return semihost(operation, arguments) == 0;
 }
 
-int board_read(void *data, size_t size) {
+int board_read(void* data, size_t size) {
   if (!input) input = open_file("input.bin", READ_BINARY);
   return transfer(SYS_READ, input, data, size);
 }
 
-void board_write(const void *data, size_t size) {
+void board_write(const void* data, size_t size) {
   if (!output) output = open_file("output.bin", WRITE_BINARY);
   transfer(SYS_WRITE, output, data, size);
 }
 
-void board_print(const char *text) { semihost(SYS_WRITE0, text); }
+void board_print(const char* text) { semihost(SYS_WRITE0, text); }
 
 static void print_digits(uint64_t number, unsigned base) {
   char text[21], *first = text + 20;
@@ -74,7 +74,7 @@ void board_print_number(int64_t number) {
 }
 
 __attribute__((noinline)) void board_begin(void) {
-  volatile uint32_t *word = stack_start;
+  volatile uint32_t* word = stack_start;
   const uintptr_t top = stack_pointer();
   caller_frame = (uintptr_t)__builtin_dwarf_cfa();
   while ((uintptr_t)word < top) *word++ = UNUSED_STACK;
@@ -98,7 +98,7 @@ static __attribute__((noinline)) board_measurement_t record(uint32_t fine, uintp
 
 __attribute__((noinline)) board_measurement_t board_end(void) {
   const uint32_t fine = fine_clock();
-  const volatile uint32_t *word = stack_start;
+  const volatile uint32_t* word = stack_start;
   while (*word == UNUSED_STACK) word++;
   return record(fine, (uintptr_t)word);
 }
@@ -113,8 +113,8 @@ void board_fault(void) {
 }
 
 void board_start(void) {
-  const uint32_t *image = data_image;
-  volatile uint32_t *word = data_start;
+  const uint32_t* image = data_image;
+  volatile uint32_t* word = data_start;
   start_processor();
   while ((uintptr_t)word < (uintptr_t)data_end) *word++ = *image++;
   while ((uintptr_t)word < (uintptr_t)bss_end) *word++ = 0;

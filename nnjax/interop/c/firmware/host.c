@@ -6,17 +6,17 @@
 
 static FILE *input, *output, *measurements;
 
-int board_read(void *data, size_t size) {
+int board_read(void* data, size_t size) {
   if (!input) input = fopen("input.bin", "rb");
   return input && fread(data, 1, size, input) == size;
 }
 
-void board_write(const void *data, size_t size) {
+void board_write(const void* data, size_t size) {
   if (!output) output = fopen("output.bin", "wb");
   if (output) fwrite(data, 1, size, output);
 }
 
-void board_print(const char *text) { fputs(text, stderr); }
+void board_print(const char* text) { fputs(text, stderr); }
 
 void board_print_number(int64_t number) { fprintf(stderr, "%" PRId64, number); }
 

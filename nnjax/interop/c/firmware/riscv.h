@@ -79,7 +79,7 @@ static uint32_t fault_address(void) {
 }
 
 /* The three instructions around `ebreak` are the signal: uncompressed, and within one page. */
-static uintptr_t semihost(uintptr_t operation, const void *arguments) {
+static uintptr_t semihost(uintptr_t operation, const void* arguments) {
   uintptr_t result;
   __asm__ volatile(
       "mv a0, %1\n mv a1, %2\n"

@@ -28,6 +28,10 @@ _EXACT = (
     *("PAD", "GATHER", "DEPTH_TO_SPACE", "RESIZE_NEAREST_NEIGHBOR", "MAX_POOL_2D", "SELECT_V2"),
 )
 _DYNAMICALLY_QUANTIZED = ("int8", "q4_0", "q8_0")
+_CHECK_THE_RUNTIME = (
+    "Check that the runtime's version is the tested one, and that the target suits this "
+    "processor: on Arm, litert_arm or onert_arm."
+)
 
 
 class MismatchError(NnjaxError):
@@ -44,10 +48,7 @@ def verify(model: Model, program: Program, content: bytes, target: str, data: An
     Raises:
         MismatchError: If an output differs from the model's by more than `tolerance_of` allows.
     """
-    if model.task.delays:
-        sequences = sequences_from(model, data, random_inputs(model))
-        data = consecutive_calls(model, sequences, target)
-    inputs = random_inputs(model) if data is None else _given_inputs(model, data)
+    inputs, _ = inputs_to_verify_on(model, data, target)
     job = one_by_one(content, inputs[: len(program.inputs)])
     (found,) = run_files(target, [job], arena_bound(program))
     expected = expected_outputs(model, inputs, target)
@@ -57,13 +58,31 @@ def verify(model: Model, program: Program, content: bytes, target: str, data: An
     return len(inputs[0])
 
 
+def inputs_to_verify_on(model: Model, data: Any, target: str) -> tuple[list[np.ndarray], int]:
+    """A file's inputs for each call, from `data` or else random, and the number of streams.
+
+    The calls of a streaming model take turns among its streams. Any other call is a stream of its
+    own.
+    """
+    if not model.task.delays:
+        inputs = random_inputs(model) if data is None else _given_inputs(model, data)
+        return inputs, len(inputs[0])
+    sequences = sequences_from(model, data, random_inputs(model))
+    inputs = _given_inputs(model, consecutive_calls(model, sequences, target))
+    return inputs, 1 if model.task.variables else len(sequences[0])
+
+
 def one_by_one(content: bytes, inputs: Sequence[np.ndarray]) -> RuntimeJob:
     """A job that runs a file on each example, as a batch of one."""
     return RuntimeJob(content, [x[:, None] for x in inputs])
 
 
 def require_match(
-    found: Sequence[np.ndarray], expected: Sequence[np.ndarray], tolerance: float, target: str
+    found: Sequence[np.ndarray],
+    expected: Sequence[np.ndarray],
+    tolerance: float,
+    target: str,
+    advice: str = _CHECK_THE_RUNTIME,
 ) -> None:
     count, worst, total = 0, 0.0, sum(y.size for y in expected)
     # Where a file gives int64 indices, JAX gives int32 ones.
@@ -84,9 +103,7 @@ def require_match(
         allowed = f"{tolerance:g} of the largest output" if tolerance else "no difference"
         raise MismatchError(
             f"{count} mismatches in {total} outputs: they differ between {target} and the model by "
-            f"up to {worst:g}, where {allowed} is allowed. Nothing was written. Check that the "
-            "runtime's version is the tested one, and that the target suits this processor: on "
-            "Arm, litert_arm or onert_arm.",
+            f"up to {worst:g}, where {allowed} is allowed. Nothing was written. {advice}",
             count,
             target,
         )
