@@ -33,7 +33,7 @@ from nnjax.nn.interface import Interface
 from nnjax.nn.layer import ADDED_LATER, BUILT_IN, Layer
 from nnjax.nn.model import Model, require_model
 from nnjax.nn.scan import StepInputs
-from nnjax.nn.task import task_fields, task_from
+from nnjax.nn.task import FIELDS, task_fields, task_from
 from nnjax.patterns import map_named, named_leaves
 from nnjax.targets.runtimes import find_target
 
@@ -41,7 +41,7 @@ Types = Mapping[str, type[Layer]]
 
 VERSION = 2
 # The task's fields that version 2 added. A file without them says 1, so older releases read it.
-_SINCE_VERSION_2 = ("categories", "fills", "initial_state", "delays", "variables")
+_SINCE_VERSION_2 = FIELDS[FIELDS.index("categories") :]
 # The metadata of a file that holds some weights and no network.
 WEIGHTS_KEY = "nnjax_weights"
 WIRING = ("inputs", "shares")
