@@ -19,8 +19,11 @@ from nnjax.filesystem import (
     overwrite_error,
     was_written_for,
     write_atomically,
+    write_together,
     write_with_receipt,
+    writing,
 )
+from nnjax.interop.c import SIGNATURE as C_SIGNATURE
 from nnjax.interop.nntrainer.model import read_ini, to_bin
 from nnjax.interop.tflite.exporter import DEFAULT_TARGETS
 from nnjax.nn.model import Model
@@ -46,7 +49,7 @@ _UNREADABLE = OSError, LookupError, RecursionError, TypeError, ValueError
 
 def _on_demand(name: str) -> Callable[..., Any]:
     """The `module:function` of `interop`, imported on its first call, since that is slow."""
-    return lambda *arguments: pkgutil.resolve_name(f"nnjax.interop.{name}")(*arguments)
+    return lambda *args, **kwargs: pkgutil.resolve_name(f"nnjax.interop.{name}")(*args, **kwargs)
 
 
 _READERS: dict[str, Callable[[Path], Model]] = {
@@ -56,7 +59,8 @@ _READERS: dict[str, Callable[[Path], Model]] = {
     ".ini": read_ini,
 }
 _WRITERS = {".safetensors": to_safetensors, ".gguf": _on_demand("gguf:to_gguf"), ".bin": to_bin}
-EXPORT_SUFFIXES = [*_WRITERS, *DEFAULT_TARGETS]
+EXPORT_SUFFIXES = [*_WRITERS, *DEFAULT_TARGETS, ".c"]
+_to_c = _on_demand("c.export:to_c")
 _export_for_runtime = _on_demand("tflite.exporter.files:export_for_runtime")
 
 
@@ -159,7 +163,9 @@ def export(
     """Write a model to the kind of file that the suffix names. A failure writes nothing.
 
     A .tflite, .circle or .h gives on its target what `model(x, target=target)` gives. A
-    .safetensors holds all of a model, and a .bin the weights of one made from an .ini.
+    .safetensors holds all of a model, and a .bin the weights of one made from an .ini. A .c is
+    plain C with the numbers of the target `tflm`. It comes with a .h of the same name, and neither
+    replaces a file that is not plain C from nnjax.
 
     Args:
         model: The model. The file keeps its weight formats, which `nnjax.quantize` changes.
@@ -175,6 +181,8 @@ def export(
             weights and their state, for `load_weights`, and no network.
     """
     file = Path(path)
+    if file.suffix.lower() == ".c":
+        require_replaceable(file)
     with located(file):
         require_choice("kind of model file", file.suffix.lower(), EXPORT_SUFFIXES)
         if only is not None and file.suffix.lower() != ".safetensors":
@@ -184,27 +192,47 @@ def export(
                 "it holds a whole model, which some weights alone cannot replace. "
                 "Give them a file of their own."
             )
-        if file.suffix.lower() in DEFAULT_TARGETS:
+        if file.suffix.lower() == ".c":
+            if target not in (None, "tflm"):
+                raise NnjaxError("plain C gives the numbers of the target tflm. Leave target out.")
+            generated = _to_c(model, file.stem, io=io)
+        elif file.suffix.lower() in DEFAULT_TARGETS:
             content = _export_for_runtime(model, file, target, io, verify).content
         elif target is not None or io is not None or verify is not False:
             raise NnjaxError(
                 f"target, io and verify are for the files that devices run: "
-                f"{listing(DEFAULT_TARGETS)}. Leave them out."
+                f"{listing([*DEFAULT_TARGETS, '.c'])}. Leave them out."
             )
         elif only is not None:
             content = to_weights_file(model, only)
         else:
             content = _WRITERS[file.suffix.lower()](model)
-    if file.suffix.lower() == ".bin":  # the one kind that cannot say who wrote it
+    if file.suffix.lower() == ".c":
+        write_c(file, generated.source, generated.header)
+    elif file.suffix.lower() == ".bin":  # the one kind that cannot say who wrote it
         write_with_receipt(file, content, EXPORT)
     else:
         write_atomically(file, content)
 
 
+def write_c(path: Path, source: str, header: str) -> None:
+    """Write a C file and the header beside it: both, or neither."""
+    write_together({path.with_suffix(".h"): header.encode(), path: source.encode()})
+
+
 def require_replaceable(path: Path) -> None:
-    """Raise if exporting to `path` would replace anything but an earlier export."""
-    if holds_data(path) and not _is_export(path):
+    """Raise if exporting to `path` would replace anything but an earlier export of its kind."""
+    if path.suffix.lower() == ".c":
+        for own in (path, path.with_suffix(".h")):
+            if holds_data(own) and not _is_generated_c(own):
+                raise overwrite_error(own, "plain C")
+    elif holds_data(path) and not _is_export(path):
         raise overwrite_error(path, EXPORT)
+
+
+def _is_generated_c(path: Path) -> bool:
+    with writing(path), path.open("rb") as file:
+        return file.read(len(C_SIGNATURE)) == C_SIGNATURE.encode()
 
 
 def _is_export(path: Path) -> bool:

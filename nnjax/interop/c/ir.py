@@ -10,9 +10,8 @@ import numpy as np
 # An `argument` is the caller's. So is an `input`, but the arena has a place where it may lie.
 Lifetime = Literal["temporary", "state", "argument", "input"]
 
-# What a public function can return, by the end of its macro's name. Codes count from 0.
-STATUSES = {
-    "ok": "Success.",
+# The errors that a public function returns, by the end of its macro's name. Codes count from 1.
+ERRORS = {
     "bad_length": "The length is negative, or greater than MAX_LENGTH.",
     "bad_index": "An index, such as a token, lies outside its table.",
 }
@@ -135,7 +134,7 @@ class Call:
 
     Attributes:
         arguments: Numbers, Buffers, Constants, Structs, Overlaps, Code, or None for a null pointer.
-        error: One of `STATUSES`, which the public function returns if the kernel returns 0.
+        error: One of `ERRORS`, which the public function returns if the kernel returns 0.
     """
 
     kernel: str
@@ -167,7 +166,7 @@ Step = Call | Code | Loop
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Function:
-    """A public function, `NAME_name(arena, ...)`, which returns a status unless it is `void`.
+    """A public function, `NAME_name(arena, ...)`, which returns 0 or an error unless it is `void`.
 
     Attributes:
         parameters: The declarations of those after the arena. `$` stands for the model's prefix.

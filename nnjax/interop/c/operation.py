@@ -87,7 +87,8 @@ class Operation:
 
 def activation_range(activation: str, y: Operand) -> tuple[Any, Any]:
     """The least and greatest value of a tensor after an activation such as `relu6` or `none`."""
-    low, high = (None, None) if activation == "none" else CLAMPS[activation][:2]
+    clamp = CLAMPS.get(activation)
+    low, high = (clamp.low, clamp.high) if clamp else (None, None)
     if y.dtype == "float32":
         return (-math.inf if low is None else float(low), math.inf if high is None else float(high))
     ends = np.iinfo(y.dtype)

@@ -34,7 +34,10 @@ class _Scheduler:
         self.views: dict[int, tuple[int, int]] = {}  # the tensor that holds it, and its start there
         self.written: dict[int, int] = {}  # the position of the operator that writes a tensor
         self.last_read: dict[int, int] = collections.defaultdict(lambda: -1)
+        self.last_check = -1  # state must stay as it is until no operator can fail
         for position, operator in enumerate(graph.operators):
+            if operator.name == "GATHER" and graph.tensors[operator.inputs[1]].data is None:
+                self.last_check = position
             if (start := contiguous_start(graph, operator)) is not None:
                 base, offset = self.base(operator.inputs[0])
                 self.views[operator.outputs[0]] = base, offset + start
@@ -73,12 +76,16 @@ class _Scheduler:
     def _route_outputs(self, outputs: Sequence[Buffer | None]) -> Mapping[int, list[Step]]:
         """Let operators write outputs where they belong, or else list copies to make after them."""
         graph, copies, late = self.graph, collections.defaultdict(list), []
-        replaced = {self.places[index]: index for index in graph.inputs if self.places[index] in outputs}
+        replaced = {
+            self.places[index]: index for index in graph.inputs if self.places[index] in outputs
+        }
         for index, destination in zip(graph.outputs, outputs, strict=True):
             if destination is None:
                 continue
             base, _ = self.base(index)
-            free = self.last_read[replaced[destination]] if destination in replaced else -1
+            free = -1  # after which operator the destination may be written
+            if destination in replaced:
+                free = max(self.last_read[replaced[destination]], self.last_check)
             written = self.written.get(base, -1)
             is_whole = graph.tensors[base].size == destination.size
             if is_whole and base not in self.places and written > free:
@@ -103,7 +110,9 @@ class _Scheduler:
             return Operand(self.graph.tensors[index], self.place(index))
 
         inputs = tuple(None if index == ABSENT else operand(index) for index in operator.inputs)
-        op = Operation(operator.name, inputs, tuple(map(operand, operator.outputs)), operator.options)
+        op = Operation(
+            operator.name, inputs, tuple(map(operand, operator.outputs)), operator.options
+        )
         if op.name == "SCAN":
             yield from self._scan(op)
         elif op.name in OPERATORS:

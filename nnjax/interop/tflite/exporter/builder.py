@@ -3,7 +3,7 @@
 import collections
 import dataclasses
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from typing import Any, Self
 
 import jax
 import numpy as np
@@ -118,11 +118,11 @@ class ProgramBuilder(Backend):
         indices = tuple(self.new_tensor((0,), quant, "intermediate").tensor for quant in quants)
         self._operators[-1] = dataclasses.replace(self._operators[-1], intermediates=indices)
 
-    def subgraph(self, variables: Sequence[View]) -> tuple["ProgramBuilder", list[View]]:
+    def subgraph(self, variables: Sequence[View]) -> tuple[Self, list[View]]:
         """A builder for the condition or the body of a loop, and its views of the variables."""
-        inner = ProgramBuilder(self.kind, *map(str, self.targets))
+        inner = type(self)(self.kind, *map(str, self.targets))
         inner.layer, inner.warnings, inner.board_only = self.layer, self.warnings, self.board_only
-        inner._subgraphs, inner._names = self._subgraphs, self._names
+        inner._subgraphs, inner._names = self._subgraphs, self._names  # noqa: SLF001
         inner.variables = [inner.new_tensor(x.shape, x.quant, "old", x.dtype) for x in variables]
         return inner, inner.variables
 

@@ -22,7 +22,7 @@ from nnjax.targets.quant_params import QuantParams
 def scan(builder: ProgramBuilder, loop: LoopPlan, x: View, *start: View) -> list[View]:
     """Emit the loop, and return its outputs at all steps and its last state."""
     batch, steps, *features = x.shape
-    start = start or tuple(_zeros(builder, *state) for state in loop.states)
+    start = start or tuple(stored_zeros(builder, *state) for state in loop.states)
     (_, *y_shape), y_quant = loop.output
     if steps == 1 and loop.thresholds is None:
         y, *new = loop.step(builder, x.reshape(batch, *features), *start)
@@ -31,9 +31,9 @@ def scan(builder: ProgramBuilder, loop: LoopPlan, x: View, *start: View) -> list
     variables = {"t": builder.constant("first_step", first, "int32")}
     variables["x"] = x.reshape(batch, steps, -1)
     if loop.thresholds is not None:
-        variables["ahead"] = _plus(builder, _real_steps(builder, loop.thresholds, x), -first)
+        variables["ahead"] = plus(builder, real_steps(builder, loop.thresholds, x), -first)
     if loop.gives_sequence:  # PAD makes the zeros, which as a constant would grow with the steps
-        zeros = _zeros(builder, *loop.output).reshape(batch, 1, -1)
+        zeros = stored_zeros(builder, *loop.output).reshape(batch, 1, -1)
         variables["ys"] = emit_pad(builder, zeros, [(0, 0), (0, steps - 1), (0, 0)])
     given = [*variables.values(), *start]
 
@@ -49,13 +49,13 @@ def scan(builder: ProgramBuilder, loop: LoopPlan, x: View, *start: View) -> list
     y, *new = loop.step(body, _step_of(body, own["x"], own["t"]).reshape(batch, *features), *old)
     if "ahead" in own:
         is_real = emit_less(body, body.constant("zero", [[0]], "int32"), own["ahead"])
-        y, zero = y.reshape(batch, -1), _zeros(body, (1, 1), y.quant)
+        y, zero = y.reshape(batch, -1), stored_zeros(body, (1, 1), y.quant)
         pairs = zip([y, *new], [zero, *old], strict=True)
         y, *new = (emit_select(body, is_real, *pair) for pair in pairs)
-        own["ahead"] = _plus(body, own["ahead"], -stride)
+        own["ahead"] = plus(body, own["ahead"], -stride)
     if "ys" in own:
         own["ys"] = _shifted_in(body, y.reshape(batch, 1, -1), own["ys"], loop.reverse)
-    own["t"] = _plus(body, own["t"], stride)
+    own["t"] = plus(body, own["t"], stride)
 
     parts = (condition, [goes_on]), (body, [*own.values(), *new])
     results, last = by_name(builder.emit_while(given, *parts))
@@ -64,7 +64,7 @@ def scan(builder: ProgramBuilder, loop: LoopPlan, x: View, *start: View) -> list
     return [y, *last]
 
 
-def _real_steps(builder: ProgramBuilder, thresholds: np.ndarray, x: View) -> View:
+def real_steps(builder: ProgramBuilder, thresholds: np.ndarray, x: View) -> View:
     """The number of real steps in each row of the batch, as (batch, 1)."""
     thresholds = np.broadcast_to(thresholds.reshape(thresholds.shape[:2]), x.shape[:2])
     if (np.diff(thresholds) < 0).any():
@@ -74,14 +74,14 @@ def _real_steps(builder: ProgramBuilder, thresholds: np.ndarray, x: View) -> Vie
     return emit_count(builder, thresholds, 1)
 
 
-def _plus(builder: ProgramBuilder, x: View, number: int) -> View:
+def plus(builder: ProgramBuilder, x: View, number: int) -> View:
     if number == 0:
         return x
     addend = builder.constant("addend", np.full((1,) * x.ndim, number), "int32")
     return emit_binary(builder, "ADD", x, addend)
 
 
-def _zeros(builder: ProgramBuilder, shape: Sequence[int], quant: QuantParams | None) -> View:
+def stored_zeros(builder: ProgramBuilder, shape: Sequence[int], quant: QuantParams | None) -> View:
     zero = np.array(quant.zero_point, quant.dtype) if quant else np.float32(0)
     return builder.embed(np.full(shape, zero), quant)
 

@@ -43,7 +43,7 @@ from nnjax.nn.weights import named_weights, pruned_weights
 
 # Any other layer is exported through its `expand`. A subclass has no entry, since it may compute
 # something else. Constants and layers that do nothing outside training need none.
-_LOWERINGS: Lowerings = {
+LOWERINGS: Lowerings = {
     nn.FullyConnected: dense.fully_connected,
     Scan: loops.scan,
     FusedLSTM: fused_lstm,
@@ -99,7 +99,7 @@ def to_program(model: Model, target: str | None, kind: str = "tflite") -> Progra
     it is written for LiteRT, and tflite-micro refuses to load it.
     """
     interface = interface_for(model)  # before layers expand into graphs with names of their own
-    model = simplify(model, _LOWERINGS)
+    model = simplify(model, LOWERINGS)
     if kind == "circle":  # onert-micro cannot train through the operators that scale an output
         model = fold_destandardize(model)
     padding = Padding(length_masks(model), zero_padding) if model.task.lengths else None
@@ -145,7 +145,7 @@ def _build(
     target: str | None,
 ) -> Program:
     """Lower the graph, and add the metadata that nnjax reads back, unless all of it is empty."""
-    program = builder.finish(*lower(graph, builder, masked.with_masks(_LOWERINGS), padding))
+    program = builder.finish(*lower(graph, builder, masked.with_masks(LOWERINGS), padding))
     inputs = input_encodings(graph)
     # For each input, what the caller standardises it by, and the type of the data it quantises.
     standardize = [_as_json(x.standardization) if x.is_quantized else None for x in inputs]
