@@ -5,25 +5,34 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
+import numpy as np
 
 from nnjax import nn
+from nnjax.compress.calibration import Samples
 from nnjax.errors import NnjaxError
+from nnjax.formats.encoded import is_float
 from nnjax.graph.ir import FlatGraph, Op, flatten, replace
+from nnjax.graph.sound import sound_inputs
 from nnjax.graph.streaming.model import state_ops
 from nnjax.nn.inputs import Example
 from nnjax.nn.layers.masking import Mask
 from nnjax.nn.model import Model
 from nnjax.nn.quantized.layer import RAW_DTYPES
 from nnjax.nn.traversal import require_plain_containers
+from nnjax.ops.audio import PCM
+from nnjax.ops.masks import outside_padding
 
 # For each input of an op, its position among the model's inputs, or None if it is computed.
 Positions = list[int | None]
+
+_LOUDEST = 2  # resampling makes clipped sound overshoot its full scale
 
 
 def with_integer_io(model: Model) -> Model:
     """The model with quantised inputs and outputs.
 
     Given raw data, in floats or its own integer type, it still standardises and quantises that.
+    Sound it takes as int16 PCM.
     """
     require_plain_containers(model.network)
     graph = flatten(model)
@@ -49,9 +58,10 @@ def with_integer_io(model: Model) -> Model:
                 if type(reader.layer) is not nn.ArgMax:  # which finds the same index either way
                     flag(reader, takes_codes=True)
 
-    dtypes = [x.dtype for x in graph.inputs]
+    sound = sound_inputs(graph)
+    dtypes = [PCM.dtype if x in sound else x.dtype for x in graph.inputs]
     for op, positions in _first_ops(graph):
-        if op.path in state_ops(model, graph):
+        if op.path in state_ops(model, graph) or graph.origin(op.inputs[0]) in sound:
             continue
         before = flag(op, takes_codes=True)
         # The example of a model that has had integer inputs no longer shows its data's types.
@@ -62,6 +72,21 @@ def with_integer_io(model: Model) -> Model:
     arrays = tuple(map(jax.ShapeDtypeStruct, (x.shape for x in graph.inputs), dtypes))
     example = Example(model.example.structure, arrays)
     return dataclasses.replace(replace(model, ops.values()), example=example)
+
+
+def require_pcm_range(model: Model, samples: Samples) -> None:
+    """Raise if the model takes PCM, which could not hold the sound in this data."""
+    graph = flatten(model)
+    indices = [x.index for x in sound_inputs(graph) if x.dtype == PCM.dtype]
+    for inputs, mask, _ in samples.batches() if indices else ():
+        for x in (jax.tree.leaves(inputs)[index] for index in indices):
+            is_too_loud = outside_padding(np.abs(x) > _LOUDEST, mask)
+            if is_float(x) and is_too_loud.any():
+                raise NnjaxError(
+                    f'the sound reaches {np.abs(x[is_too_loud]).max():g}, but with io="integer" '
+                    "it is int16 PCM, which stands for -1 to 1. Train on samples in that range, "
+                    'or keep io="float".'
+                )
 
 
 def with_raw_dtypes(model: Model, dtypes: Sequence[str | None]) -> Model:

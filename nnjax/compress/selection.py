@@ -13,6 +13,7 @@ from nnjax.formats.encoded import FLOAT_TYPES, as_float32
 from nnjax.formats.registry import FORMATS
 from nnjax.graph.expand import primitive_ops
 from nnjax.graph.ir import FlatGraph, Op, Tensor
+from nnjax.graph.sound import sound_ops
 from nnjax.nn.layers.requantize import Requantize
 from nnjax.nn.model import Model
 from nnjax.nn.quantized.operators import integer_operator
@@ -90,7 +91,7 @@ def activation_dtypes(
         expandable: The ops that count as quantisable if all the ops of their expansion are.
     """
     dtypes: dict[KeyPath, str] = {}
-    in_floats, wide = [], wide_ops(graph)
+    in_floats, wide, on_sound = [], wide_ops(graph), sound_ops(graph)
 
     def dtype_of(tensor: Tensor) -> str | None:
         origin = graph.origin(tensor)
@@ -107,7 +108,7 @@ def activation_dtypes(
             dtype = next(filter(None, map(dtype_of, op.inputs)), default)
         if dtype == "int8" and op.path in wide and formats.get(op.owner) != "int4":
             dtype = "int16" if target.runs("fully_connected", "int16", "int8") else dtype
-        if dtype is None:
+        if dtype is None or op.path in on_sound:
             continue
         parts = (op.path in expandable and primitive_ops(op)) or [op]
         if all(_runs_on_integers(part, dtype, target) for part in filter(_needs_quantizing, parts)):

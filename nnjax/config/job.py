@@ -22,12 +22,12 @@ from nnjax.data.sources.registry import find_files
 from nnjax.errors import NnjaxError, located, require_choice
 from nnjax.files import load, load_weights
 from nnjax.interop.nntrainer.model import loss_of, with_loss_name
-from nnjax.nn import Layer, Sequential, Standardize
+from nnjax.nn import Layer, LogMel, Sequential, Standardize
 from nnjax.nn.adapters import as_layer
 from nnjax.nn.model import Model
 from nnjax.nn.serialization import from_settings, is_wired
 from nnjax.nn.task import Holdout, Task
-from nnjax.nn.traversal import leaf_layers
+from nnjax.nn.traversal import leaf_layers, map_layers
 from nnjax.ops.losses import LOSSES, Loss
 from nnjax.train.datasets import resolve_holdout, split_data
 from nnjax.train.evaluate import evaluate
@@ -224,13 +224,28 @@ def _create_model(start: Layer | Model, inputs: tuple[Any, ...], config: Config)
                 f"data.standardize takes one input, but there are {len(inputs)}. "
                 "Remove it, and give each input that needs one a standardize layer of its own."
             )
-        layers = network.layers if isinstance(network, Sequential) else [network]
-        network = Sequential(Standardize(), *layers)
+        network = _with_standardize(network)
     if isinstance(start, Model):
         return start
     with located("model"):
         model = Model.create(network, *inputs, seed=config.seed)
     return _with_weights(model, config.model)
+
+
+def _with_standardize(network: Layer) -> Layer:
+    """The network with a `Standardize` after each `LogMel`, or else with one in front."""
+
+    def extended(layer: Layer) -> list[Layer]:
+        return [layer, Standardize()] if isinstance(layer, LogMel) else [layer]
+
+    def nested(_: Any, layer: Layer) -> Layer:
+        return Sequential(*extended(layer)) if isinstance(layer, LogMel) else layer
+
+    layers = network.layers if isinstance(network, Sequential) else [network]
+    if any(isinstance(layer, LogMel) for layer in layers):
+        return Sequential(*(own for layer in layers for own in extended(layer)))
+    changed = map_layers(network, nested)
+    return Sequential(Standardize(), *layers) if changed == network else changed
 
 
 def _trainable(config: Config) -> Any:

@@ -25,6 +25,7 @@ from nnjax.graph.ir import FlatGraph, Op, Tensor
 from nnjax.graph.loops import LoopPlan, Typed, step_graph, with_whole_loops
 from nnjax.graph.masks import LengthMask, LengthMasks
 from nnjax.graph.passes import fold_batch_norm
+from nnjax.graph.sound import sound_inputs
 from nnjax.limits import MAX_POSITIONS
 from nnjax.nn.layer import Layer, traits
 from nnjax.nn.layers.masking import Less, Mask, Where
@@ -34,6 +35,7 @@ from nnjax.nn.quantized.operators import activate
 from nnjax.nn.scan import Scan, StepInputs
 from nnjax.nn.traversal import leaf_layers, require_plain_containers
 from nnjax.ops import integer
+from nnjax.ops.audio import PCM
 from nnjax.patterns import subtree
 from nnjax.targets.arithmetic.conversions import POSITION_DEPENDENT
 from nnjax.targets.quant_params import QuantParams
@@ -146,6 +148,7 @@ class InputEncoding(NamedTuple):
         real_dtype: The type that the program takes, unless it `is_quantized`. It is the model's own
             integer type if a `Cast` reads the input, and int32 for an `Embedding`'s indices.
         vocabulary: If indices come from it, how many rows all the embeddings that they reach have.
+        sample_rate: Its rate, if it is sound that only `LogMel` reads. As int16, it is `PCM`.
     """
 
     shape: Shape
@@ -155,6 +158,7 @@ class InputEncoding(NamedTuple):
     raw_dtype: str | None = None
     real_dtype: str = "float32"
     vocabulary: int | None = None
+    sample_rate: int | None = None
 
     @property
     def is_raw(self) -> bool:
@@ -193,8 +197,9 @@ def lower(
         backend.length = backend.new_tensor((1,), role="length", dtype="int32")
         backend.most_steps = max(own.real.size for own in padding.masks.inputs if own)
         # Quantising turns NaN into some number, which is as good as any other in the padding.
+        # Of sound, the few frames are zeroed in place of the many samples.
         given = [
-            x if own.quant else zeroed(x, mask)
+            x if own.quant or own.sample_rate else zeroed(x, mask)
             for x, own, mask in zip(inputs, encodings, padding.masks.inputs, strict=True)
         ]
         inputs, graph = [*inputs, backend.length], _with_masks(graph, padding.masks)
@@ -261,7 +266,8 @@ def input_encodings(graph: FlatGraph) -> list[InputEncoding]:
             if isinstance(op.layer, nn.Standardize) and graph.before_identities(tensor) is x:
                 constants = {name: np.asarray(op.state[name]) for name in ("mean", "scale")}
                 found[x] = found[x]._replace(standardization=constants)
-            if type(op.layer) is nn.Cast and graph.origin(tensor) is x and "int" in x.dtype:
+            reads_type = type(op.layer) is nn.Cast or op.traits.takes_sound
+            if reads_type and graph.origin(tensor) is x and "int" in x.dtype:
                 found[x] = found[x]._replace(real_dtype=x.dtype)
             if op.traits.takes_indices and graph.origin(tensor) is x and "int" in x.dtype:
                 found[x] = found[x]._replace(real_dtype="int32")
@@ -279,6 +285,10 @@ def input_encodings(graph: FlatGraph) -> list[InputEncoding]:
             if found[x].is_raw:
                 unit = QuantParams(x.dtype, 1.0, 0)
                 found[x] = found[x]._replace(quant=unit, standardization=None)
+    for x, rate in sound_inputs(graph).items():
+        found[x] = InputEncoding(x.shape, sample_rate=rate)
+        if x.dtype == PCM.dtype:
+            found[x] = found[x]._replace(quant=PCM, is_quantized=True, raw_dtype=PCM.dtype)
     return list(found.values())
 
 
@@ -331,7 +341,11 @@ class _OpLowering(NamedTuple):
                 f"{type(op.layer).__name__} has no operator, and no `expand` method that builds it "
                 "from other layers. Replace it, or run it outside the model."
             )
-        if op.traits.converts_type or type(op.layer) in (Less, Mask, Where):
+        if (
+            op.traits.converts_type
+            or op.traits.takes_sound
+            or type(op.layer) in (Less, Mask, Where)
+        ):
             return self._emit(op, inputs)
         if op.traits.takes_indices:
             real = [dequantized(self.backend, x) if x.quant else x for x in inputs]

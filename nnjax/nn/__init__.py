@@ -19,6 +19,7 @@ from nnjax.nn.layers.arithmetic import (
     Subtract,
 )
 from nnjax.nn.layers.attention import Attention, MultiHeadAttention
+from nnjax.nn.layers.audio import LogMel
 from nnjax.nn.layers.augmentation import (
     FrequencyMask,
     RandomCrop,
@@ -72,6 +73,7 @@ __all__ = [
     "LSTMCell",
     "Layer",
     "LayerNorm",
+    "LogMel",
     "LowRank",
     "MatMul",
     "MaxPool",

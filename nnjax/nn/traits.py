@@ -24,6 +24,7 @@ class Traits(NamedTuple):
         stays_float32: It computes in float32 at any precision, and is not quantised.
         converts_type: It takes values of any type, gives its `dtype`, and is not quantised.
         takes_indices: Its inputs are indices, which are never quantised, even if it is.
+        takes_sound: Its input is sound, as floats or int16 PCM, which is never quantised further.
         is_random: It draws random numbers in training.
         uses_batch_statistics: In training, it normalises by the statistics of the batch.
         mixes_examples: One example can change its output for another, in this step or a later one.
@@ -48,6 +49,7 @@ class Traits(NamedTuple):
     stays_float32: bool = False
     converts_type: bool = False
     takes_indices: bool = False
+    takes_sound: bool = False
     is_random: bool = False
     uses_batch_statistics: bool = False
     mixes_examples: bool = False

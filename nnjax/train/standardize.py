@@ -1,8 +1,8 @@
 """Standardising inputs and regression labels.
 
-A model's `Standardize` layers are fitted to the training inputs. Such a model also gets a
-`Destandardize` layer after each regression output, fitted to the labels, so that it trains on
-values near 1 and still predicts in the labels' units.
+A model's `Standardize` layers are fitted to the training inputs, or to their log-mel features. Such
+a model also gets a `Destandardize` layer after each regression output, fitted to the labels, so
+that it trains on values near 1 and still predicts in the labels' units.
 """
 
 import dataclasses
@@ -25,9 +25,9 @@ from nnjax.distributed.hosts import Hosts
 from nnjax.errors import NnjaxError
 from nnjax.graph.ir import flatten
 from nnjax.nn.graph import append_layer, can_append_to
-from nnjax.nn.layer import final_activation
-from nnjax.nn.model import Model
-from nnjax.nn.traversal import leaf_layers, unwrap_time
+from nnjax.nn.layer import Context, final_activation, traits
+from nnjax.nn.model import Model, forward_with_masks
+from nnjax.nn.traversal import leaf_layers, unwrap_time, unwrapped_layers
 from nnjax.ops.masks import covers, expand_mask, is_sequence
 from nnjax.ops.sample_weights import weights_over
 from nnjax.patterns import KeyPath, subtree, with_subtree
@@ -53,7 +53,7 @@ def unfitted_layers(model: Model) -> dict[KeyPath, nn.Standardize | nn.Destandar
 def require_fitted(model: Model) -> None:
     """Raise if a Standardize or Destandardize layer has seen no data yet."""
     for path, layer in unfitted_layers(model).items():
-        if isinstance(layer, nn.Standardize):
+        if isinstance(layer, nn.Standardize) and _sound_features(model, path) is None:
             _input_of(model, path)  # raises a better error if the layer is not the first
         raise NnjaxError(
             f"the model's {type(layer).__name__} layer has seen no data. "
@@ -211,6 +211,8 @@ def _constants(model: Model, layer: nn.Layer, sums: _Moments) -> tuple[np.ndarra
 def _reader(model: Model, objective: Objective, path: KeyPath, layer: nn.Layer) -> Any:
     """A function from a data set to the rows that the layer is fitted to, some at a time."""
     if isinstance(layer, nn.Standardize):
+        if (features := _sound_features(model, path)) is not None:
+            return functools.partial(_real_features, features=features)
         return functools.partial(_real_inputs, index=_input_of(model, path))
     term = next((term for term in objective.terms if term.destandardized == path), None)
     if term is None:
@@ -218,11 +220,11 @@ def _reader(model: Model, objective: Objective, path: KeyPath, layer: nn.Layer) 
             "Destandardize is fitted to the labels, but no regression loss scores its output. "
             "Make it the last layer, or remove it."
         )
-    features = len(subtree(model.state, path)["mean"])
+    width = len(subtree(model.state, path)["mean"])
 
     def read(dataset: Dataset) -> Iterator[_Rows]:
         for rows in _real_labels(objective, model, dataset, term):
-            yield rows if rows.values.shape[1] == features else rows.as_one_column()
+            yield rows if rows.values.shape[1] == width else rows.as_one_column()
 
     return read
 
@@ -231,9 +233,41 @@ def _input_of(model: Model, path: KeyPath) -> int:
     if (index := standardized_inputs(model)[path]) is None:
         raise NnjaxError(
             "Standardize is fitted to the data itself, but other layers come before it. "
-            "Make it the first layer."
+            "Make it the first layer, or put it after LogMel."
         )
     return index
+
+
+def _sound_features(model: Model, path: KeyPath) -> Model | None:
+    """The model up to an unfitted layer, if that gets features of sound that no weight changes.
+
+    The layer itself is included, since it does nothing yet.
+    """
+    if not any(traits(layer).takes_sound for layer in unwrapped_layers(model.network).values()):
+        return None
+    part = model.up_to("/".join(path))
+    has_sound = any(traits(layer).takes_sound for layer in unwrapped_layers(part.network).values())
+    is_fixed = not jax.tree.leaves(part.params) and len(unfitted_layers(part)) == 1
+    return part if has_sound and is_fixed else None
+
+
+def _real_features(dataset: Dataset, features: Model) -> Iterator[_Rows]:
+    inputs, _, mask, _, weights = on_host(dataset.examples)
+    x = max(jax.tree.leaves(inputs), key=lambda x: x.size)
+    examples = max(min(_VALUES_AT_A_TIME // max(x[:1].size, 1), len(x)), 1)
+    for start in range(0, len(x), examples):
+        rows = np.arange(start, start + examples).clip(max=len(x) - 1)  # one shape, to compile once
+        found = jax.device_get(_with_mask(features, *take((inputs, mask), rows)))
+        values, real, own = take((*found, take(weights, rows)), slice(len(x) - start))
+        own = None if own is None else weights_over(real_weights(own, real), values.shape[:-1])
+        yield _Rows.of(values, real, own)
+
+
+@jax.jit
+def _with_mask(model: Model, inputs: tuple[Any, ...], mask: Any) -> tuple[jax.Array, Any]:
+    parts = model.network, model.params, model.state
+    output, _, output_mask = forward_with_masks(*parts, inputs, Context(mask=mask))
+    return output, output_mask
 
 
 def _real_inputs(dataset: Dataset, index: int) -> Iterator[_Rows]:

@@ -13,6 +13,7 @@ from nnjax.formats.encoded import decoded, is_encoded
 from nnjax.formats.registry import in_storage
 from nnjax.graph.ir import flatten
 from nnjax.nn.layer import traits
+from nnjax.nn.layers.audio import Waveform
 from nnjax.nn.layers.fused_lstm import FusedLSTM
 from nnjax.nn.layers.masking import Lengths, Less, Mask, Unmask, Where
 from nnjax.nn.layers.normalization import ExpandedLayerNorm
@@ -93,6 +94,7 @@ CASES = [
     ),
     Case(nn.LSTMCell(5), (*STEP, normal(3, 5, seed=1))),
     Case(nn.LayerNorm(bias_initializer="normal")),
+    Case(nn.LogMel(100, bands=2, window=3, hop=1, floor=0.1), (X[..., :1],)),
     Case(nn.LowRank(nn.Conv(5, 2, activation="relu"), 2)),
     Case(nn.MatMul(), (X.reshape(3, 6, 2, 2),) * 2),
     Case(nn.MaxPool(2, padding=[[0, 1]])),
@@ -151,7 +153,7 @@ def test_the_table_holds_every_layer():
     built_in = {kind for kind in nn.Layer.types.values() if kind.__module__.startswith("nnjax.nn.")}
     built_in -= {ExpandedLayerNorm, Requantize, Scan}  # which only expansions build
     built_in -= {FusedLSTM, Lengths, Less, Mask, Unmask, Where}  # these only `load`
-    built_in -= {CachedAttention, Counter, RunningTotal, Sinusoids}  # and these only `streaming`
+    built_in -= {CachedAttention, Counter, RunningTotal, Sinusoids, Waveform}  # these `streaming`
     assert built_in == {kind for kind in exported if issubclass(kind, nn.Layer)} - {nn.Layer}
     assert {type(case.layer) for case in CASES} == built_in - {nn.Node} | {_Residual}
 
@@ -262,6 +264,8 @@ def test_it_reloads_and_a_config_can_name_it(case, tmp_path):
 @cases(lambda case: not isinstance(case.layer, nn.Quantized))
 def test_it_quantises(case):
     model = case.model()
+    if traits(case.layer).takes_sound:  # whose samples are not quantised
+        model = nnjax.Model.create(nn.Sequential(case.layer, nn.FullyConnected(3)), *case.inputs)
     if not model.params:  # `quantize` needs a weight
         names = [f"x{i}" for i in range(len(case.inputs))]
         dense = nn.Node(nn.FullyConnected(case.inputs[0].shape[-1]), "x0", name="dense")

@@ -34,6 +34,7 @@ from nnjax.patterns import KeyPath
 # is called only if an input has a time axis, and no TimeDistributed is around the layer.
 _RULES: Mapping[type[Layer], Callable[..., list[Chunk]]] = {
     **dict.fromkeys([nn.Conv, nn.DepthwiseConv, nn.MaxPool, nn.AveragePool], windows.sliding),
+    nn.LogMel: windows.sliding,
     nn.ConvTranspose: windows.transposed,
     **dict.fromkeys([nn.Upsample, nn.Resize, nn.DepthToSpace], windows.stretching),
     nn.Pad: windows.pad,

@@ -9,12 +9,15 @@ from nnjax.errors import NnjaxError
 from nnjax.graph.ir import Op
 from nnjax.graph.streaming.builder import Chunk, Overhang, StepBuilder, looks_ahead, resized
 from nnjax.graph.streaming.positionwise import mixes_time, positionwise
+from nnjax.nn.layers.audio import Waveform
 from nnjax.ops.windows import per_axis
 
 
 def sliding(step: StepBuilder, op: Op, x: Chunk) -> list[Chunk]:
-    """A convolution or a pool runs without padding in time, on the chunk and its history."""
+    """A convolution, pool or `LogMel` runs with no padding in time, on a chunk and its history."""
     layer: Any = op.layer
+    if op.traits.takes_sound:
+        x = step.add(Waveform(layer.sample_rate), [x.but(quant=None)], (*x.shape[:2], 1))
     window, at = layer.window_for(op.inputs[0].shape), _spatial_axis(x)
     span, stride, (own, after) = window.spans[at], window.stride[at], window.padding[at]
     is_pool = not op.traits.is_linear

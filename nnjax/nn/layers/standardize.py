@@ -18,10 +18,10 @@ from nnjax.nn.traits import Traits
 class Standardize(Layer):
     """Standardise each feature of the last axis: `(x - mean) / scale`, always in float32.
 
-    It comes first in a network. The first `nnjax.fit` takes mean and scale from the real steps of
-    its training part; later ones keep them. A constant feature keeps a scale of 1, even if its
-    last bits vary, and a table's categories stay 0 or 1. For a regression, that `fit` standardises
-    the labels too: see `Destandardize`.
+    It comes first in a network, or after `LogMel`. The first `nnjax.fit` takes mean and scale from
+    the real steps of its training part; later ones keep them. A constant feature keeps a scale of
+    1, even if its last bits vary, and a table's categories stay 0 or 1. For a regression, that
+    `fit` standardises the labels too: see `Destandardize`.
     """
 
     def init(self, key: jax.Array, x: jax.Array) -> tuple[Params, State]:

@@ -48,6 +48,10 @@ class CNames(NamedTuple):
 
 def describe_input(c: CNames, tensor: TfliteTensor, own: InputEncoding) -> Iterator[str]:
     yield from _io_tensor(c, tensor)
+    if own.sample_rate:
+        form = "a microphone's 16-bit PCM, as it is" if own.is_quantized else "samples from -1 to 1"
+        yield f"/* The input is one channel of sound: {form}. */"
+        yield c.macro("sample_rate", own.sample_rate)
     if own.standardization:
         yield (
             "/* Standardise each feature i before quantising it: (x - mean[i]) / std[i]. */"

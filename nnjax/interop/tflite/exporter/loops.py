@@ -54,7 +54,7 @@ def scan(builder: ProgramBuilder, loop: LoopPlan, x: View, *start: View) -> list
         y, *new = (emit_select(body, is_real, *pair) for pair in pairs)
         own["ahead"] = plus(body, own["ahead"], -stride)
     if "ys" in own:
-        own["ys"] = _shifted_in(body, y.reshape(batch, 1, -1), own["ys"], loop.reverse)
+        own["ys"] = shifted_in(body, y.reshape(batch, 1, -1), own["ys"], loop.reverse)
     own["t"] = plus(body, own["t"], stride)
 
     parts = (condition, [goes_on]), (body, [*own.values(), *new])
@@ -96,7 +96,7 @@ def _step_of(builder: ProgramBuilder, x: View, t: View) -> View:
     return builder.emit("SLICE", [x, begin, size], shape, x.quant)
 
 
-def _shifted_in(builder: ProgramBuilder, y: View, others: View, at_front: bool) -> View:
+def shifted_in(builder: ProgramBuilder, y: View, others: View, at_front: bool = False) -> View:
     """`others` with `y` at one end, and without the step at its other end."""
     if (steps := others.shape[1]) == 1:
         return y

@@ -15,6 +15,7 @@ from nnjax.graph.masks import length_masks
 from nnjax.graph.passes import fold_destandardize
 from nnjax.interop.tflite.exporter import (
     attention,
+    audio,
     dense,
     elementwise,
     embedding,
@@ -31,6 +32,7 @@ from nnjax.interop.tflite.exporter.lengths import zero_padding
 from nnjax.interop.tflite.exporter.running import running_total
 from nnjax.interop.tflite.interface import interface_for, with_interface
 from nnjax.interop.tflite.schema import ABSENT, METADATA_KEY, Program, TfliteOperator, TfliteTensor
+from nnjax.nn.layers.audio import Waveform
 from nnjax.nn.layers.fused_lstm import FusedLSTM
 from nnjax.nn.layers.masking import Lengths, Less, Mask, Unmask, Where
 from nnjax.nn.layers.requantize import Requantize
@@ -70,6 +72,8 @@ LOWERINGS: Lowerings = {
     nn.Upsample: reductions.resize,
     nn.Resize: reductions.resize,
     nn.DepthToSpace: shaping.depth_to_space,
+    nn.LogMel: audio.log_mel,
+    Waveform: audio.waveform,
     nn.Standardize: elementwise.standardize,
     nn.Destandardize: elementwise.destandardize,
     nn.BatchNorm: elementwise.batch_norm,

@@ -7,16 +7,19 @@ import jax
 import numpy as np
 
 from nnjax.compress.calibration import Samples
+from nnjax.compress.integer_io import require_pcm_range
 from nnjax.errors import NnjaxError, any_batch
 from nnjax.graph.backend import InputEncoding, input_encodings
 from nnjax.graph.ir import flatten
 from nnjax.graph.masks import longest_length
 from nnjax.interop.tflite.exporter.arena import arena_bound
+from nnjax.interop.tflite.exporter.audio import LOG_MEL, fuse_log_mel
 from nnjax.interop.tflite.exporter.builder import CONSTANT_ROLE
 from nnjax.interop.tflite.exporter.streaming import consecutive_calls, sequences_from
 from nnjax.interop.tflite.interpreters import RuntimeJob, run_files
 from nnjax.interop.tflite.schema import Program, TfliteOperator
 from nnjax.nn.model import Model
+from nnjax.ops.audio import PCM
 from nnjax.ops.masks import expand_mask, is_sequence
 
 # Allowed differences, as fractions of an output's largest magnitude.
@@ -26,6 +29,7 @@ _RANDOM_EXAMPLES = 256
 _EXACT = (
     *("DEQUANTIZE", "CAST", "RESHAPE", "TRANSPOSE", "SLICE", "STRIDED_SLICE", "CONCATENATION"),
     *("PAD", "GATHER", "DEPTH_TO_SPACE", "RESIZE_NEAREST_NEIGHBOR", "MAX_POOL_2D", "SELECT_V2"),
+    LOG_MEL,
 )
 _DYNAMICALLY_QUANTIZED = ("int8", "q4_0", "q8_0")
 _CHECK_THE_RUNTIME = (
@@ -115,7 +119,7 @@ def tolerance_of(program: Program, target: str | None = None) -> float:
     It is 0 if every operator is exact, `FLOAT_TOLERANCE` if some compute in floats, and
     `ROUNDED_TOLERANCE` if their results are then quantised, which can move them by a whole step.
     """
-    inexact, tolerance = set[int](), 0.0
+    program, inexact, tolerance = fuse_log_mel(program), set[int](), 0.0
     if target == "onert_arm" and any(op.name == "DEQUANTIZE" for op in program.operators):
         # The last bit depends on a value's position in the file's tensor.
         tolerance = FLOAT_TOLERANCE
@@ -156,6 +160,8 @@ def random_inputs(model: Model, count: int = _RANDOM_EXAMPLES) -> list[np.ndarra
         shape = count, *own.shape[1:]
         if own.vocabulary:
             return _encode_input(rng.integers(own.vocabulary, size=shape), own)
+        if own.sample_rate:
+            return _encode_input(_random_sound(rng, shape), own)
         if own.real_dtype != "float32":
             ends = np.iinfo(own.real_dtype)
             return rng.integers(max(ends.min, -256), min(ends.max, 255) + 1, shape, own.real_dtype)
@@ -169,6 +175,13 @@ def random_inputs(model: Model, count: int = _RANDOM_EXAMPLES) -> list[np.ndarra
         return _encode_input(x, own)
 
     return _with_lengths(model, [drawn(own) for own in input_encodings(flatten(model))])
+
+
+def _random_sound(rng: np.random.Generator, shape: tuple[int, ...]) -> np.ndarray:
+    """Noise whose loudness moves from one level to another, from near silence to clipping."""
+    ends = rng.uniform(-4.5, -0.5, (2, shape[0]))
+    levels = 10 ** np.linspace(*ends, shape[1], axis=1)
+    return (rng.standard_normal(shape) * levels.reshape(shape)).clip(-1, 1)
 
 
 def _with_lengths(model: Model, inputs: list[np.ndarray], given: Any = None) -> list[np.ndarray]:
@@ -196,6 +209,7 @@ def _given_inputs(model: Model, data: Any) -> list[np.ndarray]:
         lengths = steps.sum(1)
         arrays = [_real_steps_first(x, steps) if is_sequence(x, arrays) else x for x in arrays]
     pairs = list(zip(arrays, input_encodings(flatten(model)), strict=True))
+    require_pcm_range(model, samples)
     for x, own in pairs:
         if x.shape[1:] != own.shape[1:]:
             raise NnjaxError(
@@ -225,6 +239,8 @@ def _real_steps_first(x: np.ndarray, real: np.ndarray) -> np.ndarray:
 def _encode_input(x: np.ndarray, own: InputEncoding) -> np.ndarray:
     """Prepare an input as the file's caller must. One that is quantised already is left alone."""
     if own.quant is None or not own.is_quantized:
+        if own.sample_rate and x.dtype == PCM.dtype:
+            x = x * PCM.scale
         return x.astype(own.real_dtype)
     if x.dtype == own.quant.dtype:
         return x

@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from nnjax.interop.tflite.exporter.audio import LOG_MEL
 from nnjax.interop.tflite.importer.counters import Iteration, not_recurrent, producers_of
 from nnjax.interop.tflite.importer.masking import masked, unmasked
 from nnjax.interop.tflite.importer.network import ImportedNetwork, OperatorCall
@@ -61,7 +62,7 @@ def with_loops(program: Program, pruned: frozenset[int]) -> Program:
 
     `pruned` counts tensors on through all subgraphs.
     """
-    uses = {"WHILE": 2, "CALL_ONCE": 1}
+    uses = {"WHILE": 2, LOG_MEL: 2, "CALL_ONCE": 1}
     if len(program.subgraphs) > sum(uses.get(op.name, 0) for op in program.operators):
         raise unsupported(
             f"a file with {len(program.graphs)} subgraphs, some of which no loop of the first runs",

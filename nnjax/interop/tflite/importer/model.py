@@ -14,8 +14,10 @@ import numpy as np
 from nnjax import nn
 from nnjax.compress.integer_io import with_raw_dtypes
 from nnjax.errors import NewerVersionError, NnjaxError, listing, located, require_version
+from nnjax.interop.tflite.exporter.audio import LOG_MEL, fuse_log_mel
 from nnjax.interop.tflite.importer import (
     arithmetic,
+    audio,
     gathering,
     linear,
     loops,
@@ -91,6 +93,7 @@ _TRANSLATIONS: dict[str, Translation] = {
     "TRANSPOSE_CONV": linear.transposed_convolution,
     "UNIDIRECTIONAL_SEQUENCE_LSTM": recurrent.lstm,
     "WHILE": lambda call: loops.loop(to_model, call),
+    LOG_MEL: audio.log_mel,
     "REVERSE_V2": recurrent.reverse,
     "BATCH_MATMUL": matmul.batch_matmul,
     "GATHER": gathering.gather,
@@ -183,6 +186,7 @@ def to_model(program: Program) -> Model:
 def _translate_program(program: Program) -> Model:
     metadata = _Metadata.read(program)  # first, since a newer version explains unknown operators
     _require_known_operators(program)
+    program = fuse_log_mel(program)
     program = loops.with_loops(recurrent.with_lstm_details(program), metadata.pruned)
     program = tables.fuse_tables(program)
     if not program.inputs or not program.outputs:
