@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import statistics
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -58,7 +59,16 @@ def print_comparison(runs: Sequence["RunResult"], as_json: bool) -> None:
             columns.setdefault(name, [_metric(name, run.metrics) for run in runs])
     rows = [{name: cells[i] for name, cells in columns.items()} for i in range(len(runs))]
     notes = [] if is_fair else ["These runs were not all validated on the same examples."]
+    if list(pairs[0][1]) == ["data.hold_out"] and all(run.is_finished for run in runs):
+        notes = [f"Mean over the held-out groups: {_mean_validation(runs)}"]
     print(DisplayTable(rows, words, notes=notes, verbatim=True).as_text())
+
+
+def _mean_validation(runs: Sequence["RunResult"]) -> str:
+    shared = (name for name in runs[0].metrics if all(name in run.metrics for run in runs))
+    names = [name for name in shared if "val_" in name and name[4:] not in _COUNTERS]
+    means = {name: statistics.fmean(run.metrics[name] for run in runs) for name in names}
+    return ", ".join(f"{name} {_metric(name, means)}" for name in means)
 
 
 def _metric(name: str, metrics: Mapping[str, float]) -> str | None:

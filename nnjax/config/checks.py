@@ -11,7 +11,7 @@ from collections.abc import Collection, Mapping
 from importlib import resources
 from typing import Any
 
-from nnjax.config.schema import Config, ConfigSection, ModelSection, OptimizerSection
+from nnjax.config.schema import Config, ConfigSection, FileSection, ModelSection, OptimizerSection
 from nnjax.config.user_code import names_function
 from nnjax.errors import NnjaxError, listing, located, require_choice, require_keys
 
@@ -62,6 +62,10 @@ def require_valid(config: Config) -> None:
             require_choice("metric", re.sub(r"^output_\d+_", "", metric), names["metrics"])
     if config.data.split_seed is not None and not isinstance(config.data.validation, float):
         raise NnjaxError("data.split_seed needs data.validation to be a fraction. Remove it.")
+    if config.data.hold_out and not config.data.group:
+        raise NnjaxError("data.hold_out names values of data.group, which is missing. Set it.")
+    if config.data.hold_out and isinstance(config.data.validation, FileSection):
+        raise NnjaxError("data.hold_out and data.validation both name data. Give only one.")
     if config.optimizer:
         require_optimizer_keys(config.optimizer)
     if isinstance(precision := config.train.precision, str) and precision not in names["formats"]:

@@ -18,7 +18,7 @@ from nnjax.filesystem import CONFIG_FILE, METRICS_FILE, MODEL_FILE, read_text
 Row = Mapping[str, float]
 
 # The keys that decide which examples a run is validated on.
-_SPLIT_KEYS = re.compile(r"data\.(validation|train\.path|window).*")
+_SPLIT_KEYS = re.compile(r"data\.(validation|train\.path|window|stride|horizon|group|hold_out).*")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -86,12 +86,15 @@ def share_validation(runs: Sequence[RunResult]) -> bool:
     def split(config: Config) -> str:
         data = config.data
         keys = {key: own for key, own in flatten(resolved(config)) if _SPLIT_KEYS.fullmatch(key)}
+        if data.hold_out:
+            return str(keys)
         if not isinstance(data.validation, float):
             return str(keys | {"data.train.path": None})
         seed = config.seed if data.shuffle else None
         return str((keys, seed if data.split_seed is None else data.split_seed))
 
-    return len({split(run.config) for run in runs if run.config.data.validation}) <= 1
+    configs = (run.config for run in runs)
+    return len({split(own) for own in configs if own.data.validation or own.data.hold_out}) <= 1
 
 
 def best_first(runs: Sequence[RunResult], metric: str) -> list[RunResult]:

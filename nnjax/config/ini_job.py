@@ -11,6 +11,7 @@ from nnjax.config.ini import SAVE_KEYS
 from nnjax.config.job import TrainingJob, build_training_job
 from nnjax.config.schema import Config
 from nnjax.data.dataset import Dataset
+from nnjax.data.splitting import DATA_RULES
 from nnjax.distributed.hosts import Hosts
 from nnjax.errors import NnjaxError, located
 from nnjax.interop.nntrainer.centroids import centroid_layers, with_centroids
@@ -42,7 +43,7 @@ class IniJob(TrainingJob):
     tagged: bool
 
     @classmethod
-    def of(cls, config: Config, legacy_data_rules: bool = False) -> Self:
+    def of(cls, config: Config, data_rules: int = DATA_RULES) -> Self:
         others = config.model.model_dump(exclude_none=True, exclude={"ini", "weights", "imports"})
         if others:
             raise NnjaxError(f"[model] has an .ini and {' and '.join(others)}. Give only one.")
@@ -60,7 +61,7 @@ class IniJob(TrainingJob):
                 f"{weights} has had {start.epoch} epochs, and continue_train counts them. "
                 f"Ask for more than {start.epoch}, or set continue_train = false."
             )
-        job = build_training_job(config, legacy_data_rules, model)
+        job = build_training_job(config, data_rules, model)
         unset = {key: value for key, value in defaults.items() if getattr(job.options, key) is None}
         options = job.options.but(**unset, epochs=config.train.epochs - start.epoch)
         tagged = config.optimizer is None and ini.recipe.optimizer.kind == "adam"
@@ -129,7 +130,7 @@ def rewritten_weights(config: Config) -> Path | None:
 def require_free_save_paths(config: Config, *, is_resuming: bool) -> None:
     """Raise if save_path or save_best_path would replace a file that nnjax did not write."""
     sections = config.model.ini or {}
-    for key in SAVE_KEYS if config.data.validation else ["save_path"]:
+    for key in SAVE_KEYS if config.data.validation or config.data.hold_out else ["save_path"]:
         path = Path(str(sections.get("model", {}).get(key, "")))
         is_taken = path.suffix.lower() == ".bin" and filesystem.holds_data(path)
         if not is_taken or filesystem.was_written_for(_PURPOSE, path):

@@ -19,6 +19,7 @@ from nnjax.config.user_code import named_function, names_function
 from nnjax.data.dataset import Dataset
 from nnjax.data.feed.iterables import length_of
 from nnjax.data.sources.registry import find_files
+from nnjax.data.splitting import DATA_RULES, hold_out_groups
 from nnjax.errors import NnjaxError, located, require_choice
 from nnjax.files import load, load_weights
 from nnjax.interop.nntrainer.model import loss_of, with_loss_name
@@ -97,12 +98,12 @@ class TrainingJob:
 
 
 def build_training_job(
-    config: Config, legacy_data_rules: bool = False, start: Layer | Model | None = None
+    config: Config, data_rules: int = DATA_RULES, start: Layer | Model | None = None
 ) -> TrainingJob:
     """Read a config's data, and build its model and its options. Nothing is trained yet.
 
     Args:
-        legacy_data_rules: As in `FitOptions`, for resuming a run of the first release.
+        data_rules: As in `FitOptions`, for resuming a run of an earlier release.
         start: The network or model to train, in place of what [model] names.
     """
     start = _network_or_model(config.model, config.seed) if start is None else start
@@ -120,13 +121,17 @@ def build_training_job(
         validation=config.data.validation,
         shuffle=config.data.shuffle,
         seed=config.seed,
-        legacy_data_rules=legacy_data_rules,
+        data_rules=data_rules,
     )
 
     def divide(data: Any, new_task: Task) -> Holdout | None:
+        new_task = dataclasses.replace(new_task, holdout=task.holdout)
+        if config.data.hold_out:
+            with located("data.hold_out"):
+                return hold_out_groups(data, new_task, config.data.hold_out)
         seed = config.data.split_seed
         splitting = options if seed is None else options.but(seed=seed, shuffle=True)
-        return resolve_holdout(data, dataclasses.replace(new_task, holdout=task.holdout), splitting)
+        return resolve_holdout(data, new_task, splitting)
 
     path = config.data.train.path
     if names_function(path):
@@ -135,7 +140,7 @@ def build_training_job(
     else:
         files = find_files(path)
         selection = training_selection(
-            config.data, files, divide=divide, is_resumed=legacy_data_rules
+            config.data, files, divide=divide, is_resumed=data_rules == 1
         )
         remembered = None if task == Task() else task
         source = source_for(start, files, selection, remembered)

@@ -14,6 +14,7 @@ from nnjax.config.job import TrainingJob, build_training_job
 from nnjax.config.load import by_key, require_resumable, resolved, run_config
 from nnjax.config.schema import Config
 from nnjax.config.user_code import import_all
+from nnjax.data.splitting import DATA_RULES
 from nnjax.distributed.hosts import Hosts
 from nnjax.errors import NnjaxError, listing, located, require_extra
 from nnjax.files import export
@@ -38,10 +39,10 @@ CHECKPOINTS, LOGS = "checkpoints", "tensorboard"
 _INITIAL_WEIGHTS = f"{CHECKPOINTS}/start.bin"  # a copy, if an .ini saves over them
 
 
-def build_job(config: Config, legacy_data_rules: bool = False) -> TrainingJob | CompressedJob:
+def build_job(config: Config, data_rules: int = DATA_RULES) -> TrainingJob | CompressedJob:
     """Import the user's code, then build the job that a config describes."""
     import_all(config.model.imports or ())
-    job = (build_training_job if config.model.ini is None else IniJob.of)(config, legacy_data_rules)
+    job = (build_training_job if config.model.ini is None else IniJob.of)(config, data_rules)
     return CompressedJob(job, config) if config.prune or config.quantize else job
 
 
@@ -103,9 +104,9 @@ def _opened(
                     require_free_save_paths(config, is_resuming=is_resuming)
 
         hosts.on_first(take_folder)
-        is_legacy = resume and manager.legacy_layout(folder / CHECKPOINTS, hosts) is not None
+        rules = manager.saved_data_rules(folder / CHECKPOINTS, hosts) if resume else DATA_RULES
         with hosts.sharing_errors(), located(config_path):
-            job = build_job(_with_initial_weights(folder, config) if resume else config, is_legacy)
+            job = build_job(_with_initial_weights(folder, config) if resume else config, rules)
             describe(job.model)  # a network that cannot be saved is refused before it trains
         yield job
 

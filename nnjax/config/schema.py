@@ -36,6 +36,10 @@ def _as_text(value: Any) -> Any:
     return str(value).lower() if isinstance(value, int | float) else value
 
 
+def _as_list(value: Any) -> Any:
+    return value if isinstance(value, list) else [value]
+
+
 def _with_text_keys(value: Any) -> Any:
     """Write a table's keys as TOML does. YAML reads a class index as a number."""
     return {str(key): own for key, own in value.items()} if isinstance(value, dict) else value
@@ -95,6 +99,7 @@ class DataSection(ConfigSection):
             many files, a field of their template, by default `label`.
         group: A column, a field of a path template, or an array. Examples that share its value
             stay on one side of the validation split. `file` keeps each file on one side.
+        hold_out: One or more values of `group` to validate on, in place of a fraction.
         lengths: The array or file that holds the true lengths of padded sequences.
         weights: The column, array or file that holds the sample weights. A validation file is
             weighted too, if it has that column or array.
@@ -124,6 +129,7 @@ class DataSection(ConfigSection):
     lengths: str | None = None
     weights: str | None = None
     group: Text | None = None
+    hold_out: Annotated[list[Text], BeforeValidator(_as_list), Field(min_length=1)] | None = None
     columns: Names | None = None
     drop: Names | None = None
     categories: Names | None = None

@@ -1,6 +1,7 @@
 """`Batch` and `Dataset`: examples held as arrays, and the checks on their shapes and values."""
 
 import dataclasses
+from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -61,6 +62,8 @@ class Dataset:
         lossy_features: The features that lost precision when they were rounded to float32.
         groups: Each example's group. A split keeps a group on one side.
         spans: Where each example lies, if they are windows of recordings.
+        paths: The files that the examples come from, if there are several.
+        file_of: Each example's index in `paths`.
     """
 
     examples: Batch
@@ -68,6 +71,8 @@ class Dataset:
     lossy_features: tuple[LossyFeature, ...] = ()
     groups: np.ndarray | None = None
     spans: Spans | None = None
+    paths: tuple[Path, ...] = ()
+    file_of: np.ndarray | None = None
 
     @classmethod
     def of(cls, data: Any, name: str, *, is_whole: bool = True) -> Self:
@@ -87,8 +92,15 @@ class Dataset:
             return x.only(rows) if isinstance(x, Mapped) else x[rows]
 
         examples = jax.tree.map(of, on_host(self.examples))
-        groups, spans = jax.tree.map(of, (self.groups, self.spans))
-        return dataclasses.replace(self, examples=examples, groups=groups, spans=spans)
+        places = {"groups": self.groups, "spans": self.spans, "file_of": self.file_of}
+        return dataclasses.replace(self, examples=examples, **jax.tree.map(of, places))
+
+    def origin(self, row: int) -> str:
+        """What messages call an example: its file if it has one of its own, or else its number."""
+        files = self.spans.recording if self.file_of is None and self.spans else self.file_of
+        if files is None or len(self.paths) < 2:
+            return f"example {row + 1:,}"
+        return str(self.paths[files[row]])
 
     def without_weightless(self) -> Self:
         """The examples that have any weight."""

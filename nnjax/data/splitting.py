@@ -1,23 +1,30 @@
 """Splitting a data set into training and validation examples, without leaks.
 
-No validation example may have trained the model, in this run or an earlier one, and none may
-overlap a training example, as consecutive windows of a recording do.
+No validation example may have trained the model, in this run or an earlier one. None may share a
+group with a training example, or overlap one, as consecutive windows of a recording do.
 """
 
 import dataclasses
-import math
 import warnings
 import zlib
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Any, Self
 
 import jax
 import numpy as np
 
-from nnjax.data.dataset import Batch
+from nnjax.data.dataset import Batch, Dataset, Spans
 from nnjax.data.mapped import iter_chunks, on_host, take
-from nnjax.errors import NnjaxError
-from nnjax.nn.task import Holdout, Section, Task
+from nnjax.data.overlap import overlapping, window_gap
+from nnjax.data.stratification import last_of_each, numbered, whole_groups
+from nnjax.errors import NnjaxError, listing, require_choice
+from nnjax.nn.task import Holdout, Section, Task, shuffled_rows
+
+# The version of the rules by which data is split and standardised. A run resumes under its own.
+# 1 holds out a random or the last fraction of any data, and does not standardise labels.
+# 2 recognises windows and rows sorted by class, and keeps a trained model's split.
+# 3 also keeps the classes' proportions, groups and whole recordings.
+DATA_RULES = 3
 
 # A model remembers the checksums of this many examples, to recognise its data by.
 _CHECKSUMS = 16
@@ -28,37 +35,91 @@ _SORTED_FRACTION = 0.8
 # A remembered data set over this many times larger than the one at hand is taken to be another.
 _MAX_SHRINKING = 1024
 
-# Windows are recognised from a sample of pairs of neighbouring examples.
-_MAX_PAIRS, _MAX_SAMPLED_VALUES = 256, 2**20
-_MIN_PAIRS = 4
-# Where one recording ends and another begins, a window does not continue the one before.
-_CONTINUING_FRACTION = 0.6
+# A class has enough recordings if `fraction` of them comes to this many, so that one can go whole.
+_ENOUGH_RECORDINGS = 0.75
+# Whole recordings, or the end of one, may miss the wanted fraction by at most this factor.
+_MAX_DEVIATION = 2
+# Groups are chosen mainly for the total fraction. Recordings must first of all cover every class.
+_TOTAL_WEIGHT_OF_GROUPS, _TOTAL_WEIGHT_OF_RECORDINGS = 8, 1
 
 
 def choose_holdout(
-    examples: Batch, task: Task, fraction: float, *, seed: int, shuffle: bool, plain: bool = False
+    data: Dataset,
+    task: Task,
+    fraction: float,
+    *,
+    seed: int,
+    shuffle: bool,
+    has_classes: bool | None = None,
+    rules: int = DATA_RULES,
 ) -> Holdout:
     """Split the examples as the model's earlier training did if it has seen them, or else anew.
 
     Args:
-        plain: Hold out a random `fraction`, or the last, without looking at the data or the model.
+        has_classes: Whether the labels are classes. With None, their values decide.
     """
-    size, holdout = examples.size, None
-    if 0 < fraction < 1 and plain:
+    size, holdout = data.examples.size, None
+    if 0 < fraction < 1 and rules == 1:
         holdout = Holdout((Section(size, fraction, seed if shuffle else None),))
     elif 0 < fraction < 1:
-        # Neighbouring windows of a recording are alike, so a random choice of them would leak.
-        gap = 0 if task.window else window_gap(examples.inputs)
-        is_random = shuffle and gap is None
-        holdout = _new_holdout(examples, fraction, seed if is_random else None, gap or 0)
+        layout = _Layout.of(data, task, has_classes, rules)
+        holdout = layout.holdout(fraction, seed if shuffle else None)
         if task.holdout:
-            holdout = _extend_holdout(task.holdout, holdout, examples, is_recording=gap is not None)
+            holdout = _extend_holdout(task.holdout, holdout, layout, seed if shuffle else None)
     if holdout is None or not all(map(len, holdout.rows(size))):
         raise NnjaxError(
             f"validation = {fraction} of {size} examples leaves one part empty. "
             "Give a fraction between 0 and 1 that leaves examples on both sides."
         )
     return holdout
+
+
+def hold_out_groups(data: Dataset, task: Task, names: Sequence[str]) -> Holdout:
+    """Hold out the examples of the groups that have these names."""
+    assert data.groups is not None
+    values, groups = np.unique(data.groups, return_inverse=True)
+    known = [_group_name(value) for value in values.tolist()]
+    # A config may give the group 07 as a number.
+    padded = {str(int(own)): own for own in known if own.isascii() and own.isdigit()}
+    names = [name if name in known else padded.get(name, name) for name in names]
+    for name in names:
+        require_choice("group", name, known)
+    held = np.isin(known, names)[groups]
+    unused = _unused(data.spans, held)
+    if (held | unused).all():
+        raise NnjaxError(f"holding out {listing(names)} leaves nothing to train on. Name fewer.")
+    if (earlier := task.holdout) and _has_trained_on(earlier, data.examples, held):
+        raise _leak_error(f"among them those of {listing(names)}")
+    return Holdout.of([Section(len(held), float(held.mean()))], held, unused)
+
+
+def warn_of_rare_classes(data: Dataset, holdout: Holdout, names: Sequence[str]) -> None:
+    """Name the classes that have a single example, and those that have none in training."""
+    if (labels := _class_labels(data.examples.labels)) is None:
+        return
+    values, first, counts = np.unique(labels, return_index=True, return_counts=True)
+    is_trained = np.isin(values, labels[holdout.rows(len(labels))[0]])
+
+    def described(chosen: np.ndarray) -> str:
+        pairs = zip(map(int, values[chosen]), first[chosen], strict=True)
+        own = (
+            f"{names[label] if label < len(names) else label!r} ({data.origin(row)})"
+            for label, row in pairs
+        )
+        return f"the class{'es' * bool(chosen.sum() > 1)} {listing(own, most=5)}"
+
+    if (single := (counts == 1) & is_trained & (values >= 0)).any():
+        warnings.warn(
+            f"{data.name}: there is only one example of {described(single)}. It trains, but "
+            "validation cannot score such a class. Add examples, or correct the label.",
+            stacklevel=2,
+        )
+    if (untrained := ~is_trained & (values >= 0)).any():
+        warnings.warn(
+            f"{data.name}: the split leaves no training example of {described(untrained)}, so the "
+            "model cannot learn it. Add examples, or hold out others.",
+            stacklevel=2,
+        )
 
 
 def remembered_holdout(examples: Batch, holdout: Holdout | None) -> Holdout:
@@ -94,13 +155,155 @@ def sorted_class_sizes(labels: Any) -> list[int]:
     return counts[order].tolist() if is_sorted else []
 
 
-def window_gap(inputs: Any) -> int | None:
-    """How many windows must lie between two that share no row, or None if these are no windows.
+@dataclasses.dataclass(frozen=True)
+class _Layout:
+    """What a split must respect in a data set.
 
-    Time is the first axis after the batch. A sample of neighbouring examples decides.
+    Attributes:
+        classes: Each example's class. All are 0 if the labels are no classes.
+        groups: Each example's group, if the user named any.
+        spans: Where each example lies, if they are windows of recordings.
+        gap: Under the rules of version 2, how many neighbours of a window overlap it.
     """
-    gaps = [gap for x in jax.tree.leaves(inputs) if (gap := _gap(x)) is not None]
-    return max(gaps, default=None)
+
+    examples: Batch
+    classes: np.ndarray
+    groups: np.ndarray | None
+    spans: Spans | None
+    rules: int
+    gap: int = 0
+
+    @classmethod
+    def of(cls, data: Dataset, task: Task, has_classes: bool | None, rules: int) -> Self:
+        examples, spans, size = data.examples, data.spans, data.examples.size
+        gap = 0 if task.window else None if spans else window_gap(examples.inputs)
+        if spans is None and gap is not None:
+            starts = np.arange(size)
+            spans = Spans(np.zeros(size, np.int8), starts, starts + gap + 1)
+        elif spans and len(np.unique(spans.recording)) == size:
+            spans = None  # each example is a recording of its own
+        labels = None if has_classes is False else _class_labels(examples.labels)
+        classes = np.zeros(size, np.uint8) if labels is None else numbered(labels)
+        if has_classes is None and classes.max() >= size / 2:
+            classes = np.zeros_like(classes)
+        groups = None if data.groups is None else numbered(data.groups)
+        return cls(examples, classes, groups, spans, rules, min(gap or 0, size))
+
+    def holdout(self, fraction: float, seed: int | None) -> Holdout:
+        """A new split. Without a seed, it prefers the last examples."""
+        size, is_random = len(self.classes), self.is_random(seed)
+        sections = [Section(size, fraction, seed if is_random else None)]
+        if not is_random and self.groups is None:
+            sizes = sorted_class_sizes(self.examples.labels)
+            if any(round(own * fraction) for own in sizes):
+                sections = [Section(own, fraction) for own in sizes]
+        last = Holdout(tuple(sections), self.gap)
+        if self.rules == 2:
+            return last
+        if self.groups is None and not is_random and not (self.spans and self._has_parts):
+            held = last.held_out()
+        else:
+            held = self.held_out(slice(None), fraction, seed)
+        if self.groups is not None and not held.any():
+            reason = "each has a class to itself" if self.groups.any() else "there is only one"
+            raise NnjaxError(
+                f"no group can be held out, because {reason}. Choose another group, or remove it."
+            )
+        return Holdout.of(sections, held, _unused(self.spans, held))
+
+    def is_random(self, seed: int | None) -> bool:
+        """Whether single examples are drawn at random. Neighbouring windows are too alike."""
+        return seed is not None and self.groups is None and self.spans is None
+
+    def held_out(self, rows: slice | np.ndarray, fraction: float, seed: int | None) -> np.ndarray:
+        """Flag a fraction of some of the examples."""
+        classes = numbered(self.classes[rows])
+        if self.groups is not None:
+            groups = numbered(self.groups[rows])
+            return whole_groups(groups, classes, fraction, seed, _TOTAL_WEIGHT_OF_GROUPS)
+        if self.spans is not None:
+            spans = Spans(*(own[rows] for own in self.spans))
+            return _held_out_windows(spans, classes, fraction, seed)
+        return last_of_each(classes, shuffled_rows(len(classes), seed), fraction)
+
+    def related(self, flags: np.ndarray) -> np.ndarray:
+        """Flag the examples that share a group or a row with any that is flagged."""
+        found = flags if self.spans is None else overlapping(self.spans, flags)
+        return found if self.groups is None else found | np.isin(self.groups, self.groups[flags])
+
+    @property
+    def _has_parts(self) -> bool:
+        """Whether there are several classes or several recordings."""
+        return bool(self.classes.any() or (self.spans and np.ptp(self.spans.recording)))
+
+
+def _held_out_windows(
+    spans: Spans, classes: np.ndarray, fraction: float, seed: int | None
+) -> np.ndarray:
+    """Flag whole recordings of the classes that have enough of them, and the ends of the others."""
+    recordings, held = numbered(spans.recording), np.zeros(len(classes), bool)
+    width = np.int64(classes.max()) + 1
+    recordings_by_class = np.bincount(np.unique(recordings * width + classes) % width)
+    is_scarce = recordings_by_class * fraction < _ENOUGH_RECORDINGS
+    is_whole = ~np.isin(recordings, recordings[is_scarce[classes]])
+    if is_whole.any():
+        own = numbered(recordings[is_whole]), numbered(classes[is_whole])
+        held[is_whole] = whole_groups(*own, fraction, seed, _TOTAL_WEIGHT_OF_RECORDINGS)
+        is_whole &= _is_near(held[is_whole].mean(), fraction)
+    if (is_cut := ~is_whole).any():
+        own = recordings[is_cut], numbered(classes[is_cut])
+        held[is_cut] = _ends(*own, spans.start[is_cut], fraction)
+    # The gaps must not take a class's last training example.
+    is_lost = np.bincount(classes, ~overlapping(spans, held)) == 0
+    kept = np.zeros_like(held)
+    kept[np.unique(classes, return_index=True)[1][is_lost]] = True
+    return held & ~overlapping(spans, kept)
+
+
+def _ends(
+    recordings: np.ndarray, classes: np.ndarray, starts: np.ndarray, fraction: float
+) -> np.ndarray:
+    """Flag the end of each recording; or of each class in it, if that alone keeps proportions."""
+    order, sizes = starts.argsort(kind="stable"), np.bincount(classes)
+    held = last_of_each(recordings, order, fraction)
+    fractions = np.bincount(classes, held) / sizes
+    is_tiny = sizes * fraction < 1
+    if (np.where(is_tiny, True, _is_near(fractions, fraction)) & (fractions < 1)).all():
+        return held
+    return last_of_each(numbered(recordings * np.int64(len(sizes)) + classes), order, fraction)
+
+
+def _is_near(found: Any, fraction: float) -> Any:
+    return (fraction <= _MAX_DEVIATION * found) & (found <= _MAX_DEVIATION * fraction)
+
+
+def _unused(spans: Spans | None, held: np.ndarray) -> np.ndarray:
+    return np.zeros_like(held) if spans is None else overlapping(spans, held) & ~held
+
+
+def _group_name(value: Any) -> str:
+    if isinstance(value, bytes):
+        return value.decode(errors="backslashreplace")
+    return f"{value:.15g}" if isinstance(value, float) else str(value)
+
+
+def _class_labels(labels: Any) -> np.ndarray | None:
+    """Each example's class, if the first labels are one index or one row of probabilities each."""
+    if not jax.tree.leaves(labels):
+        return None
+    parts = []
+    for _, chunk in iter_chunks(jax.tree.leaves(labels)[0]):
+        chunk = np.asarray(chunk)
+        if sum(size > 1 for size in chunk.shape[1:]) > 1:
+            return None
+        rows = chunk.reshape(len(chunk), -1)
+        if rows.shape[1] == 1 and (rows.dtype.kind in "biu" or (rows == np.round(rows)).all()):
+            parts.append(rows[:, 0])
+        elif rows.shape[1] > 1 and rows.min() >= 0 and np.allclose(rows.sum(1), 1, atol=0.02):
+            parts.append(rows.argmax(1))
+        else:
+            return None
+    return np.concatenate(parts)
 
 
 def _class_ids(labels: np.ndarray) -> np.ndarray:
@@ -111,21 +314,10 @@ def _class_ids(labels: np.ndarray) -> np.ndarray:
     return labels.reshape(len(labels), -1)[:, 0]
 
 
-def _new_holdout(examples: Batch, fraction: float, seed: int | None, gap: int) -> Holdout:
-    """Hold out a seeded random choice, or else the last examples (of each class, if sorted)."""
-    if seed is not None:
-        return Holdout((Section(examples.size, fraction, seed),))
-    sizes = sorted_class_sizes(examples.labels)
-    if not any(round(size * fraction) for size in sizes):
-        sizes = [examples.size]
-    return Holdout(tuple(Section(size, fraction) for size in sizes), min(gap, examples.size))
-
-
-def _extend_holdout(
-    earlier: Holdout, fresh: Holdout, examples: Batch, is_recording: bool
-) -> Holdout:
+def _extend_holdout(earlier: Holdout, fresh: Holdout, layout: _Layout, seed: int | None) -> Holdout:
     """Hold out only what the model has not trained on: as before, and some of any added rows."""
-    size, (_, fraction, seed) = examples.size, fresh.sections[0]
+    examples, is_recording = layout.examples, layout.spans is not None
+    size, (_, fraction, random_seed) = examples.size, fresh.sections[0]
     was_random = any(own.fraction and own.seed is not None for own in earlier.sections)
     if not earlier.size:
         if is_recording and was_random and earlier.training_checksum is None:
@@ -143,8 +335,9 @@ def _extend_holdout(
                 "on any of these windows, validation will score too well: give data of its own.",
                 stacklevel=2,
             )
-        # The earlier settings split other data as well as any would, unless order matters.
-        if not is_same and (is_recording or is_one_sided or not was_divided):
+        # The earlier settings split other data as well as any would, unless order or groups matter.
+        is_ordered = is_recording or is_one_sided or layout.groups is not None
+        if not is_same and (is_ordered or not was_divided):
             return fresh
         if is_one_sided:
             raise _leak_error("with nothing held out of the first classes")
@@ -152,14 +345,17 @@ def _extend_holdout(
         if _contains_moved_examples(earlier, examples):
             raise _leak_error("or on some of them, in another order or among other rows")
         return fresh
+    elif layout.rules > 2 and _has_shifted(earlier, examples):
+        raise _leak_error("and rows have since been inserted or removed")
     if is_recording and was_random:
         raise _leak_error("with windows from all along the recording")
     sections = [own._replace(fraction=min(own.fraction, fraction)) for own in earlier.sections]
-    added = [Section(size - earlier.size, fraction, seed)] if size > earlier.size else []
+    added = [Section(size - earlier.size, fraction, random_seed)] if size > earlier.size else []
     kept = Holdout((*sections, *added), max(earlier.gap, fresh.gap))
+    kept = kept if layout.rules == 2 else _refined(kept, earlier, layout, seed)
     count = len(kept.rows(size)[1])
     if not count and len(fresh.rows(size)[1]):
-        raise _leak_error("with none held out")
+        raise _leak_error("with none held out" if layout.groups is None else "from every group")
     if any(own.fraction < fraction for own in sections):
         warnings.warn(
             f"validation is {fraction}, but only {count:,} of the {size:,} examples are held out, "
@@ -167,6 +363,41 @@ def _extend_holdout(
             stacklevel=2,
         )
     return kept
+
+
+def _refined(kept: Holdout, earlier: Holdout, layout: _Layout, seed: int | None) -> Holdout:
+    """Make the sections of an extended split respect classes, groups and recordings."""
+    size, added = len(layout.classes), slice(earlier.size, None)
+    before, held = earlier.held_out(), kept.held_out()
+    stops = np.cumsum([own.size for own in earlier.sections])
+    for then, now, stop in zip(earlier.sections, kept.sections, stops, strict=False):
+        own = slice(stop - then.size, stop)
+        if earlier.flipped:
+            held[own] = before[own]
+        rows = own.start + np.flatnonzero(before[:size][own])
+        if earlier.flipped and now.fraction < then.fraction and len(rows):
+            fewer = layout.held_out(rows, now.fraction / then.fraction, seed)
+            held[rows] = fewer if fewer.any() else True
+    if size > earlier.size and (seed is not None or layout.groups is not None):
+        held[added] = layout.held_out(added, kept.sections[-1].fraction, seed)
+    trained = np.zeros(size, bool)
+    trained[earlier.rows(size)[0]] = True
+    held[:size] &= ~layout.related(trained)
+    if layout.groups is not None:  # added rows go with their groups
+        held[:size] = np.isin(layout.groups, layout.groups[held[:size]]) & ~layout.related(trained)
+    unused = np.zeros_like(held)
+    unused[: earlier.size] = earlier.left_out()
+    unused[:size] |= _unused(layout.spans, held[:size])
+    return Holdout.of(kept.sections, held, unused & ~held)
+
+
+def _has_trained_on(earlier: Holdout, examples: Batch, flags: np.ndarray) -> bool:
+    """Whether the model may have trained on any of the flagged examples."""
+    if not earlier.size:
+        return _matches_checksum(earlier, examples)
+    if not _is_same_data(earlier, examples):
+        return _contains_moved_examples(earlier, examples)
+    return bool(flags[earlier.rows(examples.size)[0]].any()) or _has_shifted(earlier, examples)
 
 
 def _with_size(holdout: Holdout, size: int) -> Holdout:
@@ -193,14 +424,29 @@ def _is_same_data(holdout: Holdout, examples: Batch) -> bool:
     return matches > max(len(known) / 2, 1)
 
 
+def _has_shifted(holdout: Holdout, examples: Batch) -> bool:
+    """Whether the last example that a holdout remembers now has another place."""
+    row, checksum = max(holdout.checksums)
+    if row < examples.size and checksum in _checksums(take(examples.inputs, np.array([row]))):
+        return False
+    checksums = _all_checksums(examples)
+    # Among examples that repeat, it could be found by chance.
+    is_varied = len(np.unique(checksums)) > 0.9 * len(checksums)
+    return bool((checksums == checksum).sum() == 1 and is_varied)
+
+
 def _contains_moved_examples(holdout: Holdout, examples: Batch) -> bool:
     """Whether some of the holdout's examples are among these, more often than by chance."""
-    each = (own for _, chunk in iter_chunks(examples.inputs) for own in _checksums(chunk))
-    checksums, counts = np.unique(np.fromiter(each, np.uint32), return_counts=True)
+    checksums, counts = np.unique(_all_checksums(examples), return_counts=True)
     matches = np.isin(checksums[counts == 1], [own for _, own in holdout.checksums]).sum()
     # Examples match by chance about as often as they repeat one another.
     by_chance = _CHECKSUMS * counts[counts > 1].sum() / counts.sum()
     return bool(matches >= min(_MIN_MATCHES + 3 * by_chance, 0.75 * _CHECKSUMS))
+
+
+def _all_checksums(examples: Batch) -> np.ndarray:
+    each = (own for _, chunk in iter_chunks(examples.inputs) for own in _checksums(chunk))
+    return np.fromiter(each, np.uint32)
 
 
 def _checksums(inputs: Any) -> Iterator[int]:
@@ -213,51 +459,3 @@ def _leak_error(how: str) -> NnjaxError:
         f"the model has already trained on these examples, {how}, so a fraction of them would "
         "score too well. Give validation data of its own, or leave validation out."
     )
-
-
-def _gap(x: Any) -> int | None:
-    """Compute `window_gap` for one array."""
-    if x.ndim < 2 or x.shape[1] < 2 or len(x) <= _MIN_PAIRS or 0 in x.shape:
-        return None
-    pairs = min(len(x) - 1, _MAX_PAIRS, max(_MAX_SAMPLED_VALUES // math.prod(x.shape[1:]), 32))
-    rows = np.sort(np.random.default_rng(0).choice(len(x) - 1, pairs, replace=False))
-    first, second = (
-        np.nan_to_num(take(x, own).astype(np.float32)).reshape(pairs, x.shape[1], -1)
-        for own in (rows, rows + 1)
-    )
-    if stride := _stride(first, second):
-        return math.ceil(x.shape[1] / stride) - 1
-    if not _continues(first, second):
-        return None
-    return int((first[:, -1] == second[:, 0]).all(-1).mean() > _CONTINUING_FRACTION)
-
-
-def _stride(first: np.ndarray, second: np.ndarray) -> int | None:
-    """The shift by which the end of each first window is the start of its second."""
-    # Sums of the values' bits rule out nearly all shifts in linear time.
-    ends, starts = (
-        x.view(np.uint32).sum(-1, dtype=np.uint64).cumsum(1) for x in (first[:, ::-1], second)
-    )
-    # Blank margins and silence overlap by chance, so only overlaps that vary count.
-    varies = np.logical_or.accumulate((second != second[:, :1]).any(-1), 1)
-    enough = np.maximum(_CONTINUING_FRACTION * varies.sum(0), max(_MIN_PAIRS, len(first) / 4))
-    for last in np.flatnonzero((((ends == starts) & varies).sum(0) >= enough)[:-1])[::-1]:
-        same = (first[:, -last - 1 :] == second[:, : last + 1]).all((1, 2))
-        if (same & varies[:, last]).sum() >= enough[last]:
-            return first.shape[1] - int(last) - 1
-    return None
-
-
-def _continues(first: np.ndarray, second: np.ndarray) -> bool:
-    """Whether each second window starts near where its first ends.
-
-    Of unrelated examples, even of one class, the first starts as often near the second's end.
-    """
-    first, second = first.astype(np.float64), second.astype(np.float64)
-    spread = np.maximum(first.std((0, 1)), np.finfo(np.float32).tiny)
-    onward, backward = (
-        np.abs((a[:, -1] - b[:, 0]) / spread).sum(-1) for a, b in [(first, second), (second, first)]
-    )
-    nearer, further = np.sum(2 * onward < backward), np.sum(2 * backward < onward)
-    # A sign test, at four standard deviations.
-    return bool(nearer - further > 4 * math.sqrt(nearer + further) and nearer > 3 * further)

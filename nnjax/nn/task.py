@@ -1,10 +1,12 @@
 """A model's training metadata: its loss, the layout of its data, and its validation split."""
 
+import base64
 import dataclasses
 import functools
 import json
+import zlib
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
 
@@ -14,6 +16,14 @@ from nnjax.errors import NnjaxError, located, require_choice, require_integer
 def row_numbers(count: int) -> np.ndarray:
     """The numbers from 0 to `count - 1`, as int32 if they fit, which halves their memory."""
     return np.arange(count, dtype=np.int32 if count < 2**31 else np.int64)
+
+
+def shuffled_rows(count: int, seed: int | None) -> np.ndarray:
+    """`row_numbers` in the random order of a seed, or without one in their own."""
+    order = row_numbers(count)
+    if seed is not None:
+        np.random.default_rng(seed).shuffle(order)
+    return order
 
 
 class Section(NamedTuple):
@@ -27,10 +37,7 @@ class Section(NamedTuple):
     seed: int | None = None
 
     def held_out(self) -> np.ndarray:
-        order = row_numbers(self.size)
-        if self.seed is not None:
-            np.random.default_rng(self.seed).shuffle(order)
-        flags = np.zeros(self.size, bool)
+        order, flags = shuffled_rows(self.size, self.seed), np.zeros(self.size, bool)
         flags[order[self.size - round(self.size * self.fraction) :]] = True
         return flags
 
@@ -47,12 +54,17 @@ class Holdout:
         checksums: The position and checksum of a few examples, to recognise the data set by.
         training_checksum: For a run that recorded no `checksums`, the CRC-32 of the first input
             of all the examples that trained, as its checkpoint has it.
+        flipped: The examples that are on the other side than `sections` say, as packed flags.
+            Keeping the classes' proportions moves only a few, so that this stays short.
+        unused: The examples that overlap a held-out one and are on neither side, as packed flags.
     """
 
     sections: tuple[Section, ...]
     gap: int = 0
     checksums: tuple[tuple[int, int], ...] = ()
     training_checksum: int | None = None
+    flipped: str = ""
+    unused: str = ""
 
     def __post_init__(self) -> None:
         require_integer("the number of sections", len(self.sections))
@@ -61,20 +73,51 @@ class Holdout:
             if min(size, seed or 0) < 0 or not 0 <= fraction < 1:
                 raise NnjaxError(f"{fraction} of {size} examples cannot be held out.")
 
+    @classmethod
+    def of(cls, sections: Sequence[Section], held: np.ndarray, unused: np.ndarray) -> Self:
+        """Store any split, given as flags, by its difference from what `sections` hold out."""
+        flipped = held ^ cls(tuple(sections)).held_out()
+        return cls(tuple(sections), flipped=_packed(flipped), unused=_packed(unused))
+
     @property
     def size(self) -> int:
         return sum(section.size for section in self.sections)
 
+    def held_out(self) -> np.ndarray:
+        """Flag the validation examples."""
+        held = np.concatenate([section.held_out() for section in self.sections])
+        return held ^ _unpacked(self.flipped, self.size) if self.flipped else held
+
+    def left_out(self) -> np.ndarray:
+        """Flag the examples that `unused` lists."""
+        return _unpacked(self.unused, self.size) if self.unused else np.zeros(self.size, bool)
+
     def rows(self, size: int) -> Sequence[np.ndarray]:
         """The indices of the training and of the held-out examples, among the first `size`."""
-        held = np.concatenate([section.held_out() for section in self.sections])[:size]
-        unused = held
+        held = untrained = self.held_out()[:size]
         if self.gap:
             before, places = np.append(0, held.cumsum()), np.arange(len(held))
             ends = (np.clip(places + offset, 0, len(held)) for offset in (-self.gap, self.gap + 1))
-            unused = np.less(*(before[end] for end in ends))
+            untrained = np.less(*(before[end] for end in ends))
         numbers = row_numbers(len(held))
-        return numbers[~unused], numbers[held]
+        return numbers[~(untrained | self.left_out()[:size])], numbers[held]
+
+
+def _packed(flags: np.ndarray) -> str:
+    """Booleans as bits, compressed by zlib, in Base64; or nothing if all are false."""
+    content = zlib.compress(np.packbits(flags).tobytes(), 9) if flags.any() else b""
+    return base64.b64encode(content).decode()
+
+
+def _unpacked(text: str, count: int) -> np.ndarray:
+    size = -(-count // 8)
+    try:
+        content = zlib.decompressobj().decompress(base64.b64decode(text), size + 1)
+    except (ValueError, zlib.error):
+        content = b""
+    if len(content) != size:
+        raise NnjaxError("the model's record of its validation split is damaged. Restore the file.")
+    return np.unpackbits(np.frombuffer(content, np.uint8), count=count).view(bool)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -10,7 +10,12 @@ from typing import Any, NamedTuple
 from nnjax.data.dataset import Dataset, require_within_types
 from nnjax.data.feed import Feed, FeedOptions, make_feed
 from nnjax.data.float_limits import require_float32_precision
-from nnjax.data.splitting import choose_holdout, remembered_holdout, sorted_class_sizes
+from nnjax.data.splitting import (
+    choose_holdout,
+    remembered_holdout,
+    sorted_class_sizes,
+    warn_of_rare_classes,
+)
 from nnjax.errors import NnjaxError, located
 from nnjax.nn.model import Model, positional_batch
 from nnjax.nn.task import Holdout, Task, with_lengths
@@ -25,6 +30,8 @@ from nnjax.train.standardize import (
 )
 from nnjax.train.step.objective import Objective
 from nnjax.train.step.step import Placement
+
+_CLASS_LOSSES = ("cross_entropy", "binary_cross_entropy")
 
 
 class DataSplit(NamedTuple):
@@ -62,12 +69,13 @@ def resolve_holdout(data: Any, task: Task, options: FitOptions) -> Holdout | Non
         )
     with located(data.name):
         return choose_holdout(
-            data.examples,
+            data,
             task,
             float(validation),
             seed=options.seed,
             shuffle=options.shuffle,
-            plain=options.legacy_data_rules,
+            has_classes=_has_classes(options.loss),
+            rules=options.data_rules,
         )
 
 
@@ -101,7 +109,7 @@ class PreparedData:
             if isinstance(data, Dataset):
                 self._check(data)  # before the split, while rows have the numbers that users know
                 (data,) = self._check_pass([data])
-                if options.legacy_data_rules:  # a resumed run keeps the data that it began with
+                if options.data_rules == 1:  # a resumed run keeps the data that it began with
                     data = dataclasses.replace(data, lossy_features=())
                 with located(data.name):
                     require_float32_precision(model, data.lossy_features, is_training_set=True)
@@ -115,9 +123,11 @@ class PreparedData:
         self.feed = self.training_feed(self._split.training, check)
         require_labels_in_place(objective, model, self.feed.first.examples)
         model = with_class_names(model, options.classes, objective, self.feed.first)
+        if self._split.holdout and _has_classes(options.loss):
+            warn_of_rare_classes(data, self._split.holdout, model.task.classes)
         if self.feed.first.examples.mask is not None:
             model = dataclasses.replace(model, task=with_lengths(model.task))
-        if not options.legacy_data_rules:
+        if options.data_rules > 1:
             model, objective = with_label_standardization(model, objective, self.feed.first)
         self.model, self._objective = model, objective
 
@@ -167,8 +177,14 @@ class PreparedData:
             require_reachable_labels(self._objective, model, at_hand)
 
 
+def _has_classes(loss: Any) -> bool | None:
+    """Whether the first loss scores classes, or None if it is a user's own."""
+    first = next(filter(None, loss), None) if isinstance(loss, list | tuple) else loss
+    return first in _CLASS_LOSSES if isinstance(first, str) else None
+
+
 def _warn_if_sorted(data: Dataset, objective: Objective, task: Task) -> None:
-    has_classes = objective.terms[0].loss in ("cross_entropy", "binary_cross_entropy")
+    has_classes = objective.terms[0].loss in _CLASS_LOSSES
     if (has_classes or task.classes) and sorted_class_sizes(data.examples.labels):
         warnings.warn(
             f"{data.name}: the examples are sorted by class and shuffle is false, so training "

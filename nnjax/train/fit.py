@@ -21,7 +21,13 @@ from nnjax.errors import NnjaxError, require_integer
 from nnjax.nn.model import Model
 from nnjax.nn.weights import mark_pruned
 from nnjax.optim.pruning import gradually_pruned, pruning_end
-from nnjax.train.checkpoint.manager import CheckpointManager, Snapshot, host_copy, legacy_layout
+from nnjax.train.checkpoint.manager import (
+    CheckpointManager,
+    Snapshot,
+    host_copy,
+    saved_data_rules,
+    saved_layout,
+)
 from nnjax.train.checkpoint.migrations import legacy_model
 from nnjax.train.checkpoint.provenance import Provenance
 from nnjax.train.checkpoint.storage import lock_folder
@@ -150,8 +156,9 @@ def fit(
         epochs: Passes over the data. A resumed run counts those already done.
         batch_size: Examples in each step, if `data` is arrays. A short last batch is used too.
         drop_last: Leave the short last batch of arrays out of each epoch's training.
-        validation: Validation data, or a fraction of the arrays to hold out: random rows, or the
-            last windows of a recording. A model that has trained on these arrays keeps its split.
+        validation: Validation data, or a fraction of the arrays to hold out: random rows in
+            the classes' proportions, or the last windows of a recording. A model that has trained
+            on these arrays keeps its split.
         shuffle: Whether arrays get a new order each epoch. If not, the last rows are held out,
             or the last of each class if they are sorted by class.
         seed: Seeds the shuffling, the validation split and dropout.
@@ -215,9 +222,9 @@ def run_training(model: Model, data: Any, options: FitOptions) -> Run:
     placement = Placement.of(options)
     hosts = placement.devices.hosts
     if options.resume and folder is not None:
-        layout = legacy_layout(Path(folder), hosts)
-        options = options.but(legacy_data_rules=layout is not None)
-        model = model if layout is None else legacy_model(model, layout, options)
+        options = options.but(data_rules=saved_data_rules(Path(folder), hosts))
+        if options.data_rules == 1:  # a run of the first release
+            model = legacy_model(model, saved_layout(Path(folder), hosts), options)
 
     with placement.devices.in_use(), contextlib.ExitStack() as stack:
         prepared = PreparedData(model, data, options, placement)

@@ -11,6 +11,7 @@ from typing import Any, Self
 import jax
 import optax
 
+from nnjax.data.splitting import DATA_RULES
 from nnjax.distributed.devices import DevicesLike
 from nnjax.errors import (
     NnjaxError,
@@ -31,7 +32,7 @@ ClassWeight = str | Mapping[Any, float] | Sequence[float] | None
 OneMetric = str | Callable[..., float] | Mapping[str, str | Callable[..., float]]
 MetricsLike = OneMetric | Sequence[OneMetric] | None
 
-_INTERNAL = ("config", "after_epoch", "legacy_data_rules")
+_INTERNAL = ("config", "after_epoch", "data_rules")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
@@ -41,8 +42,7 @@ class FitOptions:
     Attributes:
         config: The resolved config that describes the run. Checkpoints keep a copy.
         after_epoch: Called on the first host after each epoch, with the state and the history.
-        legacy_data_rules: Treat the data as the first release did, to resume one of its runs:
-            hold out a random or the last fraction of any data, and do not standardise labels.
+        data_rules: The version of `DATA_RULES` that the run began with.
     """
 
     loss: LossLike
@@ -84,7 +84,7 @@ class FitOptions:
     tensorboard: str | os.PathLike[str] | None = None
     config: Mapping[str, Any] | None = None
     after_epoch: Callable[..., None] | None = None
-    legacy_data_rules: bool = False
+    data_rules: int = DATA_RULES
 
     def __post_init__(self) -> None:
         require_integer("batch_size", self.batch_size)

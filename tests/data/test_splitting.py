@@ -11,7 +11,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 import nnjax
 from nnjax import nn
-from nnjax.data.splitting import window_gap
+from nnjax.data.overlap import window_gap
 from tests.support import ROOT, blobs, fit, normal
 
 

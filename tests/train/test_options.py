@@ -17,8 +17,8 @@ def test_each_keyword_is_an_option_with_the_same_default(function):
 
 
 def test_internal_options_are_not_taken_from_users():
-    with pytest.raises(nnjax.NnjaxError, match="legacy_data_rules"):
-        nnjax.plan(None, None, loss="mse", optimizer=None, legacy_data_rules=True)
+    with pytest.raises(nnjax.NnjaxError, match="data_rules"):
+        nnjax.plan(None, None, loss="mse", optimizer=None, data_rules=1)
 
 
 def test_sizes():

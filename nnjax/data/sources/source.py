@@ -144,7 +144,12 @@ class Source(abc.ABC):
         dataset = Dataset.of((self.inputs, labels, self.mask, weights), str(self.path))
         lossy = self.lossy_features + dataset.lossy_features
         dataset = dataclasses.replace(
-            dataset, lossy_features=lossy, groups=self.groups, spans=self.spans
+            dataset,
+            lossy_features=lossy,
+            groups=self.groups,
+            spans=self.spans,
+            paths=self.files.paths,
+            file_of=self.file_of,
         )
         return dataset, dataclasses.replace(self.task, classes=classes)
 

@@ -19,6 +19,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from nnjax.data.splitting import DATA_RULES
 from nnjax.distributed.devices import is_key
 from nnjax.distributed.hosts import Hosts
 from nnjax.errors import NnjaxError, listing, located, require_integer
@@ -30,7 +31,7 @@ from nnjax.nn.model import Model
 from nnjax.nn.serialization import from_settings, to_settings
 from nnjax.patterns import map_named
 from nnjax.train.checkpoint import migrations, storage
-from nnjax.train.checkpoint.provenance import DATA_RULES, Provenance, iter_numpy, layer_settings
+from nnjax.train.checkpoint.provenance import DATA_RULES_KEY, Provenance, iter_numpy, layer_settings
 from nnjax.train.checkpoint.storage import DamagedError
 from nnjax.train.metrics import RunRecord
 from nnjax.train.step.step import TrainState, array_layout
@@ -209,15 +210,16 @@ def saved_config(folder: Path) -> dict[str, Any] | None:
     return _newest_metadata(folder).get("config")
 
 
-def legacy_layout(folder: Path, hosts: Hosts) -> dict[str, str] | None:
-    """The type and shape of each saved array, if the run is of the first release; or else None.
+def saved_data_rules(folder: Path, hosts: Hosts) -> int:
+    """The version of `DATA_RULES` that the folder's run began with, or else the present one."""
+    signature = (hosts.on_first(_newest_metadata, folder) or {}).get("signature")
+    rules = signature.get(DATA_RULES_KEY, 1) if isinstance(signature, dict) else None
+    return hosts.all_gather(rules if rules in range(1, DATA_RULES) else DATA_RULES)[0]
 
-    Such a run has no `DATA_RULES` in its signature.
-    """
-    metadata = hosts.on_first(_newest_metadata, folder) or {}
-    signature = metadata.get("signature")
-    is_legacy = isinstance(signature, dict) and not DATA_RULES.keys() & signature
-    return hosts.all_gather((metadata.get("layout") or {}) if is_legacy else None)[0]
+
+def saved_layout(folder: Path, hosts: Hosts) -> dict[str, str]:
+    """The type and shape of each array in the newest undamaged checkpoint."""
+    return hosts.all_gather((hosts.on_first(_newest_metadata, folder) or {}).get("layout") or {})[0]
 
 
 def discard_checkpoints(folder: Path) -> None:

@@ -30,8 +30,8 @@ from nnjax.train.step.fingerprint import Fingerprint
 from nnjax.train.step.optimizer import optimizer_fingerprint
 from nnjax.train.step.step import array_layout
 
-# Part of a run's signature: the version of the rules by which data is split and standardised.
-DATA_RULES = {"data rules": 2}
+# The key of `FitOptions.data_rules` in a run's signature. The first release had none.
+DATA_RULES_KEY = "data rules"
 
 _OPTIMIZER, _MONITOR = "the optimizer's settings", "monitor and monitor_from"
 
@@ -79,7 +79,9 @@ class Provenance:
             signature |= {"class_weight": setting if isinstance(setting, str) else numbers}
         if self.options.keep_best:
             signature |= {"keep_best": self.options.monitor, "validation": self._validation_data}
-        return _as_json(signature | ({} if self.options.legacy_data_rules else DATA_RULES))
+        if self.options.data_rules > 1:
+            signature |= {DATA_RULES_KEY: self.options.data_rules}
+        return _as_json(signature)
 
     def shared_by_hosts(self) -> dict[str, Any]:
         """List what all hosts must agree on, by the name to report if they do not."""
