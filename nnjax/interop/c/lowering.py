@@ -9,11 +9,13 @@ import warnings
 from collections.abc import Sequence
 from typing import Any
 
+from nnjax import nn
 from nnjax.errors import listing
 from nnjax.graph.backend import Lowerings, Padding, Shape, View, lower, simplify
 from nnjax.graph.ir import flatten
 from nnjax.graph.loops import LoopPlan
 from nnjax.graph.masks import length_masks
+from nnjax.interop.c import audio
 from nnjax.interop.tflite.exporter import loops, masked
 from nnjax.interop.tflite.exporter.builder import ProgramBuilder
 from nnjax.interop.tflite.exporter.lengths import emit_less, emit_select, zero_padding
@@ -106,6 +108,7 @@ def scan(builder: CBuilder, loop: LoopPlan, x: View, *start: View) -> list[View]
 LOWERINGS: Lowerings = {
     **TFLITE_LOWERINGS,
     Scan: scan,
+    nn.LogMel: audio.log_mel,
 }
 
 
@@ -114,6 +117,7 @@ def to_program(model: Model) -> Program:
     model, builder = simplify(model, LOWERINGS), CBuilder()
     padding = Padding(length_masks(model), zero_padding) if model.task.lengths else None
     program = builder.finish(*lower(flatten(model), builder, masked.with_masks(LOWERINGS), padding))
+    program = audio.fuse_features(program)
     for message, layers in builder.warnings.items():
         warnings.warn(f"{listing(dict.fromkeys(layers))}: {message}.", stacklevel=4)
     return program

@@ -18,7 +18,12 @@ from nnjax.graph.backend import View, dequantized
 from nnjax.graph.ir import Op
 from nnjax.interop.tflite.exporter import shaping
 from nnjax.interop.tflite.exporter.builder import ProgramBuilder
-from nnjax.interop.tflite.exporter.lengths import emit_less, emit_on_integers, emit_select
+from nnjax.interop.tflite.exporter.lengths import (
+    emit_less,
+    emit_on_integers,
+    emit_select,
+    fill_padding,
+)
 from nnjax.interop.tflite.exporter.loops import shifted_in
 from nnjax.interop.tflite.exporter.operators import emit_binary
 from nnjax.interop.tflite.schema import ABSENT, Program, TfliteOperator
@@ -37,7 +42,14 @@ def waveform(builder: ProgramBuilder, op: Op, x: View) -> View:
 
 def log_mel(builder: ProgramBuilder, op: Op, x: View) -> View:
     assert isinstance(op.layer, nn.LogMel)
-    return _emit_loop(builder, op.layer, as_samples(builder, x))
+    sound = as_samples(builder, x)
+    return without_nan(builder, op, sound, _emit_loop(builder, op.layer, sound))
+
+
+def without_nan(builder: ProgramBuilder, op: Op, sound: View, features: View) -> View:
+    """Zero the padded frames of float sound, whose own padding is left to hold anything."""
+    mask = None if sound.quant else op.output_mask
+    return fill_padding(builder, features, mask.real if mask else None)
 
 
 def as_samples(builder: ProgramBuilder, x: View) -> View:

@@ -56,12 +56,6 @@ def _after_zeros(plain: Plain, builder: ProgramBuilder, op: Op, x: View) -> View
     return plain(builder, op, fill_padding(builder, x, _leading(op)))
 
 
-def _frames(plain: Plain, builder: ProgramBuilder, op: Op, x: View) -> View:
-    """Clear what NaN in the padding of float sound gives, since that input is not zeroed first."""
-    y = plain(builder, op, x)
-    return y if x.quant or not op.output_mask else fill_padding(builder, y, op.output_mask.real)
-
-
 def _convolution(plain: Plain, builder: ProgramBuilder, op: Op, x: View) -> View:
     layer: Any = op.layer
     window, axis = layer.window_for(x.shape), _time_axis(op, x)
@@ -263,7 +257,6 @@ _MASKED: dict[type[nn.Layer], Plain] = {
     **dict.fromkeys([nn.Upsample, nn.Resize], _resize),
     **dict.fromkeys([nn.Reduce, nn.MeanOverTime], _reduce),
     **dict.fromkeys([nn.Activation, nn.BatchNorm, *elementwise.ARITHMETIC], _activated),  # type: ignore[arg-type]
-    nn.LogMel: _frames,
     nn.ArgMax: _arg_max,
     nn.Power: _power,
 }
