@@ -60,7 +60,7 @@ _READERS: dict[str, Callable[[Path], Model]] = {
 }
 _WRITERS = {".safetensors": to_safetensors, ".gguf": _on_demand("gguf:to_gguf"), ".bin": to_bin}
 EXPORT_SUFFIXES = [*_WRITERS, *DEFAULT_TARGETS, ".c"]
-_to_c = _on_demand("c.export:to_c")
+_export_c = _on_demand("c.files:export_c")
 _export_for_runtime = _on_demand("tflite.exporter.files:export_for_runtime")
 
 
@@ -158,6 +158,7 @@ def export(
     target: str | None = None,
     io: str | None = None,
     verify: Any = False,
+    board: str | None = None,
     only: Patterns | None = None,
 ) -> None:
     """Write a model to the kind of file that the suffix names. A failure writes nothing.
@@ -176,7 +177,9 @@ def export(
         io: `integer` for a file whose inputs and outputs are quantised values, or `float` for
             one that takes and gives floats. The default is what the model does.
         verify: True, to run the file in the real runtime on random inputs; or the inputs to run
-            it on. Any mismatch is an error.
+            it on. Any mismatch is an error. A .c is compiled and run on the host.
+        board: Verify a .c under QEMU instead: on `cortex-m0`, `cortex-m4`, `cortex-m55` or
+            `riscv32`.
         only: A pattern such as `lora`, or a list of them. A .safetensors then holds just those
             weights and their state, for `load_weights`, and no network.
     """
@@ -193,9 +196,10 @@ def export(
                 "Give them a file of their own."
             )
         if file.suffix.lower() == ".c":
-            if target not in (None, "tflm"):
-                raise NnjaxError("plain C gives the numbers of the target tflm. Leave target out.")
-            generated = _to_c(model, file.stem, io=io)
+            options = {"target": target, "io": io, "verify": verify, "board": board}
+            generated = _export_c(model, file, **options).generated
+        elif board is not None:
+            raise NnjaxError("only plain C runs on a board here. Export a .c, or leave board out.")
         elif file.suffix.lower() in DEFAULT_TARGETS:
             content = _export_for_runtime(model, file, target, io, verify).content
         elif target is not None or io is not None or verify is not False:

@@ -14,6 +14,8 @@ if TYPE_CHECKING:
     from nnjax.data.sources.source import Selection
     from nnjax.nn.model import Model
 
+BOARD_NAMES = "cortex-m0, cortex-m4, cortex-m55 or riscv32"
+
 ModelPath = Annotated[
     Path,
     typer.Argument(

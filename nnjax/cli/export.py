@@ -1,5 +1,6 @@
 """`nnjax export`: quantising a model and writing it for a runtime."""
 
+import shlex
 import sys
 import warnings
 from pathlib import Path
@@ -7,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from nnjax.cli import common
+from nnjax.cli import common, conversion
 from nnjax.errors import NnjaxError, located, require_choice
 
 if TYPE_CHECKING:
@@ -22,19 +23,11 @@ def export_command(
         Path,
         typer.Argument(
             metavar="OUT",
-            help="The file to write: a .tflite, .circle, .h, .gguf, .safetensors or .bin.",
+            help="The file to write: a .c with its header, or a .tflite, .circle, .h, "
+            ".gguf, .safetensors or .bin.",
         ),
     ],
-    formats: Annotated[
-        list[str] | None,
-        typer.Option(
-            "--format",
-            metavar="FORMAT",
-            help="Quantise to this format, such as int8, int4, int16, float16, hybrid_int8 or "
-            "q4_0. Repeat it as PATTERN=FORMAT to give some layers another format. Default: the "
-            "model's current formats.",
-        ),
-    ] = None,
+    formats: conversion.Formats = None,
     calibration: Annotated[
         Path | None,
         typer.Option(
@@ -49,52 +42,39 @@ def export_command(
             help="How calibration chooses activation ranges: min_max, percentile or least_error."
         ),
     ] = "min_max",
-    scales: Annotated[
-        str | None,
-        typer.Option(
-            metavar="per_tensor|per_unit",
-            help="Use one scale for each weight tensor, or one for each unit (output channel). "
-            "Default: per_unit, but per_tensor for calibrated dense layers that may run in "
-            "tflm.",
-        ),
-    ] = None,
+    scales: conversion.Scales = None,
     target: Annotated[
         str | None,
         typer.Option(
             help="The runtime to export for: tflm, litert, litert_arm, litert_reference, onert "
             "or onert_arm. Default: the one that the model was quantised for, or else both litert "
-            "and tflm for a .tflite, onert for a .circle, and tflm for a .h."
+            "and tflm for a .tflite, onert for a .circle, and tflm for a .h. A .c always has "
+            "tflm's numbers."
         ),
     ] = None,
-    io: Annotated[
-        str | None,
-        typer.Option(
-            metavar="float|integer",
-            help="Whether the file's inputs and outputs are floats or quantised integers. "
-            "Default: as the model has them.",
-        ),
-    ] = None,
-    streaming: Annotated[
-        bool,
-        typer.Option(
-            "--streaming",
-            help="Write a model that takes one time step for each call, with its state as further "
-            "inputs and outputs.",
-        ),
-    ] = False,
-    hop: Annotated[
-        int | None,
-        typer.Option(
-            min=1,
-            help="With --streaming, the time steps in each call. Default: the fewest that the "
-            "model's strides allow.",
-        ),
-    ] = None,
+    io: conversion.Io = None,
+    streaming: conversion.Streaming = False,
+    hop: conversion.Hop = None,
     verify: Annotated[
         bool,
         typer.Option(
             "--verify",
-            help="Run the file in the real runtime, and fail if its outputs differ from nnjax's.",
+            help="Run the file in the real runtime, or compile and run a .c, and fail if its "
+            "outputs differ from nnjax's.",
+        ),
+    ] = False,
+    board: Annotated[
+        str | None,
+        typer.Option(
+            help=f"Verify a .c under QEMU, and count its instructions: on {common.BOARD_NAMES}."
+        ),
+    ] = None,
+    firmware: Annotated[
+        bool,
+        typer.Option(
+            "--firmware",
+            help="Also write an example main.c, start-up code and a Makefile for --board beside "
+            "the .c. Files that you have edited are kept.",
         ),
     ] = False,
     inputs: common.Inputs = None,
@@ -106,11 +86,9 @@ def export_command(
 ) -> None:
     """Export a model for a device. With --format, quantise it first."""
     from nnjax.compress.calibration import METHODS
-    from nnjax.compress.quantize import is_quantized_as, quantize
     from nnjax.compress.report import report
-    from nnjax.compress.selection import ACTIVATION_DTYPES
     from nnjax.config.data import at_most
-    from nnjax.config.saved_run import file_samples, training_samples
+    from nnjax.config.saved_run import file_samples, readable_training_samples, training_samples
     from nnjax.files import require_replaceable
     from nnjax.graph.streaming.model import streaming as to_step
     from nnjax.interop.tflite.exporter import DEFAULT_TARGETS
@@ -118,17 +96,20 @@ def export_command(
 
     require_choice("method", method, METHODS)
     _validate_out(out, model_path, weights)
+    is_c, verify = out.suffix.lower() == ".c", verify or board is not None
+    if is_c:
+        _validate_c(out, target, verify, board, firmware)
+    elif board is not None or firmware:
+        raise NnjaxError(f"{out}: --board and --firmware are for plain C. Export a .c.")
     if calibration and not (formats or verify):
         raise NnjaxError("--calibration has no use here. Add --format int8, or --verify.")
-    if scales and not formats:
-        raise NnjaxError("--scales has no use here. Add --format int8, or another integer format.")
-    if hop and not streaming:
-        raise NnjaxError("--hop has no use here. Add --streaming.")
     if streaming and out.suffix.lower() in (".bin", ".gguf"):
-        raise NnjaxError(f"{out}: such a file holds only weights. Stream to a .tflite or a .h.")
+        raise NnjaxError(
+            f"{out}: such a file holds only weights. Stream to a .c, a .tflite or a .h."
+        )
     if not overwrite:
         require_replaceable(out)
-    table = _parse_formats(formats or [])
+    table = conversion.parse_formats(formats, scales, streaming, hop)
     if out.suffix.lower() == ".bin" and (unfit := set(table.values()) - {"float32", "float16"}):
         raise NnjaxError(
             f"{out}: a .bin holds only floats, and not {min(unfit)}. Export to a .tflite or a "
@@ -146,22 +127,27 @@ def export_command(
         if calibration:
             chosen = common.parse_selection(inputs, None, lengths, calibration)
             samples = file_samples(model, calibration, chosen)
-        only = table["*"] if list(table) == ["*"] else None
-        # After quantisation-aware training, a model may have the format already.
-        if formats and not (only and is_quantized_as(model, only, scales)):
-            integers = [format for format in table.values() if format in ACTIVATION_DTYPES]
+        if conversion.is_needed(model, table, scales):
+            integers = conversion.calibrated_formats(table)
             if samples is None and integers:
                 samples = training_samples(model, model_path, trust_code=trust_code)
                 if samples is None and "int16" not in integers:
                     _require_kept_as_integers(out, integers[0], target)
                     if out.suffix.lower() == ".tflite":
                         target = target or "litert"
-            options: dict[str, Any] = {"method": method, "scales": scales, "target": target}
-            model = quantize(model, table if only is None else only, calibration=samples, **options)
+            options = {"method": method, "scales": scales, "target": "tflm" if is_c else target}
+            model = conversion.quantized(model, table, samples, **options)
+        if is_c and verify and samples is None:
+            samples = readable_training_samples(model, model_path, trust_code=trust_code)
         samples = samples and at_most(samples, _MAX_COMPARED_EXAMPLES)
         layers = report(model, original, None if model is original else samples)
         model = to_step(model, hop=hop)[0] if streaming else model
-        result = _write(model, out, target, io, verify and (samples or True)) | _stepping(model)
+        data = verify and (samples or True)
+        if is_c:
+            result = _write_c(model, out, firmware, target=target, io=io, verify=data, board=board)
+        else:
+            result = _write(model, out, target, io, data)
+        result |= _stepping(model)
     if as_json:
         result["layers"] = layers.rows
     else:
@@ -200,12 +186,18 @@ def _validate_out(out: Path, model_path: Path, weights: Path | None) -> None:
         raise NnjaxError(f"{out}: this is the model itself. Give the export a name of its own.")
 
 
-def _parse_formats(formats: list[str]) -> dict[str, str]:
-    """Parse the `--format` flags into a table from layer patterns to formats."""
-    table = {pattern or "*": format for pattern, _, format in (f.rpartition("=") for f in formats)}
-    if len(table) < len(formats):
-        raise NnjaxError("--format is given twice for the same layers. Write PATTERN=F for some.")
-    return table
+def _validate_c(
+    out: Path, target: str | None, verify: bool, board: str | None, firmware: bool
+) -> None:
+    from nnjax.interop.c.example import require_usable_name
+    from nnjax.interop.c.files import check_options
+
+    with located(out):
+        check_options(target, verify, board)
+        if firmware and board is None:
+            raise NnjaxError("--firmware needs a board. Add one, such as --board cortex-m4.")
+        if firmware:
+            require_usable_name(out)
 
 
 def _require_some_effect(formats: set[str], target: str | None) -> None:
@@ -223,7 +215,8 @@ def _require_kept_as_integers(out: Path, format: str, target: str | None) -> Non
     """Reject an integer format that the target, without calibration, would store as float32."""
     from nnjax.targets.runtimes import find_target
 
-    if target and format not in find_target(target).limits.decoded_at_load:
+    is_c = out.suffix.lower() == ".c"
+    if target and not is_c and format not in find_target(target).limits.decoded_at_load:
         raise NnjaxError(
             f"{out}: --format {format} needs data to calibrate on, since {target} runs integer "
             "weights only with integer activations. Pass --calibration with representative "
@@ -231,9 +224,41 @@ def _require_kept_as_integers(out: Path, format: str, target: str | None) -> Non
         )
     warnings.warn(
         "without --calibration only the weights become integers, and the layers still compute in "
-        "floats. LiteRT runs such a model, and tflite-micro does not.",
+        "floats." + ("" if is_c else " LiteRT runs such a model, and tflite-micro does not."),
         stacklevel=2,
     )
+
+
+def _write_c(model: "Model", out: Path, firmware: bool, **options: Any) -> dict[str, Any]:
+    """Write a .c and its header, and return what to report. After a mismatch, write nothing."""
+    from nnjax.files import write_c
+    from nnjax.interop.c.example import example_files, write_example
+    from nnjax.interop.c.files import export_c
+    from nnjax.interop.tflite.exporter.verification import MismatchError
+
+    try:
+        with located(out):
+            generated, verified = export_c(model, out, **options)
+    except MismatchError as error:
+        print(f"error: {error}", file=sys.stderr)
+        return {"target": "tflm", "verified_in": error.target, "mismatches": error.count}
+    write_c(out, generated.source, generated.header)
+    result = {
+        "out": str(out),
+        "header": str(out.with_suffix(".h")),
+        "target": "tflm",
+        "bytes": out.stat().st_size,
+        "arena_bytes": generated.arena_bytes,
+        "constant_bytes": sum(layer.constant_bytes for layer in generated.layers),
+    }
+    if verified:
+        result |= {"verified_in": verified.board, "examples": verified.calls.count}
+        result |= {"tolerance": verified.tolerance, "mismatches": 0}
+        result |= verified.measured._asdict() if verified.measured else {}
+    if verified and firmware:
+        write_example(out.parent, example_files(verified.calls, out.name, verified.board))
+        result["next"] = shlex.join(["make", "-C", str(out.parent), "run"])
+    return result
 
 
 def _write(

@@ -31,6 +31,9 @@ class CompressedJob:
     def stored_model(self) -> Model:
         return self._after(self._prepared().stored_model())
 
+    def parts(self) -> tuple[Any, Any]:
+        return self.job.parts()
+
     def plan(self) -> Plan:
         return self._prepared().plan()
 
@@ -93,6 +96,13 @@ class CompressedJob:
         options = settings.model_dump(exclude={"when", "calibration"})
         with located("quantize"):
             return quantize(model, calibration=samples, **options)
+
+
+def with_model(job: TrainingJob | CompressedJob, model: Model) -> TrainingJob | CompressedJob:
+    """The same job, starting from another model."""
+    if isinstance(job, CompressedJob):
+        return dataclasses.replace(job, job=dataclasses.replace(job.job, model=model))
+    return dataclasses.replace(job, model=model)
 
 
 def _pruned(model: Model, settings: PruneSection) -> Model:

@@ -79,6 +79,14 @@ def training_samples(model: Model, folder: Path, *, trust_code: bool = False) ->
     return at_most(samples_of(data, model), _MAX_CALIBRATION_EXAMPLES)
 
 
+def readable_training_samples(model: Model, folder: Path, *, trust_code: bool) -> Samples | None:
+    """`training_samples`, or None if they cannot be read: for uses where random inputs also do."""
+    try:
+        return training_samples(model, folder, trust_code=trust_code)
+    except NnjaxError:
+        return None
+
+
 def file_samples(model: Model, files: Files, selection: Selection) -> Samples:
     """The inputs in data files, to calibrate or verify on."""
     source = _checked_source(model, files, selection)

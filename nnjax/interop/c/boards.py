@@ -19,7 +19,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nnjax.errors import NnjaxError, require_choice
+from nnjax.errors import NnjaxError, listing, require_choice
 
 WARNINGS = ("-Wall", "-Wextra", "-pedantic", "-Werror")
 SANITIZERS = ("-fsanitize=address,undefined,float-cast-overflow", "-fno-sanitize-recover=all", "-g")
@@ -30,7 +30,7 @@ _AS_C, _AS_CPP = ("-std=c99",), ("-x", "c++", "-std=c++11", "-fno-exceptions", "
 # The start-up code turns time into instructions, and relies on this shift.
 _EMULATOR_FLAGS = (
     *("-nodefaults", "-nic", "none", "-display", "none", "-icount", "shift=8"),
-    *("-semihosting-config", "enable=on,target=native"),
+    *("-chardev", "stdio,id=text", "-semihosting-config", "enable=on,target=native,chardev=text"),
 )
 _COMPILING_SECONDS = 600
 _LONGEST_MESSAGE = 4000
@@ -50,15 +50,15 @@ class Tool(NamedTuple):
     def is_installed(self) -> bool:
         return shutil.which(self.command[0]) is not None
 
-    @property
-    def advice(self) -> str:
-        return f"On Debian or Ubuntu, run: sudo apt install {self.packages}"
 
-    def require(self, purpose: str) -> None:
-        if not self.is_installed:
-            raise NnjaxError(
-                f"{purpose} needs {self.command[0]}, which is not installed. {self.advice}"
-            )
+def missing_tools(tools: Sequence[Tool], purpose: str) -> str:
+    """A message that names these tools, and says how to install them."""
+    names, verb = " and ".join(tool.command[0] for tool in tools), "are" if tools[1:] else "is"
+    return f"{purpose} needs {names}, which {verb} not installed. {_how_to_install(tools)}"
+
+
+def _how_to_install(tools: Sequence[Tool]) -> str:
+    return f"On Debian or Ubuntu, run: sudo apt install {' '.join(t.packages for t in tools)}"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -70,17 +70,13 @@ class Board:
     emulator: Tool | None = None
     processor_file: str = ""
 
+    @property
+    def missing(self) -> list[Tool]:
+        return [tool for tool in (self.compiler, self.emulator) if tool and not tool.is_installed]
+
     def require_tools(self) -> None:
-        """Name every missing tool at once."""
-        tools = [tool for tool in (self.compiler, self.emulator) if tool and not tool.is_installed]
-        if tools:
-            names = " and ".join(tool.command[0] for tool in tools)
-            missing = Tool((names,), " ".join(tool.packages for tool in tools))
-            verb = "is" if len(tools) == 1 else "are"
-            raise NnjaxError(
-                f"running C on {self.name} needs {names}, which {verb} not installed. "
-                f"{missing.advice}"
-            )
+        if self.missing:
+            raise NnjaxError(missing_tools(self.missing, f"running C on {self.name}"))
 
     def support_files(self) -> dict[str, str]:
         """The start-up code and linker scripts, by file name."""
@@ -203,6 +199,14 @@ def board_named(name: str) -> Board:
     return BOARDS[name]
 
 
+def microcontroller_named(name: str) -> Board:
+    board = board_named(name)
+    if board.emulator is None:
+        others = listing(own.name for own in BOARDS.values() if own.emulator)
+        raise NnjaxError(f"the {name} is no microcontroller. Choose from: {others}.")
+    return board
+
+
 def firmware_file(name: str) -> str:
     return (resources.files("nnjax.interop.c") / "firmware" / name).read_text("utf-8")
 
@@ -260,7 +264,8 @@ def _folder_of(files: Mapping[str, str]) -> Iterator[Path]:
 
 
 def _link(board: Board, folder: Path, flags: Sequence[str]) -> Firmware:
-    board.compiler.require(f"compiling for {board.name}")
+    if not board.compiler.is_installed:
+        raise NnjaxError(missing_tools([board.compiler], f"compiling for {board.name}"))
     sources = sorted(f"./{path.relative_to(folder)}" for path in folder.rglob("*.c"))
     command = board.compile_command(sources, flags)
     try:
@@ -274,7 +279,7 @@ def _link(board: Board, folder: Path, flags: Sequence[str]) -> Firmware:
             ) from None
         if re.search(r"(std\w+|string|math)\.h: No such|cannot find -l|\.specs", str(error)):
             raise NnjaxError(
-                f"{board.compiler.command[0]} has no C library. {board.compiler.advice}"
+                f"{board.compiler.command[0]} has no C library. {_how_to_install([board.compiler])}"
             ) from None
         raise
     return Firmware(board, folder)

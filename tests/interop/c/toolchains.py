@@ -1,14 +1,16 @@
-"""Marks that skip a test where a board's compiler or emulator is not installed."""
+"""Marks that skip a test where a board's compiler or emulator is not installed. In CI it fails."""
+
+import os
 
 import pytest
 
-from nnjax.interop.c.boards import BOARDS
+from nnjax.interop.c.boards import BOARDS, missing_tools
 
 
 def needs(board):
-    tools = BOARDS[board].compiler, BOARDS[board].emulator
-    missing = [tool.command[0] for tool in tools if tool and not tool.is_installed]
-    return pytest.mark.skipif(bool(missing), reason=f"needs {' and '.join(missing)}")
+    missing = BOARDS[board].missing
+    is_skipped = bool(missing) and not os.environ.get("CI")
+    return pytest.mark.skipif(is_skipped, reason=missing_tools(missing, "this test"))
 
 
 EVERY_BOARD = [pytest.param(name, marks=needs(name)) for name in BOARDS]

@@ -12,14 +12,15 @@ void board_write(const void* data, size_t size);
 
 void board_print(const char* text);
 void board_print_number(int64_t number);
+void board_print_float(float number);
 
 typedef struct {
   uint64_t instructions;
   uint64_t stack_bytes; /* the most that was in use below the caller's frame */
 } board_measurement_t;
 
-/* Measure the code between these two calls, and append the result to measurements.bin.
- * On the host, both numbers are 0. */
+/* Measure the code between these two calls, and append the result to measurements.bin
+ * if that exists. On the host, both numbers are 0. */
 void board_begin(void);
 board_measurement_t board_end(void);
 

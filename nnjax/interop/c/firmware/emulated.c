@@ -22,7 +22,7 @@ extern uint32_t stack_start[], stack_end[], data_image[], data_start[], data_end
 #endif
 
 enum { SYS_OPEN = 1, SYS_WRITE0 = 4, SYS_WRITE = 5, SYS_READ = 6, SYS_EXIT_EXTENDED = 0x20 };
-enum { READ_BINARY = 1, WRITE_BINARY = 5 };
+enum { READ_BINARY = 1, UPDATE_BINARY = 3, WRITE_BINARY = 5 };
 enum { APPLICATION_EXIT = 0x20026, FAULT_STATUS = 70 };
 #define UNUSED_STACK 0xC5A3D1E7u
 
@@ -73,6 +73,20 @@ void board_print_number(int64_t number) {
   print_digits(number < 0 ? 0 - (uint64_t)number : (uint64_t)number, 10);
 }
 
+void board_print_float(float number) {
+  const double size = number < 0 ? -(double)number : (double)number;
+  uint64_t digits, unit;
+  if (number < 0) board_print("-");
+  if (!(size < 1e14)) {
+    board_print(size > 0 ? "huge" : "nan");
+    return;
+  }
+  digits = (uint64_t)(size * 10000 + 0.5);
+  print_digits(digits / 10000, 10);
+  board_print(".");
+  for (unit = 1000; unit; unit /= 10) print_digits(digits / unit % 10, 10);
+}
+
 __attribute__((noinline)) void board_begin(void) {
   volatile uint32_t* word = stack_start;
   const uintptr_t top = stack_pointer();
@@ -90,7 +104,7 @@ static __attribute__((noinline)) board_measurement_t record(uint32_t fine, uintp
     leave(FAULT_STATUS);
   }
   if (is_calibrated) {
-    if (!measurements) measurements = open_file("measurements.bin", WRITE_BINARY);
+    if (!measurements) measurements = open_file("measurements.bin", UPDATE_BINARY);
     transfer(SYS_WRITE, measurements, &found, sizeof found);
   }
   return found;

@@ -1,0 +1,186 @@
+"""What a model takes of a board: RAM, flash, multiply-adds and instructions, by layer."""
+
+import dataclasses
+import itertools
+import math
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from nnjax.display import DisplayTable, Tabular
+from nnjax.errors import listing
+from nnjax.formats.encoded import is_encoded, is_float
+from nnjax.interop.c import boards
+from nnjax.interop.c.export import CModel
+from nnjax.interop.c.harness import ModelCalls, call_models, harness_files, model_files
+from nnjax.interop.c.header import STACK_BYTES
+from nnjax.interop.tflite.exporter.verification import random_inputs
+from nnjax.nn.model import Model
+from nnjax.patterns import map_named
+
+_AFTER_EACH_LAYER = ("-DNNJAX_AFTER_LAYER(i)=(board_end(), board_begin())", "-include", "board.h")
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Footprint(Tabular):
+    """The result of `footprint`, in bytes unless a name says otherwise. It prints as a table.
+
+    Attributes:
+        layers: For each: `layer`, the `ram` of the arena that is in use while it runs, the `flash`
+            of its constants, `multiply_adds`, and `instructions`, which are None without QEMU.
+        stack: The bound that the header states.
+        outputs: The caller's arrays for the outputs. The inputs can lie in the arena.
+        library_ram: The variables of the C library that the model's calls bring with them.
+        code: All of the flash but the layers' constants.
+        is_linked: Whether `code` comes from the linker, or is an estimate.
+    """
+
+    board: boards.Board
+    layers: tuple[dict[str, Any], ...]
+    arena: int
+    stack: int
+    outputs: int
+    library_ram: int
+    code: int
+    is_linked: bool
+
+    @property
+    def ram(self) -> int:
+        return self.arena + self.stack + self.outputs + self.library_ram
+
+    @property
+    def flash(self) -> int:
+        return self.code + self.total("flash")
+
+    def total(self, column: str) -> Any:
+        values = [layer[column] for layer in self.layers]
+        return None if None in values else sum(values)
+
+    def as_json(self) -> dict[str, Any]:
+        sizes = {"ram": self.ram, "arena": self.arena, "stack": self.stack, "flash": self.flash}
+        sizes |= {"code": self.code, "constants": self.total("flash")}
+        return {
+            "board": self.board.name,
+            **{f"{name}_bytes": size for name, size in sizes.items()},
+            "flash_is_estimated": not self.is_linked,
+            "multiply_adds": self.total("multiply_adds"),
+            "instructions": self.total("instructions"),
+            "layers": [
+                {f"{key}_bytes" if key in ("ram", "flash") else key: row[key] for key in row}
+                for row in self.layers
+            ],
+        }
+
+    def excesses(self, ram: int | None, flash: int | None) -> Iterator[str]:
+        """A message for each limit that is broken, which names the layers that break it."""
+        if ram is not None and self.ram > ram:
+            besides = self.ram - self.arena
+            needs = sorted(self.layers, key=lambda layer: -layer["ram"])
+            over = [layer for layer in needs if layer["ram"] + besides > ram] or needs[:1]
+            yield (
+                f"the model needs {self.ram:,} bytes of RAM, and the limit is {ram:,}. Beside "
+                f"{besides:,} for the stack and outputs, these layers need too much: "
+                f"{_with_sizes(over, 'ram')}."
+            )
+        if flash is not None and self.flash > flash:
+            totals = itertools.accumulate(layer["flash"] for layer in self.layers)
+            pairs = zip(self.layers, totals, strict=True)
+            first = next((own["layer"] for own, n in pairs if self.code + n > flash), None)
+            where = "The code alone is larger" if self.code > flash else f"It runs out at {first}"
+            largest = sorted(self.layers, key=lambda layer: -layer["flash"])[:3]
+            yield (
+                f"the model needs {self.flash:,} bytes of flash, and the limit is {flash:,}. "
+                f"{where}. The code takes {self.code:,}, and the largest layers are "
+                f"{_with_sizes([layer for layer in largest if layer['flash']], 'flash')}."
+            )
+
+    def _table(self) -> DisplayTable:
+        counts = {key: self.total(key) for key in ("flash", "multiply_adds", "instructions")}
+        library = f" + C library {self.library_ram:,}" if self.library_ram else ""
+        about = "" if self.is_linked else "about "
+        notes = [
+            f"RAM on {self.board.name}: {self.ram:,} bytes = arena {self.arena:,} + stack "
+            f"{self.stack:,} + outputs {self.outputs:,}{library}",
+            f"Flash: {about}{self.flash:,} bytes = constants {counts['flash']:,} + code "
+            f"{about}{self.code:,}",
+        ]
+        if missing := self.board.missing:
+            wanted = "instructions" if self.is_linked else "instructions and measuring the code"
+            notes.append(boards.missing_tools(missing, f"Counting {wanted}"))
+        return DisplayTable(self.layers, 1, {"layer": "all", "ram": self.arena, **counts}, notes)
+
+
+def footprint(model: CModel, board: str) -> Footprint:
+    """Measure a model with whichever of the board's tools are installed, and estimate the rest."""
+    chosen = boards.microcontroller_named(board)
+    constants = sum(layer.constant_bytes for layer in model.layers)
+    sizes, instructions = None, None
+    if chosen.compiler.is_installed:
+        sizes = boards.linked_sizes(model_files(model), board, _public_functions(model))
+    if not chosen.missing:
+        instructions = _instructions(model, board)
+    layers = tuple(
+        {
+            "layer": layer.name,
+            "ram": layer.arena_bytes,
+            "flash": layer.constant_bytes,
+            "multiply_adds": layer.multiply_adds,
+            "instructions": count,
+        }
+        for layer, count in itertools.zip_longest(model.layers, instructions or ())
+    )
+    return Footprint(
+        chosen,
+        layers,
+        arena=model.arena_bytes,
+        stack=STACK_BYTES,
+        outputs=sum(math.prod(y.shape) * np.dtype(y.dtype).itemsize for y in model.outputs),
+        library_ram=sizes.ram if sizes else 0,
+        code=sizes.flash - constants if sizes else _estimated_code(model),
+        is_linked=sizes is not None,
+    )
+
+
+def as_if_trained(model: Model) -> Model:
+    """The model with noise in each weight that starts as a constant, such as a zero bias.
+
+    Zeros can be left out of flash, and equal arrays are stored once. Training ends both.
+    """
+    rng = np.random.default_rng(0)
+
+    def varied(name: str, weight: Any) -> Any:
+        is_plain = not is_encoded(weight) and is_float(weight) and name not in model.pruned
+        if not is_plain or len(np.unique(np.asarray(weight))) > 2:
+            return weight
+        noise = rng.uniform(0.02, 0.2, weight.shape)
+        return jax.device_put((np.asarray(weight, np.float32) + noise).astype(weight.dtype))
+
+    def varied_statistic(name: str, value: Any) -> Any:
+        return varied(name, value) if name.endswith(("mean", "variance")) else value
+
+    params = map_named(varied, model.params, is_leaf=is_encoded)
+    return dataclasses.replace(model, params=params, state=map_named(varied_statistic, model.state))
+
+
+def _public_functions(model: CModel) -> list[str]:
+    return re.findall(rf"(?m)^\w+ \*?({model.name}_\w+)\(", model.header)
+
+
+def _instructions(model: CModel, board: str) -> list[int]:
+    """Each layer's count in one call, on a random input of the greatest length."""
+    job = ModelCalls(model, random_inputs(model.model, 1))
+    with boards.built(harness_files([model]), board, _AFTER_EACH_LAYER) as firmware:
+        (results,) = call_models(firmware, [job])
+    *counts, returning = (each.instructions for each in results.measurements)
+    return [*counts[:-1], counts[-1] + returning] if counts else []
+
+
+def _estimated_code(model: CModel) -> int:
+    return 0
+
+
+def _with_sizes(layers: Sequence[dict[str, Any]], column: str) -> str:
+    return listing((f"{layer['layer']} ({layer[column]:,})" for layer in layers), most=8)
