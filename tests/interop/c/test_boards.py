@@ -96,6 +96,13 @@ def test_a_failure_ends_the_run(firmware, job, message):
         firmware.run(words(*job), seconds=30)
 
 
+@pytest.mark.parametrize("board", EMULATED)
+def test_a_program_without_initialised_variables_keeps_its_stack_apart(board):
+    text = '#include "board.h"\nint main(void) { board_write("a", 1); board_print_float(-2.03f); }'
+    found = boards.run({"main.c": text}, board)
+    assert (found.output, found.printed) == (b"a", "-2.0300")
+
+
 @needs("host")
 def test_the_host_runs_cpp_under_sanitizers_and_with_a_time_limit():
     with boards.built({"main.c": PROGRAM}, "host", [*WARNINGS, *SANITIZERS], cpp=True) as built:

@@ -8,11 +8,15 @@ SECTIONS {
   .ARM.exidx : { *(.ARM.exidx*) } > FLASH
 
   /* The stack comes first, so that it overflows out of RAM and not into variables. */
-  stack_start = ORIGIN(RAM);
-  stack_end = stack_start + 32K;
-  fault_stack_end = stack_end + 1K;
+  .stack (NOLOAD) : {
+    stack_start = .;
+    . += 32K;
+    stack_end = .;
+    . += 1K;
+    fault_stack_end = .;
+  } > RAM
 
-  .data fault_stack_end : ALIGN(8) {
+  .data : ALIGN(8) {
     data_start = .;
     *(.data .data.* .sdata .sdata.*)
     . = ALIGN(8);
