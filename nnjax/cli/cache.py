@@ -8,7 +8,7 @@ import platform
 import re
 from pathlib import Path
 
-import platformdirs
+from nnjax.caches import cache_folder, delete_least_recent, make_private
 
 MAX_BYTES = 256 * 2**20
 
@@ -24,10 +24,7 @@ def turn_on() -> None:
         return
     root = folder.parent
     with contextlib.suppress(OSError):  # with a read-only home, every run compiles
-        root.mkdir(mode=0o700, parents=True, exist_ok=True)
-        # The entries are machine code, which nobody else may plant.
-        if root.stat().st_uid != os.getuid():
-            return
+        make_private(root)  # the entries are machine code, which nobody else may plant
         folder.mkdir(exist_ok=True)
         trim(root)
         os.environ[_JAX_FOLDER] = str(folder)
@@ -42,14 +39,7 @@ def trim(root: Path, max_bytes: int = MAX_BYTES) -> None:
     JAX's own limit takes a lock, reads the whole folder for each write, and stops working once a
     run is killed during one.
     """
-    entries = []
-    for path in root.glob(f"*/{_ENTRIES}"):
-        with contextlib.suppress(FileNotFoundError):  # another run is trimming too
-            status = path.stat()
-            entries.append((max(status.st_atime, status.st_mtime), status.st_size, path))
-    for _, size, path in sorted(entries, reverse=True):
-        if (max_bytes := max_bytes - size) < 0:
-            path.unlink(missing_ok=True)
+    delete_least_recent(root.glob(f"*/{_ENTRIES}"), max_bytes)
 
 
 def handles(warning: str) -> bool:
@@ -69,10 +59,8 @@ def handles(warning: str) -> bool:
 
 
 def _folder() -> Path | None:
-    choice = os.environ.get("NNJAX_CACHE", "").strip()
-    if choice.lower() in ("off", "0", "false", "no"):
-        return None
-    return Path(choice or platformdirs.user_cache_dir("nnjax"), "compiled", _processor()).absolute()
+    root = cache_folder("compiled")
+    return root and root / _processor()
 
 
 def _processor() -> str:

@@ -90,13 +90,13 @@ def parse_selection(
     inputs: str | None, label: str | None, lengths: str | None, data: Path, **more: Any
 ) -> "Selection":
     """What `--inputs`, `--label` and `--lengths` select from a data file, with `more` fields."""
-    from nnjax.data.sources.registry import source_class
+    from nnjax.data.sources.registry import kind_of
     from nnjax.data.sources.source import Selection
 
     def names(text: str | None) -> tuple[str, ...]:
         return tuple(name.strip() for name in text.split(",")) if text else ()
 
-    labels = (label,) if label and source_class(data).labels_are_paths else names(label)
+    labels = (label,) if label and kind_of(data).labels_are_paths else names(label)
     return Selection(names(inputs), labels, lengths, **more)
 
 

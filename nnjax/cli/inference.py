@@ -1,4 +1,4 @@
-"""`nnjax eval` and `nnjax predict`: running a trained model on a data file."""
+"""`nnjax eval` and `nnjax predict`: running a trained model on data files."""
 
 import json
 import math
@@ -15,18 +15,21 @@ from nnjax.cli.cluster import Coordinator, HostCount, HostIndex, joined
 if TYPE_CHECKING:
     from nnjax.nn.model import Model
 
-_DATA_HELP = "A table such as a .csv, or an .npz, .npy, IDX or .dat file."
+_DATA_HELP = (
+    "Tables, sound or pictures: files, folders, globs or path templates. "
+    "Or one .npz, .npy, IDX or .dat file."
+)
 _MAX_CLASSES_SHOWN = 40
 
 
 def evaluate_command(
     model_path: common.ModelPath,
-    data: Annotated[Path, typer.Argument(metavar="DATA", help=_DATA_HELP)],
+    data: Annotated[list[Path], typer.Argument(metavar="DATA", help=_DATA_HELP)],
     inputs: common.Inputs = None,
     label: Annotated[
         str | None,
         typer.Option(
-            help="The column, array or file that holds the labels. Default: as in training."
+            help="The column, array, file or field that holds the labels. Default: as in training."
         ),
     ] = None,
     lengths: common.Lengths = None,
@@ -71,7 +74,7 @@ def evaluate_command(
             chosen = named_loss(names or remembered_loss(model_path, model, trust_code=trust_code))
             asked = named_metrics([name.strip() for name in metrics.split(",")] if metrics else ())
             selection = common.parse_selection(
-                inputs, label, lengths, data, weights=sample_weights, is_scored=True
+                inputs, label, lengths, data[0], weights=sample_weights, is_scored=True
             )
             source = source_for(model, data, selection, model.task)
             if model.precision == "float16" and not target:
@@ -85,7 +88,7 @@ def evaluate_command(
 
 def predict_command(
     model_path: common.ModelPath,
-    data: Annotated[Path, typer.Argument(metavar="INPUT", help=_DATA_HELP)],
+    data: Annotated[list[Path], typer.Argument(metavar="INPUT", help=_DATA_HELP)],
     out: Annotated[
         Path,
         typer.Option(
@@ -109,7 +112,7 @@ def predict_command(
     with common.stdout_kept_for_json(as_json):
         model = common.open_trained_model(model_path, weights, trust_code)
         target, lengths = _as_its_runtime(model, model_path, target, lengths)
-        selection = common.parse_selection(inputs, None, lengths, data)
+        selection = common.parse_selection(inputs, None, lengths, data[0])
         source = source_for(model, data, selection, model.task)
         rows = write_predictions(model, source, out, target, overwrite)
     common.print_result({"rows": rows, **source.counts, "out": str(out)}, as_json)

@@ -17,6 +17,7 @@ from nnjax.data.dataset import Dataset, as_batch
 from nnjax.data.mapped import take
 from nnjax.data.sources.file_set import Files, FileSet
 from nnjax.data.sources.registry import find_files, open_source, source_class
+from nnjax.data.sources.sound import SoundSource
 from nnjax.data.sources.source import RecordShapes, Selection, Source
 from nnjax.errors import NnjaxError, located
 from nnjax.interop.nntrainer.model import blueprint_of
@@ -52,6 +53,8 @@ def source_for(
             record = record_of(blueprint) if blueprint else _record(start, shape)
         selection = dataclasses.replace(selection, shape=None, shapes=record)
         return open_source(files, selection, remembered)
+    if kind.is_resized:
+        selection = _for_network(start, selection, kind)
     source = open_source(files, selection, remembered)
     return IniSource(source, blueprint) if blueprint else source
 
@@ -168,6 +171,23 @@ class _RestartingBatches:
         batches = self.function()
         with users_code(self.reference):
             yield from batches
+
+
+def _for_network(start: Layer | Model, selection: Selection, kind: type[Source]) -> Selection:
+    """Add what a model decides about its sound or pictures: their shape and their rate."""
+    if isinstance(start, Model):
+        shapes = RecordShapes(tuple(x.shape[1:] for x in start.example.arrays), {})
+        selection = dataclasses.replace(selection, shapes=shapes)
+    layers = leaf_layers(start.network if isinstance(start, Model) else start)
+    rate = next(filter(None, (getattr(layer, "sample_rate", None) for _, layer in layers)), None)
+    if rate is None or kind is not SoundSource:
+        return selection
+    if selection.sample_rate not in (None, rate):
+        raise NnjaxError(
+            f"data.sample_rate is {selection.sample_rate}, but the model's log_mel layer takes "
+            f"{rate}. Set the rate in that layer alone."
+        )
+    return dataclasses.replace(selection, sample_rate=rate)
 
 
 def _record(start: Layer | Model, shape: Sequence[int] | None) -> RecordShapes:

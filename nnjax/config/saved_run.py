@@ -68,7 +68,9 @@ def training_samples(model: Model, folder: Path, *, trust_code: bool = False) ->
             data = from_function(train)
         else:
             files = find_files(train)
-            selection = dataclasses.replace(training_selection(config.data, files), shape=None)
+            selection = dataclasses.replace(
+                training_selection(config.data, files, is_scored=True), shape=None
+            )
             data = _weighted_inputs(model, files, selection)
     except NnjaxError as error:
         raise NnjaxError(

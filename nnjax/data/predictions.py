@@ -6,7 +6,7 @@ import io
 import itertools
 import re
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -43,7 +43,7 @@ def write_predictions(
     suffix = path.suffix.lower()
     with located(path):
         require_choice("kind of output file", suffix, [".npy", ".npz", ".csv"])
-        if path.exists() and path.samefile(source.path):
+        if path.exists() and any(map(path.samefile, source.files.paths)):
             raise NnjaxError("this is the input file. Give the predictions a name of their own.")
     if not overwrite and holds_data(path) and not was_written_for(_PURPOSE, path):
         raise overwrite_error(path, _PURPOSE)
@@ -62,21 +62,41 @@ def write_predictions(
             "To have each prediction on the line of its row, write a .csv.",
             stacklevel=2,
         )
-    content = io.BytesIO()
+    content, origins = io.BytesIO(), _origins(source, len(outputs[0]))
     if suffix == ".npz":
-        np.savez(content, **{f"output_{i}": output for i, output in enumerate(outputs)})  # type: ignore[arg-type]
+        named = {f"output_{i}": output for i, output in enumerate(outputs)}
+        np.savez(content, **named, **{f"{name}s": own for name, own in origins.items()})  # type: ignore[arg-type]
     elif len(outputs) > 1:
         raise NnjaxError(f"{path}: the model has {len(outputs)} outputs. Write them to an .npz.")
     elif suffix == ".npy":
         np.save(content, outputs[0])
     else:
-        mask = output_masks(model.network, source.inputs, jax.tree.map(np.asarray, source.mask))
-        content.write(_as_csv(model, outputs[0], common_mask(mask), empty_rows).encode())
+        mask = _step_mask(model, source) if outputs[0].ndim > 2 else None
+        content.write(_as_csv(model, outputs[0], mask, origins, empty_rows).encode())
     write_with_receipt(path, content.getvalue(), _PURPOSE)
     return len(outputs[0])
 
 
-def _as_csv(model: Model, outputs: np.ndarray, mask: Any, empty_rows: Sequence[EmptyRow]) -> str:
+def _origins(source: Source, count: int) -> dict[str, np.ndarray]:
+    """Each prediction's file and, for a window, the rows or samples that it covers there."""
+    if source.file_of is None or len(source.file_of) != count:
+        return {}
+    spans = {"start": source.spans.start, "stop": source.spans.stop} if source.spans else {}
+    return {"file": np.array(source.files.fields["file"])[source.file_of], **spans}
+
+
+def _step_mask(model: Model, source: Source) -> Any:
+    mask = jax.tree.map(np.asarray, source.mask)
+    return common_mask(output_masks(model.network, source.inputs, mask))
+
+
+def _as_csv(
+    model: Model,
+    outputs: np.ndarray,
+    mask: Any,
+    origins: Mapping[str, np.ndarray],
+    empty_rows: Sequence[EmptyRow],
+) -> str:
     """Format outputs as CSV, with the input's `empty_rows` so that the two files line up."""
     is_one_row = outputs.ndim == 1 or (outputs.shape[1:-1] == (1, 1) and mask is None)
     outputs = outputs.reshape(len(outputs), -1) if is_one_row else outputs
@@ -84,6 +104,11 @@ def _as_csv(model: Model, outputs: np.ndarray, mask: Any, empty_rows: Sequence[E
     places: Any = np.argwhere(real).T if real.ndim > 1 else []
     place_names = [("example", "step")[i] if i < 2 else f"axis_{i}" for i in range(len(places))]
     names, columns = _columns(model, outputs[real])
+    if origins:
+        examples = np.nonzero(real)[0]
+        files, *spans = (own[examples] for own in origins.values())
+        places = [map(_as_text, files.tolist()), *spans, *places[1:]]
+        place_names = [*origins, *place_names[1:]]
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
     writer.writerow(map(_as_text, [*place_names, *names]))

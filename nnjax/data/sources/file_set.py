@@ -156,14 +156,16 @@ def _walk(root: Path, template: Template) -> Iterator[str | None]:
         if (folder := real.joinpath(*names).resolve()) in visited:
             continue
         visited.add(folder)
-        for entry in _entries(root.joinpath(*names)):
+        entries = _entries(root.joinpath(*names))
+        receipts = {entry.name for entry in entries if entry.name.endswith(".nnjax")}
+        for entry in entries:
             if (count := count + 1) > MAX_DATA_FILES:
                 raise NnjaxError(
                     f"it holds more than the limit of {MAX_DATA_FILES:,} files. Name a part of it."
                 )
             path, is_link = (*names, entry.name), entry.is_symlink()
-            if _HIDDEN.match(entry.name):
-                yield None
+            if _HIDDEN.match(entry.name) or f".{entry.name}.nnjax" in receipts:
+                yield None  # a file with a receipt holds nnjax's own predictions
             elif not (os.path.isdir(entry) if is_link else entry.is_dir()):  # noqa: PTH112
                 # A broken link is kept, so that reading it names it.
                 yield "/".join(path) if is_link or entry.is_file() else None

@@ -9,7 +9,9 @@ from pathlib import Path
 from nnjax.data.dataset import require_finite_inputs
 from nnjax.data.sources.arrays import IdxSource, NpySource, NpzSource
 from nnjax.data.sources.file_set import Files, FileSet, list_files, locations
+from nnjax.data.sources.pictures import PictureSource
 from nnjax.data.sources.records import RecordSource
+from nnjax.data.sources.sound import SoundSource
 from nnjax.data.sources.source import Selection, Source
 from nnjax.data.sources.tabular import DelimitedSource, ParquetSource
 from nnjax.errors import NnjaxError, listing, located
@@ -22,6 +24,8 @@ SOURCES: tuple[type[Source], ...] = (
     NpySource,
     RecordSource,
     IdxSource,
+    SoundSource,
+    PictureSource,
 )
 
 _NOTES = re.compile(r"(?i)(read_?me|licen[cs]e|copying|notice|changelog|citation)([-_ ].*)?\.txt")
@@ -61,6 +65,8 @@ def open_source(spec: Files, selection: Selection, remembered: Task | None = Non
             raise _unreadable(files.paths)
         if selection.categories and not kind.has_columns:
             raise NnjaxError("categories names columns, but this file is not a table. Remove it.")
+        if selection.sample_rate and kind is not SoundSource:
+            raise NnjaxError("sample_rate is for sound files. Remove it.")
         if len(files.paths) > 1 and not kind.reads_many:
             raise NnjaxError(
                 f"this names {len(files.paths):,} files ({listing(files.fields['file'], most=6)}), "

@@ -62,7 +62,7 @@ class Selection:
             categories and fill values are fitted to the others.
         is_scored: Whether labels will be read, even though none are named here.
         is_resumed: Whether a run has already begun to train on the file, and may finish.
-        shapes: The model's shapes, for a source that `needs_shapes`.
+        shapes: The model's shapes, for a source that `needs_shapes` or `is_resized`.
     """
 
     inputs: tuple[str, ...] = ()

@@ -1,0 +1,1 @@
+"""Decoding sound and pictures, and keeping what was decoded."""
