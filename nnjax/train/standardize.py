@@ -253,7 +253,7 @@ def _sound_features(model: Model, path: KeyPath) -> Model | None:
 
 def _real_features(dataset: Dataset, features: Model) -> Iterator[_Rows]:
     inputs, _, mask, _, weights = on_host(dataset.examples)
-    x = max(jax.tree.leaves(inputs), key=lambda x: x.size)
+    x = max(jax.tree.leaves(inputs), key=lambda x: x[:1].size)
     examples = max(min(_VALUES_AT_A_TIME // max(x[:1].size, 1), len(x)), 1)
     for start in range(0, len(x), examples):
         rows = np.arange(start, start + examples).clip(max=len(x) - 1)  # one shape, to compile once
