@@ -66,7 +66,8 @@ class TimeDistributed(Layer):
                 sample_weights=weights,
                 time_axes=(*ctx.time_axes, time),
             )
-            return self.layer.apply(params, state, *inputs, ctx=inner)
+            outputs, new = self.layer.apply(params, state, *inputs, ctx=inner)
+            return outputs, _changes(state, new)
 
         inputs = inputs if mask is None else fill_padding(inputs, mask)
         all_steps = jax.vmap(step, (self.axis, self.axis, 0, weights_axis), axis_name=time)
@@ -74,11 +75,11 @@ class TimeDistributed(Layer):
         outputs, (states, losses) = restore_time(outputs, self.axis), split_auxiliary_loss(states)
         loss = None if losses is None else _mean_loss(losses, mask, self.axis)
         if mask is None:
-            return outputs, with_auxiliary_loss(_mean_state(states, jnp.ones(steps)), loss)
+            return outputs, with_auxiliary_loss(_mean_state(state, states, jnp.ones(steps)), loss)
         self._require_time_in_place(mask, outputs)
         real_rows = jnp.moveaxis(mask, self.axis, 0).reshape(steps, -1).sum(1, dtype=jnp.float32)
         outputs = zero_padding(outputs, self.output_mask(mask))
-        return outputs, with_auxiliary_loss(_mean_state(states, real_rows), loss)
+        return outputs, with_auxiliary_loss(_mean_state(state, states, real_rows), loss)
 
     def output_mask(self, mask: jax.Array) -> Masks:
         if mask.ndim <= max(self.axis, 2):
@@ -159,16 +160,25 @@ def _mean_loss(losses: jax.Array, mask: jax.Array | None, axis: int) -> jax.Arra
     )
 
 
-def _mean_state(states: State, real_rows: jax.Array) -> State:
-    """Average the steps' states, each weighted by its number of real rows."""
-    fraction = real_rows / jnp.maximum(real_rows.sum(), 1)
+def _changes(old: State, new: State) -> State:
+    """`new`, with None for each array that is still `old`'s, so that no time goes to its mean."""
+    before = dict(jax.tree.leaves_with_path(old))
+    return jax.tree.map_with_path(lambda path, x: None if x is before.get(path) else x, new)
 
-    def mean(per_step: jax.Array) -> jax.Array:
+
+def _mean_state(old: State, changes: State, real_rows: jax.Array) -> State:
+    """Average the steps' `_changes` to the state, each weighted by its number of real rows."""
+    before = dict(jax.tree.leaves_with_path(old))
+
+    def mean(path: Any, per_step: jax.Array | None) -> Any:
+        if per_step is None:
+            return before.get(path)
         first = per_step[jnp.argmax(real_rows > 0)]
         if not is_float(first):
             return first
-        # Averaging differences leaves a state that no step changed exactly as it was.
-        changes = zero_padding(per_step - first[None], real_rows > 0).astype(fraction.dtype)
-        return first + (changes * expand_mask(fraction, changes)).sum(0).astype(first.dtype)
+        # Averaging differences leaves a value on which all steps agree exactly as it is.
+        differences = zero_padding(per_step - first[None], real_rows > 0).astype(jnp.float32)
+        fraction = expand_mask(real_rows / jnp.maximum(real_rows.sum(), 1), differences)
+        return first + (differences * fraction).sum(0).astype(first.dtype)
 
-    return jax.tree.map(mean, states)
+    return jax.tree.map_with_path(mean, changes, is_leaf=lambda node: node is None)
