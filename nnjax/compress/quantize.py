@@ -37,6 +37,7 @@ from nnjax.nn.layer import State, defines_expand, expansion_of, layer_name, spli
 from nnjax.nn.model import Model
 from nnjax.nn.quantized.layer import QUANTIZED_DTYPES, kept_bits, min_weight_scale
 from nnjax.nn.quantized.operators import integer_operator
+from nnjax.nn.task import with_lengths
 from nnjax.nn.traversal import require_plain_containers, unwrapped_layers
 from nnjax.nn.weights import mark_pruned, named_weights, pruned_weights, require_zeros_kept
 from nnjax.patterns import KeyPath, assign, map_named, matching, subtree, with_subtree
@@ -78,7 +79,7 @@ def quantize(
         format: One of `nnjax.encode`, or `int16` for int8 weights between 16-bit activations; or a
             dict from pattern to format.
         calibration: Typical inputs: an array, or a tuple with one for each input.
-        mask: Their lengths or mask, if they are padded.
+        mask: Their lengths or mask, if they are padded. An exported file then takes a length.
         method: How a range is chosen: `min_max`; `percentile`, which clips one value in 10,000 at
             either end; or `least_error`, the least squared error.
         scales: `per_unit` or `per_tensor`. The default is the finest that `target` runs, but for
@@ -108,6 +109,8 @@ def quantize(
     samples = None if calibration is None else Samples.of(calibration, mask, model, "calibration")
     require_plain_containers(model.network)
     model = mark_pruned(model, pruned_weights(model))
+    if mask is not None and samples:
+        model = dataclasses.replace(model, task=with_lengths(model.task))
     if samples:
         model, table = _expand_layers_with_matrices(_with_input_dtypes(model, samples), table)
     choices = choose_formats(table, named_weights(model))

@@ -113,6 +113,14 @@ def test_training_with_lengths_gives_a_file_that_takes_them_and_trains_on(tmp_pa
     assert "#define M_LENGTH_INPUT 1\n#define M_MAX_LENGTH 5\n" in header
 
 
+def test_calibrating_with_lengths_gives_a_file_that_takes_them():
+    x, lengths = np.ones((2, 5, 2), np.float32), np.array([2, 5])
+    model = nnjax.Model.create(nn.FullyConnected(1), x)
+    for mask, inputs in [(None, 1), (lengths, 2)]:
+        small = nnjax.quantize(model, "int8", calibration=x, mask=mask)
+        assert len(to_program(small, "tflm").inputs) == inputs
+
+
 def test_a_file_does_not_grow_with_the_number_of_steps():
     network = S(nn.Conv(2, 3, stride=2, padding="same"), nn.MeanOverTime())
     short, long = (to_program(with_lengths(network, (n, 1))[0], "tflm") for n in (200, 1000))
