@@ -17,7 +17,8 @@ from tests.support import unavailable
 pytestmark = [pytest.mark.usefixtures("native"), pytest.mark.xdist_group("kernel cases")]
 SETS = {"x86_64": ["avx512_amx", "avx512_bf16", "avx512_vnni", "avx512", "avx2"]}
 SETS["aarch64"] = SETS["arm64"] = ["neon_bf16", "neon_dot", "neon"]
-SANITIZED = ["-O1", "-fsanitize=address,undefined,float-cast-overflow", "-fno-sanitize-recover=all"]
+# Optimising would double the time to compile, which is far more than the time to run.
+SANITIZED = ["-O0", "-fsanitize=address,undefined,float-cast-overflow", "-fno-sanitize-recover=all"]
 LAYER_CASES = [
     importlib.import_module(f"tests.kernels.cpu.layers.{path.stem}")
     for path in sorted(Path(__file__).with_name("layers").glob("*_cases.py"))

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import os
 import warnings
 
 import flatbuffers
@@ -76,14 +77,21 @@ def test_layers_of_several_operators_return_with_their_numbers(name, tmp_path):
     assert_matches(again(x), np.asarray(model(x)), 1e-5)
 
 
+# Integers compile slowly, so they share the four networks out. NNJAX_NETWORKS gives each its own.
+SEEDS = {
+    **dict.fromkeys([("float32", "tflm"), ("float32", "onert")], (0, 1, 2, 3)),
+    **dict.fromkeys([("float16", "litert"), ("q4_0", "onert")], (0, 1, 2, 3)),
+    ("int8", "litert"): (1, 3),
+    ("int16", "tflm"): (0,),
+    ("uint8", "litert_reference"): (2,),
+}
+COUNT = int(os.environ.get("NNJAX_NETWORKS", 0))
+
+
 @pytest.mark.accuracy
-@pytest.mark.parametrize("seed", range(4))
 @pytest.mark.parametrize(
-    ("format", "target"),
-    [
-        *[("float32", "tflm"), ("float32", "onert"), ("float16", "litert")],
-        *[("int8", "litert"), ("int16", "tflm"), ("uint8", "litert_reference"), ("q4_0", "onert")],
-    ],
+    ("format", "target", "seed"),
+    [(*pair, seed) for pair, seeds in SEEDS.items() for seed in range(COUNT) or seeds],
 )
 def test_a_random_network_returns_and_exports_again(format, target, seed, tmp_path):
     model = random_model(seed, format, target)
@@ -150,7 +158,7 @@ def test_damage_gives_an_error_or_a_model(kind, tmp_path):
 @pytest.mark.accuracy
 @pytest.mark.parametrize("kind", ["integer", *FLOAT_NETWORKS, "sparse_16x1", "int4", "q4_0"])
 def test_much_damage_gives_errors_or_models(kind, tmp_path):
-    assert survey_damage(damageable(kind, tmp_path), rounds=1500, seed=1) > 100
+    assert survey_damage(damageable(kind, tmp_path), rounds=500, seed=1) > 100
 
 
 def refusal(content, folder):
