@@ -21,6 +21,7 @@ nav:
       - notebooks.md
   - Ship:
       - compress.md
+      - microcontrollers.md
       - export.md
       - streaming.md
       - importing.md

@@ -16,6 +16,7 @@ from typing import NamedTuple
 
 import pytest
 
+from nnjax.interop.c.boards import BOARDS
 from tests.support import ROOT, unavailable
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
@@ -25,12 +26,14 @@ EXTRAS = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"][
 FENCE = re.compile(r'(?ms)^```(\w*)(?: title="(.+?)")?\n(.*?)^```$')
 ONLY_SHOWN = ("cpp", "text")  # tflite-micro's C++ headers are in no package
 NEEDS = {"cc": shutil.which("cc"), "--verify": importlib.util.find_spec("tflite_micro")}
+NEEDS |= {name: not board.missing for name, board in BOARDS.items() if board.emulator}
 
 # The lines that a page cannot run by itself.
 LEFT_OUT = {
     "python3 -m venv .venv && source .venv/bin/activate": "the Makefile does this",
     "pip install -e .": "the Makefile does this",
     "python examples/distilgpt2.py input.txt": "tests/test_pretrained.py does this",
+    "sudo apt install make gcc-arm-none-eabi libnewlib-arm-none-eabi qemu-system-arm": "CI does",
     "make demo": "CI runs it",
     "make test": "it is the rest of this suite",
     "python -m benchmarks.gpu | tee report.md": "it needs a card",
