@@ -2,25 +2,25 @@
 
 from collections.abc import Iterator
 
-import numpy as np
-
 from nnjax.interop.c.ir import Call, Overlap
-from nnjax.interop.c.operation import Operand, Operation, quantize_multiplier
+from nnjax.interop.c.operation import Operand, Operation
+from nnjax.interop.c.operators.scaling import output_stage
 
 
 def quantize(op: Operation) -> Iterator[Call]:
     (x,), y = op.inputs, op.output
     if x.is_quantized:
-        multiplier, shift = quantize_multiplier(x.scale / y.scale)
-        kernel = f"requantize_{x.dtype}_to_{y.dtype}"
-        yield elementwise(kernel, x, y, x.zero_point, multiplier, shift, y.zero_point)
+        yield requantized(x, y)
     else:
         yield elementwise(f"quantize_to_{y.dtype}", x, y, y.scale, y.zero_point)
 
 
 def dequantize(op: Operation) -> Iterator[Call]:
     (x,) = op.inputs
-    yield elementwise(f"dequantize_{x.dtype}", x, op.output, x.scale, x.zero_point)
+    if x.dtype == "float16":
+        yield elementwise("upcast_float16", x, op.output)
+    else:
+        yield elementwise(f"dequantize_{x.dtype}", x, op.output, x.scale, x.zero_point)
 
 
 def cast(op: Operation) -> Iterator[Call]:
@@ -33,8 +33,13 @@ def cast(op: Operation) -> Iterator[Call]:
         yield elementwise(f"cast_{x.dtype}_to_{y.dtype}", x, y)
 
 
+def requantized(x: Operand, y: Operand, activation: str = "none") -> Call:
+    stage = output_stage(x.scale / y.scale, y, activation)
+    return elementwise(f"requantize_{x.dtype}_to_{y.dtype}", x, y, x.zero_point, stage)
+
+
 def elementwise(kernel: str, x: Operand, y: Operand, *constants: object) -> Call:
     """A call `kernel(x, y, size, *constants)`, which reads each value before it writes it."""
-    growth = y.size * max(np.dtype(y.dtype).itemsize - np.dtype(x.dtype).itemsize, 0)
+    growth = y.size * max(y.array.itemsize - x.array.itemsize, 0)
     overlap = Overlap(y.buffer, x.array, before=growth)
     return Call(kernel, [x.array, y.array, y.size, *constants], [overlap])
