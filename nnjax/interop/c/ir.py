@@ -76,6 +76,10 @@ class Constant:
     def size(self) -> int:
         return self.values.size
 
+    @property
+    def itemsize(self) -> int:
+        return self.values.itemsize
+
     def part(self, start: int, size: int) -> "Constant":
         return Constant(self.role, self.values.ravel()[start : start + size])
 

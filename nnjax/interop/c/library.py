@@ -11,7 +11,7 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-C_TYPES = {"float32": "float", "bool": "uint8_t"} | {
+C_TYPES = {"float64": "double", "float32": "float", "float16": "uint16_t", "bool": "uint8_t"} | {
     f"{sign}int{bits}": f"{sign}int{bits}_t" for sign in ("", "u") for bits in (8, 16, 32, 64)
 }
 
@@ -126,7 +126,8 @@ def _instantiate(text: str, dtypes: dict[str, str]) -> str:
         if word in dtypes:
             return C_TYPES[dtypes[word]]
         if word[0] in dtypes and word[1:] in ("_MIN", "_MAX"):
-            return dtypes[word[0]].upper() + word[1:]
+            limit = dtypes[word[0]].upper() + word[1:]
+            return "0" if re.fullmatch(r"UINT\d+_MIN", limit) else limit
         return word if word.isupper() else _PARAMETER.sub(lambda own: dtypes[own[0]], word)
 
     return _IDENTIFIER.sub(replace, text)

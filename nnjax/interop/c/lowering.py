@@ -33,6 +33,8 @@ _LIMITS = Limits(max_rank=32, max_reduced_axes=32, max_concatenated=2**31)
 class CBuilder(ProgramBuilder):
     """A program under construction, for nnjax's own kernels."""
 
+    is_for_c = True
+
     def __init__(self, kind: str = "c", *_: str) -> None:
         super().__init__(kind, "tflm")
         self.limits = _LIMITS

@@ -181,16 +181,11 @@ class _Timeline(NamedTuple):
 
 
 def _forbidden(overlap: Overlap) -> list[tuple[int, int]]:
-    below, above = -overlap.output.nbytes, overlap.input.size * _itemsize(overlap)
+    below, above = -overlap.output.nbytes, overlap.input.size * overlap.input.itemsize
     if overlap.is_exact:
         return [(below, 0), (0, above)]
     after = above if overlap.after is None else min(overlap.after, above)
     return [(max(-overlap.before, below), after)]
-
-
-def _itemsize(overlap: Overlap) -> int:
-    assert isinstance(overlap.input, Buffer)
-    return overlap.input.itemsize
 
 
 def _search(

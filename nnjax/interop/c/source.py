@@ -191,6 +191,8 @@ class _Writer:
                 return self._in_arena(value)
             case Constant():
                 return self._constant(value) if value.size else "NULL"
+            case float():
+                return self._use(_literals(np.array([value], np.float32))[0])
             case Struct():
                 return "&" + self._structs(value.role, [value], is_array=False)
             case Overlap():
@@ -205,7 +207,7 @@ class _Writer:
 
     def _constant(self, constant: Constant) -> str:
         values = np.ascontiguousarray(constant.values).ravel()
-        if values.dtype.name not in C_TYPES:  # such as float16, whose kernels take the bits
+        if values.dtype.name.endswith("float16"):  # whose kernels take the bits
             values = values.view(f"uint{8 * values.itemsize}")
         key = values.dtype, constant.alignment, values.tobytes()
         if key not in self._names:
@@ -271,6 +273,8 @@ def _address(base: str, start: int, buffer: Buffer) -> str:
 
 
 def _literals(values: np.ndarray) -> list[str]:
+    if values.dtype == np.float64:
+        return list(map(repr, values.tolist()))
     if values.dtype.kind == "f":
         special = {"inff": "INFINITY", "-inff": "-INFINITY", "nanf": "NAN"}
         return [special.get(text, text) for text in map(float_literal, values)]

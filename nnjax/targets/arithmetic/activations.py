@@ -29,6 +29,9 @@ from nnjax.targets.requantize import FLOAT32, GEMMLOWP
 
 Activation = Callable[[jax.Array], jax.Array]
 
+# The int16 kernels take a scale that is near one of these powers of two for exactly that.
+SIGMOID_EXPONENTS, TANH_EXPONENTS = (-12,), (-12, -11)
+
 
 def in_float32(
     x: jax.Array, quant: QuantParams, output: QuantParams, activation: Activation
@@ -69,7 +72,7 @@ def tanh_in_fixed_point(x: jax.Array, quant: QuantParams, output: QuantParams) -
 
 
 def sigmoid_of_int16(x: jax.Array, quant: QuantParams, output: QuantParams) -> jax.Array:
-    positions = _table_positions(x, quant, exponents=(-12,))
+    positions = _table_positions(x, quant, SIGMOID_EXPONENTS)
     upper = _interpolated_sigmoid(jnp.abs(positions), 9, beyond=(2**15 - 1) << 10)
     mirrored = jnp.where(positions < 0, 2**25 - 1 - upper, upper)
     return output.add_zero_point(rounding_right_shift(mirrored, 10))
@@ -77,7 +80,7 @@ def sigmoid_of_int16(x: jax.Array, quant: QuantParams, output: QuantParams) -> j
 
 def tanh_of_int16(x: jax.Array, quant: QuantParams, output: QuantParams) -> jax.Array:
     """Compute `2 * sigmoid(2 * x) - 1` from the sigmoid's lookup table."""
-    positions = _table_positions(x, quant, exponents=(-12, -11))
+    positions = _table_positions(x, quant, TANH_EXPONENTS)
     upper = _interpolated_sigmoid(jnp.abs(positions), 8, beyond=(2**16 - 1) << 8) - 2**23
     mirrored = jnp.where(positions < 0, -1 - upper, upper)
     return output.add_zero_point(rounding_right_shift(mirrored, 8))
@@ -275,20 +278,28 @@ def _is_near(quant: QuantParams, exponent: int) -> jax.Array:
 
 def _table_positions(x: jax.Array, quant: QuantParams, exponents: tuple[int, ...]) -> jax.Array:
     """Rescale the input to multiples of 1 / (3 * 2**12), which index the lookup table."""
+    multiplier, bits = table_scaling(quant, exponents)
+    return rounding_right_shift(x.astype(jnp.int64) * multiplier, bits)
+
+
+def table_scaling(quant: QuantParams, exponents: tuple[int, ...]) -> tuple[jax.Array, jax.Array]:
+    """The multiplier and right shift from an int16 input to positions in the sigmoid's table."""
     scale = quant.scale
     for exponent in exponents:
         scale = jnp.where(_is_near(quant, exponent), 2.0**exponent, scale)
     ratio = as_float64(scale) * (3 * 2**12)
     bits = jnp.sum(ratio * 2.0 ** np.arange(31) <= (2**15 - 1) / 2)
-    multiplier = (ratio * (1 << bits)).astype(jnp.int64)
-    return rounding_right_shift(x.astype(jnp.int64) * multiplier, bits)
+    return (ratio * (1 << bits)).astype(jnp.int64), bits
+
+
+def sigmoid_knots() -> np.ndarray:
+    """The sigmoid in Q0.16 at 256 knots 1/24 apart, each raised to halve its chords' error."""
+    samples = 2**16 / (1 + np.exp(-np.arange(-1, 256) / 24))
+    return np.append(np.round(samples[1:-1] - np.diff(samples, 2) / 16), 2**16 - 1)
 
 
 def _interpolated_sigmoid(positions: jax.Array, bits: int, beyond: int) -> jax.Array:
-    """Interpolate in a table of knots 1/24 apart, each raised to halve its chords' error."""
-    samples = 2**16 / (1 + np.exp(-np.arange(-1, 256) / 24))
-    knots = np.round(samples[1:-1] - np.diff(samples, 2) / 16)
-    table, index = jnp.asarray(np.append(knots, 2**16 - 1), jnp.int64), positions >> bits
+    table, index = jnp.asarray(sigmoid_knots(), jnp.int64), positions >> bits
     left, right = (table[jnp.minimum(index + i, 255)] for i in (0, 1))
     return jnp.where(index < 255, (left << bits) + (positions % 2**bits) * (right - left), beyond)
 

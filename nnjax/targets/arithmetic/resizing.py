@@ -50,6 +50,13 @@ def float_taps(length: int, size: int, coordinates: str, is_fused: bool = False)
     return Taps(np.minimum(low, length - 1).astype(np.int32), high.astype(np.int32), at - low)
 
 
+def fixed_point_taps(length: int, size: int, coordinates: str) -> Taps:
+    """The taps of the reference kernel for int8, whose weights have a 10-bit fraction."""
+    at = _fixed_point_positions(length, size, coordinates)
+    low = np.clip(at >> 10, 0, length - 1)
+    return Taps(low, np.clip((at + 1023) >> 10, 0, length - 1), at - (low << 10))
+
+
 def fixed_point_drift(length: int, size: int, coordinates: str) -> float:
     """By how many cells `linear_in_fixed_point` misplaces the last output."""
     last = _fixed_point_positions(length, size, coordinates)[-1] / 1024
@@ -92,13 +99,7 @@ def linear_in_onert(
 
 def linear_in_fixed_point(x: jax.Array, size: Size, coordinates: str) -> jax.Array:
     """Interpolate as the reference kernel for int8 does, whose positions have a 10-bit fraction."""
-
-    def taps(length: int, size: int, coordinates: str) -> Taps:
-        at = _fixed_point_positions(length, size, coordinates)
-        low = np.clip(at >> 10, 0, length - 1)
-        return Taps(low, np.clip((at + 1023) >> 10, 0, length - 1), at - (low << 10))
-
-    total = _integer_sums(x, _taps(x, size, coordinates, taps), 2**10)
+    total = _integer_sums(x, _taps(x, size, coordinates, fixed_point_taps), 2**10)
     return rounding_divide_by_pot(total, 20).astype(x.dtype)
 
 

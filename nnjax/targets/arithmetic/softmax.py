@@ -57,7 +57,7 @@ def through_floats(x: jax.Array, quant: QuantParams, output: QuantParams, beta: 
 
 def in_fixed_point(x: jax.Array, quant: QuantParams, output: QuantParams, beta: float) -> jax.Array:
     """Compute gemmlowp's softmax: exponents have 5 integer bits, and their sum has 12."""
-    _, _, powers, total = _fixed_point_terms(x, quant, beta)
+    _, _, powers, total = fixed_point_terms(x, quant, beta)
     zeros = lax.clz(total) - 32
     probabilities = rounding_doubling_high_mul(powers, Q31.reciprocal((total << zeros) - 2**31))
     return output.add_zero_point(rounding_divide_by_pot(probabilities, 35 - zeros))
@@ -70,9 +70,8 @@ def from_int16_tables(
     beta: float,
     precision: type,
 ) -> jax.Array:
-    """Use two lookup tables built in `precision`: exp on [-10, 0], and 1 / x on [1, 2]."""
-    exponentials = _knots(np.exp(np.linspace(-10, 0, 1025)).astype(precision))
-    inverses = _knots(1 / np.linspace(1, 2, 1025, dtype=precision))
+    """Interpolate in the two `int16_tables`."""
+    exponentials, inverses = map(jnp.asarray, int16_tables(precision))
     ratio = divide(as_float64(quant.scale) * as_float64(jnp.float32(beta)), 10 / 65535)
     positions = multiply_by_quantized_multiplier(-_distances_to_max(x), ratio) + 65535
     powers = interpolate(exponentials, positions)
@@ -80,6 +79,12 @@ def from_int16_tables(
     zeros = lax.clz(total) - 32
     inverse = interpolate(inverses, rounding_right_shift(total << (zeros - 1), 14) - 2**16)
     return output.add_zero_point(rounding_right_shift(powers * inverse, 31 - zeros))
+
+
+def int16_tables(precision: type) -> tuple[np.ndarray, np.ndarray]:
+    """Two lookup tables built in `precision`: exp on [-10, 0], and 1 / x on [1, 2]."""
+    exponentials = np.exp(np.linspace(-10, 0, 1025)).astype(precision)
+    return _knots(exponentials), _knots(1 / np.linspace(1, 2, 1025, dtype=precision))
 
 
 def log_in_float32(x: jax.Array, quant: QuantParams, output: QuantParams) -> jax.Array:
@@ -103,13 +108,13 @@ def log_from_float_table(
 
 def log_in_fixed_point(x: jax.Array, quant: QuantParams, output: QuantParams) -> jax.Array:
     """Subtract the logarithm of gemmlowp's sum of exponentials. The output's scale is 1/16."""
-    exponents, fits, _, total = _fixed_point_terms(x, quant, 1.0)
+    exponents, fits, _, total = fixed_point_terms(x, quant, 1.0)
     distances = _distances_to_max(x)
     steps = rounding_divide_by_pot(exponents[distances] - logarithm(total), 22)
     return output.add_zero_point(jnp.where(fits[distances], steps, -256))
 
 
-def _fixed_point_terms(x: jax.Array, quant: QuantParams, beta: float) -> tuple[jax.Array, ...]:
+def fixed_point_terms(x: jax.Array, quant: QuantParams, beta: float) -> tuple[jax.Array, ...]:
     """Each distance's exponent, whether it fits Q5.26, the exponentials of `x`, and their sum."""
     ratio = jnp.minimum(as_float64(quant.scale) * as_float64(jnp.float32(beta)) * 2**26, 2**31 - 1)
     distances = jnp.arange(256)
@@ -134,7 +139,7 @@ def _distances_to_max(x: jax.Array) -> jax.Array:
     return x.max(-1, keepdims=True).astype(jnp.int32) - x.astype(jnp.int32)
 
 
-def _knots(samples: np.ndarray) -> jax.Array:
+def _knots(samples: np.ndarray) -> np.ndarray:
     """Return the ends of 512 chords, each moved to halve the error at its middle sample."""
 
     def away(values: np.ndarray) -> np.ndarray:
@@ -143,4 +148,4 @@ def _knots(samples: np.ndarray) -> jax.Array:
     ends, middles = samples[::2] * 2**15, samples[1::2] * 2**15
     errors = away((away(ends[:-1]) + ends[1:]) / 2) - away(middles)
     knots = away(ends) - np.append(away(errors / 2), 0)
-    return jnp.asarray(np.minimum(knots, 2**15 - 1), jnp.int64)
+    return np.minimum(knots, 2**15 - 1).astype(np.int64)

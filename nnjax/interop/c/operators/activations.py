@@ -57,7 +57,9 @@ def of_rows(op: Operation) -> Iterator[Call]:
     elif x.dtype == "int16":
         tables = softmax.int16_tables(np.float32)
         constants = [scaling(x.scale / (10 / 65535))]
-        constants += map(Constant, ("exponentials", "inverses"), (own.astype("i2") for own in tables))
+        constants += map(
+            Constant, ("exponentials", "inverses"), (own.astype("i2") for own in tables)
+        )
     elif x.is_quantized:
         constants = _int8_softmax_constants(x)[: 1 if name == "softmax" else None]
     arguments = [x.array, y.array, x.size // size, size, *constants]

@@ -60,7 +60,11 @@ def over_grid(
     overlaps = [
         Overlap(output, x.array)
         for x in arrays.values()
-        if output and in_place and not outer and x.array.size == output.size and x.array.itemsize >= output.itemsize
+        if output
+        and in_place
+        and not outer
+        and x.array.size == output.size
+        and x.array.itemsize >= output.itemsize
     ]
     repeats = math.prod(axis[0] for axis in outer)
     step: Step = Call(kernel, [params, *pointers], overlaps, multiply_adds // repeats)

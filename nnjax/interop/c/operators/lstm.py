@@ -1,5 +1,6 @@
 """The integer LSTM operator of an imported file."""
 
+import math
 from collections.abc import Iterator
 
 from nnjax.interop.c.ir import Buffer, Call, Struct
@@ -9,8 +10,6 @@ from nnjax.interop.c.operators.scaling import output_stage, scaling
 from nnjax.nn.layers.fused_lstm import GATES
 from nnjax.targets.arithmetic.activations import TANH_EXPONENTS
 from nnjax.targets.arithmetic.lstm import GATE_EXPONENT
-
-import math
 
 
 def lstm(op: Operation) -> Iterator[Call]:

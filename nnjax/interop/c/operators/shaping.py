@@ -111,7 +111,9 @@ def resize(op: Operation) -> Iterator[Step]:
             fields["high"] = Constant(f"next_{role}", high.astype(np.int32))
             weights = weights.astype(np.int32 if x.is_quantized else np.float32)
             fields["weights"] = Constant(f"{role}_weights", weights)
-        return Struct("taps_t", fields | {"low": Constant(role, low.astype(np.int32))}, f"{role}_taps")
+        return Struct(
+            "taps_t", fields | {"low": Constant(role, low.astype(np.int32))}, f"{role}_taps"
+        )
 
     axes = map(taps, ("rows", "columns"), x.shape[1:3], y.shape[1:3])
     yield Call(f"resize_{method}_{x.dtype}", [x.array, y.array, x.shape[0], x.shape[3], *axes])

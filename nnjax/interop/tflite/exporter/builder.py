@@ -28,7 +28,11 @@ class ProgramBuilder(Backend):
         board_only: Layers written for boards in a form that LiteRT rounds differently.
         unbounded: The float tensors whose padding is filled with an end of float32's range.
         variables: Its inputs, if it builds the condition or the body of a loop.
+        is_for_c: Whether nnjax's own C kernels will run it. They move and reduce any type, decode
+            weights as they go, and have every activation and the further operator LOOK_UP.
     """
+
+    is_for_c = False
 
     def __init__(self, kind: str, *targets: str) -> None:
         super().__init__(*targets)

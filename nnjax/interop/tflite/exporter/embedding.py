@@ -34,7 +34,7 @@ def embedding(builder: ProgramBuilder, op: Op, x: View) -> View:
         scaling: Any = quant and [np.array([quant.scale], "f4"), np.array([quant.zero_point])]
         tensor = TfliteTensor(role, table.shape, table.dtype.name, table, *scaling or ())
         shape = (*indices.shape, table.shape[1])
-        return builder.emit("GATHER", [builder.store(tensor), indices], shape, quant)
+        return builder.emit("GATHER", [builder.store(tensor), indices], shape, quant, tensor.type)
 
     if op.quant:
         quant = stored_rows_quant(weight, op.quant).concrete()
@@ -47,6 +47,8 @@ def embedding(builder: ProgramBuilder, op: Op, x: View) -> View:
         if not weight.per_tensor:
             factors = np.asarray(weight.scale)[:, None] / np.float32(_ROW_STEP)
             y = emit_binary(builder, "MUL", y, gather("factors", factors))
+    elif format_of(weight) == "float16" and builder.is_for_c:
+        y = builder.unary("DEQUANTIZE", gather("weight", np.asarray(weight, np.float16)))
     elif format_of(weight) == "float16" and "float16" in builder.limits.decoded_at_load:
         halves = builder.constant("weight", weight, "float16")
         operands = [builder.emit("DEQUANTIZE", [halves], halves.shape), indices]

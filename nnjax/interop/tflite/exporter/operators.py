@@ -7,6 +7,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 
 from nnjax.graph.backend import Shape, View
@@ -15,7 +16,7 @@ from nnjax.interop.tflite.exporter.builder import ProgramBuilder
 from nnjax.interop.tflite.schema import ACTIVATIONS, OPERATORS
 from nnjax.ops.activations import ROW_ACTIVATIONS
 from nnjax.ops.integer import formulas
-from nnjax.ops.integer.tables import Pointwise
+from nnjax.ops.integer.tables import Pointwise, byte_values
 from nnjax.targets.arithmetic.resizing import nearest_cells
 from nnjax.targets.quant_params import QuantParams
 
@@ -53,9 +54,11 @@ def emit_own_activation(
 ) -> View:
     """Emit an activation for which the target has an operator."""
     name = function.name
+    if quant and _is_one_table(builder, function, x):
+        return _emit_table(builder, function, x, quant)
     if x.quant:
         kernel = builder.target.kernel(name, x.dtype)
-        if x.shape[-1] > kernel.longest_row:
+        if x.shape[-1] > kernel.longest_row and not builder.is_for_c:
             in_floats = emit_own_activation(builder, function, builder.convert(x, None))
             return builder.convert(in_floats, quant)
         if extra := -x.size % kernel.lanes:
@@ -70,13 +73,11 @@ def emit_own_activation(
         "leaky_relu": {"alpha": function.parameter},
         "tanh_gelu": {"approximate": True},
     }
-    options = special.get(name, {})
+    operator, options = ACTIVATIONS.get(name, name.upper()), special.get(name, {})
     stored = builder.as_stored(x)
     if name in ROW_ACTIVATIONS and (stored.shape[-1] != x.shape[-1] or stored.ndim > 4):
         stored = x if x.ndim <= builder.limits.max_rank else x.reshape(-1, x.shape[-1])
-    return builder.emit(ACTIVATIONS[name], [stored], stored.shape, quant, **options).reshape(
-        *x.shape
-    )
+    return builder.emit(operator, [stored], stored.shape, quant, **options).reshape(*x.shape)
 
 
 def emit_reduction(
@@ -89,10 +90,11 @@ def emit_reduction(
 ) -> View:
     """Reduce some axes after the first. The view keeps them, and with `keeps_axes` the tensor."""
     kept = tuple(1 if axis in axes else n for axis, n in enumerate(x.shape))
-    if operation == "min" and not builder.target.runs("reduce_min", x.dtype):
+    is_lacking = not (builder.is_for_c or builder.target.runs(f"reduce_{operation}", x.dtype))
+    if operation == "min" and is_lacking:
         mirrored = _mirrored(builder, x)
         return _mirrored(builder, emit_reduction(builder, "max", mirrored, axes, mirrored.quant))
-    if operation == "max" and x.quant and not builder.target.runs("reduce_max", x.dtype):
+    if operation == "max" and x.quant and is_lacking:
         return functools.reduce(functools.partial(_max_by_pooling, builder), _runs(axes), x)
     view, reduced = x, [axis in axes for axis in range(x.ndim)]
     if x.ndim > builder.limits.max_rank or len(axes) > builder.limits.max_reduced_axes:
@@ -146,6 +148,8 @@ def emit_function(
     builder: ProgramBuilder, function: Pointwise, x: View, quant: QuantParams
 ) -> View:
     """Emit an activation or a power on integers, in whichever form the target can compute it."""
+    if _is_one_table(builder, function, x):
+        return _emit_table(builder, function, x, quant)
     if builder.target.runs(function.name, x.dtype):
         return emit_own_activation(builder, function, x, quant)
     own = x.reshape(-1, x.shape[-1]) if function.name in ROW_ACTIVATIONS else builder.as_stored(x)
@@ -182,6 +186,9 @@ class InFile:
 
     def look_up(self, table: Any, quant: QuantParams, *terms: View) -> View:
         builder = self._builder
+        if builder.is_for_c:
+            stored = self.constant(table, quant)
+            return builder.emit("LOOK_UP", [stored, *terms], terms[0].shape, stored.quant)
         parts = [builder.cast(x, "int32") for x in terms]
         if least := sum(np.iinfo(x.dtype).min for x in terms):
             parts.append(builder.constant("offset", -least, "int32"))
@@ -195,7 +202,7 @@ class InFile:
             stored, shape = self.constant(entries, quant), index.shape + entries.shape[1:]
             return self._builder.emit("GATHER", [stored, index], shape, stored.quant)
 
-        if self.target.runs("gather", quant.dtype):
+        if self._builder.is_for_c or self.target.runs("gather", quant.dtype):
             return gather(entries, quant)
         # tflite-micro gathers only bytes.
         high = gather(entries >> 8, QuantParams("int8", 256 * quant.scale, 0))
@@ -249,6 +256,18 @@ class InFloats:
 def binary_operator(name: str) -> str:
     """The operator of a layer or an integer operator, by its name in nnjax."""
     return _BINARY.get(name, name.upper())
+
+
+def _is_one_table(builder: ProgramBuilder, function: Pointwise, x: View) -> bool:
+    return builder.is_for_c and x.dtype == "int8" and function.name not in ROW_ACTIVATIONS
+
+
+def _emit_table(builder: ProgramBuilder, function: Pointwise, x: View, quant: QuantParams) -> View:
+    """Emit a function of one int8 value as a table of what the model computes for each."""
+    assert x.quant is not None
+    every = formulas.QuantizedArray(jnp.asarray(byte_values(x.dtype))[None], x.quant)
+    table = formulas.activate(formulas.InJax(builder.target), function, every, quant).values
+    return InFile(builder).look_up(np.ravel(table), quant, x)
 
 
 def _mirrored(builder: ProgramBuilder, x: View) -> View:

@@ -130,7 +130,7 @@ def tolerance_of(program: Program, target: str | None = None) -> float:
         is_given_inexact = not inexact.isdisjoint(operator.inputs)
         if x.type == "float32" and is_given_inexact and _quantizes_input(program, operator):
             return ROUNDED_TOLERANCE
-        if operator.name == "WHILE":
+        if operator.name in ("WHILE", "SCAN"):  # the second is the loop of plain C
             bodies = program.subgraphs  # a step may quantise what the step before has computed
             is_given_inexact |= any(tolerance_of(body, target) for body in bodies)
             if is_given_inexact and any(map(_quantizes_floats, bodies)):
