@@ -234,7 +234,7 @@ def exactly_over(y: Buffer, x: Array) -> list[Overlap]:
 
 def as_integers(weight: Weight) -> tuple[np.ndarray, np.ndarray]:
     """A weight as (inputs, units), in integers if it has any, and the scale of each unit."""
-    units = weight.shape[-1]
+    units = weight.shape[-1] if weight.shape else 1
     if not (isinstance(weight, Affine) and weight.output_axis == len(weight.shape) - 1):
         return np.asarray(as_float32(weight)).reshape(-1, units), np.ones(units, np.float32)
     values = np.asarray(weight.centered_values()).T
