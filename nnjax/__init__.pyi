@@ -2,6 +2,7 @@
 from . import nn as nn
 from . import optim as optim
 from . import plot as plot
+from .compress.learner import learner as learner
 from .compress.lora import merge_lora as merge_lora
 from .compress.prune import prune as prune
 from .compress.prune import prune_gradually as prune_gradually

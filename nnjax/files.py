@@ -8,7 +8,7 @@ import operator
 import os
 import pkgutil
 import tomllib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +23,7 @@ from nnjax.filesystem import (
     write_with_receipt,
     writing,
 )
+from nnjax.interop.c import LEARNT_MAGIC
 from nnjax.interop.c import SIGNATURE as C_SIGNATURE
 from nnjax.interop.nntrainer.model import read_ini, to_bin
 from nnjax.interop.tflite.exporter import DEFAULT_TARGETS
@@ -37,6 +38,7 @@ from nnjax.nn.weight_files import (
     to_weights_file,
     with_named_arrays,
 )
+from nnjax.train.options import Trainable
 
 EXPORT = "an export"  # the purpose that an exported file's receipt names
 
@@ -69,10 +71,12 @@ def load(path: str | os.PathLike[str], *, weights: str | os.PathLike[str] | None
 
     Args:
         path: The file or folder.
-        weights: A .safetensors or .gguf, for `load_weights`; or the .bin of an .ini. Without
-            any, an .ini's initialisers give the weights.
+        weights: A .safetensors, a .gguf or a board's learnt bytes, for `load_weights`; or the .bin
+            of an .ini. Without any, an .ini's initialisers give the weights.
     """
-    if weights is not None and Path(weights).suffix.lower() in (".gguf", ".safetensors"):
+    if weights is not None and (
+        Path(weights).suffix.lower() in (".gguf", ".safetensors") or _holds_learnt_values(weights)
+    ):
         return load_weights(load(path), weights)
     file = Path(path) / MODEL_FILE if Path(path).is_dir() else Path(path)
     with located(file):
@@ -82,7 +86,9 @@ def load(path: str | os.PathLike[str], *, weights: str | os.PathLike[str] | None
         require_choice("kind of model file", file.suffix.lower(), _READERS)
         if weights is not None:
             if file.suffix.lower() != ".ini":
-                raise NnjaxError("it holds its own weights. Give a .bin only beside an .ini.")
+                raise NnjaxError(
+                    "it holds its own weights. Give a .bin only beside an .ini, or one that a board has saved with this model."
+                )
             return read_ini(file, Path(weights))
         model = _READERS[file.suffix.lower()](file)
     return _with_holdout_of_run(model, file)
@@ -90,7 +96,7 @@ def load(path: str | os.PathLike[str], *, weights: str | os.PathLike[str] | None
 
 def load_weights(
     model: Model,
-    source: Mapping[str, Any] | Model | str | os.PathLike[str],
+    source: Mapping[str, Any] | Model | str | os.PathLike[str] | bytes,
     *,
     only: Patterns | None = None,
 ) -> Model:
@@ -103,7 +109,8 @@ def load_weights(
         model: The model. It is not changed.
         source: A dict, nested or with names such as `head/weight`; another model; a .safetensors
             or .gguf; or a run folder. It must hold all of the model's arrays and no others, unless
-            `export` wrote it with `only`.
+            `export` wrote it with `only`. Or the bytes that a board has saved after learning, or
+            a file of them: the result is then the model's `learner`, with those values.
         only: A pattern, or a list of them. Just these arrays are loaded, and `source` may hold any
             others.
 
@@ -112,11 +119,17 @@ def load_weights(
     >>> load_weights(model, {"weight": [[1.0], [2.0]], "bias": [0.5]})([[1.0, 1.0]]).item()
     3.5
     """
+    if isinstance(source, bytes | bytearray | memoryview):
+        if only is not None:
+            raise NnjaxError("a board's learnt values are loaded together. Leave out `only`.")
+        return _on_demand("c.learning.saved:with_learnt_values")(model, bytes(source))
     if not isinstance(source, str | os.PathLike):
         return with_named_arrays(model, NamedArrays.of(source), only)
     file = Path(source) / MODEL_FILE if Path(source).is_dir() else Path(source)
     with located(file):
         require_file(file, "Check the path.")
+        if _holds_learnt_values(file):
+            return load_weights(model, file.read_bytes(), only=only)
         require_choice("kind of weights file", file.suffix.lower(), [".safetensors", ".gguf"])
         if file.suffix.lower() == ".gguf":
             if only is not None:
@@ -124,6 +137,14 @@ def load_weights(
             return _on_demand("gguf:with_gguf_weights")(model, file)
         arrays = read_weights_file(file) or NamedArrays.of(read_safetensors(file))
         return with_named_arrays(model, arrays, only)
+
+
+def _holds_learnt_values(path: str | os.PathLike[str]) -> bool:
+    if not Path(path).is_file():
+        return False
+    with contextlib.suppress(OSError), Path(path).open("rb") as file:
+        return file.read(len(LEARNT_MAGIC)) == LEARNT_MAGIC
+    return False
 
 
 def _with_holdout_of_run(model: Model, file: Path) -> Model:
@@ -159,6 +180,9 @@ def export(
     io: str | None = None,
     verify: Any = False,
     board: str | None = None,
+    learn: Trainable | None = None,
+    optimizer: str | Mapping[str, Any] | None = None,
+    loss: str | Sequence[str | None] | None = None,
     only: Patterns | None = None,
 ) -> None:
     """Write a model to the kind of file that the suffix names. A failure writes nothing.
@@ -180,6 +204,12 @@ def export(
             it on. Any mismatch is an error. A .c is compiled and run on the host.
         board: Verify a .c under QEMU instead: on `cortex-m0`, `cortex-m4`, `cortex-m55` or
             `riscv32`.
+        learn: The parts that a .c can train on the board, as `trainable` names them, such as
+            `last 1` or `biases`. The file then starts as `learner(model, learn)`.
+        optimizer: With `learn`: `adam`, which is the default, or `sgd`; or a dict of `type`,
+            `learning_rate`, and `momentum` for sgd or `b1`, `b2` and `eps` for adam.
+        loss: With `learn`, a built-in loss, or one for each output. The default is the one that the
+            model was trained with.
         only: A pattern such as `lora`, or a list of them. A .safetensors then holds just those
             weights and their state, for `load_weights`, and no network.
     """
@@ -195,8 +225,13 @@ def export(
                 "it holds a whole model, which some weights alone cannot replace. "
                 "Give them a file of their own."
             )
+        if learn is None and not (optimizer is None and loss is None):
+            raise NnjaxError('optimizer and loss have no use here. Add learn, such as "last 1".')
+        if learn is not None and file.suffix.lower() != ".c":
+            raise NnjaxError("only plain C can learn. Export a .c, or leave learn out.")
         if file.suffix.lower() == ".c":
             options = {"target": target, "io": io, "verify": verify, "board": board}
+            options |= {"learn": learn, "optimizer": optimizer, "loss": loss}
             generated = _export_c(model, file, **options).generated
         elif board is not None:
             raise NnjaxError("only plain C runs on a board here. Export a .c, or leave board out.")

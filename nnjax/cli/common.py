@@ -27,7 +27,8 @@ Weights = Annotated[
     Path | None,
     typer.Option(
         metavar="FILE",
-        help="Weights to load into the model: a .safetensors, a .gguf, or the .bin of an .ini.",
+        help="Weights to load into the model: a .safetensors, a .gguf, the .bin of an .ini, "
+        "or the bytes that a board has saved after learning.",
     ),
 ]
 AsJson = Annotated[

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from nnjax.cli import common, conversion
+from nnjax.cli import common, conversion, learning
 from nnjax.errors import NnjaxError, located, require_choice
 
 if TYPE_CHECKING:
@@ -77,6 +77,11 @@ def export_command(
             "the .c. Files that you have edited are kept.",
         ),
     ] = False,
+    learn: learning.Learn = None,
+    optimizer: learning.Optimizer = None,
+    learning_rate: learning.LearningRate = None,
+    momentum: learning.Momentum = None,
+    loss: learning.Loss = None,
     inputs: common.Inputs = None,
     lengths: common.Lengths = None,
     weights: common.Weights = None,
@@ -101,6 +106,9 @@ def export_command(
         _validate_c(out, target, verify, board, firmware)
     elif board is not None or firmware:
         raise NnjaxError(f"{out}: --board and --firmware are for plain C. Export a .c.")
+    lessons = learning.options(learn, optimizer, learning_rate, momentum, loss)
+    if lessons and (streaming or not is_c):
+        raise NnjaxError(f"{out}: only plain C can learn. Export a .c, without --streaming.")
     if calibration and not (formats or verify):
         raise NnjaxError("--calibration has no use here. Add --format int8, or --verify.")
     if streaming and out.suffix.lower() in (".bin", ".gguf"):
@@ -135,7 +143,11 @@ def export_command(
                     _require_kept_as_integers(out, integers[0], target)
                     if out.suffix.lower() == ".tflite":
                         target = target or "litert"
-            options = {"method": method, "scales": scales, "target": "tflm" if is_c else target}
+            options: dict[str, Any] = {
+                "method": method,
+                "scales": scales,
+                "target": "tflm" if is_c else target,
+            }
             model = conversion.quantized(model, table, samples, **options)
         if is_c and verify and samples is None:
             samples = readable_training_samples(model, model_path, trust_code=trust_code)
@@ -144,7 +156,8 @@ def export_command(
         model = to_step(model, hop=hop)[0] if streaming else model
         data = verify and (samples or True)
         if is_c:
-            result = _write_c(model, out, firmware, target=target, io=io, verify=data, board=board)
+            options = {"target": target, "io": io, "verify": data, "board": board, **lessons}
+            result = _write_c(model, out, firmware, **options)
         else:
             result = _write(model, out, target, io, data)
         result |= _stepping(model)
@@ -255,6 +268,7 @@ def _write_c(model: "Model", out: Path, firmware: bool, **options: Any) -> dict[
         result |= {"verified_in": verified.board, "examples": verified.calls.count}
         result |= {"tolerance": verified.tolerance, "mismatches": 0}
         result |= verified.measured._asdict() if verified.measured else {}
+    result |= learning.summary(generated, verified)
     if verified and firmware:
         write_example(out.parent, example_files(verified.calls, out.name, verified.board))
         result["next"] = shlex.join(["make", "-C", str(out.parent), "run"])

@@ -100,7 +100,8 @@ def learning_ops(graph: FlatGraph, trained: Collection[str]) -> set[KeyPath]:
     while found := [
         op
         for op in graph
-        if op.path not in paths and (op.owner in owners or any(x.source in paths for x in op.inputs))
+        if op.path not in paths
+        and (op.owner in owners or any(x.source in paths for x in op.inputs))
     ]:
         paths.update(op.path for op in found)
         owners.update(op.owner for op in found)

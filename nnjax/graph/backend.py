@@ -21,7 +21,7 @@ from nnjax import nn
 from nnjax.errors import NnjaxError
 from nnjax.formats.encoded import as_float32, format_of
 from nnjax.graph.expand import expand
-from nnjax.graph.ir import FlatGraph, Op, Tensor
+from nnjax.graph.ir import FlatGraph, Op, Tensor, flatten
 from nnjax.graph.loops import LoopPlan, Typed, step_graph, with_whole_loops
 from nnjax.graph.masks import LengthMask, LengthMasks
 from nnjax.graph.passes import fold_batch_norm
@@ -36,7 +36,7 @@ from nnjax.nn.scan import Scan, StepInputs
 from nnjax.nn.traversal import leaf_layers, require_plain_containers
 from nnjax.ops import integer
 from nnjax.ops.audio import PCM
-from nnjax.patterns import subtree
+from nnjax.patterns import KeyPath, subtree
 from nnjax.targets.arithmetic.conversions import POSITION_DEPENDENT
 from nnjax.targets.quant_params import QuantParams
 from nnjax.targets.runtimes import Target, find_target
@@ -166,23 +166,37 @@ class InputEncoding(NamedTuple):
         return self.quant is not None and self.raw_dtype == self.quant.dtype
 
 
-def simplify(model: Model, primitives: Collection[type[Layer]]) -> Model:
-    """Expand each layer whose type is not among `primitives`, and fold batch norms into weights."""
+def simplify(
+    model: Model, primitives: Collection[type[Layer]], untouched: Collection[KeyPath] = ()
+) -> Model:
+    """Expand each layer whose type is not among `primitives`, and fold batch norms into weights.
+
+    The layers at the `untouched` paths keep their form and their weights.
+    """
     require_plain_containers(model.network)
-    model = expand(model, lambda op: type(op.layer) not in primitives)
+    model = expand(model, lambda op: type(op.layer) not in primitives and op.path not in untouched)
     # Folding into a weight of any other format would change that format.
     linear = (path for path, layer in leaf_layers(model.network) if traits(layer).is_linear)
     weights = {path: subtree(model.params, path).get("weight") for path in linear}
     in_float32 = [p for p, w in weights.items() if w is not None and format_of(w) == "float32"]
+    if untouched:
+        graph = flatten(model)
+        read = {x.source for path in untouched for x in graph.ops[path].inputs}
+        in_float32 = [path for path in in_float32 if path not in read and path not in untouched]
     return fold_batch_norm(model, in_float32)
 
 
 def lower(
-    graph: FlatGraph, backend: Backend, lowerings: Lowerings, padding: Padding | None = None
+    graph: FlatGraph,
+    backend: Backend,
+    lowerings: Lowerings,
+    padding: Padding | None = None,
+    dequantizes: bool = True,
 ) -> tuple[list[View], list[View]]:
     """Emit the operators of a graph, for a batch of one, and return its inputs and outputs.
 
-    With `padding`, the length is the last input, and padded outputs are zero.
+    With `padding`, the length is the last input, and padded outputs are zero. Unless it
+    `dequantizes`, an output that is computed on integers stays so.
 
     Raises:
         NnjaxError: Naming all layers that cannot be exported, each with its reason.
@@ -211,7 +225,8 @@ def lower(
     backend.layer = "output"
     outputs = list(map(zeroed, outputs, padding.masks.outputs)) if padding else outputs
     return inputs, [
-        dequantized(backend, y) if y.quant and not y.stays_quantized else y for y in outputs
+        dequantized(backend, y) if dequantizes and y.quant and not y.stays_quantized else y
+        for y in outputs
     ]
 
 

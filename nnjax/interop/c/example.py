@@ -140,7 +140,7 @@ def _main(model: CModel, given: Sequence[np.ndarray]) -> str:
         name=name,
         header=model.header_name,
         arrays="\n".join(arrays),
-        reset=f"  {name}_reset(&arena);\n" * model.is_streaming,
+        reset=f"  {name}_reset(&arena);\n" * model.needs_reset,
         arguments=", ".join([*inputs, *length, *outputs]),
         printing="".join(printing),
     )

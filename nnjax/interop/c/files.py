@@ -36,10 +36,12 @@ def export_c(
     io: str | None = None,
     verify: Any = False,
     board: str | None = None,
+    **learning: Any,
 ) -> ExportedC:
     """Generate a .c file and its header. Nothing is written to `path`.
 
-    `verify` is a flag, or the inputs to verify on. Naming a `board` verifies too.
+    `verify` is a flag, or the inputs to verify on. Naming a `board` verifies too. `learning` is
+    the other options of `to_c`.
     """
     require_model(model)
     board = check_options(target, verify, board)
@@ -49,5 +51,6 @@ def export_c(
             "does: it gives model(x, target='tflm'). Name that target to accept this.",
             stacklevel=4,
         )
-    generated, data = to_c(model, path.stem, io=io), None if isinstance(verify, bool) else verify
+    generated = to_c(model, path.stem, io=io, **learning)
+    data = None if isinstance(verify, bool) else verify
     return ExportedC(generated, verification.verify(generated, board, data) if board else None)

@@ -147,7 +147,7 @@ def _serve(model: CModel, number: int) -> str:
         number=number,
         declarations="\n  ".join(declarations),
         places="\n    ".join(places),
-        reset=f"{name}_reset(&arena);" * model.is_streaming,
+        reset=f"{name}_reset(&arena);" * model.needs_reset,
         reads="\n    ".join(reads),
         arguments=", ".join([*inputs, *length, *(f"own_{y}" for y in outputs)]),
         writes="\n    ".join(f"board_write(own_{y}, sizeof own_{y});" for y in outputs),

@@ -15,6 +15,14 @@ ERRORS = {
     "bad_length": "The length is negative, or greater than MAX_LENGTH.",
     "bad_index": "An index, such as a token, lies outside its table.",
 }
+# Those of a model that learns, whose codes follow.
+LEARNING_ERRORS = {
+    "not_reset": "Neither reset nor restore has been called on this arena.",
+    "bad_label": "A label is out of range or not finite, or there is none.",
+    "not_finite": "An input, a gradient or a new weight is NaN or an infinity.",
+    "damaged": "The bytes are not those of a whole save.",
+    "other_model": "The bytes are from another model, other parts, or a newer format.",
+}
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -138,7 +146,7 @@ class Call:
 
     Attributes:
         arguments: Numbers, Buffers, Constants, Structs, Overlaps, Code, or None for a null pointer.
-        error: One of `ERRORS`, which the public function returns if the kernel returns 0.
+        error: One of `ERRORS` or `LEARNING_ERRORS`, returned if the kernel returns 0.
     """
 
     kernel: str

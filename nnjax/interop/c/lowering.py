@@ -12,9 +12,9 @@ from typing import Any
 from nnjax import nn
 from nnjax.errors import listing
 from nnjax.graph.backend import Lowerings, Padding, Shape, View, lower, simplify
-from nnjax.graph.ir import flatten
+from nnjax.graph.ir import FlatGraph, flatten
 from nnjax.graph.loops import LoopPlan
-from nnjax.graph.masks import length_masks
+from nnjax.graph.masks import LengthMasks, length_masks
 from nnjax.interop.c import audio
 from nnjax.interop.tflite.exporter import loops, masked
 from nnjax.interop.tflite.exporter.builder import ProgramBuilder
@@ -116,10 +116,17 @@ LOWERINGS: Lowerings = {
 
 def to_program(model: Model) -> Program:
     """Lower a model to operators, for a batch of one. Any length is its last input."""
-    model, builder = simplify(model, LOWERINGS), CBuilder()
-    padding = Padding(length_masks(model), zero_padding) if model.task.lengths else None
-    program = builder.finish(*lower(flatten(model), builder, masked.with_masks(LOWERINGS), padding))
+    model = simplify(model, LOWERINGS)
+    return program_of(flatten(model), length_masks(model) if model.task.lengths else None)
+
+
+def program_of(graph: FlatGraph, masks: LengthMasks | None, dequantizes: bool = True) -> Program:
+    """Lower a graph of primitive layers, as `lower` does."""
+    builder, padding = CBuilder(), masks and Padding(masks, zero_padding)
+    program = builder.finish(
+        *lower(graph, builder, masked.with_masks(LOWERINGS), padding, dequantizes)
+    )
     program = audio.fuse_features(program)
     for message, layers in builder.warnings.items():
-        warnings.warn(f"{listing(dict.fromkeys(layers))}: {message}.", stacklevel=4)
+        warnings.warn(f"{listing(dict.fromkeys(layers))}: {message}.", stacklevel=5)
     return program

@@ -7,7 +7,9 @@ import numpy as np
 from nnjax.interop.c import boards
 from nnjax.interop.c.export import CModel
 from nnjax.interop.c.harness import ModelCalls, ModelResults, call_models, harness_files
+from nnjax.interop.c.learning_verification import VerifiedLearning, verify_learning
 from nnjax.interop.tflite.exporter.verification import (
+    FLOAT_TOLERANCE,
     MismatchError,
     expected_outputs,
     inputs_to_verify_on,
@@ -27,6 +29,7 @@ class Verified(NamedTuple):
     calls: ModelCalls
     tolerance: float
     measured: boards.Measurement | None
+    learning: VerifiedLearning | None = None
 
 
 def verify(model: CModel, board: str = "host", data: Any = None) -> Verified:
@@ -44,10 +47,11 @@ def verify(model: CModel, board: str = "host", data: Any = None) -> Verified:
             each = max(trial.measurements[0].instructions, 1)
             job = job.first(max(_MOST_INSTRUCTIONS // each, 2))
         (results,) = call_models(firmware, [job])
-    require_correct(job, results, expected_for(job), board)
+    expected = expected_for(job)
+    require_correct(job, results, expected, board)
+    learning = verify_learning(model, board, job.inputs, expected) if model.learning else None
     largest = boards.Measurement(*map(max, zip(*results.measurements, strict=True)))
-    tolerance = tolerance_of(model.program, "tflm")
-    return Verified(board, job, tolerance, largest if chosen.emulator else None)
+    return Verified(board, job, _tolerance(model), largest if chosen.emulator else None, learning)
 
 
 def calls_for(model: CModel, data: Any = None) -> ModelCalls:
@@ -67,8 +71,7 @@ def expected_for(job: ModelCalls) -> list[np.ndarray]:
 def require_correct(
     job: ModelCalls, results: ModelResults, expected: list[np.ndarray], board: str
 ) -> None:
-    tolerance = tolerance_of(job.model.program, "tflm")
-    require_match(results.outputs, expected, tolerance, board, _ADVICE)
+    require_match(results.outputs, expected, _tolerance(job.model), board, _ADVICE)
     stack = max(each.stack_bytes for each in results.measurements)
     if stack > results.stated_stack_bytes:
         raise MismatchError(
@@ -77,3 +80,8 @@ def require_correct(
             1,
             board,
         )
+
+
+def _tolerance(model: CModel) -> float:
+    """The layers that learn compute in floats, and are no part of the program."""
+    return max(tolerance_of(model.program, "tflm"), FLOAT_TOLERANCE if model.learning else 0.0)

@@ -6,6 +6,7 @@ matrix multiplication, gradient, master weight or optimiser state.
 
 import collections
 import dataclasses
+import itertools
 import re
 from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
@@ -17,8 +18,9 @@ from nnjax.errors import NnjaxError, listing, located, unknown
 from nnjax.formats.adapted import Sliced, Units
 from nnjax.formats.encoded import decoded, is_encoded
 from nnjax.formats.prepared import Prepared
-from nnjax.nn.layer import Params, for_training, traits
+from nnjax.nn.layer import Context, OutputAndState, Params, State, Wrapper, for_training, traits
 from nnjax.nn.model import Model
+from nnjax.nn.traits import Traits
 from nnjax.nn.traversal import Place, leaf_layers, map_layers, unwrap_time
 from nnjax.nn.weights import NamedWeight, named_weights, with_lora
 from nnjax.patterns import assign, float_names, map_named, matching
@@ -164,11 +166,25 @@ def parts_by_weight(trainable: Trainable, weights: Mapping[str, NamedWeight]) ->
     return {name: "all" if layer in chosen else "none" for name, layer in owners.items()}
 
 
+@dataclasses.dataclass(frozen=True)
+class _OnTarget(Wrapper):
+    """A layer without weights that computes in training as a runtime does."""
+
+    target: str | None
+
+    def apply(self, params: Params, state: State, x: Any, *, ctx: Context) -> OutputAndState:
+        return self.layer.apply(params, state, x, ctx=dataclasses.replace(ctx, target=self.target))
+
+    def _traits(self) -> Traits:
+        return traits(self.layer)
+
+
 def with_frozen_layers(model: Model, trains: Collection[str]) -> Model:
     """Put each layer none of whose weights train in its frozen form, which keeps its state.
 
     A batch norm before a quantised layer is frozen too, as the ranges were calibrated with its
-    statistics.
+    statistics. Frozen quantised layers with fixed ranges get the very inputs that they do on their
+    target, where a difference in the last bit could move a value by a whole step.
     """
     layers = [(path, unwrap_time(layer)) for path, layer in leaf_layers(model.network)]
     ends = [i for i, (_, layer) in enumerate(layers) if isinstance(layer, nn.Quantized)]
@@ -180,8 +196,18 @@ def with_frozen_layers(model: Model, trains: Collection[str]) -> Model:
         if name in trains:
             learning[weight.layer].append(name.removeprefix(f"{weight.layer}/"))
 
+    front = dict(itertools.takewhile(lambda own: "/".join(own[0]) not in learning, layers))
+    targets = {
+        layer.target
+        for layer in front.values()
+        if isinstance(layer, nn.Quantized) and layer.ranges == "fixed"
+    }
+
     def in_training(place: Place, layer: nn.Layer) -> nn.Layer:
         own = learning["/".join(place.owner)]
+        inner = layer.layer if isinstance(layer, nn.Quantized) else layer
+        if place.path in front and type(inner) in (nn.LogMel, nn.Standardize) and len(targets) == 1:
+            return _OnTarget(layer, *targets)
         return for_training(layer, () if place.owner in calibrated else own)
 
     return dataclasses.replace(model, network=map_layers(model.network, in_training))

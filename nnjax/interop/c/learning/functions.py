@@ -6,7 +6,16 @@ import numpy as np
 
 from nnjax.formats.encoded import as_float32
 from nnjax.graph.backend import Padding, View, lower
-from nnjax.interop.c.ir import Buffer, Call, Constant, Function, Step, Struct
+from nnjax.interop.c.ir import (
+    ERRORS,
+    LEARNING_ERRORS,
+    Buffer,
+    Call,
+    Constant,
+    Function,
+    Step,
+    Struct,
+)
 from nnjax.interop.c.learning.elementwise import zero_padding
 from nnjax.interop.c.learning.halves import Half
 from nnjax.interop.c.learning.layers import LOWERINGS
@@ -91,7 +100,10 @@ class LearningSteps:
             Function(
                 "save",
                 ["uint8_t *bytes", "size_t offset", "size_t size"],
-                [self.check, Call("save_learnt_bytes", [self.layout, *own, "bytes", "offset", "size"])],
+                [
+                    self.check,
+                    Call("save_learnt_bytes", [self.layout, *own, "bytes", "offset", "size"]),
+                ],
                 "Writes size of the SAVED_SIZE bytes that hold all that has been learnt, from "
                 "offset on: all at once, or a page at a time. Bytes past their end are 0xFF.",
             ),
@@ -115,7 +127,9 @@ class LearningSteps:
             Stored(array, float(tensor.zero_points[0]), float(tensor.scales[0]))
             if tensor.scales is not None and tensor.zero_points is not None
             else Stored(array)
-            for array, tensor in zip(arrays, (program.tensors[i] for i in program.outputs), strict=True)
+            for array, tensor in zip(
+                arrays, (program.tensors[i] for i in program.outputs), strict=True
+            )
         ]
         tape = Tape(features, self.length, self.learnt, self.plan.originals, trains)
         tape.steps += steps
@@ -146,7 +160,9 @@ class LearningSteps:
             start = np.asarray(as_float32(weights[name].value))[slot.columns]
             original, tape.layer, buffer = plan.originals[name], name, self.learnt[name].buffer
             values, scales = (own[slot.columns] for own in as_integers(original))
-            if values.dtype.kind == "i" and np.array_equal((values * scales).ravel(), start.ravel()):
+            if values.dtype.kind == "i" and np.array_equal(
+                (values * scales).ravel(), start.ravel()
+            ):
                 x = tape.view(Stored(Constant("start", np.ascontiguousarray(values))), values.shape)
                 tape.sum(x.shape, Product(x, tape.embed(scales, role="scale")), into=buffer)
             elif start.any():
@@ -156,7 +172,7 @@ class LearningSteps:
 
 
 def describe_learning(c: CNames, plan: Learning) -> Iterator[list[str]]:
-    """The header's paragraphs on labels, and on the saved bytes."""
+    """The header's paragraphs on labels, the saved bytes and errors."""
     for label in plan.labels:
         unlabelled = " -1 is no label." * (label.size > 1 and label.loss not in ("mse", "mae"))
         yield [
@@ -167,4 +183,9 @@ def describe_learning(c: CNames, plan: Learning) -> Iterator[list[str]]:
     yield [
         f"/* {plan.values} values learn, with {plan.optimizer}. */",
         c.macro("saved_size", plan.saved_bytes),
+    ]
+    codes = enumerate(LEARNING_ERRORS.items(), len(ERRORS) + 1)
+    yield [
+        "/* The further errors of a model that learns. After any error, it is as it was before. */",
+        *(f"{c.macro(name, code)} /* {meaning} */" for code, (name, meaning) in codes),
     ]

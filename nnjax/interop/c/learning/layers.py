@@ -125,7 +125,9 @@ def _reduce(tape: Tape, op: Op, x: View) -> View:
         case "mean":
             y = elementwise.mean(tape, x, axes, thresholds)
         case "sum":
-            y = elementwise.total(tape, x, axes, 1.0 if thresholds is None else tape.real(thresholds))
+            y = elementwise.total(
+                tape, x, axes, 1.0 if thresholds is None else tape.real(thresholds)
+            )
         case "max":
             y = elementwise.maximum(tape, x, axes, thresholds)
         case _:
@@ -180,7 +182,9 @@ def _parts(op: Op, whole: Any, parts: Any) -> list[np.ndarray]:
     """The positions of each part within a tensor, along the layer's axis."""
     layer: Any = op.layer
     (axis,) = normalize_axes(whole, layer.axis)
-    return np.split(positions(whole.shape), np.cumsum([x.shape[axis] for x in parts[:-1]], dtype=int), axis)
+    return np.split(
+        positions(whole.shape), np.cumsum([x.shape[axis] for x in parts[:-1]], dtype=int), axis
+    )
 
 
 def _leading(op: Op) -> Thresholds:

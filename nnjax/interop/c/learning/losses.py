@@ -44,8 +44,10 @@ class Label(NamedTuple):
     @property
     def parameter(self) -> str:
         """Its declaration. One number is passed as it is, and several by their address."""
-        return f"$_{self.name}_t {self.name}" if self.size == 1 else (
-            f"const $_{self.name}_t *{self.name}"
+        return (
+            f"$_{self.name}_t {self.name}"
+            if self.size == 1
+            else (f"const $_{self.name}_t *{self.name}")
         )
 
     @property
@@ -109,14 +111,18 @@ def loss_gradient(tape: Tape, label: Label, y: View, mask: LengthMask | None) ->
         kernel, sizes = "regression_gradient", [y.size, int(label.loss == "mse")]
     values, gradient = tape.floats(y), tape.new_tensor(y.shape)
     tape.call(kernel, values, label.buffer, real, *sizes, tape.buffer(gradient), error="bad_label")
-    return gradient if (label.weight == 1).all() else times(tape, gradient, tape.embed(label.weight))
+    return (
+        gradient if (label.weight == 1).all() else times(tape, gradient, tape.embed(label.weight))
+    )
 
 
 def _unit(model: Model, term: LossTerm) -> np.ndarray:
     """The loss for an error of one standard deviation, if labels are standardised, as in `fit`."""
     if term.destandardized is None:
         return np.ones(())
-    mean, scale = (np.asarray(subtree(model.state, term.destandardized)[n]) for n in ("mean", "scale"))
+    mean, scale = (
+        np.asarray(subtree(model.state, term.destandardized)[n]) for n in ("mean", "scale")
+    )
     errors = np.abs([mean + scale - mean, mean - scale - mean])
     unit = (errors ** (2 if term.loss == "mse" else 1)).mean(0)
     return np.where(np.isfinite(unit) & (unit > 0), unit, 1)

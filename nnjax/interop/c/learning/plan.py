@@ -28,7 +28,7 @@ class Learning:
 
     Attributes:
         model: The `learner`, before any step.
-        options: The keywords with which `fit` takes the same steps.
+        options: The keywords with which `make_step` takes the same steps.
         originals: Each weight as it was before any became float32, by name.
         slots: Where each trained weight lies in the arena, and in the saved bytes.
         header: The words with which the saved bytes start.
@@ -71,12 +71,14 @@ class Learning:
                 f"no weight that learns leads to {flatten(learner).ops[min(frozen)].name}. Give its "
                 "output the loss none."
             )
-        ops = {p: op.but(layer=after[p]) if p in changed else op for p, op in rest.graph.ops.items()}
+        ops = {
+            p: op.but(layer=after[p]) if p in changed else op for p, op in rest.graph.ops.items()
+        }
         slots = saved.slots_of(learner, parts)
         options = {"trainable": trainable, "loss": loss, "loss_weights": weights}
         return cls(
             model=learner,
-            options=options | {"optimizer": own.transformation, "batch_size": 1, "shuffle": False},
+            options=options | {"optimizer": own.transformation},
             optimizer=own,
             labels=labels_of(learner, objective),
             originals={name: weight.value for name, weight in named_weights(model).items()},

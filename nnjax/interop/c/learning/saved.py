@@ -63,7 +63,10 @@ def header_of(learner: Model, slots: Mapping[str, Slot], moments: int) -> np.nda
     table = [
         word
         for name, slot in slots.items()
-        for word in (numbers[name], *((slot.units.start, slot.units.stop) if slot.units else (0, 0)))
+        for word in (
+            numbers[name],
+            *((slot.units.start, slot.units.stop) if slot.units else (0, 0)),
+        )
     ]
     floats = sum(slot.size for slot in slots.values()) * (1 + moments)
     size = _WORD.itemsize * (_FIXED_WORDS + len(table) + floats + 1)
@@ -99,7 +102,9 @@ def with_learnt_values(model: Model, content: bytes) -> Model:
         weight[slot.columns] = values[slot.start :][: slot.size].reshape(slot.shape)
         return host.to_jax(weight)
 
-    return dataclasses.replace(learner, params=map_named(learnt, learner.params, is_leaf=is_encoded))
+    return dataclasses.replace(
+        learner, params=map_named(learnt, learner.params, is_leaf=is_encoded)
+    )
 
 
 def _whole_words(content: bytes) -> np.ndarray:
@@ -144,6 +149,8 @@ def _check_of(learner: Model) -> bytes:
                 state = {name: state[name] for name in ("mean", "scale")}
             for tree in (op.params, state):
                 for _, array in sorted(named_leaves(tree, is_encoded).items()):
-                    yield np.asarray(as_float32(array) if is_encoded(array) else array, "<f4").tobytes()
+                    yield np.asarray(
+                        as_float32(array) if is_encoded(array) else array, "<f4"
+                    ).tobytes()
 
     return hashlib.sha256(b"".join(pieces())).digest()[:8]

@@ -9,10 +9,10 @@ import numpy as np
 from nnjax.interop.c import boards
 from nnjax.interop.c.export import CModel
 from nnjax.interop.c.header import STACK_BYTES
-from nnjax.interop.c.learning.harness import Verb, learning_files, run_commands
 from nnjax.interop.c.learning.losses import Label
 from nnjax.interop.c.learning.plan import Learning
 from nnjax.interop.c.learning.saved import with_learnt_values
+from nnjax.interop.c.learning_harness import Verb, learning_files, run_commands
 from nnjax.interop.tflite.exporter.verification import (
     ROUNDED_TOLERANCE,
     MismatchError,
