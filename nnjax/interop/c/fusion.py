@@ -1,0 +1,205 @@
+"""Fusing operators, so that their intermediate results take neither memory nor a pass of their own.
+
+A fused operator keeps its name and its layer, and gains options:
+
+| Option | Of | Stands for |
+|---|---|---|
+| `input_shape`, `edges` | convolutions | a PAD of the input's rows and columns |
+| `crop` | TRANSPOSE_CONV | a SLICE of the output: its first row and column, and its lengths |
+| `before_add` | CONV_2D, FULLY_CONNECTED | an ADD of a fourth input: the layer's own result, and its activation |
+
+Its output may then have another shape than it computes, with the same values in the same order.
+"""
+
+import collections
+import dataclasses
+from typing import Any
+
+import numpy as np
+
+from nnjax.interop.c.operators.residual import is_residual_add
+from nnjax.interop.tflite.schema import ABSENT, Program, TfliteOperator, TfliteTensor
+
+_ACTIVATION = "fused_activation_function"
+_CLAMPS = {"RELU": "relu", "RELU6": "relu6", "RELU_N1_TO_1": "relu_n1_to_1"}
+_CONVOLUTIONS = ("CONV_2D", "DEPTHWISE_CONV_2D")
+_CAN_CLAMP = (
+    *(*_CONVOLUTIONS, "TRANSPOSE_CONV", "FULLY_CONNECTED"),
+    *("MAX_POOL_2D", "AVERAGE_POOL_2D", "ADD", "SUB", "MUL"),
+)
+
+
+def fuse(program: Program) -> Program:
+    """Move padding, cropping, activations and residual adds into the operators beside them."""
+    graph = _Graph(program)
+    for position, operator in enumerate(program.operators):
+        if operator.name in _CONVOLUTIONS:
+            _absorb_padding(graph, position)
+        elif operator.name in _CLAMPS:
+            _fuse_activation(graph, position)
+        elif operator.name == "SLICE":
+            _fuse_crop(graph, position)
+        elif operator.name == "ADD" and not _fuse_bias(graph, position):
+            _fuse_residual(graph, position)
+    operators = tuple(graph.operators[position] for position in sorted(graph.operators))
+    subgraphs = tuple(map(fuse, program.subgraphs))
+    return dataclasses.replace(program, operators=operators, subgraphs=subgraphs)
+
+
+class _Graph:
+    """A program's operators by their positions, while some are merged."""
+
+    def __init__(self, program: Program) -> None:
+        self.tensors, self.operators = program.tensors, dict(enumerate(program.operators))
+        self.writers = {y: at for at, op in self.operators.items() for y in op.outputs}
+        read = (x for operator in program.operators for x in operator.inputs)
+        self.readers = collections.Counter([*read, *program.outputs])
+
+    def source(self, tensor: int) -> list[int]:
+        """The positions of the operator that computes a tensor and of the RESHAPEs that follow.
+
+        There are none if anything else reads a tensor on that way.
+        """
+        way: list[int] = []
+        while self.readers[tensor] == 1 and tensor in self.writers:
+            way.insert(0, self.writers[tensor])
+            if self.operators[way[0]].name != "RESHAPE":
+                return way
+            tensor = self.operators[way[0]].inputs[0]
+        return []
+
+    def unreshaped(self, tensor: int) -> int:
+        while tensor in self.writers and self.operators[self.writers[tensor]].name == "RESHAPE":
+            tensor = self.operators[self.writers[tensor]].inputs[0]
+        return tensor
+
+    def change(self, position: int, inputs: tuple[int, ...] | None = None, **options: Any) -> None:
+        operator = self.operators[position]
+        self.operators[position] = dataclasses.replace(
+            operator, inputs=inputs or operator.inputs, options={**operator.options, **options}
+        )
+
+    def merge(self, way: list[int], last: int) -> None:
+        """Let the first operator of a `source` write the output of its reader, which goes."""
+        outputs = self.operators[last].outputs
+        self.operators[way[0]] = dataclasses.replace(self.operators[way[0]], outputs=outputs)
+        self.writers[outputs[0]] = way[0]
+        for position in [*way[1:], last]:
+            del self.operators[position]
+
+
+def _absorb_padding(graph: _Graph, position: int) -> None:
+    x, *others = graph.operators[position].inputs
+    way = graph.source(x)
+    if not way or (pad := graph.operators[way[0]]).name != "PAD":
+        return
+    padded, shape = graph.tensors[pad.outputs[0]].shape, graph.tensors[x].shape
+    edges = _on_axes(np.reshape(graph.tensors[pad.inputs[1]].data, (-1, 2)), padded, shape)
+    if edges is None or edges[[0, 3]].any():
+        return
+    for own in way:
+        del graph.operators[own]
+    options = {"input_shape": (shape - edges.sum(1)).tolist(), "edges": edges[1:3].tolist()}
+    graph.change(position, (pad.inputs[0], *others), **options)
+
+
+def _on_axes(
+    edges: np.ndarray, old: tuple[int, ...], new: tuple[int, ...]
+) -> np.ndarray | None:
+    """A pair of lengths for each axis of `old`, on the axes of `new`.
+
+    There is no answer if an axis whose pair is not zero is split or merged in `new`.
+    """
+    ends = {(int(np.prod(new[:axis])), n): axis for axis, n in enumerate(new)}
+    moved = np.zeros((len(new), 2), int)
+    for axis in np.flatnonzero(edges.any(1)):
+        key = int(np.prod(old[:axis])), old[axis]
+        if key not in ends:
+            return None
+        moved[ends[key]] = edges[axis]
+    return moved
+
+
+def _fuse_activation(graph: _Graph, position: int) -> None:
+    clamp = graph.operators[position]
+    way = graph.source(clamp.inputs[0])
+    x, y = graph.tensors[clamp.inputs[0]], graph.tensors[clamp.outputs[0]]
+    if not way or not _has_same_quant(x, y):
+        return
+    producer = graph.operators[way[0]]
+    keeps_shape = len(way) == 1 or producer.name not in ("ADD", "SUB", "MUL")
+    if producer.name in _CAN_CLAMP and keeps_shape and _is_linear(producer):
+        graph.change(way[0], **{_ACTIVATION: _CLAMPS[clamp.name]})
+        graph.merge(way, position)
+
+
+def _fuse_crop(graph: _Graph, position: int) -> None:
+    crop = graph.operators[position]
+    way = graph.source(crop.inputs[0])
+    x, begin, y = (graph.tensors[index] for index in (*crop.inputs[:2], *crop.outputs))
+    if not way or graph.operators[way[0]].name != "TRANSPOSE_CONV" or begin.data is None:
+        return
+    starts, shape = _transposed_output(graph, graph.operators[way[0]])
+    cut = np.stack([begin.data, np.subtract(x.shape, y.shape) - begin.data], 1)
+    edges = _on_axes(cut, x.shape, shape)
+    if edges is not None and not edges[[0, 3]].any():
+        lengths = (shape - edges.sum(1))[1:3]
+        graph.change(way[0], crop=((starts + edges[1:3, 0]).tolist(), lengths.tolist()))
+        graph.merge(way, position)
+
+
+def _fuse_bias(graph: _Graph, position: int) -> bool:
+    """Give a float TRANSPOSE_CONV the bias that is added after it."""
+    add = graph.operators[position]
+    way, bias = graph.source(add.inputs[0]), graph.tensors[add.inputs[1]]
+    if not way or bias.data is None or bias.type != "float32":
+        return False
+    layer = graph.operators[way[0]]
+    if layer.name != "TRANSPOSE_CONV" or len(layer.inputs) > 3 or not _is_linear(layer):
+        return False
+    _, shape = _transposed_output(graph, layer)
+    if not bias.size == bias.shape[-1] == shape[3] == graph.tensors[add.inputs[0]].shape[-1]:
+        return False
+    graph.change(way[0], (*layer.inputs, add.inputs[1]), **{_ACTIVATION: _activation(add)})
+    graph.merge(way, position)
+    return True
+
+
+def _fuse_residual(graph: _Graph, position: int) -> None:
+    add = graph.operators[position]
+    a, b, y = (graph.tensors[index] for index in (*add.inputs, *add.outputs))
+    if not is_residual_add(a, b, y):
+        return
+    # Only the later term's operator has the other term at hand.
+    residual, last = sorted(add.inputs, key=lambda x: graph.writers.get(graph.unreshaped(x), -1))
+    way = graph.source(last)
+    if not way:
+        return
+    layer = graph.operators[way[0]]
+    if layer.name in ("CONV_2D", "FULLY_CONNECTED") and "before_add" not in layer.options:
+        own = graph.tensors[layer.outputs[0]], _activation(layer)
+        base = graph.unreshaped(residual)
+        graph.readers[base] += base != residual
+        inputs = (*layer.inputs, ABSENT)[:3] + (base,)
+        graph.change(way[0], inputs, before_add=own, **{_ACTIVATION: _activation(add)})
+        graph.merge(way, position)
+
+
+def _transposed_output(graph: _Graph, layer: TfliteOperator) -> tuple[np.ndarray, tuple[int, ...]]:
+    """The first row and column that a TRANSPOSE_CONV keeps, and the shape of what it keeps."""
+    batch, *lengths, units = np.asarray(graph.tensors[layer.inputs[0]].data).tolist()
+    starts, lengths = layer.options.get("crop", ((0, 0), lengths))
+    return np.array(starts), (batch, *lengths, units)
+
+
+def _activation(operator: TfliteOperator) -> str:
+    return operator.options.get(_ACTIVATION, "none")
+
+
+def _is_linear(operator: TfliteOperator) -> bool:
+    return _activation(operator) == "none"
+
+
+def _has_same_quant(x: TfliteTensor, y: TfliteTensor) -> bool:
+    pairs = (x.scales, y.scales), (x.zero_points, y.zero_points)
+    return x.type == y.type and all(np.array_equal(*map(np.asarray, pair)) for pair in pairs)

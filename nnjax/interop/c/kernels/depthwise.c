@@ -1,0 +1,137 @@
+/* Depthwise convolutions, a pixel at a time, so that the output can follow the input closely. */
+
+#include <stdint.h>
+
+/* The taps of a window that lie inside the image, as pairs of offsets into inputs and weights. */
+typedef struct {
+  const int32_t *first, *end;
+} tap_list_t;
+
+typedef struct {
+  window_t window;
+  int32_t multiplier; /* units for each channel */
+  int32_t zero_point;
+  const void *weights; /* for each tap, those of all units */
+  finish_function_t finish;
+  const void *finish_parameters;
+} depthwise_t;
+
+NNJAX_STEP int32_t tap_product_int8(int8_t x, int32_t zero_point, int8_t weight) {
+  return (x - zero_point) * weight;
+}
+
+NNJAX_STEP int32_t tap_product_int16(int16_t x, int32_t zero_point, int8_t weight) {
+  return (x - zero_point) * weight;
+}
+
+NNJAX_STEP float tap_product_float32(float x, int32_t zero_point, float weight) {
+  (void)zero_point;
+  return x * weight;
+}
+
+/* The sums of four channels that have one unit each. There is at least one tap. */
+NNJAX_STEP void sum_four_channels_T(tap_list_t taps, const T *x, const weight_for_T *w,
+                                    int32_t zero_point, sum_for_T *sums) {
+  sum_for_T a = 0, b = 0, c = 0, d = 0;
+  for (const int32_t *tap = taps.first; tap != taps.end; tap += 2) {
+    const T *inputs = x + tap[0];
+    const weight_for_T *weights = w + tap[1];
+    a += tap_product_T(inputs[0], zero_point, weights[0]);
+    b += tap_product_T(inputs[1], zero_point, weights[1]);
+    c += tap_product_T(inputs[2], zero_point, weights[2]);
+    d += tap_product_T(inputs[3], zero_point, weights[3]);
+  }
+  sums[0] = a;
+  sums[1] = b;
+  sums[2] = c;
+  sums[3] = d;
+}
+
+NNJAX_STEP void sum_four_channels_int8(tap_list_t taps, const int8_t *x, const int8_t *w,
+                                       int32_t zero_point, int32_t *sums) {
+  const int32_t *tap = taps.first;
+  four_sums_t own = {0, 0, 0, 0};
+#if NNJAX_DSP
+  __asm__(
+      "1: ldrd r1, r3, [%[tap]], #8\n ldr r1, [%[x], r1]\n ldr r3, [%[w], r3]\n"
+      "sxtab16 r0, %[offset], r1\n sxtab16 r1, %[offset], r1, ror #8\n"
+      NNJAX_SPLIT_BYTES("r2", "r3")
+      "smlabb %[a], r0, r2, %[a]\n smlabb %[b], r1, r3, %[b]\n"
+      "smlatt %[c], r0, r2, %[c]\n smlatt %[d], r1, r3, %[d]\n"
+      "cmp %[tap], %[end]\n bne 1b\n"
+      : NNJAX_FOUR_SUMS(own), [tap] "+&r"(tap)
+      : [end] "r"(taps.end), [x] "r"(x), [w] "r"(w),
+        [offset] "r"((uint16_t)-zero_point * (uint32_t)0x10001)
+      : "r0", "r1", "r2", "r3", "cc", "memory");
+#else
+  for (; tap != taps.end; tap += 2) {
+    const int8_t *inputs = x + tap[0], *weights = w + tap[1];
+    own.a += (inputs[0] - zero_point) * weights[0];
+    own.b += (inputs[1] - zero_point) * weights[1];
+    own.c += (inputs[2] - zero_point) * weights[2];
+    own.d += (inputs[3] - zero_point) * weights[3];
+  }
+#endif
+  store_four_sums(own, 0, sums);
+}
+
+/* The sums of `units` units from `unit` on. */
+static void sum_taps_T(const depthwise_t *layer, tap_list_t taps, const T *x, int32_t unit,
+                       int32_t units, sum_for_T *sums) {
+  const weight_for_T *w = (const weight_for_T *)layer->weights;
+  const int32_t multiplier = layer->multiplier, zero_point = layer->zero_point, end = unit + units;
+  if (multiplier == 1 && taps.first != taps.end) {
+    for (; unit + 4 <= end; unit += 4, sums += 4) {
+      sum_four_channels_T(taps, x + unit, w + unit, zero_point, sums);
+    }
+  }
+  for (; unit < end; unit++) {
+    const T *channel = x + (multiplier == 1 ? unit : unit / multiplier);
+    sum_for_T own = 0;
+    for (const int32_t *tap = taps.first; tap != taps.end; tap += 2) {
+      own += tap_product_T(channel[tap[0]], zero_point, w[tap[1] + unit]);
+    }
+    *sums++ = own;
+  }
+}
+
+static tap_list_t list_taps(const depthwise_t *layer, window_span_t rows, window_span_t columns,
+                            int32_t *offsets) {
+  const window_t *window = &layer->window;
+  const int32_t step = window->columns.dilation * window->channels;
+  const int32_t row_step = window->rows.dilation * window->columns.input * window->channels;
+  const int32_t units = window->channels * layer->multiplier;
+  int32_t *next = offsets;
+  for (int32_t i = 0; i < rows.count; i++) {
+    for (int32_t j = 0; j < columns.count; j++) {
+      *next++ = i * row_step + j * step;
+      *next++ = ((rows.first + i) * window->columns.size + columns.first + j) * units;
+    }
+  }
+  const tap_list_t taps = {offsets, next};
+  return taps;
+}
+
+/* `offsets` has room for two numbers a tap. They change only at the edges of the image. */
+static void convolve_depthwise_T(const depthwise_t *layer, const T *x, T *y, int32_t *offsets) {
+  const window_t *window = &layer->window;
+  const int32_t width = window->channels * layer->multiplier;
+  window_position_t position = {0, 0, 0, 0};
+  window_span_t rows = {0, 0, 0}, listed = {0, 0, 0};
+  tap_list_t taps = {offsets, offsets};
+  unit_sums_t sums;
+  for (; position.pixel < window->pixels; next_position(window, &position), y += width) {
+    const window_span_t columns = span_inside(&window->columns, position.column);
+    if (!position.column) rows = span_inside(&window->rows, position.row);
+    if (!position.column || columns.first != listed.first || columns.count != listed.count) {
+      taps = list_taps(layer, rows, columns, offsets);
+      listed = columns;
+    }
+    const T *inputs = taps.first == taps.end ? x : x + first_tap(window, &position, rows, columns);
+    for (int32_t unit = 0; unit < width; unit += 32) {
+      const int32_t units = width - unit < 32 ? width - unit : 32;
+      sum_taps_T(layer, taps, inputs, unit, units, sums.of_T);
+      layer->finish(layer->finish_parameters, unit, units, 1, &sums, y + unit);
+    }
+  }
+}
