@@ -1,14 +1,13 @@
 """Fusing operators, so that their intermediate results take neither memory nor a pass of their own.
 
 A fused operator keeps its name and its layer, and gains options:
-
-| Option | Of | Stands for |
-|---|---|---|
-| `input_shape`, `edges` | convolutions | a PAD of the input's rows and columns |
-| `crop` | TRANSPOSE_CONV | a SLICE of the output: its first row and column, and its lengths |
-| `before_add` | CONV_2D, FULLY_CONNECTED | an ADD of a fourth input: the layer's own result, and its activation |
+- `input_shape` and `edges`, for a PAD of a convolution's rows and columns.
+- `crop`, for a SLICE after a TRANSPOSE_CONV: the first row and column it keeps, and how many.
+- `before_add`, for an ADD after a CONV_2D or FULLY_CONNECTED: the tensor and the activation of the
+  layer's own result. The other term becomes a fourth input.
 
 Its output may then have another shape than it computes, with the same values in the same order.
+An int8 ADD that no layer takes becomes a RESIDUAL_ADD, which has the same short kernel.
 """
 
 import collections
@@ -18,14 +17,14 @@ from typing import Any
 import numpy as np
 
 from nnjax.interop.c.operators.residual import is_residual_add
-from nnjax.interop.tflite.schema import ABSENT, Program, TfliteOperator, TfliteTensor
+from nnjax.interop.tflite.schema import Program, TfliteOperator, TfliteTensor
 
 _ACTIVATION = "fused_activation_function"
 _CLAMPS = {"RELU": "relu", "RELU6": "relu6", "RELU_N1_TO_1": "relu_n1_to_1"}
 _CONVOLUTIONS = ("CONV_2D", "DEPTHWISE_CONV_2D")
 _CAN_CLAMP = (
     *(*_CONVOLUTIONS, "TRANSPOSE_CONV", "FULLY_CONNECTED"),
-    *("MAX_POOL_2D", "AVERAGE_POOL_2D", "ADD", "SUB", "MUL"),
+    *("MAX_POOL_2D", "AVERAGE_POOL_2D", "RESIDUAL_ADD", "ADD", "SUB", "MUL"),
 )
 
 
@@ -103,9 +102,7 @@ def _absorb_padding(graph: _Graph, position: int) -> None:
     graph.change(position, (pad.inputs[0], *others), **options)
 
 
-def _on_axes(
-    edges: np.ndarray, old: tuple[int, ...], new: tuple[int, ...]
-) -> np.ndarray | None:
+def _on_axes(edges: np.ndarray, old: tuple[int, ...], new: tuple[int, ...]) -> np.ndarray | None:
     """A pair of lengths for each axis of `old`, on the axes of `new`.
 
     There is no answer if an axis whose pair is not zero is split or merged in `new`.
@@ -173,16 +170,16 @@ def _fuse_residual(graph: _Graph, position: int) -> None:
     # Only the later term's operator has the other term at hand.
     residual, last = sorted(add.inputs, key=lambda x: graph.writers.get(graph.unreshaped(x), -1))
     way = graph.source(last)
-    if not way:
-        return
-    layer = graph.operators[way[0]]
+    layer = graph.operators[way[0]] if way else add
     if layer.name in ("CONV_2D", "FULLY_CONNECTED") and "before_add" not in layer.options:
         own = graph.tensors[layer.outputs[0]], _activation(layer)
         base = graph.unreshaped(residual)
         graph.readers[base] += base != residual
-        inputs = (*layer.inputs, ABSENT)[:3] + (base,)
+        inputs = (*layer.inputs, base)
         graph.change(way[0], inputs, before_add=own, **{_ACTIVATION: _activation(add)})
         graph.merge(way, position)
+    elif y.type == "int8":
+        graph.operators[position] = dataclasses.replace(add, name="RESIDUAL_ADD")
 
 
 def _transposed_output(graph: _Graph, layer: TfliteOperator) -> tuple[np.ndarray, tuple[int, ...]]:

@@ -19,7 +19,7 @@ _COMMENT = re.compile(r"/\*.*?\*/|//[^\n]*", re.DOTALL)
 _IDENTIFIER = re.compile(r"\b[A-Za-z_]\w*")
 _PARAMETER = re.compile(r"(?<=_)([TU])(?=_|\b)")
 _DEFINED = re.compile(
-    r"^#\s*define (\w+)|^(?:\}|typedef [^{;(]*) ?(\w+);|^typedef [^{;(]*\(\*(\w+)\)"
+    r"^#\s*define (\w+)|^(?:\}|typedef [^{;(]*) ?\b(\w+);|^typedef [^{;(]*\(\*(\w+)\)"
     r"|^(?:static|NNJAX_\w+)\b(?:__attribute__\(\(.*?\)\)|NNJAX_\w+\(\w*\)|[^(\[=])*?"
     r"\b(?!__attribute__|NNJAX_)(\w+)(?:[(\[]| =)",
     re.MULTILINE,

@@ -16,6 +16,7 @@ from nnjax.graph.ir import FlatGraph, flatten
 from nnjax.graph.loops import LoopPlan
 from nnjax.graph.masks import LengthMasks, length_masks
 from nnjax.interop.c import audio
+from nnjax.interop.c.fusion import fuse
 from nnjax.interop.tflite.exporter import loops, masked
 from nnjax.interop.tflite.exporter.builder import ProgramBuilder
 from nnjax.interop.tflite.exporter.lengths import emit_less, emit_select, zero_padding
@@ -27,7 +28,7 @@ from nnjax.nn.scan import Scan
 from nnjax.targets.quant_params import QuantParams
 from nnjax.targets.runtimes import Limits
 
-_LIMITS = Limits(max_rank=32, max_reduced_axes=32, max_concatenated=2**31)
+_LIMITS = Limits(max_rank=32, max_reduced_axes=32, max_concatenated=2**31, decodes_in_kernels=True)
 
 
 class CBuilder(ProgramBuilder):
@@ -126,7 +127,7 @@ def program_of(graph: FlatGraph, masks: LengthMasks | None, dequantizes: bool = 
     program = builder.finish(
         *lower(graph, builder, masked.with_masks(LOWERINGS), padding, dequantizes)
     )
-    program = audio.fuse_features(program)
+    program = fuse(audio.fuse_features(program))
     for message, layers in builder.warnings.items():
         warnings.warn(f"{listing(dict.fromkeys(layers))}: {message}.", stacklevel=5)
     return program

@@ -17,7 +17,7 @@ def is_residual_add(a: TfliteTensor, b: TfliteTensor, y: TfliteTensor) -> bool:
     if a.scales is None or b.scales is None or y.scales is None:
         return y.type == "float32"
     fine, coarse = sorted([a.scales[0], b.scales[0]])
-    return bool(2**-20 < fine / coarse and 2**-8 < coarse / y.scales[0] < 2**8)
+    return bool(fine / coarse > 2**-20 and 2**-8 < coarse / y.scales[0] < 2**8)
 
 
 def add(op: Operation) -> Iterator[Call]:

@@ -92,7 +92,9 @@ def _whole(blocks: Sequence[np.ndarray], kernel: _Dense) -> Layout:
         values = _nibbles(*_padded(values, 0, 2).reshape(-1, 2).T)
     depth = blocks[0].shape[1]
     cost = sum(block.size * kernel.per_weight + 6 * len(block) for block in blocks)
-    return Layout(kernel.multiply, values, depth, cost + _ARRANGING[kernel.arrange] * depth, kernel.arrange)
+    return Layout(
+        kernel.multiply, values, depth, cost + _ARRANGING[kernel.arrange] * depth, kernel.arrange
+    )
 
 
 def _selected(blocks: Sequence[np.ndarray], kernel: _Dense) -> Iterator[Layout]:
@@ -134,7 +136,13 @@ def _indexed(matrix: np.ndarray, kernel: _Sparse) -> Layout:
     cost = total * kernel.per_block + 10 * (len(matrix) + len(panels))
     cost += _ARRANGING[kernel.arrange] * depth
     return Layout(
-        kernel.multiply, values.ravel(), depth, cost, kernel.arrange, indices, counts.astype(np.uint8)
+        kernel.multiply,
+        values.ravel(),
+        depth,
+        cost,
+        kernel.arrange,
+        indices,
+        counts.astype(np.uint8),
     )
 
 
@@ -178,7 +186,13 @@ _DENSE = {
     ),
     **{
         ("float32", format): _Dense(f"multiply_floats_by_{format}", 1, np.ravel, cost)
-        for format, cost in {"float32": 2.75, "bfloat16": 4.75, "float16": 6.75, "int8": 4.75, "int4": 9}.items()
+        for format, cost in {
+            "float32": 2.75,
+            "bfloat16": 4.75,
+            "float16": 6.75,
+            "int8": 4.75,
+            "int4": 9,
+        }.items()
     },
 }
 

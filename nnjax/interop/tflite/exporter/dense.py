@@ -6,7 +6,14 @@ import numpy as np
 
 from nnjax.errors import NnjaxError
 from nnjax.formats.affine import Hybrid
-from nnjax.formats.encoded import Weight, as_float32, bytes_of, format_of, without_proxy
+from nnjax.formats.encoded import (
+    FLOAT_TYPES,
+    Weight,
+    as_float32,
+    bytes_of,
+    format_of,
+    without_proxy,
+)
 from nnjax.formats.ggml import Ggml
 from nnjax.formats.sparse import Sparse
 from nnjax.graph.backend import View
@@ -80,6 +87,8 @@ def store_bias(builder: ProgramBuilder, op: Op, x: View) -> int:
 def float32_weight(builder: ProgramBuilder, weight: Any, layout: str, role: str = "weight") -> int:
     """A float32 tensor of a weight's values. They stay compressed if the target can decode them."""
     weight = without_proxy(weight)
+    if builder.limits.decodes_in_kernels:
+        return builder.store(to_tensor(role, _for_decoding_kernels(builder, weight), layout))
     is_sparse = isinstance(weight, Sparse)
     is_decoded = format_of(weight) in builder.limits.decoded_at_load
     if is_decoded and (not is_sparse or np.asarray(as_float32(weight)).any()):
@@ -89,6 +98,23 @@ def float32_weight(builder: ProgramBuilder, weight: Any, layout: str, role: str 
     values = as_float32(weight)
     warn_if_larger(builder, weight, values.nbytes)
     return builder.store(to_tensor(role, values, layout))
+
+
+def _for_decoding_kernels(builder: ProgramBuilder, weight: Any) -> Any:
+    """A weight in a format that kernels decode. They find a sparse one's zeros themselves."""
+    if format_of(weight) in (*FLOAT_TYPES, "int8", "int4", "uint8"):
+        return weight
+    values = np.asarray(as_float32(weight))
+    if isinstance(weight, Sparse):
+        return values
+    narrow = values.astype(FLOAT_TYPES["bfloat16"])
+    values = narrow if np.array_equal(narrow.astype(np.float32), values) else values
+    if values.nbytes > bytes_of(weight):
+        builder.warn(
+            f"there is no kernel for these {format_of(weight)} weights, so the file holds them in "
+            f"{values.dtype}. Its numbers are the same, but it is larger"
+        )
+    return values
 
 
 def warn_if_larger(builder: ProgramBuilder, weight: Weight, size: int) -> None:
