@@ -52,17 +52,17 @@ NNJAX_STEP void sum_four_channels_int8(tap_list_t taps, const int8_t *x, const i
   const int32_t *tap = taps.first;
   four_sums_t own = {0, 0, 0, 0};
 #if NNJAX_DSP
-  __asm__(
-      "1: ldrd r1, r3, [%[tap]], #8\n ldr r1, [%[x], r1]\n ldr r3, [%[w], r3]\n"
-      "sxtab16 r0, %[offset], r1\n sxtab16 r1, %[offset], r1, ror #8\n"
-      NNJAX_SPLIT_BYTES("r2", "r3")
-      "smlabb %[a], r0, r2, %[a]\n smlabb %[b], r1, r3, %[b]\n"
-      "smlatt %[c], r0, r2, %[c]\n smlatt %[d], r1, r3, %[d]\n"
+  NNJAX_WITH_FOUR_SUMS(own, __asm__(
+      "1: ldrd r12, r5, [%[tap]], #8\n ldr r12, [%[x], r12]\n ldr r5, [%[w], r5]\n"
+      "sxtab16 lr, %[offset], r12\n sxtab16 r12, %[offset], r12, ror #8\n"
+      NNJAX_SPLIT_BYTES("r6", "r5")
+      "smlabb %[a], lr, r6, %[a]\n smlabb %[b], r12, r5, %[b]\n"
+      "smlatt %[c], lr, r6, %[c]\n smlatt %[d], r12, r5, %[d]\n"
       "cmp %[tap], %[end]\n bne 1b\n"
-      : NNJAX_FOUR_SUMS(own), [tap] "+&r"(tap)
+      : NNJAX_FOUR_SUMS, [tap] "+&r"(tap)
       : [end] "r"(taps.end), [x] "r"(x), [w] "r"(w),
         [offset] "r"((uint16_t)-zero_point * (uint32_t)0x10001)
-      : "r0", "r1", "r2", "r3", "cc", "memory");
+      : "lr", "r12", "r6", "r5", "cc", "memory"));
 #else
   for (; tap != taps.end; tap += 2) {
     const int8_t *inputs = x + tap[0], *weights = w + tap[1];

@@ -8,17 +8,17 @@ NNJAX_STEP int32_t dot_of_four(const int8_t *x, const int8_t *w) {
   return x[0] * w[0] + x[1] * w[1] + x[2] * w[2] + x[3] * w[3];
 }
 
-#define NNJAX_NEXT_INPUTS "ldr r1, [%[x]], #4\n" NNJAX_SPLIT_BYTES("r0", "r1")
+#define NNJAX_NEXT_INPUTS "ldr r12, [%[x]], #4\n" NNJAX_SPLIT_BYTES("lr", "r12")
 
-/* Adds the inputs in r0 and r1, times a register of four weights, to a sum. */
+/* Adds the inputs in lr and r12, times a register of four weights, to a sum. */
 #define NNJAX_DOT(sum, weights)                                           \
-  "sxtb16 r2, " weights "\n smlad " sum ", r0, r2, " sum "\n"             \
-  "sxtb16 r2, " weights ", ror #8\n smlad " sum ", r1, r2, " sum "\n"
+  "sxtb16 r6, " weights "\n smlad " sum ", lr, r6, " sum "\n"             \
+  "sxtb16 r6, " weights ", ror #8\n smlad " sum ", r12, r6, " sum "\n"
 
 #define NNJAX_DOT_FOUR_UNITS                                                 \
   NNJAX_NEXT_INPUTS                                                          \
-  "ldrd r3, r4, [%[w]], #8\n" NNJAX_DOT("%[a]", "r3") NNJAX_DOT("%[b]", "r4") \
-  "ldrd r3, r4, [%[w]], #8\n" NNJAX_DOT("%[c]", "r3") NNJAX_DOT("%[d]", "r4")
+  "ldrd r5, r4, [%[w]], #8\n" NNJAX_DOT("%[a]", "r5") NNJAX_DOT("%[b]", "r4") \
+  "ldrd r5, r4, [%[w]], #8\n" NNJAX_DOT("%[c]", "r5") NNJAX_DOT("%[d]", "r4")
 
 /* Weights: the rows of four units are interleaved, four weights at a time. The rows of any units
    that are left over follow as they are. */
@@ -31,13 +31,13 @@ static void multiply_pixel_by_int8(weight_cursor_t *weights, const void *pixel, 
     int32_t left = weights->depth;
     four_sums_t own = {0, 0, 0, 0};
 #if NNJAX_DSP
-    __asm__(
+    NNJAX_WITH_FOUR_SUMS(own, __asm__(
         "tst %[left], #4\n bne 2f\n"
         "1:" NNJAX_DOT_FOUR_UNITS "2:" NNJAX_DOT_FOUR_UNITS
         "subs %[left], %[left], #8\n bgt 1b\n"
-        : NNJAX_FOUR_SUMS(own), [x] "+&r"(x), [w] "+&r"(w), [left] "+&r"(left)
+        : NNJAX_FOUR_SUMS, [x] "+&r"(x), [w] "+&r"(w), [left] "+&r"(left)
         :
-        : "r0", "r1", "r2", "r3", "r4", "cc", "memory");
+        : "lr", "r12", "r6", "r5", "r4", "cc", "memory"));
 #else
     for (; left; left -= 4, x += 4, w += 16) {
       own.a += dot_of_four(x, w);
@@ -53,11 +53,11 @@ static void multiply_pixel_by_int8(weight_cursor_t *weights, const void *pixel, 
     int32_t left = weights->depth, own = 0;
 #if NNJAX_DSP
     __asm__(
-        "1:" NNJAX_NEXT_INPUTS "ldr r3, [%[w]], #4\n" NNJAX_DOT("%[own]", "r3")
+        "1:" NNJAX_NEXT_INPUTS "ldr r5, [%[w]], #4\n" NNJAX_DOT("%[own]", "r5")
         "subs %[left], %[left], #4\n bgt 1b\n"
         : [own] "+&r"(own), [x] "+&r"(x), [w] "+&r"(w), [left] "+&r"(left)
         :
-        : "r0", "r1", "r2", "r3", "cc", "memory");
+        : "lr", "r12", "r6", "r5", "cc", "memory");
 #else
     for (; left; left -= 4, x += 4, w += 4) own += dot_of_four(x, w);
 #endif
@@ -67,8 +67,8 @@ static void multiply_pixel_by_int8(weight_cursor_t *weights, const void *pixel, 
 }
 
 #define NNJAX_DOT_NIBBLES(low, high)                                                    \
-  "ldr r4, [%[w]], #4\n lsl r3, r4, #4\n and r3, r3, #0xF0F0F0F0\n and r4, r4, #0xF0F0F0F0\n" \
-  NNJAX_DOT(low, "r3") NNJAX_DOT(high, "r4")
+  "ldr r4, [%[w]], #4\n lsl r5, r4, #4\n and r5, r5, #0xF0F0F0F0\n and r4, r4, #0xF0F0F0F0\n" \
+  NNJAX_DOT(low, "r5") NNJAX_DOT(high, "r4")
 
 /* Weights: interleaved as above, with the first unit in the low nibbles of four bytes and the
    second in their high ones. Units of zeros fill the last four. */
@@ -80,12 +80,12 @@ static void multiply_pixel_by_int4(weight_cursor_t *weights, const void *pixel, 
     int32_t left = weights->depth;
     four_sums_t own = {0, 0, 0, 0};
 #if NNJAX_DSP
-    __asm__(
+    NNJAX_WITH_FOUR_SUMS(own, __asm__(
         "1:" NNJAX_NEXT_INPUTS NNJAX_DOT_NIBBLES("%[a]", "%[b]") NNJAX_DOT_NIBBLES("%[c]", "%[d]")
         "subs %[left], %[left], #4\n bgt 1b\n"
-        : NNJAX_FOUR_SUMS(own), [x] "+&r"(x), [w] "+&r"(w), [left] "+&r"(left)
+        : NNJAX_FOUR_SUMS, [x] "+&r"(x), [w] "+&r"(w), [left] "+&r"(left)
         :
-        : "r0", "r1", "r2", "r3", "r4", "cc", "memory");
+        : "lr", "r12", "r6", "r5", "r4", "cc", "memory"));
 #else
     for (; left; left -= 4, x += 4, w += 8) {
       for (int32_t k = 0; k < 4; k++) {
@@ -102,7 +102,7 @@ static void multiply_pixel_by_int4(weight_cursor_t *weights, const void *pixel, 
 }
 
 #define NNJAX_INDEXED_INPUTS \
-  "ldrb r1, [%[index]], #1\n ldr r1, [%[panel], r1, lsl #2]\n" NNJAX_SPLIT_BYTES("r0", "r1")
+  "ldrb r12, [%[index]], #1\n ldr r12, [%[panel], r12, lsl #2]\n" NNJAX_SPLIT_BYTES("lr", "r12")
 
 /* Weights: as for `multiply_tile_by_blocks`, but `counts` has numbers of pairs of blocks. */
 static void multiply_pixel_by_blocks(weight_cursor_t *weights, const void *pixel, int32_t units,
@@ -117,13 +117,13 @@ static void multiply_pixel_by_blocks(weight_cursor_t *weights, const void *pixel
       if (!left) continue;
 #if NNJAX_DSP
       __asm__(
-          "1: ldrd r3, r4, [%[w]], #8\n"
-          NNJAX_INDEXED_INPUTS NNJAX_DOT("%[own]", "r3")
-          NNJAX_INDEXED_INPUTS NNJAX_DOT("%[own]", "r4")
+          "1: ldrd r8, r9, [%[w]], #8\n"
+          NNJAX_INDEXED_INPUTS NNJAX_DOT("%[own]", "r8")
+          NNJAX_INDEXED_INPUTS NNJAX_DOT("%[own]", "r9")
           "subs %[left], %[left], #1\n bne 1b\n"
           : [own] "+&r"(own), [index] "+&r"(index), [w] "+&r"(w), [left] "+&r"(left)
           : [panel] "r"(panel)
-          : "r0", "r1", "r2", "r3", "r4", "cc", "memory");
+          : "lr", "r12", "r6", "r8", "r9", "cc", "memory");
 #else
       for (left *= 2; left; left--, w += 4) own += dot_of_four(panel + 4 * *index++, w);
 #endif
@@ -135,7 +135,7 @@ static void multiply_pixel_by_blocks(weight_cursor_t *weights, const void *pixel
   weights->counts = count;
 }
 
-#define NNJAX_INDEXED_INPUT "ldrb r0, [%[index]], #1\n ldrsb r0, [%[panel], r0]\n"
+#define NNJAX_INDEXED_INPUT "ldrb lr, [%[index]], #1\n ldrsb lr, [%[panel], lr]\n"
 
 /* Weights: as for `multiply_tile_by_sparse`. */
 static void multiply_pixel_by_sparse(weight_cursor_t *weights, const void *pixel, int32_t units,
@@ -150,15 +150,15 @@ static void multiply_pixel_by_sparse(weight_cursor_t *weights, const void *pixel
       if (!left) continue;
 #if NNJAX_DSP
       __asm__(
-          "1: ldr r2, [%[w]], #4\n" NNJAX_SPLIT_BYTES("r1", "r2")
-          NNJAX_INDEXED_INPUT "smlabb %[own], r0, r1, %[own]\n"
-          NNJAX_INDEXED_INPUT "smlabb %[own], r0, r2, %[own]\n"
-          NNJAX_INDEXED_INPUT "smlabt %[own], r0, r1, %[own]\n"
-          NNJAX_INDEXED_INPUT "smlabt %[own], r0, r2, %[own]\n"
+          "1: ldr r6, [%[w]], #4\n" NNJAX_SPLIT_BYTES("r12", "r6")
+          NNJAX_INDEXED_INPUT "smlabb %[own], lr, r12, %[own]\n"
+          NNJAX_INDEXED_INPUT "smlabb %[own], lr, r6, %[own]\n"
+          NNJAX_INDEXED_INPUT "smlabt %[own], lr, r12, %[own]\n"
+          NNJAX_INDEXED_INPUT "smlabt %[own], lr, r6, %[own]\n"
           "subs %[left], %[left], #1\n bne 1b\n"
           : [own] "+&r"(own), [index] "+&r"(index), [w] "+&r"(w), [left] "+&r"(left)
           : [panel] "r"(panel)
-          : "r0", "r1", "r2", "cc", "memory");
+          : "lr", "r12", "r6", "cc", "memory");
 #else
       for (; left; left--, w += 4, index += 4) {
         own += panel[index[0]] * w[0] + panel[index[1]] * w[1];
@@ -174,9 +174,9 @@ static void multiply_pixel_by_sparse(weight_cursor_t *weights, const void *pixel
 }
 
 #define NNJAX_DOT_INT16                                                   \
-  "ldr r2, [%[w]], #4\n" NNJAX_SPLIT_BYTES("r1", "r2")                    \
-  "ldr r0, [%[x]], #4\n smlald %Q[own], %R[own], r0, r1\n"                \
-  "ldr r0, [%[x]], #4\n smlald %Q[own], %R[own], r0, r2\n"
+  "ldr r6, [%[w]], #4\n" NNJAX_SPLIT_BYTES("r12", "r6")                    \
+  "ldr lr, [%[x]], #4\n smlald %Q[own], %R[own], lr, r12\n"                \
+  "ldr lr, [%[x]], #4\n smlald %Q[own], %R[own], lr, r6\n"
 
 /* Weights: a row for each unit, with the middle two of each four swapped. */
 static void multiply_int16_by_int8(weight_cursor_t *weights, const void *pixel, int32_t units,
@@ -193,7 +193,7 @@ static void multiply_int16_by_int8(weight_cursor_t *weights, const void *pixel, 
         "subs %[left], %[left], #8\n bgt 1b\n"
         : [own] "+&r"(own), [x] "+&r"(x), [w] "+&r"(w), [left] "+&r"(left)
         :
-        : "r0", "r1", "r2", "cc", "memory");
+        : "lr", "r12", "r6", "cc", "memory");
 #else
     for (; left; left -= 4, x += 4, w += 4) {
       own += x[0] * w[0] + x[1] * w[2] + x[2] * w[1] + x[3] * w[3];

@@ -45,18 +45,6 @@ static void arrange_by_input(const void *patch, int32_t depth, int32_t slot, voi
   }
 }
 
-/* Four sums, which stay in registers. */
-typedef struct {
-  int32_t a, b, c, d;
-} four_sums_t;
-
-NNJAX_STEP void store_four_sums(four_sums_t own, int32_t shift, int32_t *sums) {
-  sums[0] = own.a >> shift;
-  sums[1] = own.b >> shift;
-  sums[2] = own.c >> shift;
-  sums[3] = own.d >> shift;
-}
-
 /* Adds one weight times four inputs that lie `step` apart. */
 NNJAX_STEP void add_weighted(four_sums_t *sums, const uint8_t *x, int32_t step, int32_t weight) {
   sums->a += x[0] * weight;
@@ -70,17 +58,15 @@ NNJAX_STEP int32_t low_nibble(int8_t byte) { return (int8_t)((uint8_t)byte << 4)
 
 NNJAX_STEP int32_t high_nibble(int8_t byte) { return byte & ~15; }
 
-#define NNJAX_FOUR_SUMS(own) [a] "+&r"(own.a), [b] "+&r"(own.b), [c] "+&r"(own.c), [d] "+&r"(own.d)
-
-/* Multiplies the next block of the tile by the four weights in `odd`. */
+/* Multiplies the next block of the tile by the four weights in lr. */
 #define NNJAX_MULTIPLY_BLOCK                                       \
-  NNJAX_SPLIT_BYTES("%[even]", "%[odd]")                           \
-  "ldm %[x]!, {r0-r3}\n"                                           \
-  "smlad %[a], r0, %[even], %[a]\n smlad %[a], r1, %[odd], %[a]\n" \
-  "smlad %[b], r2, %[even], %[b]\n smlad %[b], r3, %[odd], %[b]\n" \
-  "ldm %[x]!, {r0-r3}\n"                                           \
-  "smlad %[c], r0, %[even], %[c]\n smlad %[c], r1, %[odd], %[c]\n" \
-  "smlad %[d], r2, %[even], %[d]\n smlad %[d], r3, %[odd], %[d]\n"
+  NNJAX_SPLIT_BYTES("r12", "lr")                           \
+  "ldm %[x]!, {r3-r6}\n"                                           \
+  "smlad %[a], r3, r12, %[a]\n smlad %[a], r4, lr, %[a]\n" \
+  "smlad %[b], r5, r12, %[b]\n smlad %[b], r6, lr, %[b]\n" \
+  "ldm %[x]!, {r3-r6}\n"                                           \
+  "smlad %[c], r3, r12, %[c]\n smlad %[c], r4, lr, %[c]\n" \
+  "smlad %[d], r5, r12, %[d]\n smlad %[d], r6, lr, %[d]\n"
 
 /* Weights: a row of `depth`, a multiple of 4, for each unit. */
 static void multiply_tile_by_int8(weight_cursor_t *weights, const void *tile, int32_t units,
@@ -91,16 +77,16 @@ static void multiply_tile_by_int8(weight_cursor_t *weights, const void *tile, in
     const uint8_t *x = (const uint8_t *)tile;
     four_sums_t own = {0, 0, 0, 0};
 #if NNJAX_DSP
-    int32_t left = depth, even, odd;
-    __asm__(
+    int32_t left = depth;
+    NNJAX_WITH_FOUR_SUMS(own, __asm__(
         "tst %[left], #4\n bne 2f\n"
-        "1: ldr %[odd], [%[w]], #4\n" NNJAX_MULTIPLY_BLOCK
-        "2: ldr %[odd], [%[w]], #4\n" NNJAX_MULTIPLY_BLOCK
+        "1: ldr lr, [%[w]], #4\n" NNJAX_MULTIPLY_BLOCK
+        "2: ldr lr, [%[w]], #4\n" NNJAX_MULTIPLY_BLOCK
         "subs %[left], %[left], #8\n bgt 1b\n"
-        : NNJAX_FOUR_SUMS(own), [even] "=&r"(even), [odd] "=&r"(odd), [x] "+&r"(x), [w] "+&r"(w),
+        : NNJAX_FOUR_SUMS, [x] "+&r"(x), [w] "+&r"(w),
           [left] "+&r"(left)
         :
-        : "r0", "r1", "r2", "r3", "cc", "memory");
+        : "r3", "r4", "r5", "r6", "r12", "lr", "cc", "memory"));
 #else
     for (const int8_t *stop = w + depth; w != stop; w += 4, x += 16) {
       add_weighted(&own, x, 4, w[0]);
@@ -124,16 +110,16 @@ static void multiply_tile_by_int4(weight_cursor_t *weights, const void *tile, in
     const uint8_t *x = (const uint8_t *)tile;
     four_sums_t own = {0, 0, 0, 0};
 #if NNJAX_DSP
-    int32_t left = depth, even, odd;
-    __asm__(
-        "1: ldr %[odd], [%[w]]\n"
-        "lsl %[odd], %[odd], #4\n and %[odd], %[odd], #0xF0F0F0F0\n" NNJAX_MULTIPLY_BLOCK
-        "ldr %[odd], [%[w]], #4\n and %[odd], %[odd], #0xF0F0F0F0\n" NNJAX_MULTIPLY_BLOCK
+    int32_t left = depth;
+    NNJAX_WITH_FOUR_SUMS(own, __asm__(
+        "1: ldr lr, [%[w]]\n"
+        "lsl lr, lr, #4\n and lr, lr, #0xF0F0F0F0\n" NNJAX_MULTIPLY_BLOCK
+        "ldr lr, [%[w]], #4\n and lr, lr, #0xF0F0F0F0\n" NNJAX_MULTIPLY_BLOCK
         "subs %[left], %[left], #8\n bgt 1b\n"
-        : NNJAX_FOUR_SUMS(own), [even] "=&r"(even), [odd] "=&r"(odd), [x] "+&r"(x), [w] "+&r"(w),
+        : NNJAX_FOUR_SUMS, [x] "+&r"(x), [w] "+&r"(w),
           [left] "+&r"(left)
         :
-        : "r0", "r1", "r2", "r3", "cc", "memory");
+        : "r3", "r4", "r5", "r6", "r12", "lr", "cc", "memory"));
 #else
     for (const int8_t *stop = w + depth / 2; w != stop; w += 4, x += 32) {
       for (int32_t k = 0; k < 4; k++) {
@@ -160,17 +146,17 @@ static void multiply_tile_by_blocks(weight_cursor_t *weights, const void *tile, 
       int32_t left = *weights->counts++;
       if (!left) continue;
 #if NNJAX_DSP
-      __asm__(
-          "1: ldrb r0, [%[index]], #1\n add r0, %[panel], r0, lsl #5\n"
-          "ldr r4, [%[w]], #4\n" NNJAX_SPLIT_BYTES("r3", "r4")
-          "ldrd r1, r2, [r0]\n smlad %[a], r1, r3, %[a]\n smlad %[a], r2, r4, %[a]\n"
-          "ldrd r1, r2, [r0, #8]\n smlad %[b], r1, r3, %[b]\n smlad %[b], r2, r4, %[b]\n"
-          "ldrd r1, r2, [r0, #16]\n smlad %[c], r1, r3, %[c]\n smlad %[c], r2, r4, %[c]\n"
-          "ldrd r1, r2, [r0, #24]\n smlad %[d], r1, r3, %[d]\n smlad %[d], r2, r4, %[d]\n"
+      NNJAX_WITH_FOUR_SUMS(own, __asm__(
+          "1: ldrb lr, [%[index]], #1\n add lr, %[panel], lr, lsl #5\n"
+          "ldr r4, [%[w]], #4\n" NNJAX_SPLIT_BYTES("r5", "r4")
+          "ldrd r12, r6, [lr]\n smlad %[a], r12, r5, %[a]\n smlad %[a], r6, r4, %[a]\n"
+          "ldrd r12, r6, [lr, #8]\n smlad %[b], r12, r5, %[b]\n smlad %[b], r6, r4, %[b]\n"
+          "ldrd r12, r6, [lr, #16]\n smlad %[c], r12, r5, %[c]\n smlad %[c], r6, r4, %[c]\n"
+          "ldrd r12, r6, [lr, #24]\n smlad %[d], r12, r5, %[d]\n smlad %[d], r6, r4, %[d]\n"
           "subs %[left], %[left], #1\n bne 1b\n"
-          : NNJAX_FOUR_SUMS(own), [index] "+&r"(index), [w] "+&r"(w), [left] "+&r"(left)
+          : NNJAX_FOUR_SUMS, [index] "+&r"(index), [w] "+&r"(w), [left] "+&r"(left)
           : [panel] "r"(panel)
-          : "r0", "r1", "r2", "r3", "r4", "cc", "memory");
+          : "lr", "r12", "r6", "r5", "r4", "cc", "memory"));
 #else
       for (; left; left--, w += 4) {
         const uint8_t *x = panel + 16 * *index++;
@@ -188,10 +174,10 @@ static void multiply_tile_by_blocks(weight_cursor_t *weights, const void *tile, 
 }
 
 #define NNJAX_MULTIPLY_INPUT                                                              \
-  "ldrb r0, [%[index]], #1\n ldr r0, [%[panel], r0, lsl #2]\n ldrsb r2, [%[w]], #1\n"     \
-  "uxtb16 r1, r0\n uxtb16 r0, r0, ror #8\n"                                               \
-  "smlabb %[a], r1, r2, %[a]\n smlabb %[b], r0, r2, %[b]\n smlatb %[c], r1, r2, %[c]\n"   \
-  "smlatb %[d], r0, r2, %[d]\n"
+  "ldrb lr, [%[index]], #1\n ldr lr, [%[panel], lr, lsl #2]\n ldrsb r6, [%[w]], #1\n"     \
+  "uxtb16 r12, lr\n uxtb16 lr, lr, ror #8\n"                                               \
+  "smlabb %[a], r12, r6, %[a]\n smlabb %[b], lr, r6, %[b]\n smlatb %[c], r12, r6, %[c]\n"   \
+  "smlatb %[d], lr, r6, %[d]\n"
 
 /* Weights: those that are not zero, in fours. A row is cut into panels of 256 inputs. `counts`
    has each panel's number of fours, and `indices` each weight's place in its panel. */
@@ -206,12 +192,12 @@ static void multiply_tile_by_sparse(weight_cursor_t *weights, const void *tile, 
       int32_t left = *weights->counts++;
       if (!left) continue;
 #if NNJAX_DSP
-      __asm__(
+      NNJAX_WITH_FOUR_SUMS(own, __asm__(
           "1:" NNJAX_MULTIPLY_INPUT NNJAX_MULTIPLY_INPUT NNJAX_MULTIPLY_INPUT NNJAX_MULTIPLY_INPUT
           "subs %[left], %[left], #1\n bne 1b\n"
-          : NNJAX_FOUR_SUMS(own), [index] "+&r"(index), [w] "+&r"(w), [left] "+&r"(left)
+          : NNJAX_FOUR_SUMS, [index] "+&r"(index), [w] "+&r"(w), [left] "+&r"(left)
           : [panel] "r"(panel)
-          : "r0", "r1", "r2", "cc", "memory");
+          : "lr", "r12", "r6", "cc", "memory"));
 #else
       for (left *= 4; left; left--) add_weighted(&own, panel + 4 * *index++, 1, *w++);
 #endif
