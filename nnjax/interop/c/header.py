@@ -1,5 +1,6 @@
 """The header of a generated C file: its types, its functions, and what its numbers mean."""
 
+import re
 import textwrap
 from collections.abc import Iterable, Iterator, Sequence
 
@@ -42,11 +43,7 @@ def to_header(
     guard = f"NNJAX_{prefix.upper()}_H"
     starts = [c.within("input", i, len(inputs)) for i in range(len(inputs))]
     paragraphs: list[Iterable[str]] = [
-        [
-            f"{SIGNATURE} It needs no runtime, and allocates nothing. */",
-            f"#ifndef {guard}",
-            f"#define {guard}",
-        ],
+        [*_usage(prefix, functions), f"#ifndef {guard}", f"#define {guard}"],
         [PREAMBLE],
         _arena(c, arena),
         *map(describe_input, starts, inputs, encodings),
@@ -72,6 +69,16 @@ def to_header(
         ["#endif"],
     ]
     return "\n\n".join(filter(None, map("\n".join, paragraphs))) + "\n"
+
+
+def _usage(prefix: str, functions: Sequence[Function]) -> Iterator[str]:
+    yield f"{SIGNATURE} It needs no runtime, and allocates nothing."
+    yield ""
+    yield f"     static {prefix}_arena_t arena;"
+    for function in [own for name in ("reset", "run") for own in functions if own.name == name]:
+        names = (re.findall(r"\w+", parameter)[-1] for parameter in function.parameters)
+        yield f"     {prefix}_{function.name}({', '.join(['&arena', *names])});"
+    yield "*/"
 
 
 def _arena(c: CNames, arena: Arena) -> Iterator[str]:
