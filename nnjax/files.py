@@ -87,7 +87,8 @@ def load(path: str | os.PathLike[str], *, weights: str | os.PathLike[str] | None
         if weights is not None:
             if file.suffix.lower() != ".ini":
                 raise NnjaxError(
-                    "it holds its own weights. Give a .bin only beside an .ini, or one that a board has saved with this model."
+                    "it holds its own weights. Give a .bin only beside an .ini, or one "
+                    "that a board has saved with this model."
                 )
             return read_ini(file, Path(weights))
         model = _READERS[file.suffix.lower()](file)

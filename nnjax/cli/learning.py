@@ -26,8 +26,7 @@ Optimizer = Annotated[
 LearningRate = Annotated[
     float | None,
     typer.Option(
-        help="With --learn, the learning rate. Default: 0.001 for adam, and 0.01 x (1 - momentum) "
-        "for sgd."
+        help="With --learn, the learning rate. Default: 0.003, times 1 - momentum for sgd."
     ),
 ]
 Momentum = Annotated[float | None, typer.Option(help="With --optimizer sgd, its momentum.")]
@@ -57,8 +56,8 @@ def options(
     if not learn:
         if settings or loss:
             raise NnjaxError(
-                "--optimizer, --learning-rate, --momentum and --loss have no use here. Add --learn, "
-                "such as --learn 'last 1'."
+                "--optimizer, --learning-rate, --momentum and --loss have no use here. Add "
+                "--learn, such as --learn 'last 1'."
             )
         return {}
     if momentum is not None:
@@ -93,7 +92,7 @@ def _parts(flags: list[str]) -> str | dict[str, str]:
                 "write each as PATTERN=PART."
             )
         return settings[0]
-    pairs = [flag.rsplit("=", 1) if "=" in flag else [flag, "all"] for flag in flags]
-    if len(table := {pattern: part for pattern, part in pairs}) < len(pairs):
+    table = dict(flag.rsplit("=", 1) if "=" in flag else [flag, "all"] for flag in flags)
+    if len(table) < len(flags):
         raise NnjaxError("--learn is given twice for the same layers. Give each pattern once.")
     return table

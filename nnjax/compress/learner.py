@@ -37,8 +37,9 @@ def learner(model: Model, trainable: Trainable) -> Model:
     >>> import jax.numpy as jnp
     >>> from nnjax import quantize
     >>> x = jnp.linspace(-1, 1, 64).reshape(8, 8)
-    >>> network = nn.Sequential(nn.FullyConnected(4, name="body"), nn.FullyConnected(2, name="head"))
-    >>> start = learner(quantize(Model.create(network, x), "int8", calibration=x), "last 1")
+    >>> layers = nn.FullyConnected(4, name="body"), nn.FullyConnected(2, name="head")
+    >>> small = quantize(Model.create(nn.Sequential(*layers), x), "int8", calibration=x)
+    >>> start = learner(small, "last 1")
     >>> start.params["body"]["weight"].format, start.params["head"]["weight"].dtype.name
     ('int8', 'float32')
     """

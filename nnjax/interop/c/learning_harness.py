@@ -15,7 +15,7 @@ from nnjax.interop.c.ir import ERRORS, LEARNING_ERRORS
 
 
 class Verb(enum.IntEnum):
-    """A public function. Its number is sent before its arguments, and a zero ends a model's calls."""
+    """A public function, whose number precedes its arguments. A zero ends a model's calls."""
 
     RESET = 1
     RUN = 2

@@ -1,4 +1,4 @@
-"""Verifying that generated C learns as `fit` does, and that it saves and restores what it learnt."""
+"""Verifying that generated C learns as `fit` does, and saves and restores what it learnt."""
 
 from collections.abc import Sequence
 from typing import NamedTuple

@@ -21,7 +21,7 @@ class Half(NamedTuple):
 
 
 def cut(model: Model, trained: Collection[str], primitives: Collection[type[Layer]]) -> list[Half]:
-    """The frozen front, simplified to `primitives`, and the rest, which takes the front's outputs."""
+    """The frozen front, simplified to `primitives`, and the rest, which takes its outputs."""
     behind = learning_ops(flatten(model), trained)
     model = simplify(model, primitives, untouched=behind)
     graph = flatten(model)

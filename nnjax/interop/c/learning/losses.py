@@ -96,7 +96,7 @@ def labels_of(model: Model, objective: Objective) -> tuple[Label, ...]:
 
 
 def loss_gradient(tape: Tape, label: Label, y: View, mask: LengthMask | None) -> View:
-    """The gradient of an output before the activation that its loss applies. A bad label returns."""
+    """The gradient of an output, before any activation that its loss applies itself."""
     real, is_by_row = None, label.loss == "cross_entropy"
     if mask and is_by_row and mask.real.shape[-1] > 1:
         raise NnjaxError("on a board, the classes of cross_entropy cannot be padded time steps.")

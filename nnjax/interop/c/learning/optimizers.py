@@ -14,8 +14,8 @@ OptimizerLike = str | Mapping[str, Any] | None
 
 # The settings of each type, with their defaults. The rates suit steps of one example.
 _DEFAULTS: dict[str, dict[str, float]] = {
-    "adam": {"learning_rate": 1e-3, "b1": 0.9, "b2": 0.999, "eps": 1e-8},
-    "sgd": {"learning_rate": 1e-2, "momentum": 0.0},
+    "adam": {"learning_rate": 0.003, "b1": 0.9, "b2": 0.999, "eps": 1e-8},
+    "sgd": {"learning_rate": 0.003, "momentum": 0.0},
 }
 _FLOAT32 = np.finfo(np.float32)
 
@@ -69,7 +69,7 @@ class BoardOptimizer:
         keeps_zeros: bool,
         commits: bool,
     ) -> Call:
-        """A step on some weights, whose moments lie `distance` further on; or only a trial of it."""
+        """A step on some weights, whose moments lie `distance` further on; or a trial of it."""
         own = self.settings
         b1, b2 = own.get("b1", own.get("momentum", 0)), own.get("b2", 0)
         fields = {

@@ -68,8 +68,8 @@ class Learning:
         changed = {path for path in after if after[path] != before[path]}
         if frozen := changed - rest.graph.ops.keys():
             raise NnjaxError(
-                f"no weight that learns leads to {flatten(learner).ops[min(frozen)].name}. Give its "
-                "output the loss none."
+                f"no weight that learns leads to {flatten(learner).ops[min(frozen)].name}. Give "
+                "its output the loss none."
             )
         ops = {
             p: op.but(layer=after[p]) if p in changed else op for p, op in rest.graph.ops.items()

@@ -1,4 +1,4 @@
-"""The bytes that `NAME_save` writes, and loading them into a model. docs/learning.md has the format."""
+"""The bytes that `NAME_save` writes, as docs/learning.md defines them, and loading them."""
 
 import dataclasses
 import hashlib
@@ -30,7 +30,7 @@ _FIXED_WORDS = 8  # magic, version, size, moments, steps, two of the model's che
 
 
 class Slot(NamedTuple):
-    """Where the trained values of a weight start among all, and which `units` they are, if not all."""
+    """Where a weight's trained values start among all, and their `units` if only some train."""
 
     start: int
     shape: Shape

@@ -43,7 +43,7 @@ class Factor(NamedTuple):
 
 
 class Product(NamedTuple):
-    """A term `a * b` of a sum. It goes to the positions `at`, or else to all. The three broadcast."""
+    """A term `a * b` of a sum, for the positions `at` or else for all. The three broadcast."""
 
     a: View | Factor
     b: View | Factor | float = 1.0
@@ -152,7 +152,7 @@ class Tape(Backend):
         return self.view(self.stored(x), x.shape)
 
     def backward(self, seeds: Sequence[tuple[View, View]]) -> dict[str, View]:
-        """Emit the backward pass from outputs and their gradients, and give those of the weights."""
+        """Emit the backward pass from (output, gradient) pairs, and give the weights' gradients."""
         gradients: dict[int, View] = {}
 
         def add(x: View, gradient: View) -> None:
