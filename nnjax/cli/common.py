@@ -63,6 +63,10 @@ Lengths = Annotated[
         "training."
     ),
 ]
+Sheet = Annotated[
+    str | None,
+    typer.Option(metavar="NAME", help="The sheet of an .xlsx workbook, if several hold a table."),
+]
 Target = Annotated[
     str | None,
     typer.Option(

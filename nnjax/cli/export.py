@@ -93,7 +93,13 @@ def export_command(
     from nnjax.compress.calibration import METHODS
     from nnjax.compress.report import report
     from nnjax.config.data import at_most
-    from nnjax.config.saved_run import file_samples, readable_training_samples, training_samples
+    from nnjax.config.saved_run import (
+        file_samples,
+        readable_training_samples,
+        threshold_data,
+        training_samples,
+    )
+    from nnjax.data.anomalies import with_fitted_threshold, without_threshold
     from nnjax.files import require_replaceable
     from nnjax.graph.streaming.model import streaming as to_step
     from nnjax.interop.tflite.exporter import DEFAULT_TARGETS
@@ -148,7 +154,10 @@ def export_command(
                 "scales": scales,
                 "target": "tflm" if is_c else target,
             }
+            if (normal := threshold_data(model, model_path)) is not None:
+                model = without_threshold(model)
             model = conversion.quantized(model, table, samples, **options)
+            model = model if normal is None else with_fitted_threshold(model, [normal])
         if is_c and verify and samples is None:
             samples = readable_training_samples(model, model_path, trust_code=trust_code)
         samples = samples and at_most(samples, _MAX_COMPARED_EXAMPLES)

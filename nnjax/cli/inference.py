@@ -33,6 +33,7 @@ def evaluate_command(
         ),
     ] = None,
     lengths: common.Lengths = None,
+    sheet: common.Sheet = None,
     loss: Annotated[
         str | None,
         typer.Option(
@@ -65,6 +66,7 @@ def evaluate_command(
     from nnjax.config.saved_run import remembered_loss
     from nnjax.distributed.hosts import Hosts
     from nnjax.train.evaluate import evaluate_by_class
+    from nnjax.train.scoring.detection import detection_report
 
     with joined(coordinator, hosts, host), common.stdout_kept_for_json(as_json):
         with Hosts.all().sharing_errors():
@@ -74,13 +76,14 @@ def evaluate_command(
             chosen = named_loss(names or remembered_loss(model_path, model, trust_code=trust_code))
             asked = named_metrics([name.strip() for name in metrics.split(",")] if metrics else ())
             selection = common.parse_selection(
-                inputs, label, lengths, data[0], weights=sample_weights, is_scored=True
+                inputs, label, lengths, data[0], weights=sample_weights, sheet=sheet, is_scored=True
             )
             source = source_for(model, data, selection, model.task)
             if model.precision == "float16" and not target:
                 source.require_within_float16(model)
             dataset, _ = source.labelled(model, chosen if isinstance(chosen, str) else None)
         result = evaluate_by_class(model, dataset, chosen, asked, target)
+        result |= source.baselines | detection_report(model, source, target)
     arrays = {"inputs": ",".join(source.task.inputs)} if source.task.inputs else {}
     if not host:
         _print_scores({**result, **source.counts, **arrays}, as_json)
@@ -99,6 +102,7 @@ def predict_command(
     ],
     inputs: common.Inputs = None,
     lengths: common.Lengths = None,
+    sheet: common.Sheet = None,
     target: common.Target = None,
     weights: common.Weights = None,
     overwrite: common.Overwrite = False,
@@ -112,7 +116,7 @@ def predict_command(
     with common.stdout_kept_for_json(as_json):
         model = common.open_trained_model(model_path, weights, trust_code)
         target, lengths = _as_its_runtime(model, model_path, target, lengths)
-        selection = common.parse_selection(inputs, None, lengths, data[0])
+        selection = common.parse_selection(inputs, None, lengths, data[0], sheet=sheet)
         source = source_for(model, data, selection, model.task)
         rows = write_predictions(model, source, out, target, overwrite)
     common.print_result({"rows": rows, **source.counts, "out": str(out)}, as_json)

@@ -66,6 +66,8 @@ def require_valid(config: Config) -> None:
         raise NnjaxError("data.hold_out names values of data.group, which is missing. Set it.")
     if config.data.hold_out and isinstance(config.data.validation, FileSection):
         raise NnjaxError("data.hold_out and data.validation both name data. Give only one.")
+    if (config.data.normal or config.data.anomaly_quantile) and not config.data.autoencoder:
+        raise NnjaxError("data.normal and data.anomaly_quantile need autoencoder = true. Set it.")
     if config.optimizer:
         require_optimizer_keys(config.optimizer)
     if isinstance(precision := config.train.precision, str) and precision not in names["formats"]:

@@ -11,6 +11,8 @@ from nnjax.compress.quantize import quantize
 from nnjax.config.data import at_most, samples_of
 from nnjax.config.job import TrainingJob
 from nnjax.config.schema import PRUNING_FRACTION, Config, PruneSection, QuantizeSection
+from nnjax.data.anomalies import with_fitted_threshold
+from nnjax.data.dataset import Dataset
 from nnjax.errors import NnjaxError, located
 from nnjax.nn.model import Model
 from nnjax.train.fit import Run
@@ -42,7 +44,10 @@ class CompressedJob:
         with warnings.catch_warnings(action="ignore"):
             self._after(job.stored_model(), examples=1)  # report mistakes before training
         run = job.train(**more)
-        model, validation = self._after(run.model), self.job.parts()[1]
+        model, (training, validation) = self._after(run.model), self.job.parts()
+        normal = training if validation is None else validation
+        if model is not run.model and model.task.anomaly_quantile and isinstance(normal, Dataset):
+            model = with_fitted_threshold(model, [normal])
         if model is run.model or validation is None:
             return dataclasses.replace(run, model=model)
         stored = job.metrics(model, validation, "stored_val_")

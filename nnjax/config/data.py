@@ -1,6 +1,7 @@
 """Reading the data that [data] or a command names: a file, or the result of a Python function."""
 
 import dataclasses
+import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -13,12 +14,14 @@ import numpy as np
 from nnjax.compress.calibration import Samples
 from nnjax.config.schema import Config, DataSection, FileSection
 from nnjax.config.user_code import named_function, names_function, users_code
+from nnjax.data.anomalies import DEFAULT_QUANTILE
 from nnjax.data.dataset import Dataset, as_batch
 from nnjax.data.mapped import take
 from nnjax.data.sources.file_set import Files, FileSet
 from nnjax.data.sources.registry import find_files, open_source, source_class
 from nnjax.data.sources.sound import SoundSource
 from nnjax.data.sources.source import RecordShapes, Selection, Source
+from nnjax.data.sources.tabular import WorkbookSource
 from nnjax.errors import NnjaxError, located
 from nnjax.interop.nntrainer.model import blueprint_of
 from nnjax.interop.nntrainer.samples import IniSource, record_of
@@ -45,14 +48,17 @@ def source_for(
     kind, shape = source_class(files), selection.shape
     if shape and not kind.is_resized and (isinstance(start, Model) or not kind.needs_shapes):
         raise NnjaxError(
-            "data.shape is only for new layers that train on a .dat, and for sound and pictures. "
-            "Remove it."
+            "data.shape is only for new layers that train on a .dat, and for tables, sound and "
+            "pictures. Remove it."
         )
     if kind.needs_shapes:
         with located(files.name):
             record = record_of(blueprint) if blueprint else _record(start, shape)
         selection = dataclasses.replace(selection, shape=None, shapes=record)
         return open_source(files, selection, remembered)
+    if kind.has_columns and not blueprint:
+        probe = functools.partial(_output_shape, start)
+        selection = dataclasses.replace(selection, output_shape=probe)
     if kind.is_resized:
         selection = _for_network(start, selection, kind)
     source = open_source(files, selection, remembered)
@@ -68,16 +74,20 @@ def training_selection(data: DataSection, files: FileSet, **more: Any) -> Select
             "Give only the one that fits."
         )
     label = tuple(train.label or data.label or ())
-    if not label and has_columns:
+    if not label and has_columns and (data.normal or not data.autoencoder):
         if "label" not in files.fields:
-            raise NnjaxError("data.label is missing. Set it to the name of the column to predict.")
+            raise NnjaxError(
+                "data.label is missing. Set it to the name of the column to predict, or set "
+                "autoencoder = true for a model that gives back its input."
+            )
         label = ("label",)
     return Selection(
         inputs=tuple(train.inputs or data.inputs or data.columns or ()),
         label=label,
         lengths=train.lengths or data.lengths,
         drop=tuple(data.drop or ()),
-        window=data.window,
+        window=None if data.window == "recording" else data.window,
+        whole_recordings=data.window == "recording",
         categories=tuple(data.categories or ()),
         weights=(data.weights if train.weights is None else train.weights) or None,
         group=data.group,
@@ -85,6 +95,10 @@ def training_selection(data: DataSection, files: FileSet, **more: Any) -> Select
         horizon=data.horizon,
         shape=tuple(data.shape) if data.shape else None,
         sample_rate=data.sample_rate,
+        header=data.header,
+        sheet=train.sheet or data.sheet,
+        anomaly_quantile=(data.anomaly_quantile or DEFAULT_QUANTILE) if data.autoencoder else None,
+        normal=tuple(data.normal or ()),
         **more,
     )
 
@@ -96,11 +110,15 @@ def validation_data(config: Config, model: Model, loss: str | None) -> Any:
         return file
     if names_function(file.path):
         return from_function(file.path)
+    is_workbook = source_class(file.path) is WorkbookSource
     selection = Selection(
         tuple(file.inputs or ()),
         tuple(file.label or ()),
         file.lengths,
         weights=file.weights or None,
+        header=config.data.header,
+        sheet=file.sheet or (config.data.sheet if is_workbook else None),
+        normal=tuple(config.data.normal or ()),
         training_weights=config.data.weights if file.weights is None else None,
         is_scored=True,
     )
@@ -188,6 +206,19 @@ def _for_network(start: Layer | Model, selection: Selection, kind: type[Source])
             f"{rate}. Set the rate in that layer alone."
         )
     return dataclasses.replace(selection, sample_rate=rate)
+
+
+def _output_shape(start: Layer | Model, shape: tuple[int, ...]) -> tuple[int, ...] | None:
+    """The shape of the first output for one input of this shape, or None if that does not fit."""
+
+    def called(x: jax.Array) -> Any:
+        return (start if isinstance(start, Model) else Model.create(start, x))(x)
+
+    try:
+        outputs = jax.eval_shape(called, jax.ShapeDtypeStruct((1, *shape), np.float32))
+    except (NnjaxError, IndexError, TypeError, ValueError):  # the last are from a user's layer
+        return None
+    return jax.tree.leaves(outputs)[0].shape
 
 
 def _record(start: Layer | Model, shape: Sequence[int] | None) -> RecordShapes:

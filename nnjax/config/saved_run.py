@@ -4,7 +4,9 @@ A model file never names Python code, but a run folder's config can. That code i
 it is needed, and only with `--trust-code`.
 """
 
+import contextlib
 import dataclasses
+import warnings
 from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import Any
@@ -12,8 +14,16 @@ from typing import Any
 import numpy as np
 
 from nnjax.compress.calibration import Samples
-from nnjax.config.data import at_most, from_function, samples_of, source_for, training_selection
+from nnjax.config.data import (
+    at_most,
+    from_function,
+    samples_of,
+    source_for,
+    training_selection,
+    validation_data,
+)
 from nnjax.config.load import run_config
+from nnjax.config.schema import Config, FileSection
 from nnjax.config.user_code import import_all, named_function, names_function
 from nnjax.data.dataset import Dataset
 from nnjax.data.float_limits import require_float32_precision
@@ -60,18 +70,10 @@ def training_samples(model: Model, folder: Path, *, trust_code: bool = False) ->
     """Calibration inputs from a run's training split, or None if `folder` is not a run."""
     if (config := run_config(folder)) is None:
         return None
-    train = config.data.train.path
-    code = filter(names_function, [train])
+    code = filter(names_function, [config.data.train.path])
     _require_trust(folder, code, trust_code, "calibrating", "Or give a file with --calibration.")
     try:
-        if names_function(train):
-            data = from_function(train)
-        else:
-            files = find_files(train)
-            selection = dataclasses.replace(
-                training_selection(config.data, files, is_scored=True), shape=None
-            )
-            data = _weighted_inputs(model, files, selection)
+        data = _training_data(model, config)
     except NnjaxError as error:
         raise NnjaxError(
             f"the run's training data cannot be read to calibrate on. Pass --calibration. ({error})"
@@ -89,17 +91,41 @@ def readable_training_samples(model: Model, folder: Path, *, trust_code: bool) -
         return None
 
 
+def threshold_data(model: Model, folder: Path) -> Dataset | None:
+    """The data that a run's autoencoder got its threshold from, if files still hold that."""
+    config = run_config(folder) if model.task.anomaly_threshold else None
+    if config is None or names_function(config.data.train.path):
+        return None
+    with contextlib.suppress(NnjaxError), warnings.catch_warnings(action="ignore"):
+        if isinstance(file := config.data.validation, FileSection):
+            return None if names_function(file.path) else validation_data(config, model, "mse")
+        data = _training_data(model, config)
+        holdout, size = model.task.holdout, data.examples.size
+        if holdout and holdout.size == size and len(held := holdout.rows(size)[1]):
+            return data.take(held)
+        return data
+    return None
+
+
 def file_samples(model: Model, files: Files, selection: Selection) -> Samples:
     """The inputs in data files, to calibrate or verify on."""
     source = _checked_source(model, files, selection)
     return Samples.of(source.inputs, source.mask, model, str(source.path))
 
 
+def _training_data(model: Model, config: Config) -> Any:
+    if names_function(train := config.data.train.path):
+        return from_function(train)
+    files = find_files(train)
+    selection = training_selection(config.data, files, is_scored=True)
+    return _weighted_inputs(model, files, dataclasses.replace(selection, shape=None))
+
+
 def _weighted_inputs(model: Model, files: Files, selection: Selection) -> Dataset:
     """The inputs and sample weights in data files, with zeros in place of their labels."""
     source = _checked_source(model, files, selection)
     with located(source.path):
-        weights = source.read_weights(source.output_shape(model))
+        weights = source.weights(source.output_shape(model))
     no_labels = np.zeros(len(source.inputs[0]) if weights is None else np.shape(weights))
     data = Dataset.of((source.inputs, no_labels, source.mask, weights), str(source.path))
     return dataclasses.replace(data, groups=source.groups, spans=source.spans)

@@ -73,6 +73,7 @@ class FileSection(ConfigSection):
         label: Like `label` under `[data]`, but for this file only.
         lengths: Like `lengths` under `[data]`, but for this file only.
         weights: Like `weights` under `[data]`, but for this file only. `""` means none.
+        sheet: Like `sheet` under `[data]`, but for this file only.
     """
 
     path: str | Annotated[list[str], Field(min_length=1)]
@@ -80,6 +81,7 @@ class FileSection(ConfigSection):
     label: Names | None = None
     lengths: str | None = None
     weights: str | None = None
+    sheet: Text | None = None
 
 
 class DataSection(ConfigSection):
@@ -103,15 +105,26 @@ class DataSection(ConfigSection):
         lengths: The array or file that holds the true lengths of padded sequences.
         weights: The column, array or file that holds the sample weights. A validation file is
             weighted too, if it has that column or array.
-        columns: The input columns of a table. The default is all columns except the label.
+        columns: The input columns of a table. The default is all columns except the label, the
+            weights, the group and time stamps.
         drop: Columns of a table to leave out.
         categories: Columns to treat as categorical even though they hold numbers. Columns of text
             are always categorical.
+        header: Whether a table's first row names its columns. The default is to detect that.
+            Without a header, the columns are `0`, `1` and so on.
+        sheet: The sheet of an .xlsx workbook. It is needed only if several hold such a table.
         window: Cut a table into sequences of this many rows, or sound into this many samples.
-        stride: The distance between the starts of two windows. The default is `window`.
+            `"recording"` makes each recording in a table one example.
+        stride: The distance between the starts of two windows. The default is `window`, or 1 for
+            a forecast.
         horizon: Forecast the label this many rows past the end of each window.
+        autoencoder: Train the model to give back its input, and fit a threshold for anomalies.
+        normal: The labels of the examples that an autoencoder learns. The default is all examples.
+        anomaly_quantile: The fraction of the validation examples whose scores are within an
+            autoencoder's threshold. The default is 0.99.
         shape: The shape of one input, for a new model: `[height, width, channels]` to resize
-            pictures to, `[samples]` to pad or cut clips to, or that of a record in a .dat file.
+            pictures to, `[samples]` to pad or cut clips to, `[steps, channels]` for a table's row
+            that is itself a series, or that of a record in a .dat file.
         sample_rate: The rate to resample sound to, in hertz. The default is that of the model's
             `log_mel` layer, or else the commonest among the files.
         standardize: Scale the inputs to zero mean and unit variance, by adding a `Standardize`
@@ -133,9 +146,14 @@ class DataSection(ConfigSection):
     columns: Names | None = None
     drop: Names | None = None
     categories: Names | None = None
-    window: Count | None = None
+    header: bool | None = None
+    sheet: Text | None = None
+    window: Count | Literal["recording"] | None = None
     stride: Count | None = None
     horizon: Count | None = None
+    autoencoder: bool | None = None
+    normal: Annotated[list[Text], BeforeValidator(_as_list), Field(min_length=1)] | None = None
+    anomaly_quantile: Annotated[float, Field(gt=0, le=1)] | None = None
     shape: list[Count] | None = None
     sample_rate: Count | None = None
     standardize: bool = False

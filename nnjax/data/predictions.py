@@ -13,6 +13,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from nnjax.data.anomalies import anomaly_scores, are_anomalies
 from nnjax.data.float_limits import require_float32_precision
 from nnjax.data.predict import predict
 from nnjax.data.sources.source import Source
@@ -27,6 +28,7 @@ from nnjax.ops.masks import common_mask, outside_padding
 from nnjax.targets.runtimes import find_target
 
 _PURPOSE = "predictions"
+_PLURALS = {"anomaly": "anomalies", "ahead": "ahead"}
 # What a spreadsheet would run as a formula, or turn into a number, a date or a time.
 _REINTERPRETED = re.compile(
     rf"\s*[-=+@'\t\r\uff0b\uff0d\uff1d\uff20].*|(?=.*\d)([-\d\s.,:/%$()]+(e[+-]?\d+|[ap]m)?"
@@ -50,11 +52,16 @@ def write_predictions(
     find_target(target)
     if suffix == ".csv":  # probabilities are computed from dequantised outputs
         model = dataclasses.replace(model, network=with_float_outputs(model.network))
+    is_detecting = bool(model.task.anomaly_quantile) and suffix != ".npy"
     with source.locating_errors():
         # `predict` cannot make this check, as it sees only the rounded values.
         require_float32_precision(model, source.lossy_features)
-        found = predict(model, source.inputs, mask=source.mask, target=target)
-    outputs = list(map(source.by_row, jax.tree.leaves(found)))
+        verdicts = _verdicts(model, source, target) if is_detecting else {}
+        if verdicts and suffix == ".csv":
+            found = verdicts["score"]
+        else:
+            found = predict(model, source.inputs, mask=source.mask, target=target)
+    outputs, (origins, *_) = zip(*map(source.placed, jax.tree.leaves(found)), strict=True)
     empty_rows = source.empty_rows(len(outputs[0]))
     if empty_rows and suffix != ".csv":
         warnings.warn(
@@ -62,27 +69,27 @@ def write_predictions(
             "To have each prediction on the line of its row, write a .csv.",
             stacklevel=2,
         )
-    content, origins = io.BytesIO(), _origins(source, len(outputs[0]))
+    content = io.BytesIO()
     if suffix == ".npz":
         named = {f"output_{i}": output for i, output in enumerate(outputs)}
-        np.savez(content, **named, **{f"{name}s": own for name, own in origins.items()})  # type: ignore[arg-type]
+        named |= {_PLURALS.get(name, f"{name}s"): own for name, own in (origins | verdicts).items()}
+        np.savez(content, **named)  # type: ignore[arg-type]
     elif len(outputs) > 1:
         raise NnjaxError(f"{path}: the model has {len(outputs)} outputs. Write them to an .npz.")
     elif suffix == ".npy":
         np.save(content, outputs[0])
     else:
         mask = _step_mask(model, source) if outputs[0].ndim > 2 else None
-        content.write(_as_csv(model, outputs[0], mask, origins, empty_rows).encode())
+        text = _as_csv(model, outputs[0], mask, origins, empty_rows, verdicts)
+        content.write(text.encode())
     write_with_receipt(path, content.getvalue(), _PURPOSE)
     return len(outputs[0])
 
 
-def _origins(source: Source, count: int) -> dict[str, np.ndarray]:
-    """Each prediction's file and, for a window, the rows or samples that it covers there."""
-    if source.file_of is None or len(source.file_of) != count:
-        return {}
-    spans = {"start": source.spans.start, "stop": source.spans.stop} if source.spans else {}
-    return {"file": np.array(source.files.fields["file"])[source.file_of], **spans}
+def _verdicts(model: Model, source: Source, target: str | None) -> dict[str, np.ndarray]:
+    """An autoencoder's `score` for each example, and 1 where that is an `anomaly`."""
+    scores = anomaly_scores(model, source.inputs, source.mask, target)
+    return {"score": scores, "anomaly": are_anomalies(model, scores).astype(np.uint8)}
 
 
 def _step_mask(model: Model, source: Source) -> Any:
@@ -96,18 +103,24 @@ def _as_csv(
     mask: Any,
     origins: Mapping[str, np.ndarray],
     empty_rows: Sequence[EmptyRow],
+    verdicts: Mapping[str, np.ndarray],
 ) -> str:
-    """Format outputs as CSV, with the input's `empty_rows` so that the two files line up."""
+    """Format outputs, or an autoencoder's `verdicts` on them, as CSV.
+
+    The input's `empty_rows` are kept, so that the two files line up.
+    """
     is_one_row = outputs.ndim == 1 or (outputs.shape[1:-1] == (1, 1) and mask is None)
     outputs = outputs.reshape(len(outputs), -1) if is_one_row else outputs
     real = outside_padding(np.ones(outputs.shape[:-1], bool), mask)
     places: Any = np.argwhere(real).T if real.ndim > 1 else []
     place_names = [("example", "step")[i] if i < 2 else f"axis_{i}" for i in range(len(places))]
-    names, columns = _columns(model, outputs[real])
+    names, columns = (
+        zip(*verdicts.items(), strict=True) if verdicts else _columns(model, outputs[real])
+    )
     if origins:
         examples = np.nonzero(real)[0]
-        files, *spans = (own[examples] for own in origins.values())
-        places = [map(_as_text, files.tolist()), *spans, *places[1:]]
+        cells = {name: own[examples].tolist() for name, own in origins.items()}
+        places = [*(map(_as_text, x) if n == "file" else x for n, x in cells.items()), *places[1:]]
         place_names = [*origins, *place_names[1:]]
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")

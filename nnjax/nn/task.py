@@ -152,6 +152,7 @@ class Task:
         anomaly_threshold: The score above which an example is an anomaly. The score is the mean of
             `((output - input) / scale) ** 2` over an example's values.
         anomaly_scales: That scale, for each feature on the input's last axis, or one for all.
+        normal: The labels of the examples that an autoencoder trained on, if it took only some.
         sample_rate: The rate of the sound that it takes, in hertz.
         holdout: Which examples were held out for validation. Models that differ only in this are
             the same kind of pytree, and share compiled code.
@@ -179,6 +180,7 @@ class Task:
     anomaly_quantile: float | None = None
     anomaly_threshold: float | None = None
     anomaly_scales: tuple[float, ...] = ()
+    normal: tuple[str, ...] = ()
     sample_rate: int | None = None
     holdout: Holdout | None = dataclasses.field(default=None, compare=False, repr=False)
 

@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from nnjax.data.anomalies import with_fitted_threshold
 from nnjax.data.dataset import Dataset, require_within_types
 from nnjax.data.feed import Feed, FeedOptions, make_feed
 from nnjax.data.float_limits import require_float32_precision
@@ -168,6 +169,19 @@ class PreparedData:
             return None
         check_pass = iter if self._split.holdout else self._check_pass
         return make_feed(self._split.validation, self._feed_options._replace(check_pass=check_pass))
+
+    def with_anomaly_threshold(self, model: Model, validation: Feed | None) -> Model:
+        """Fit the threshold of a trained autoencoder. Any other model stays as it is."""
+        if not model.task.anomaly_quantile:
+            return model
+        if validation is None:
+            warnings.warn(
+                "without validation data the anomaly threshold is fitted to the training data, so "
+                "it will flag more new examples than anomaly_quantile says. Set validation.",
+                stacklevel=5,
+            )
+        datasets = (validation or self.feed).datasets()
+        return with_fitted_threshold(model, datasets, self.options.batch_size)
 
     def require_in_range(self, model: Model) -> None:
         """Check inputs and labels against the standardised model, in the run's precision."""

@@ -316,7 +316,8 @@ def run_training(model: Model, data: Any, options: FitOptions) -> Run:
     def finished(own: Model) -> Model:
         own = mark_pruned(own, {*own.pruned, *gradually_pruned(opt_state)})
         holdout = prepared.holdout if epochs else model.task.holdout
-        return dataclasses.replace(own, task=dataclasses.replace(own.task, holdout=holdout))
+        own = dataclasses.replace(own, task=dataclasses.replace(own.task, holdout=holdout))
+        return prepared.with_anomaly_threshold(own, validation) if epochs else own
 
     state = state._replace(model=finished(state.model))
     trained = finished(jax.tree.map(jnp.asarray, loop.best)) if record.best_epoch else state.model

@@ -82,6 +82,16 @@ class ArraySource(Source):
         indices[real], classes = class_indices(_as_text(labels[real]), classes, outputs[-1], place)
         return indices, classes
 
+    def label_texts(self) -> np.ndarray | None:
+        try:
+            name, *_ = self._selection.label or self._default_labels()
+        except NnjaxError:
+            return None
+        labels = _as_text(self._read(name))
+        if labels.size != len(self.inputs[0]):
+            raise NnjaxError(f"{name} has shape {labels.shape}. Give one label for each example.")
+        return labels.ravel()
+
     def read_weights(self, outputs: tuple[int, ...]) -> np.ndarray | None:
         name, usual = self._selection.weights, self._selection.training_weights
         name = name or (usual and self._counterpart(usual))

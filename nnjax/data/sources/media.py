@@ -50,7 +50,9 @@ class MediaSource(Source):
         for name in filter(None, (*selection.label, selection.group, selection.weights)):
             if name != "label":
                 require_choice("field of the path template", name, files.fields)
-        if selection.label or selection.is_scored or selection.divide:
+        if not self.anomaly_quantile and (
+            selection.label or selection.is_scored or selection.divide
+        ):
             self._drop_unlabelled()
         self.file_of = np.arange(len(self.files.paths))
         self.inputs = (self._read(CachedFiles(self.files.paths, self.files.fields["file"])),)
@@ -78,6 +80,10 @@ class MediaSource(Source):
         if is_classes and (numbers == numbers.round()).all() and np.abs(numbers).max() < 2**31:
             return numbers.astype(np.int32).reshape(shape), ()
         return numbers.reshape(*shape, -1), ()
+
+    def label_texts(self) -> np.ndarray | None:
+        texts = self.files.fields.get(self.task.label[0] if self.task.label else "label")
+        return None if texts is None else np.array(texts)[self.file_of]
 
     def read_weights(self, outputs: tuple[int, ...]) -> np.ndarray | None:
         name = self._selection.weights or self._selection.training_weights

@@ -13,12 +13,13 @@ from nnjax.data.sources.pictures import PictureSource
 from nnjax.data.sources.records import RecordSource
 from nnjax.data.sources.sound import SoundSource
 from nnjax.data.sources.source import Selection, Source
-from nnjax.data.sources.tabular import DelimitedSource, ParquetSource
+from nnjax.data.sources.tabular import DelimitedSource, ParquetSource, WorkbookSource
 from nnjax.errors import NnjaxError, listing, located
 from nnjax.nn.task import Task
 
 SOURCES: tuple[type[Source], ...] = (
     DelimitedSource,
+    WorkbookSource,
     ParquetSource,
     NpzSource,
     NpySource,
@@ -65,6 +66,9 @@ def open_source(spec: Files, selection: Selection, remembered: Task | None = Non
             raise _unreadable(files.paths)
         if selection.categories and not kind.has_columns:
             raise NnjaxError("categories names columns, but this file is not a table. Remove it.")
+        has_format = selection.header is not None or selection.sheet or selection.whole_recordings
+        if has_format and not kind.has_columns:
+            raise NnjaxError('header, sheet and window = "recording" apply to tables. Remove them.')
         if selection.sample_rate and kind is not SoundSource:
             raise NnjaxError("sample_rate is for sound files. Remove it.")
         if len(files.paths) > 1 and not kind.reads_many:
@@ -84,7 +88,7 @@ def _of_commonest_kind(names: Sequence[str]) -> set[str]:
     by_kind = collections.defaultdict(set)
     for name in names:
         if (kind := kind_of(path := Path(name))) is not Source and not _NOTES.fullmatch(path.name):
-            by_kind[kind, path.suffix.lower() == ".txt"].add(name)
+            by_kind[kind, path.suffix.lower() in (".txt", ".log")].add(name)
     if not by_kind:
         raise _unreadable(map(Path, names))
 

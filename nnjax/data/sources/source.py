@@ -10,21 +10,22 @@ import dataclasses
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import numpy as np
 
+from nnjax.data.anomalies import reconstruction_labels
 from nnjax.data.dataset import Dataset, Spans
 from nnjax.data.float_limits import LossyFeature
 from nnjax.data.sources.file_set import FileSet
-from nnjax.errors import located
+from nnjax.data.tables.categories import is_among
+from nnjax.data.tables.table import EmptyRow
+from nnjax.errors import NnjaxError, listing, located
 from nnjax.nn.model import Model
 from nnjax.nn.task import Holdout, Task
 
-if TYPE_CHECKING:  # importing it needs PyArrow
-    from nnjax.data.tables.table import EmptyRow
-
+Shape = tuple[int, ...]
 LabelsAndClasses = tuple[Any, tuple[str, ...]]
 
 
@@ -56,6 +57,11 @@ class Selection:
         horizon: How many rows ahead a forecast looks.
         shape: The shape of one input, for a source that `is_resized`.
         sample_rate: The rate to resample sound to, in hertz.
+        whole_recordings: Whether each recording in a table is one example.
+        header: Whether a row of a table names its columns. None leaves that to be detected.
+        sheet: The sheet of a workbook.
+        anomaly_quantile: As in `Task`. With one, the labels are the inputs.
+        normal: For an autoencoder, the labels of the only examples that have any weight.
         training_weights: For validation data that names none, the name of the training data's
             weights. They are read if this file has their counterpart.
         divide: For a file to train on, chooses the examples to hold out, if any. A table's
@@ -63,6 +69,8 @@ class Selection:
         is_scored: Whether labels will be read, even though none are named here.
         is_resumed: Whether a run has already begun to train on the file, and may finish.
         shapes: The model's shapes, for a source that `needs_shapes` or `is_resized`.
+        output_shape: The shape of the model's first output for a batch of one input of some shape,
+            or None if it takes no such input.
     """
 
     inputs: tuple[str, ...] = ()
@@ -77,12 +85,18 @@ class Selection:
     horizon: int | None = None
     shape: tuple[int, ...] | None = None
     sample_rate: int | None = None
+    whole_recordings: bool = False
+    header: bool | None = None
+    sheet: str | None = None
+    anomaly_quantile: float | None = None
+    normal: tuple[str, ...] = ()
     # The caller sets these, and no file has to honour them.
     training_weights: str | None = field(default=None, compare=False)
     divide: Callable[[Dataset, Task], Holdout | None] | None = field(default=None, compare=False)
     is_scored: bool = field(default=False, compare=False)
     is_resumed: bool = field(default=False, compare=False)
     shapes: RecordShapes | None = field(default=None, compare=False)
+    output_shape: Callable[[Shape], Shape | None] = field(default=lambda _: None, compare=False)
 
 
 class Source(abc.ABC):
@@ -105,6 +119,7 @@ class Source(abc.ABC):
         task: The names that were used, and what was fitted to a table.
         counts: How many values were `missing` or `unseen`, and how many rows were left out as
             `unlabelled`. Counts of zero are omitted.
+        baselines: For a forecast, the scores of repeating the last value. `read_labels` sets them.
         lossy_features: The features that lost precision when they were rounded to float32.
         holdout: The validation split, if it had to be chosen in order to read the file.
     """
@@ -120,6 +135,7 @@ class Source(abc.ABC):
     mask: np.ndarray | None = None
     task: Task
     counts: Mapping[str, int] = {}
+    baselines: Mapping[str, float] = {}
     lossy_features: tuple[LossyFeature, ...] = ()
     holdout: Holdout | None = None
     groups: np.ndarray | None = None
@@ -131,6 +147,11 @@ class Source(abc.ABC):
         self.files, self.path = files, files.name
         self._selection, self._remembered = selection, remembered or Task()
 
+    @property
+    def anomaly_quantile(self) -> float | None:
+        """As in `Task`, so None unless the model is an autoencoder."""
+        return self._selection.anomaly_quantile or self._remembered.anomaly_quantile
+
     @classmethod
     def reads(cls, path: Path) -> bool:
         """Whether a file is of this kind, judged by its name alone."""
@@ -140,18 +161,53 @@ class Source(abc.ABC):
         """Read the labels for `model`, and return the examples and the task with its classes."""
         with located(self.path):
             shape = self.output_shape(model)
-            (labels, classes), weights = self.read_labels(shape, loss), self.read_weights(shape)
+            if self.anomaly_quantile:
+                labels, classes = self._reconstruction(shape, loss), tuple[str, ...]()
+            else:
+                labels, classes = self.read_labels(shape, loss)
+            weights = self.weights(shape)
         dataset = Dataset.of((self.inputs, labels, self.mask, weights), str(self.path))
         lossy = self.lossy_features + dataset.lossy_features
-        dataset = dataclasses.replace(
-            dataset,
-            lossy_features=lossy,
-            groups=self.groups,
-            spans=self.spans,
-            paths=self.files.paths,
-            file_of=self.file_of,
-        )
+        dataset = self._located(dataclasses.replace(dataset, lossy_features=lossy))
         return dataset, dataclasses.replace(self.task, classes=classes)
+
+    def weights(self, outputs: Shape) -> np.ndarray | None:
+        """The sample weights, which are 0 for the examples that an autoencoder must not learn."""
+        weights = self.read_weights(outputs)
+        if not (normal := self._selection.normal):
+            return weights
+        texts = self.label_texts()
+        if texts is None and self._selection.is_scored and not self._selection.label:
+            return weights  # a validation file of only normal examples needs no labels
+        if texts is None or not (is_normal := is_among(texts, normal)).any():
+            found = listing(map(repr, sorted(set(() if texts is None else texts.tolist()))))
+            raise NnjaxError(
+                f"normal names {listing(map(repr, normal))}, but the labels are: {found}. "
+                "Name some of those, and set label if it is not set."
+            )
+        return is_normal.astype(np.float32) if weights is None else (is_normal * weights.T).T
+
+    def label_texts(self) -> np.ndarray | None:
+        """For an autoencoder, each example's label as text, if the data has any."""
+        return None
+
+    def _located(self, dataset: Dataset) -> Dataset:
+        """Add where each example comes from, which a split must know."""
+        places = {"groups": self.groups, "spans": self.spans, "file_of": self.file_of}
+        return dataclasses.replace(dataset, paths=self.files.paths, **places)
+
+    def _reconstruction(self, outputs: Shape, loss: str | None) -> Any:
+        """Note in `task` that the model is an autoencoder, and return its inputs as labels."""
+        if loss == "cross_entropy":
+            raise NnjaxError(f"an autoencoder gives no classes. Use the loss mse, and not {loss}.")
+        normal = self._selection.normal or self._remembered.normal
+        self.task = dataclasses.replace(
+            self.task,
+            label=self._selection.label or self._remembered.label if normal else (),
+            anomaly_quantile=self.anomaly_quantile,
+            normal=normal,
+        )
+        return reconstruction_labels(self.inputs, outputs)
 
     def output_shape(self, model: Model) -> tuple[int, ...]:
         """The shape of the model's first output, for a batch of one example."""
@@ -179,10 +235,17 @@ class Source(abc.ABC):
     def require_within_float16(self, model: Model) -> None:  # noqa: B027
         """Make the float16 check of `fit` early, if the file can name a value better than it."""
 
-    def by_row(self, outputs: np.ndarray) -> np.ndarray:
-        """Arrange a model's outputs for `inputs` with one entry for each row, if possible."""
-        return outputs
+    def placed(self, outputs: np.ndarray) -> tuple[np.ndarray, dict[str, np.ndarray]]:
+        """Arrange a model's outputs for `inputs` as predictions, and say what each is for.
 
-    def empty_rows(self, count: int) -> "list[EmptyRow]":
+        Returns:
+            The predictions, and columns such as each one's `file` and its `start` and `stop` there.
+        """
+        if self.file_of is None:
+            return outputs, {}
+        spans = {"start": self.spans.start, "stop": self.spans.stop} if self.spans else {}
+        return outputs, {"file": np.array(self.files.fields["file"])[self.file_of], **spans}
+
+    def empty_rows(self, count: int) -> list[EmptyRow]:
         """The empty rows to put between `count` predictions, so that they line up with the file."""
         return []

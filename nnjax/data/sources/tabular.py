@@ -1,40 +1,39 @@
-"""Tables as data: delimited text and Parquet."""
+"""Tables as data: delimited text, workbooks and Parquet, in one file or in many."""
 
-import abc
 import contextlib
 import dataclasses
 import functools
+import math
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from nnjax.data.dataset import Batch, Dataset
+from nnjax.data.dataset import Batch, Dataset, Spans
 from nnjax.data.float_limits import Float16RangeError, refuse_or_warn, require_float16_inputs
+from nnjax.data.mapped import Mapped, iter_chunks
 from nnjax.data.sources.file_set import FileSet
+from nnjax.data.sources.series import Recordings, with_layout
 from nnjax.data.sources.source import LabelsAndClasses, Selection, Source
+from nnjax.data.sources.table_columns import input_columns, open_tables
 from nnjax.data.splitting import sorted_class_sizes
-from nnjax.data.tables.categories import TextColumn, class_indices
-from nnjax.data.tables.delimited import read_delimited
-from nnjax.data.tables.features import Columns, assess_column_rounding, text_columns
+from nnjax.data.tables.categories import class_indices
+from nnjax.data.tables.features import Features, assess_column_rounding, text_columns
 from nnjax.data.tables.numbers import read_numbers
-from nnjax.data.tables.parquet import read_parquet
-from nnjax.data.tables.table import MISSING, EmptyRow, Table, is_missing, normalize_name
-from nnjax.errors import NnjaxError, listing, unknown
-from nnjax.limits import require_plausible_unpacking
+from nnjax.data.tables.rows import Column, Rows
+from nnjax.data.tables.table import EmptyRow
+from nnjax.data.tables.table_set import TableSet
+from nnjax.data.tables.windows import Array, Windows, converted, loaded
+from nnjax.errors import NnjaxError, any_batch, listing
 from nnjax.nn.model import Model
 from nnjax.nn.task import Task
 from nnjax.ops.losses import UNLABELLED
 
 
 class TableSource(Source):
-    """The base class of tables. An example is a row or, with a window, a sequence of rows.
+    """Tables. An example is a row, a window of rows or a whole recording, as `series` decides."""
 
-    The last sequence is padded if the window does not divide the rows. A kind of table only has to
-    define `suffixes` and `_read`.
-    """
-
-    has_columns = True
+    has_columns = reads_many = is_resized = True
 
     def __init__(self, files: FileSet, selection: Selection, remembered: Task | None) -> None:
         super().__init__(files, selection, remembered)
@@ -43,48 +42,50 @@ class TableSource(Source):
                 "lengths names an array, but this is a table. "
                 "Use window to make sequences of its rows."
             )
+        if selection.sample_rate:
+            raise NnjaxError("sample_rate applies to sound, but this is a table. Remove it.")
         # A model that was trained without class names knows its classes by their numbers.
         # A new head, which is about to train, has yet to get its classes.
         known = self._remembered
         is_new = remembered is None or bool(selection.divide and not (known.loss or known.label))
         self._has_numbered_classes = not (is_new or known.classes)
-        label = selection.label or (known.label if known.columns else ())
-        self._table = self._read([*(selection.inputs or known.columns), *label, *selection.drop])
-        self._weights = self._weights_column(selection)
-        self.task = Task(
-            columns=self._input_columns(selection, known),
-            label=label,
-            classes=known.classes,
-            window=selection.window or known.window,
-        )
-        if selection.label or selection.is_scored:
-            self._drop_unlabelled()
-        self.rows, window = len(self._table), self.task.window
-        self.inputs = (self._windows(self._features(selection, known)),)
-        if window and self.rows % window:
-            self.mask = np.arange(len(self.inputs[0]) * window).reshape(-1, window) < self.rows
+        self._parse(open_tables(files, selection, known))
+        self._cut()
+        self.inputs = (self._as_examples(self._encode()),)
 
     def read_labels(self, outputs: tuple[int, ...], loss: str | None) -> LabelsAndClasses:
-        if not self.task.label:
+        if not (names := self._labels):
             raise NnjaxError(
                 "no column is named as the label. Set label under [data], or pass --label; "
-                f"the file has: {listing(self._table.columns)}."
+                f"the file has: {listing(self._rows.tables.own_columns)}."
             )
-        names, width = self._label_columns(), outputs[-1] if len(outputs) > 1 else 1
+        width = outputs[-1] if len(outputs) > 1 else 1
         is_classes = (
             len(names) == 1 and loss not in ("mse", "mae") and (loss is not None or width > 1)
         )
-        scored = self._scored_rows(outputs)
         if is_classes and not self._has_numbered_classes:
-            labels, classes = self._class_labels(names[0], width)
-            return labels[scored], classes
-        labels = self._numeric_labels(names, scored, is_classes or loss == "binary_cross_entropy")
-        if is_classes and (labels == labels.round()).all() and np.abs(labels).max() < 2**31:
-            return labels[..., 0].astype(np.int32), ()
+            by_row, classes = self._class_labels(names[0], width)
+            labels = self._scored(by_row, outputs)
+            self._score_last_value(by_row, labels, is_classes)
+            return labels, classes
+        may_be_missing = is_classes or loss == "binary_cross_entropy"
+        by_row = self._numeric_labels(outputs, may_be_missing)
+        labels = self._scored(by_row, outputs, 0 if is_classes else len(names))
+        self._score_last_value(by_row, labels, may_be_missing)
+        chunks = (chunk for _, chunk in iter_chunks(labels))
+        if is_classes and all((x == x.round()).all() and np.abs(x).max() < 2**31 for x in chunks):
+            return converted(labels, lambda own: own[..., 0].astype(np.int32)), ()
         return labels, ()
 
     def read_weights(self, outputs: tuple[int, ...]) -> np.ndarray | None:
-        return None if self._weights is None else self._row_weights[self._scored_rows(outputs)]
+        if self._weights is None:
+            return None
+        weights = self._rows.column(Column(self._weights, "number"))
+        is_one_each = self.task.anomaly_quantile or self.task.horizon
+        return loaded(self._scored(weights, outputs[:1] if is_one_each else outputs))
+
+    def label_texts(self) -> np.ndarray | None:
+        return self._texts(Column(self._labels[0], "text")) if self._labels else None
 
     @contextlib.contextmanager
     def locating_errors(self) -> Iterator[None]:
@@ -92,198 +93,335 @@ class TableSource(Source):
             with super().locating_errors():
                 yield
         except Float16RangeError as error:
-            *steps, feature = error.element.position
-            row = int(np.ravel_multi_index(steps, self.inputs[0].shape[:-1]))
-            column, _ = self.task.features()[feature]
-            error.describe_as(self._table.cell(row, self.task.columns[column]))
+            example, *within = error.element.position
+            shape = self.inputs[0].shape[1:]
+            features = self.task.features()
+            step, feature = divmod(int(np.ravel_multi_index(within, shape)), len(features))
+            name = self.task.columns[features[feature][0]]
+            error.describe_as(self._rows.cell(self._windows.starts[example] + step, name))
             raise
 
     def require_within_float16(self, model: Model) -> None:
         with self.locating_errors():
             require_float16_inputs(model, self.inputs, self.mask)
 
-    def by_row(self, outputs: np.ndarray) -> np.ndarray:
-        if outputs.ndim > 2 and outputs.shape[1] == self.task.window:
-            return outputs.reshape(-1, *outputs.shape[2:])[: self.rows]
-        return outputs
+    def placed(self, outputs: np.ndarray) -> tuple[np.ndarray, dict[str, np.ndarray]]:
+        windows, task = self._windows, self.task
+        if task.horizon:
+            outputs, steps = self._by_step_ahead(outputs)
+            last, ahead = (windows.stops - 1).repeat(len(steps)), np.tile(steps, len(windows))
+            places = self._places(last, "row", ahead) | {"ahead": ahead}
+        elif self._has_one_for_each_row(outputs.shape):
+            outputs = outputs[np.arange(windows.size) < windows.lengths[:, None]]
+            places = self._places(np.arange(len(outputs)), "row") if self._has_many else {}
+        elif not task.window:
+            places = self._places(windows.starts, "row") if self._has_many else {}
+        elif task.stride or task.whole_recordings or self._has_many:
+            places = self._places(windows.starts, "start")
+            places["stop"] = places["start"] + windows.lengths
+        else:
+            places = {}
+        return outputs, places
 
     def empty_rows(self, count: int) -> list[EmptyRow]:
-        return self._table.empty_rows() if count == self.rows else []
+        is_by_row = count == len(self._rows) and not (self._has_many or self.task.horizon)
+        return self._rows.tables.first.empty_rows() if is_by_row else []
 
-    @abc.abstractmethod
-    def _read(self, known_names: Sequence[str]) -> Table:
-        """Read the file. `known_names` are columns that it should have, to find its header by."""
+    @property
+    def _has_many(self) -> bool:
+        return len(self.files.paths) > 1
 
-    def _scored_rows(self, outputs: tuple[int, ...]) -> np.ndarray:
-        """The row of each item. One output for a whole window is scored against its last row."""
-        rows = self._windows(np.arange(self.rows))
-        return rows[:, -1] if self.task.window and len(outputs) < 3 else rows
-
-    def _weights_column(self, selection: Selection) -> str | None:
-        if selection.weights:
-            return self._table.find(selection.weights)
-        with contextlib.suppress(NnjaxError):
-            return selection.training_weights and self._table.find(selection.training_weights)
-        return None
-
-    @functools.cached_property
-    def _row_weights(self) -> np.ndarray:
-        if self._weights is None:
-            return np.ones(self.rows)
-        (weights,) = read_numbers(self._table, [self._weights])
-        for row in np.flatnonzero(~(weights >= 0))[:1]:
-            cell = self._table.cell(int(row), self._weights)
-            raise NnjaxError(f"{cell}, but a weight is a number, 0 or more. Correct it.")
-        return weights
-
-    def _input_columns(self, selection: Selection, known: Task) -> tuple[str, ...]:
-        others = filter(None, (*selection.drop, *selection.label, self._weights))
-        excluded = set(map(self._table.find, others))
-        named = selection.inputs or known.columns
-        if sorted(map(normalize_name, named)) == sorted(map(normalize_name, known.columns)):
-            named = known.columns  # the model's own columns, listed in another order
-        columns = tuple(map(self._table.find, named)) or tuple(
-            name for name in self._table.columns if name not in excluded
+    def _parse(self, tables: TableSet) -> None:
+        """Decide what each column is for, and parse those that are needed."""
+        selection, known = self._selection, self._remembered
+        horizon = selection.horizon or known.horizon
+        label = selection.label or (known.label if known.columns else ())
+        is_labelled = bool(selection.label or selection.is_scored)
+        if quantile := self.anomaly_quantile:  # its labels only tell normal examples from others
+            is_there = selection.label or all(map(tables.has, label))
+            is_labelled &= bool((selection.normal or known.normal) and is_there)
+        self._labels = [tables.find(name) for name in label] if is_labelled else []
+        if horizon and (quantile or not label or any(map(tables.is_field, self._labels))):
+            raise NnjaxError("a forecast needs a column to predict. Name it as label under [data].")
+        self._weights = _column(tables, selection.weights, selection.training_weights)
+        self._group = _column(tables, selection.group, known.group)
+        others = list(filter(None, (self._weights, self._group)))
+        names = input_columns(tables, selection, known, others, may_read_label=bool(horizon))
+        is_chosen = selection.inputs or known.columns
+        tables = tables.reading(
+            [*names, *self._labels, *others], None if is_chosen else tuple(tables.own_columns)
         )
-        if len(set(columns)) < len(set(named)):  # `x` cannot also stand for `X`
-            absent = next(name for name in named if name not in columns)
-            raise unknown("column", absent, self._table.columns)
-        if both := excluded.intersection(columns):
-            raise NnjaxError(
-                f"{listing(sorted(both))} is an input, and also the label, the weights or dropped. "
-                "Keep it in one place."
-            )
-        if not columns:
-            raise NnjaxError(
-                f"no column is left as an input. The file has: {listing(self._table.columns)}."
-            )
-        if known.columns and len(columns) != len(known.columns):
-            raise NnjaxError(
-                f"{len(columns)} input columns are named, but the model takes "
-                f"{len(known.columns)}: {listing(known.columns)}. Name one for each, in that order."
-            )
-        return columns
+        task = Task(
+            columns=names,
+            label=label,
+            classes=known.classes,
+            categories=known.categories,
+            fills=known.fills,
+            horizon=horizon,
+            group=self._group,
+            header=known.header if known.columns else None if tables.first.has_header else "absent",
+            anomaly_quantile=quantile,
+        )
+        self.task = with_layout(task, tables, selection, known)
+        texts = self._text_columns(tables)
+        inputs = tuple(Column(name, "text" if name in texts else "number") for name in names)
+        columns = [
+            *inputs,
+            *(Column(name, kind) for name in self._labels for kind in ("label", "text")),
+            *([Column(self._weights, "number")] if self._weights else []),
+            *([Column(self._group, "key")] if self._group else []),
+        ]
+        # A step of a sequence is an input even if it has no label.
+        is_sequence = self.task.window or self.task.whole_recordings
+        self._rows = Rows(tables, columns, known.classes, () if is_sequence else self._labels)
+        self._features = Features(self._rows, inputs)
 
-    def _features(self, selection: Selection, known: Task) -> np.ndarray:
-        """Encode the input columns, with the model's categories and fill values if it has any."""
-        table, names = self._table, self.task.columns
-        declared = list(map(table.find, selection.categories))
+    def _text_columns(self, tables: TableSet) -> set[str]:
+        selection, known, names = self._selection, self._remembered, self.task.columns
+        declared = list(map(tables.find, selection.categories))
         texts = {name for name, own in zip(names, known.categories, strict=False) if own}
         if selection.divide and not known.columns:
-            texts = text_columns(table, names, declared, selection.drop)
+            texts = text_columns(tables.sample, names, declared, selection.drop)
         if others := [name for name in declared if name not in texts]:
             raise NnjaxError(
                 f"categories names {listing(map(repr, others))}, which this model does not take "
                 "as a column of text. Remove it from that list."
             )
-        columns = Columns(table, names, texts)
-        is_new_run = selection.divide is not None and not selection.is_resumed
-        columns.check_totals(would_train=is_new_run)
-        self.task = dataclasses.replace(self.task, categories=known.categories, fills=known.fills)
-        if selection.divide:
-            is_sorted = is_new_run and bool(sorted_class_sizes(self._label_numbers()))
-            columns.check_numbers(bool(selection.inputs or known.columns), is_sorted)
-            if not known.fills:
-                self.holdout = selection.divide(self._unfitted_dataset(columns), self.task)
-                self.task = columns.fit(self.task, self._training_rows())
+        return texts
+
+    def _cut(self) -> None:
+        """Choose each example's rows, and note where it lies."""
+        rows, task, unlabelled = self._rows, self.task, self._unlabelled_rows()
+        group = Column(self._group, "key") if self._group else None
+        if task.window or task.whole_recordings:
+            recordings = Recordings.of(rows, task, group)
+            if not task.window:
+                is_padded = np.ptp(recordings.lengths) > 0
+                task = dataclasses.replace(task, window=int(recordings.lengths.max()))
+                task = dataclasses.replace(task, lengths="lengths" if is_padded else None)
+            elif task.whole_recordings:
+                is_padded = not self._remembered.columns and recordings.lengths.min() < task.window
+                lengths = "lengths" if is_padded else self._remembered.lengths
+                task = dataclasses.replace(task, lengths=lengths)
+            windows = recordings.windows(task, self._selection, bool(self._labels))
+            if task.horizon and len(unlabelled):
+                windows = self._with_known_future(windows, unlabelled)
+            self.task, self.mask = task, windows.mask()
         else:
-            self.lossy_features = columns.lossy_features(self.task)
-        features, counts = columns.encode(self.task, self.path)
-        self.counts = {kind: n for kind, n in {**counts, **self.counts}.items() if n}
-        return features
+            windows = Windows.starting_at(np.delete(np.arange(len(rows)), unlabelled), 1)
+            self.counts = {"unlabelled": len(unlabelled)}
+        self._windows = windows
+        self.groups = self._texts(group) if group else None
+        files = rows.file_of(windows.starts)
+        self.file_of = files if self._has_many else None
+        # The rows of a file that has one label are a recording too, whose neighbours are alike.
+        if task.window or any(map(rows.tables.is_field, self._labels)):
+            starts, beyond = windows.starts - rows.offsets[files], task.horizon or 0
+            self.spans = Spans(files, starts, starts + windows.lengths + beyond)
+        if self._weights:
+            self._require_weights(self._weights)
 
-    def _unfitted_dataset(self, columns: Columns) -> Dataset:
-        """The examples before anything is fitted to them, with a number for each distinct text."""
-        values = [own.indices if isinstance(own, TextColumn) else own for own in columns.values]
-        inputs = self._windows(np.stack(values, -1, dtype=np.float32))
-        examples = Batch((inputs,), [own[:: self.task.window] for own in self._label_numbers()])
-        return Dataset(examples, "training data")
+    def _texts(self, column: Column) -> np.ndarray:
+        """The text in each example's last row."""
+        distinct = self._rows.distinct(column)
+        hashes = loaded(self._windows.last_of(self._rows.column(column)))
+        return distinct.look_up(hashes, np.array(distinct.texts), "")
 
-    def _label_numbers(self) -> list[np.ndarray]:
-        """The first label column, if there is one, with a number for each distinct value."""
-        names = self._label_columns()[:1]
-        return [self._table.text(name).dictionary_encode().indices.to_numpy() for name in names]
-
-    def _training_rows(self) -> np.ndarray:
-        """The rows to fit to. One without weight is still an input if it is a step of a window."""
-        window, rows = self.task.window or 1, np.arange(self.rows)
-        if window == 1 and self._row_weights.any():
-            rows = np.flatnonzero(self._row_weights)
-        if self.holdout is None:
-            return rows
-        examples, _ = self.holdout.rows(-(-self.rows // window))
-        return rows[np.isin(rows // window, examples)]
-
-    def _drop_unlabelled(self) -> None:
-        """Warn of rows without a label, and drop them unless they are steps of a window."""
-        missing = {name: self._is_missing(name) for name in self._label_columns()}
-        unlabelled = np.any(list(missing.values()), axis=0)
-        if not unlabelled.any():
-            return
-        row = int(unlabelled.argmax())
-        name = next(name for name, cells in missing.items() if cells[row])
-        if unlabelled.all():
-            raise NnjaxError(f"no row has a label: {self._table.cell(row, name)}. Fill them in.")
+    def _unlabelled_rows(self) -> np.ndarray:
+        """Find the rows without a label, and warn of them."""
+        rows = self._rows
+        slots = [rows.slot(Column(name, "text")) for name in self._labels]
+        found = rows.where(lambda values: np.isnan(values[:, slots]).any(1))
+        if not len(found):
+            return found
+        table, row = rows.locate(found[0])
+        name = next((name for name in self._labels if rows.is_missing(table, name)[row]), None)
+        cell = table.cell(row, name or self._labels[0])
+        if len(found) == len(rows):
+            raise NnjaxError(f"no row has a label: {cell}. Fill them in.")
         warnings.warn(
-            f"{self.path}: {unlabelled.sum():,} of {len(unlabelled):,} rows have no label, and are "
-            f"neither trained on nor scored. The first: {self._table.cell(row, name)}. If that is "
-            "a class, rename it.",
+            f"{self.path}: {len(found):,} of {len(rows):,} rows have no label, and are neither "
+            f"trained on nor scored. The first: {cell}. If that is a class, rename it.",
             stacklevel=2,
         )
-        if not self.task.window:
-            self.counts = {"unlabelled": int(unlabelled.sum())}
-            self._table = self._table.take(np.flatnonzero(~unlabelled))
+        return found
 
-    def _label_columns(self) -> list[str]:
-        return [self._table.find(name) for name in self.task.label]
+    def _with_known_future(self, windows: Windows, unlabelled: np.ndarray) -> Windows:
+        """Leave out the forecasts that have an `unlabelled` row within their horizon."""
+        ahead = windows.following(self.task.horizon or 0)
+        is_known = unlabelled.searchsorted(ahead.starts) == unlabelled.searchsorted(ahead.stops)
+        if not is_known.any():
+            raise NnjaxError("every window has a missing label within its horizon. Fill them in.")
+        self.counts = {"unlabelled": int((~is_known).sum())}
+        return windows.only(is_known)
 
-    def _is_missing(self, name: str) -> np.ndarray:
-        classes = set(map(str.lower, self.task.classes))
-        return is_missing(self._table.text(name), [word for word in MISSING if word not in classes])
+    def _require_weights(self, name: str) -> None:
+        for numbers, values in self._rows.chunks():
+            for row in numbers[~(values[:, self._rows.slot(Column(name, "number"))] >= 0)][:1]:
+                cell = self._rows.cell(row, name)
+                raise NnjaxError(f"{cell}, but a weight is a number, 0 or more. Correct it.")
 
-    def _windows(self, rows: np.ndarray) -> np.ndarray:
-        """Group rows into windows, if there are any, and pad the last with its last row."""
-        window = self.task.window
-        if not window:
-            return rows
-        require_plausible_unpacking(
-            self.path, window * rows[0].nbytes, f"Use a window shorter than {window}."
-        )
-        padding = [(0, -len(rows) % window)] + [(0, 0)] * (rows.ndim - 1)
-        return np.pad(rows, padding, mode="edge").reshape(-1, window, *rows.shape[1:])
+    def _encode(self) -> Array:
+        """Encode the input columns, with the model's categories and fill values if it has any."""
+        selection, known, features = self._selection, self._remembered, self._features
+        is_new_run = selection.divide is not None and not selection.is_resumed
+        features.check_totals(would_train=is_new_run)
+        if selection.divide:
+            labels = self._label_numbers()
+            is_sorted = is_new_run and bool(sorted_class_sizes(labels))
+            features.check_numbers(bool(selection.inputs or known.columns), is_sorted)
+            if not known.fills:
+                examples = Batch((self._as_examples(features.unfitted(), is_final=False),), labels)
+                unfitted = self._located(Dataset(examples, "training data"))
+                self.holdout = selection.divide(unfitted, self.task)
+                self.task = features.fit(self.task, self._training_rows())
+        else:
+            self.lossy_features = features.lossy(self.task)
+        encoded, counts = features.encode(self.task, self.path)
+        self.counts = {kind: n for kind, n in {**counts, **self.counts}.items() if n}
+        return encoded
 
-    def _class_labels(self, name: str, width: int) -> LabelsAndClasses:
-        rows = np.flatnonzero(~self._is_missing(name))
-        labels = np.full(self.rows, UNLABELLED, np.int32)
-        labels[rows], classes = class_indices(
-            self._table.text(name).take(rows).to_numpy(zero_copy_only=False),
+    def _as_examples(self, rows: Array, is_final: bool = True) -> Array:
+        if self.task.window:
+            return self._windows.of(rows)
+        examples, shape = self._windows.last_of(rows), self.task.row_shape
+        if not (shape and is_final):
+            return examples
+        if math.prod(shape) != rows.shape[1]:
+            raise NnjaxError(
+                f"a row has {rows.shape[1]} features with its categories, which do not fill the "
+                f"shape {list(shape)}. Leave the columns of text out with drop under [data]."
+            )
+        return examples.reshape(-1, *shape)
+
+    def _label_numbers(self) -> list[np.ndarray]:
+        """Each example's first label, if there is one, as a number for each distinct value."""
+        if not self._labels:
+            return []
+        hashes = loaded(self._scored(self._rows.column(Column(self._labels[0], "text")), (1,)))
+        numbers = np.unique(hashes, return_inverse=True)[1]
+        return [np.where(np.isnan(hashes), UNLABELLED, numbers).astype(np.int32)]
+
+    def _training_rows(self) -> Callable[[np.ndarray], np.ndarray]:
+        """Picks the rows to fit to. One without weight is an input only as a step of a window."""
+        examples = np.arange(len(self._windows))
+        if self.holdout is not None:
+            examples, _ = self.holdout.rows(len(examples))
+        if self._windows.size == 1 and (weights := self.read_weights((1,))) is not None:
+            examples = examples[weights[examples] > 0] if weights.any() else examples
+        return self._windows.only(examples).membership()
+
+    def _scored(self, rows: Array, outputs: tuple[int, ...], columns: int = 0) -> Array:
+        """Of an entry for each row, those that outputs of this shape are compared with.
+
+        Args:
+            columns: For a regression, how many labels a row has.
+        """
+        windows, horizon = self._windows, self.task.horizon or 0
+        is_sequence = self.task.window and len(outputs) > 2
+        if horizon > 1 and is_sequence and outputs[1] == horizon:
+            return windows.following(horizon).of(rows)
+        if is_sequence:
+            return windows.shifted(horizon).of(rows)
+        if not (horizon and columns) or outputs[1:] in ((), (columns,)):
+            return windows.shifted(horizon).last_of(rows)
+        if outputs[1:] != (horizon * columns,):
+            raise NnjaxError(
+                f"the model's output has shape {any_batch(outputs)}. Give the last layer {columns} "
+                f"unit{'s' * (columns > 1)} to forecast the row at the horizon, or "
+                f"{horizon * columns} to forecast every row up to it."
+            )
+        return windows.following(horizon).of(rows).reshape(-1, horizon * columns)
+
+    def _class_labels(self, name: str, width: int) -> tuple[Array, tuple[str, ...]]:
+        rows, column = self._rows, Column(name, "text")
+        distinct = rows.distinct(column)
+        indices, classes = class_indices(
+            np.array(distinct.texts, object),
             self.task.classes,
             width,
-            lambda i: self._table.place(int(rows[i]), name),
+            lambda i: rows.place(distinct.first_rows[i], name),
+            distinct.counts,
         )
-        return labels, classes
+        look_up = functools.partial(distinct.look_up, values=indices, missing=UNLABELLED)
+        return rows.converted(lambda values: look_up(values[:, rows.slot(column)])), classes
 
-    def _numeric_labels(
-        self, names: list[str], scored: np.ndarray, may_be_missing: bool
-    ) -> np.ndarray:
-        columns = read_numbers(self._table, names)
-        for name, values in zip(names, columns, strict=True):
-            refuse_or_warn(assess_column_rounding(self._table, name, values))
-            for row in () if may_be_missing else scored[np.isnan(values[scored])][:1]:
+    def _numeric_labels(self, outputs: tuple[int, ...], may_be_missing: bool) -> Array:
+        rows, names = self._rows, self._labels
+        slots = [rows.slot(Column(name, "label")) for name in names]
+        for row in rows.where(lambda values: np.isinf(values[:, slots]).any(1))[:1]:
+            read_numbers(rows.locate(row)[0], names)  # which says what is wrong
+        for name, slot in zip(names, slots, strict=True):
+            values = rows.sample[1][:, slot]
+            refuse_or_warn(assess_column_rounding(rows.tables.sample, name, values))
+            if may_be_missing or not len(rows.where(lambda own, i=slot: np.isnan(own[:, i]))):
+                continue
+            numbers = Mapped(np.arange(len(rows)).__getitem__, (len(rows),), np.dtype(int), 8)
+            scored = loaded(self._scored(numbers, outputs[:1] if self.task.horizon else outputs))
+            for row in scored[np.isnan(loaded(rows.column(Column(name, "label")))[scored])][:1]:
                 raise NnjaxError(
-                    f"{self._table.cell(int(row), name)}, a missing label, which this loss cannot "
-                    "skip. Fill it in, or remove the row."
+                    f"{rows.cell(row, name)}, a missing label, which this loss cannot skip. "
+                    "Fill it in, or remove the row."
                 )
-        return np.nan_to_num(np.stack(columns, -1)[scored], nan=UNLABELLED).astype(np.float32)
+        return rows.converted(
+            lambda values: np.nan_to_num(values[:, slots], nan=UNLABELLED).astype(np.float32)
+        )
+
+    def _score_last_value(self, by_row: Array, labels: Array, is_classes: bool) -> None:
+        """For a forecast, score the repetition of each window's last label as a baseline."""
+        if not self.task.horizon:
+            return
+        is_shifted = labels.ndim > by_row.ndim and labels.shape[1] != self.task.horizon
+        last = self._windows.of(by_row) if is_shifted else self._windows.last_of(by_row)
+        sums = np.zeros(4)
+        for _, (guess, truth) in iter_chunks((last, labels)):
+            shape = len(guess), -1, guess[0].size
+            errors = truth.reshape(shape).astype(np.float64) - guess.reshape(shape)
+            sums += errors.size, np.sum(errors == 0), np.abs(errors).sum(), np.square(errors).sum()
+        accuracy, mae, mse = (sums[1:] / sums[0]).tolist()
+        self.baselines = (
+            {"last_value_accuracy": accuracy}
+            if is_classes
+            else {"last_value_mae": mae, "last_value_rmse": math.sqrt(mse)}
+        )
+
+    def _has_one_for_each_row(self, outputs: tuple[int, ...]) -> bool:
+        """Whether outputs of this shape are the steps of windows that hold each row once."""
+        windows, task = self._windows, self.task
+        is_by_step = len(outputs) > 2 and outputs[1] == task.window
+        is_tiling = windows.lengths.sum() == len(self._rows) == windows.stops[-1]
+        is_tiling &= (windows.starts[1:] == windows.stops[:-1]).all()
+        return bool(is_by_step and is_tiling and not (task.horizon or task.anomaly_quantile))
+
+    def _by_step_ahead(self, outputs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """A forecast's outputs with an entry for each row ahead, and how far ahead those are."""
+        horizon, columns = self.task.horizon or 0, len(self.task.label)
+        is_regression = not self.task.classes and self._remembered.loss != "cross_entropy"
+        if outputs.ndim > 2 and outputs.shape[1] != horizon:  # the last step looks furthest
+            outputs = outputs[:, -1]
+        elif outputs.ndim > 2 or (is_regression and outputs.shape[1:] == (horizon * columns,)):
+            return outputs.reshape(len(outputs) * horizon, -1), np.arange(1, horizon + 1)
+        return outputs, np.array([horizon])
+
+    def _places(
+        self, rows: np.ndarray, name: str, ahead: np.ndarray | int = 0
+    ) -> dict[str, np.ndarray]:
+        """The file of each of these rows, if there are several, and its number in that file."""
+        files = self._rows.file_of(rows)
+        named = {"file": np.array(self.files.fields["file"])[files]} if self._has_many else {}
+        return named | {name: rows - self._rows.offsets[files] + ahead}
 
 
 class DelimitedSource(TableSource):
-    """A text file with a header row, and commas, semicolons, tabs or bars between its cells."""
+    """Text with commas, semicolons, tabs, bars or spaces between its cells."""
 
-    suffixes = (".csv", ".tsv", ".txt")
+    suffixes = (".csv", ".tsv", ".txt", ".log", ".data")
 
-    def _read(self, known_names: Sequence[str]) -> Table:
-        return read_delimited(self.path, known_names)
+
+class WorkbookSource(TableSource):
+    """A sheet of an Excel workbook."""
+
+    suffixes = (".xlsx",)
 
 
 class ParquetSource(TableSource):
@@ -291,5 +429,9 @@ class ParquetSource(TableSource):
 
     suffixes = (".parquet",)
 
-    def _read(self, known_names: Sequence[str]) -> Table:
-        return read_parquet(self.path)
+
+def _column(tables: TableSet, required: str | None, optional: str | None) -> str | None:
+    """The spelling of the `required` column, or else of the `optional` one if it is there."""
+    if required:
+        return tables.find(required)
+    return tables.find(optional) if optional and tables.has(optional) else None

@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from nnjax.data.tables.table import Table, fold_case, is_missing, matches
 from nnjax.errors import NnjaxError, listing
@@ -21,48 +20,57 @@ MONTH = (
     r"(jan(uary)?|feb(ruary)?|mar(ch)?|apr(il)?|may|june?|july?|aug(ust)?|sep(t|tember)?"
     r"|oct(ober)?|nov(ember)?|dec(ember)?)\.?"
 )
-_DATE = rf"\d+[-/.]\d+[-/.]\d+|\d+[- .]+{MONTH}[- ,]+\d+|{MONTH} \d+,? \d+"
-_MOMENT = rf"(?i)({_DATE})([ t,].*)?|\d\d?:\d\d(:\d\d.*)?( ?[ap]m)?"
+_DATE = rf"\d+[-/.]\d+[-/.]\d+|\d+[- .]+{MONTH}[- ,]+\d+|(\w+,? )?{MONTH} +\d+,? \d[\d:]*"
+_MOMENT = rf"(?i)({_DATE})([ t,].*)?|\d\d?:\d\d([:.,]\d.*)?( ?[ap]m)?"
 
 
-class TextColumn:
-    """A column of text: its distinct `values`, and each row's index among them or `ABSENT`."""
+def holds_moments(cells: pa.Array) -> bool:
+    """Whether most of these cells are dates or times of day."""
+    return bool(len(cells) and matches(cells, _MOMENT).mean() > 0.5)
 
-    def __init__(self, table: Table, name: str) -> None:
-        cells = table.text(name)
-        encoded = pc.dictionary_encode(pc.if_else(is_missing(cells), None, cells))
-        self.values = [unicodedata.normalize("NFC", x) for x in encoded.dictionary.to_pylist()]
-        self.indices: np.ndarray = encoded.indices.fill_null(ABSENT).to_numpy()
 
-    def why_not_categories(self, is_declared: bool) -> str | None:
-        """Say why a model could learn nothing from this column as categories, or give None."""
-        count, rows = len(self.values), int((self.indices != ABSENT).sum())
-        if is_declared:
-            too_many = count > MAX_DECLARED_CATEGORIES
-        elif count and matches(pa.array(self.values), _MOMENT).mean() > 0.5:
-            return f"holds dates or times, such as {self.values[0][:40]!r}"
-        else:
-            too_many = count > min(_MAX_INFERRED_CATEGORIES, max(_FEW, rows // 2))
-        if too_many:
-            return (
-                f"has {count:,} different values in {rows:,} rows, such as {self.values[0][:40]!r}"
-            )
+def why_not_categories(table: Table, name: str, is_declared: bool) -> str | None:
+    """Say why a model could learn nothing from a column as categories, or give None."""
+    cells = table.text(name)
+    cells = cells.filter(pa.array(~is_missing(cells)))
+    values = cells.unique()
+    if is_declared:
+        most = MAX_DECLARED_CATEGORIES
+    elif holds_moments(values):
+        return f"holds dates or times, such as {values[0].as_py()[:40]!r}"
+    else:
+        most = min(_MAX_INFERRED_CATEGORIES, max(_FEW, len(cells) // 2))
+    if len(values) <= most:
         return None
+    example = values[0].as_py()[:40]
+    return f"has {len(values):,} different values in {len(cells):,} rows, such as {example!r}"
 
-    def categories(self, rows: np.ndarray, name: str) -> tuple[str, ...]:
-        """The distinct values in these rows, sorted."""
-        found = _sort_names(self.values[i] for i in np.unique(self.indices[rows]) if i != ABSENT)
-        _warn_if_alike(found, f"categories of {name!r}")
-        return found
 
-    def indices_in(self, categories: tuple[str, ...]) -> np.ndarray:
-        """Each row's index in `categories`, or `ABSENT` or `UNSEEN`."""
-        found = [UNSEEN if i is None else i for i in _find_names(self.values, categories)]
-        return np.array([*found, ABSENT], np.int32)[self.indices]
+def as_categories(texts: Iterable[str], name: str) -> tuple[str, ...]:
+    """The distinct values of a column, sorted."""
+    found = _sort_names(unicodedata.normalize("NFC", text) for text in texts)
+    _warn_if_alike(found, f"categories of {name!r}")
+    return found
+
+
+def category_indices(texts: Iterable[str], categories: Sequence[str]) -> np.ndarray:
+    """Each text's index in `categories`, or `UNSEEN`."""
+    found = _find_names((unicodedata.normalize("NFC", text) for text in texts), categories)
+    return np.array([UNSEEN if i is None else i for i in found], np.int32)
+
+
+def is_among(labels: np.ndarray, names: Sequence[str]) -> np.ndarray:
+    """Which of these labels mean one of the `names`."""
+    texts, inverse = np.unique(labels, return_inverse=True)
+    return (category_indices(texts.tolist(), names) != UNSEEN)[inverse]
 
 
 def class_indices(
-    labels: np.ndarray, known: Sequence[str], outputs: int, place: Callable[[int], str]
+    labels: np.ndarray,
+    known: Sequence[str],
+    outputs: int,
+    place: Callable[[int], str],
+    repeats: np.ndarray | None = None,
 ) -> tuple[np.ndarray, tuple[str, ...]]:
     """Convert text labels to indices. Return those and the classes, which are sorted if new.
 
@@ -71,10 +79,9 @@ def class_indices(
         known: The classes of a trained model, or none.
         outputs: The model's number of outputs. A single output tells two classes apart.
         place: Says where the label at a flat index is in the file.
+        repeats: How many times each of the labels occurs, if not once.
     """
-    spellings, first, inverse, counts = np.unique(
-        labels.ravel(), return_index=True, return_inverse=True, return_counts=True
-    )
+    spellings, first, inverse = np.unique(labels.ravel(), return_index=True, return_inverse=True)
     names = [unicodedata.normalize("NFC", str(spelling)) for spelling in spellings]
     classes = tuple(known) or _sort_names(names)
     indices = _find_names(names, classes)
@@ -90,7 +97,7 @@ def class_indices(
                 "Fix the label, or remove the row."
             )
     if len(classes) > max(outputs, 2):
-        rarest = int(counts.argmin())
+        rarest = int(np.bincount(inverse, repeats).argmin())
         raise NnjaxError(
             f"the labels name {len(classes)} classes ({listing(map(repr, classes))}), but the "
             f"model tells {max(outputs, 2)} apart. "

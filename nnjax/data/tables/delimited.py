@@ -9,88 +9,61 @@ import csv
 import dataclasses
 import itertools
 import re
-import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
-from nnjax.data.tables.table import PANDAS_INDEX, EmptyRow, Table, by_name, matches, normalize_name
+from nnjax.data.tables.header import HEADER_WITHIN_LINES, find_header, is_spaced, split_at_spaces
+from nnjax.data.tables.table import PANDAS_INDEX, EmptyRow, Table, TableFormat, by_name, matches
 from nnjax.errors import NnjaxError
 from nnjax.filesystem import read_text
 
-_HEADER_WITHIN_LINES = 50
-_DELIMITERS = ",;\t|"
-_NUMBER = re.compile(r"[+-]?[\d.,]*\d[\d.,]*([eE][+-]?\d+)?")
+# What the Arduino IDE's serial monitor puts before each line.
+_MONITOR_TIME = re.compile(r"^\d\d:\d\d:\d\d[.:]\d{3} -> ?", re.MULTILINE)
 
 
-def read_delimited(path: Path, known_names: Sequence[str]) -> Table:
-    """Read a delimited file. Its header is the line that holds the most `known_names`."""
-    lines = read_text(path).split("\n", _HEADER_WITHIN_LINES)
-    header = _find_header(lines[:_HEADER_WITHIN_LINES], known_names)
-    body = _Body("\n".join(lines[header.line :]), header.delimiter, header.line)
-    columns = _name_columns(header.names, body.cells(len(header.names)), body)
-    return Table(columns, body.where, header.delimiter, body.empty_rows)
+def read_delimited(path: Path, format: TableFormat) -> Table:
+    """Read a text file whose cells are separated by commas, semicolons, tabs, bars or spaces."""
+    text = read_text(path)
+    if _MONITOR_TIME.match(text):
+        text = _MONITOR_TIME.sub("", text)
+    rows = _top(text)[1:]
+    if rows and all(line.count(";") == 1 and re.search(r",.*[.,].*;$", line) for line in rows):
+        text = re.sub(r"(?m);$", "", text)  # as in the WISDM data set
+    if not is_spaced(_top(text), format.names):
+        return parse_delimited(text, format)
+    text = "\n".join("\t".join(split_at_spaces(line)) for line in text.split("\n"))
+    return parse_delimited(re.sub(r"(?m)^#\t", "", text), format, "\t")  # NumPy's header
 
 
-class _Header(NamedTuple):
-    """A candidate for the header row. `line` is the number of its last line."""
+def parse_delimited(text: str, format: TableFormat, delimiter: str = "") -> Table:
+    """Parse text whose delimiter is this one, or else is detected."""
+    lines = text.split("\n", HEADER_WITHIN_LINES)
+    header = find_header(lines[:HEADER_WITHIN_LINES], format, delimiter)
+    rows = "\n".join(lines[header.line :])
+    if header.is_in_file and not header.looks_like_data:
+        # A board prints its header again when it restarts.
+        rows = rows.replace(f"\n{lines[header.line - 1]}\n", "\n\n")
+    body = _Body(rows, header.delimiter, header.line)
+    cells = body.cells(len(header.names))
+    if header.is_in_file:
+        columns = _name_columns(header.names, cells, body)
+    else:
+        while not _is_filled(cells[-1]).any():
+            cells.pop()
+        names = format.positions if len(format.positions) == len(cells) else header.names
+        columns = dict(zip(names, cells, strict=False))
+    return Table(columns, body.where, header.delimiter, body.empty_rows, header.is_in_file)
 
-    line: int
-    delimiter: str
-    names: list[str]
 
-    @property
-    def looks_like_data(self) -> bool:
-        return any(map(_NUMBER.fullmatch, self.names))
-
-
-def _find_header(lines: Sequence[str], known_names: Sequence[str]) -> _Header:
-    """Choose the line that holds the most `known_names`, or else the widest line of words."""
-    known = set(map(normalize_name, known_names))
-
-    def likelihood(header: _Header) -> tuple[int, ...]:
-        matches = len(known & set(map(normalize_name, header.names)))
-        # A spreadsheet pads a title with empty cells, and pandas leaves the first name out.
-        width = sum(map(bool, header.names[1:]))
-        return matches, width > 0 and not header.looks_like_data, width, len(header.names)
-
-    candidates = [
-        _header_at(lines, start, delimiter)
-        for start, line in enumerate(lines)
-        for delimiter in _DELIMITERS
-        if line.strip(f'{_DELIMITERS} "')
-    ]
-    if not candidates:
-        raise NnjaxError("the file is empty. Give a header row and at least one row of data.")
-    best = max(candidates, key=likelihood)
-    above = [
-        other
-        for other in candidates
-        if other.line < best.line and other.delimiter == best.delimiter
-    ]
-    # Columns may be named by numbers, so a row of data could pass for the header.
-    data_above = [
-        other.line
-        for other in above
-        if other.looks_like_data and sum(map(bool, other.names)) == len(best.names)
-    ]
-    if len(best.names) == 1 and not likelihood(best)[0] and _is_spaced(best.names[0], known):
-        raise NnjaxError("spaces separate its cells. Save it with commas or tabs between them.")
-    is_named = likelihood(best)[0] and not _matches_by_chance(best.names, known)
-    if best.looks_like_data and (data_above or not is_named):
-        raise NnjaxError("no line names the columns. Add a header row above the data.")
-    if data_above:  # as when the header was sorted or shuffled with the rows
-        warnings.warn(
-            f"the header is in line {best.line}, so line {data_above[0]} is skipped as a "
-            "title, but it looks like a row. If it is one, move the header to the top.",
-            stacklevel=2,
-        )
-    return best
+def _top(text: str) -> list[str]:
+    """The first lines that are not blank."""
+    return list(filter(str.strip, text.split("\n", HEADER_WITHIN_LINES)[:HEADER_WITHIN_LINES]))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -251,37 +224,3 @@ def _counts_rows(column: pa.Array) -> bool:
     cells = column.to_pylist()
     start = int(cells[0]) if cells[0].isdecimal() else 0
     return len(cells) > 1 and cells == [str(start + row) for row in range(len(cells))]
-
-
-def _matches_by_chance(names: Sequence[str], known: set[str]) -> bool:
-    """Whether a row of data only happens to hold a known name that is a number, such as 0.
-
-    In a true header, the other numbers count upwards.
-    """
-    if len(known) > 1 or not all(map(str.isdecimal, known)):
-        return False
-    others = [name for name in names if name not in known and _NUMBER.fullmatch(name)]
-    return not all(map(str.isdecimal, others)) or others != sorted(set(others), key=float)
-
-
-def _is_spaced(line: str, known: set[str]) -> bool:
-    """Whether a line holds known names with only spaces between them."""
-    return len(line.split()) > 1 and not known.isdisjoint(map(normalize_name, line.split()))
-
-
-def _header_at(lines: Sequence[str], start: int, delimiter: str) -> _Header:
-    """Parse the header that begins at line index `start`. A quoted name may span lines."""
-    if lines[start].count('"') % 2 and re.search(rf'(^|[{delimiter}])"[^"]*$', lines[start]):
-        rest = (f"{line} " for line in lines[start:])
-        for end, joined in enumerate(itertools.accumulate(rest), start + 1):
-            if joined.count('"') % 2 == 0:
-                return _Header(end, delimiter, _split(joined, delimiter))
-    return _Header(start + 1, delimiter, _split(lines[start], delimiter))
-
-
-def _split(line: str, delimiter: str) -> list[str]:
-    try:
-        cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
-    except csv.Error:
-        return [line]
-    return [cell.strip() for cell in cells]

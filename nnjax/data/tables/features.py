@@ -4,17 +4,28 @@ A column of text is one-hot encoded, and a missing number is replaced by its col
 categories and medians are fitted to the training rows, and stored in the model's `Task`.
 """
 
+import collections
 import dataclasses
 import warnings
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
 
 from nnjax.data.float_limits import LossyFeature, assess_rounding, refuse_or_warn
-from nnjax.data.tables.categories import ABSENT, MAX_DECLARED_CATEGORIES, UNSEEN, TextColumn
-from nnjax.data.tables.numbers import holds_numbers, read_numbers
-from nnjax.data.tables.table import Table, config_line, drop_advice
+from nnjax.data.tables.categories import (
+    ABSENT,
+    MAX_DECLARED_CATEGORIES,
+    UNSEEN,
+    as_categories,
+    category_indices,
+    why_not_categories,
+)
+from nnjax.data.tables.numbers import holds_numbers
+from nnjax.data.tables.rows import Column, Rows
+from nnjax.data.tables.table import Table, config_line, drop_advice, is_missing
+from nnjax.data.tables.windows import Array
 from nnjax.errors import NnjaxError, listing
 from nnjax.limits import require_plausible_unpacking
 from nnjax.nn.task import Task
@@ -23,15 +34,12 @@ from nnjax.nn.task import Task
 _MIN_ROWS_TO_JUDGE = 20
 
 
-class Columns:
-    """A table's input columns, each as numbers with NaN where one is missing, or as text."""
+@dataclasses.dataclass(frozen=True)
+class Features:
+    """The input `columns` of some `rows`."""
 
-    def __init__(self, table: Table, names: tuple[str, ...], texts: Collection[str]) -> None:
-        """Parse the columns in `names`: those in `texts` as text, and the rest as numbers."""
-        numeric = [name for name in names if name not in texts]
-        numbers = dict(zip(numeric, read_numbers(table, numeric), strict=True))
-        self.table, self.names = table, names
-        self.values = [numbers[n] if n in numbers else TextColumn(table, n) for n in names]
+    rows: Rows
+    columns: tuple[Column, ...]
 
     def check_numbers(self, are_chosen: bool, is_sorted_by_label: bool) -> None:
         """Refuse or warn of columns that would mislead training: row counters and lossy features.
@@ -40,10 +48,8 @@ class Columns:
             are_chosen: Whether the user named the columns, so that all are inputs on purpose.
             is_sorted_by_label: Whether a row's position in the file gives its label away.
         """
-        for name, own in zip(self.names, self.values, strict=True):
-            if isinstance(own, TextColumn):
-                continue
-            refuse_or_warn(assess_column_rounding(self.table, name, own))
+        for name, own in self._sampled_numbers().items():
+            refuse_or_warn(assess_column_rounding(self.rows.tables.sample, name, own))
             if are_chosen or len(own) < _MIN_ROWS_TO_JUDGE or (np.diff(own) != 1).any():
                 continue
             if is_sorted_by_label:
@@ -58,34 +64,45 @@ class Columns:
                 stacklevel=2,
             )
 
-    def lossy_features(self, task: Task) -> tuple[LossyFeature, ...]:
+    def lossy(self, task: Task) -> tuple[LossyFeature, ...]:
         """The columns that lose precision in float32, each with its place among the features."""
+        numbers, sample = self._sampled_numbers(), self.rows.tables.sample
         return tuple(
             lossy._replace(place=(0, feature))
             for feature, (column, _) in enumerate(task.features())
-            if not isinstance(values := self.values[column], TextColumn)
-            and (lossy := assess_column_rounding(self.table, self.names[column], values))
+            if (name := self.columns[column].name) in numbers
+            and (lossy := assess_column_rounding(sample, name, numbers[name]))
         )
 
     def check_totals(self, would_train: bool) -> None:
         """Refuse or warn of a last row of totals, which would outweigh all the other rows."""
-        columns = [
-            own for own in self.values if not isinstance(own, TextColumn) and abs(own[-1]) > 0
-        ]
-        sums = [own for own in columns if np.isclose(own[-1], np.nansum(own[:-1]), 1e-3, 0)]
-        if len(self.table) < _MIN_ROWS_TO_JUDGE or len(sums) <= len(columns) / 2:
+        if len(self.rows.tables) > 1 or len(numbers := self.rows.sample[0]) < _MIN_ROWS_TO_JUDGE:
             return
-        finding = f"{self.table.where(len(self.table) - 1)} holds the sums of the rows above it."
+        columns = [own for own in self._sampled_numbers().values() if abs(own[-1]) > 0]
+        sums = [own for own in columns if np.isclose(own[-1], np.nansum(own[:-1]), 1e-3, 0)]
+        if len(sums) <= len(columns) / 2:
+            return
+        table, row = self.rows.locate(numbers[-1])
+        finding = f"{table.where(row)} holds the sums of the rows above it."
         if would_train and any(abs(own[-1]) > 4 * np.nanmax(np.abs(own[:-1])) for own in sums):
             raise NnjaxError(f"{finding} Remove it; or if it is an example, move it up.")
         warnings.warn(f"{finding} If it is a total and not an example, remove it.", stacklevel=2)
 
-    def fit(self, task: Task, rows: np.ndarray) -> Task:
-        """Return `task` with the categories and the medians of these rows."""
+    def unfitted(self) -> Array:
+        """The rows before anything is fitted to them, with a number for each distinct text."""
+        slots = list(map(self.rows.slot, self.columns))
+        return self.rows.converted(lambda values: values[:, slots].astype(np.float32))
+
+    def fit(self, task: Task, trains: Callable[[np.ndarray], np.ndarray]) -> Task:
+        """Return `task` with the categories and medians of the rows that `trains` picks."""
         categories, fills = [], []
-        for name, own in zip(self.names, self.values, strict=True):
-            found = own.categories(rows, name) if isinstance(own, TextColumn) else ()
-            known = () if isinstance(own, TextColumn) else own[rows][~np.isnan(own[rows])]
+        is_training, numbers = trains(self.rows.sample[0]), self._sampled_numbers()
+        for column in self.columns:
+            name, found, known = column.name, tuple[str, ...](), np.zeros(0)
+            if name in numbers:
+                known = numbers[name][is_training & ~np.isnan(numbers[name])]
+            else:
+                found = as_categories(self.rows.distinct(column, trains).texts, name)
             if not found and not len(known):
                 raise NnjaxError(
                     f"column {name!r} has no value in the rows that train. "
@@ -98,50 +115,71 @@ class Columns:
             task, categories=tuple(categories) if any(categories) else (), fills=tuple(fills)
         )
 
-    def encode(self, task: Task, path: Path) -> tuple[np.ndarray, dict[str, int]]:
+    def encode(self, task: Task, path: Path) -> tuple[Array, dict[str, int]]:
         """Encode every row with the categories and fill values of `task`.
 
         Returns:
             (rows, features) in float32, and how many cells were `missing` or held a category
             that was `unseen` in training. It warns of both.
         """
-        width = len(task.features())
-        require_plausible_unpacking(
-            path, 4 * width * len(self.table), "Drop the columns that have the most categories."
-        )
-        rows, start = np.zeros((len(self.table), width), np.float32), 0
-        missing, unseen = {}, {}
-        for i, (name, own) in enumerate(zip(self.names, self.values, strict=True)):
-            if isinstance(own, TextColumn):
-                found = own.indices_in(task.categories[i])
-                is_missing, seen = found == ABSENT, np.flatnonzero(found >= 0)
-                rows[seen, start + found[seen]] = 1
-                if len(new := own.indices[found == UNSEEN]):
-                    unseen[name] = len(new), own.values[new[0]]
-            else:
-                is_missing, rows[:, start] = np.isnan(own), own
-                if is_missing.any():
-                    if not task.fills:
-                        raise NnjaxError(
-                            f"{self.table.cell(int(is_missing.argmax()), name)}, a missing value, "
-                            "and this model remembers none to put in its place. "
-                            "Fill it in, or remove the row."
-                        )
-                    rows[is_missing, start] = task.fills[i]
-            if is_missing.any():
-                missing[name] = int(is_missing.sum())
-            start += len(task.categories[i]) if isinstance(own, TextColumn) else 1
-        return rows, _report_replaced(path, missing, unseen)
+        rows, width = self.rows, len(task.features())
+        if isinstance(rows.values, np.ndarray):
+            advice = "Drop the columns that have the most categories."
+            require_plausible_unpacking(rows.tables.paths[0], 4 * width * len(rows), advice)
+        sources = np.array([rows.slot(self.columns[i]) for i, _ in task.features()])
+        fills = np.array([task.fills[i] if task.fills else 0 for i, _ in task.features()])
+        one_hot, unseen, start = [], {}, 0
+        for column, categories in zip(self.columns, task.categories, strict=False):
+            if categories:
+                distinct = rows.distinct(column)
+                indices = category_indices(distinct.texts, categories)
+                one_hot.append((slice(start, start + len(categories)), distinct, indices))
+                if len(new := np.flatnonzero(indices == UNSEEN)):
+                    first = new[distinct.first_rows[new].argmin()]
+                    unseen[column.name] = int(distinct.counts[new].sum()), distinct.texts[first]
+            start += len(categories) or 1
+
+        def encode(values: np.ndarray) -> np.ndarray:
+            features = values.astype(np.float32).take(sources, axis=1)
+            np.copyto(features, fills, "same_kind", np.isnan(features))
+            for own, distinct, indices in one_hot:
+                found = distinct.look_up(values[:, sources[own.start]], indices, ABSENT)
+                features[:, own] = found[:, None] == np.arange(own.stop - own.start)
+            return features
+
+        return rows.converted(encode), _report_replaced(path, self._missing(task), unseen)
+
+    def _missing(self, task: Task) -> dict[str, int]:
+        """Count each column's missing cells, and refuse any that `task` cannot fill."""
+        counts, slots = collections.Counter[str](), list(map(self.rows.slot, self.columns))
+        for numbers, values in self.rows.chunks():
+            is_absent = np.isnan(values)[:, slots]
+            for i in np.flatnonzero(is_absent.any(0)):
+                name, kind = self.columns[i]
+                if kind == "number" and not task.fills:
+                    raise NnjaxError(
+                        f"{self.rows.cell(numbers[is_absent[:, i].argmax()], name)}, a missing "
+                        "value, and this model remembers none to put in its place. "
+                        "Fill it in, or remove the row."
+                    )
+                counts[name] += int(is_absent[:, i].sum())
+        return counts
+
+    def _sampled_numbers(self) -> dict[str, np.ndarray]:
+        numeric = (column for column in self.columns if column.kind == "number")
+        return {column.name: self.rows.sample[1][:, self.rows.slot(column)] for column in numeric}
 
 
 def assess_column_rounding(table: Table, name: str, values: np.ndarray) -> LossyFeature | None:
     """Describe what rounding to float32 does to a column, or give None if it does no harm."""
-    known = ~np.isnan(values)
-    # Long ids may differ where float64 sees no difference.
-    is_long = np.abs(values[known]).max(initial=0) >= 1e14
-    differ = bool(is_long and len(table.columns[name].filter(known).unique()) > 1)
+    values, differ = values[~np.isnan(values)], False
+    if (
+        np.abs(values).max(initial=0) >= 1e14
+    ):  # long ids may differ where float64 sees no difference
+        cells = table.text(name).unique()
+        differ = len(cells.filter(pa.array(~is_missing(cells)))) > 1
     advice = f" or, if it is an id or a time, {drop_advice([name])}"
-    return assess_rounding(f"column {name!r}", values[known], advice, differ)
+    return assess_rounding(f"column {name!r}", values, advice, differ)
 
 
 def text_columns(
@@ -149,9 +187,7 @@ def text_columns(
 ) -> set[str]:
     """Choose the categorical columns. All that hold ids or dates are refused in one message."""
     texts = [name for name in names if name in declared or not holds_numbers(table, name)]
-    objections = {
-        name: TextColumn(table, name).why_not_categories(name in declared) for name in texts
-    }
+    objections = {name: why_not_categories(table, name, name in declared) for name in texts}
     if refused := [name for name in texts if objections[name]]:
         it = "it" if len(refused) == 1 else "them"
         reasons = "; ".join(f"column {name!r} {objections[name]}" for name in refused[:24])

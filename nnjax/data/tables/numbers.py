@@ -23,7 +23,7 @@ _PLACEHOLDER = r"[-.\x{2013}\x{2014}]+|#[a-z/0]+[!?]|#+|[+-]?inf(inity)?"
 
 def holds_numbers(table: Table, name: str) -> bool:
     """Whether most of a column's cells or distinct values are numbers, making the rest errors."""
-    if _parse_quickly(table, name) is not None:
+    if parse_plain_numbers(table, name) is not None:
         return True
     counted = pc.value_counts(table.text(name))
     cells, counts = _clean(counted.field("values")), counted.field("counts").to_numpy()
@@ -35,7 +35,7 @@ def holds_numbers(table: Table, name: str) -> bool:
 
 def read_numbers(table: Table, names: Sequence[str]) -> list[np.ndarray]:
     """Parse columns as float64, with NaN for a missing value. The rest are finite in float32."""
-    values: dict[str, Any] = {name: _parse_quickly(table, name) for name in names}
+    values: dict[str, Any] = {name: parse_plain_numbers(table, name) for name in names}
     if any(own is None for own in values.values()) or _may_hold_thousands(table, names):
         cells = {n: _clean(table.text(n)) for n in names if not _is_typed(table.columns[n])}
         mark = _decimal_mark(table, cells)
@@ -51,7 +51,7 @@ def _is_typed(column: pa.Array) -> bool:
     return any(is_kind(column.type) for is_kind in kinds)
 
 
-def _parse_quickly(table: Table, name: str) -> np.ndarray | None:
+def parse_plain_numbers(table: Table, name: str) -> np.ndarray | None:
     """Parse a column of numbers as programs write them, or give None if it holds others."""
     if _is_typed(table.columns[name]):
         return _floats(table.columns[name])

@@ -25,6 +25,24 @@ class EmptyRow(NamedTuple):
     has_cells: bool
 
 
+class TableFormat(NamedTuple):
+    """What is known of a table before it is read.
+
+    Attributes:
+        names: Columns that it should have, to find its header or its sheet by.
+        has_header: Whether a row names the columns, if the user has said so.
+        had_header: Whether the training data had one. It decides only what the file leaves open.
+        sheet: The name of a workbook's sheet.
+        positions: The names for the columns of a file that has just so many, and no header.
+    """
+
+    names: tuple[str, ...] = ()
+    has_header: bool | None = None
+    had_header: bool | None = None
+    sheet: str | None = None
+    positions: tuple[str, ...] = ()
+
+
 @dataclasses.dataclass(frozen=True)
 class Table:
     """Arrow columns of one length: trimmed text, or the types that a Parquet file gave them.
@@ -33,24 +51,39 @@ class Table:
         where: Says where a row is in the file, such as `line 7`.
         delimiter: The character between the cells, if the file has one.
         empty_rows: Finds the rows that were skipped, above the last one, for being empty.
+        has_header: Whether the file names the columns. If not, they are `0`, `1` and so on.
     """
 
     columns: dict[str, pa.Array]
     where: Callable[[int], str]
     delimiter: str = ""
     empty_rows: Callable[[], list[EmptyRow]] = list
+    has_header: bool = True
 
     def __len__(self) -> int:
         return len(next(iter(self.columns.values()), ()))
 
     def find(self, name: str) -> str:
         """Return the file's spelling of a column's name, which may differ in case or separators."""
+        if (found := self._spelling(name)) is not None:
+            return found
+        if not self.has_header and not name.isdecimal():
+            raise NnjaxError(
+                f"no line names the columns, so there is no {name!r}. Add a header row above the "
+                f"data, or call the columns by their numbers, from 0 to {len(self.columns) - 1}."
+            )
+        raise unknown("column", name, self.columns)
+
+    def has(self, name: str) -> bool:
+        return self._spelling(name) is not None
+
+    def _spelling(self, name: str) -> str | None:
         if name in self.columns:
             return name
         for key in (fold_case, normalize_name):
             if len(alike := [column for column in self.columns if key(column) == key(name)]) == 1:
                 return alike[0]
-        raise unknown("column", name, self.columns)
+        return None
 
     def text(self, name: str) -> pa.Array:
         """A column as text, with "" for a null."""
@@ -65,7 +98,8 @@ class Table:
 
     def take(self, rows: np.ndarray) -> Self:
         columns = {name: column.take(rows) for name, column in self.columns.items()}
-        return dataclasses.replace(self, columns=columns, where=lambda i: self.where(int(rows[i])))
+        where = self.where
+        return dataclasses.replace(self, columns=columns, where=lambda i: where(int(rows[i])))
 
     def place(self, row: int, name: str) -> str:
         """Say where a cell is in the file, for a message."""

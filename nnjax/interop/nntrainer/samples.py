@@ -23,6 +23,7 @@ class IniSource(Source):
 
     def __init__(self, source: Source, blueprint: Blueprint) -> None:
         self._source, self._blueprint = source, blueprint
+        self._selection, self._remembered = source._selection, source._remembered  # noqa: SLF001
         self.files, self.path, self.task = source.files, source.path, source.task
         self.groups, self.spans, self.file_of = source.groups, source.spans, source.file_of
         self.lossy_features, self.holdout = source.lossy_features, source.holdout

@@ -87,7 +87,7 @@ def test_other_inputs_never_get_the_remembered_labels_or_lengths(tmp_path):
         ("a-ubyte", idx(8, np.zeros((0, 3), "u1")), "no examples"),
         ("a.npy", b"", "as .npy"),
         ("a.npz", b"PK\x03\x04", "as .npz"),
-        ("a.xlsx", b"PK", "cannot read data from .xlsx"),
+        ("a.ods", b"PK", "cannot read data from .ods"),
     ],
     ids=lambda value: "" if isinstance(value, bytes) else None,
 )

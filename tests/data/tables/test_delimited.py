@@ -38,6 +38,13 @@ AS_SAVED = {
     "mark and CRLF": "\ufeff" + CLEAN.replace("\n", "\r\n"),
     "CR": CLEAN.replace("\n", "\r"),
     "tabs": CLEAN.replace(",", "\t"),
+    "single spaces": CLEAN.replace(",", " "),
+    "aligned": "Pets by kind, as measured\n" + CLEAN.replace(",", "   ").replace("\n", " \n  "),
+    "spaces and decimal commas": CLEAN.replace(",", " ").replace(".", ","),
+    "NumPy's savetxt": "# " + CLEAN.replace(",", " "),
+    "R's write.table": numbered(CLEAN, "").replace(",", " "),
+    "serial monitor": "".join(f"09:15:02.123 -> {line}\n" for line in CLEAN.splitlines()),
+    "restarted board": CLEAN.replace("dog\n", "dog\nwidth,height,kind\n"),
     "semicolons": CLEAN.replace(",", ";"),
     "decimal commas": CLEAN.replace(",", ";").replace(".", ","),
     "quoted decimal commas": CLEAN.replace("1.5", '"1,5"')
@@ -84,7 +91,6 @@ def test_a_table_as_people_save_it(read, text):
     [
         ("", "empty"),
         ("width,kind\n", "no rows"),
-        (CLEAN.replace(",", " "), "spaces separate its cells"),
         (CLEAN.split("\n", 1)[1], "Add a header"),
         (CLEAN.replace("kind", "kinds"), "unknown column 'kind'. Did you mean 'kinds'"),
         (CLEAN.replace("height", "width"), "two columns are named 'width'"),
@@ -165,14 +171,61 @@ def test_windows_keep_every_row(read):
     assert pooled.labels.tolist() == [1, 0]
 
 
-def test_columns_may_be_named_by_numbers_but_data_is_no_header(read):
-    assert read("0,1\n5,a\n7,b\n", label=("1",))[0].inputs[0].tolist() == [[5], [7]]
-    with pytest.raises(nnjax.NnjaxError, match="Add a header"):
-        read("5,5\n0,1\n3,4\n4,3\n", label=("1",))
-    assert read("2,0,1\na,5,6\nb,7,8\n", label=("2",))[1].columns == ("0", "1")
-    for first_row in ["5.1,3.5,0", "9,0,7"]:
-        with pytest.raises(nnjax.NnjaxError, match="Add a header"):
-            read(f"{first_row}\n4,3,1\n2,6,0\n", label=("0",))
+BARE = CLEAN.split("\n", 1)[1]
+WITHOUT_HEADER = {
+    "commas": BARE,
+    "tabs": BARE.replace(",", "\t"),
+    "decimal commas": BARE.replace(",", ";").replace(".", ","),
+    "aligned": "  " + BARE.replace(",", "    ").replace("\n", "  \n "),
+    "spaces and tabs": BARE.replace(",2", "  2")
+    .replace(",3", "  3")
+    .replace(",0", "  0")
+    .replace(",", "\t"),
+    "title": "Starting the IMU\n\n" + BARE,
+    "padded title": "Pets,,\n" + BARE,
+    "trailing commas": BARE.replace("\n", ",\n"),
+    "closing semicolons": BARE.replace("\n", ";\n"),
+}
+
+
+@pytest.mark.parametrize("text", WITHOUT_HEADER.values(), ids=WITHOUT_HEADER)
+def test_a_table_without_a_header_keeps_its_first_row(read, text):
+    examples, task = read(text, label=("2",))
+    np.testing.assert_array_equal(examples.inputs[0], INPUTS)
+    assert (examples.labels.tolist(), task.columns) == ([0, 1, 0], ("0", "1"))
+
+
+@pytest.mark.parametrize(
+    ("text", "label", "rows"),
+    [
+        ("0,1\n5,a\n7,b\n", "1", 2),
+        ("2,0,1\na,5,6\nb,7,8\n", "2", 2),
+        ("0,1,2,3\n5,6,7,0\n8,9,9,1\n", "3", 2),
+        ("2019,2020\n5,1\n7,0\n", "2020", 2),
+        ("5,1\n0,1\n3,0\n", "1", 3),
+        ("1,0,7\n4,3,1\n1,6,0\n", "0", 3),
+        ("p,x,s\ne,x,y\np,b,s\n", "0", 3),
+        ("NA,2.5,a\n1,3.5,b\n", "2", 2),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:.*missing values")
+def test_columns_may_be_named_by_numbers_but_data_is_no_header(read, text, label, rows):
+    assert read(text, label=(label,))[0].size == rows
+
+
+def test_a_first_row_that_may_be_either_needs_the_key(read):
+    text = "0,1\n1,0\n2,1\n"
+    with pytest.raises(nnjax.NnjaxError, match=r"line 1 \(0, 1\) may number the columns"):
+        read(text, label=("1",))
+    assert [read(text, label=("1",), header=own)[0].size for own in (True, False)] == [2, 3]
+
+
+def test_new_rows_without_a_header_may_lack_the_label(read, tmp_path):
+    _, task = read("a,5,6\nb,7,8\n", label=("0",))
+    for text in ("a,1,2\nb,3,4\n", "1,2\n3,4\n"):
+        (tmp_path / "new.csv").write_text(text)
+        source = open_source(tmp_path / "new.csv", Selection(), task)
+        assert source.inputs[0].tolist() == [[1, 2], [3, 4]]
 
 
 def test_labels_and_inputs_share_the_decimal_mark(read):

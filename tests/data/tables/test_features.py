@@ -1,6 +1,5 @@
 """Text, missing values and large numbers in a table's columns, from CSV and from Parquet."""
 
-import datetime
 import decimal
 
 import numpy as np
@@ -93,7 +92,7 @@ def test_ids_and_dates_are_refused_with_the_line_that_drops_them_all(opened):
     rows = (f"p{i},Mar {i % 2 + 1} 2024,{i % 7},x,{i % 2}" for i in range(20))
     text = "\n".join(['"the ""id""",day,size,note,kind', *rows])
     with pytest.raises(NnjaxError, match="20 different values in 20 rows") as raised:
-        opened(text, drop=("note",))
+        opened(text, drop=("note",), inputs=('the "id"', "day", "size"))
     assert r'drop = ["note", "the \"id\"", "day"] under [data]' in str(raised.value)
     assert opened(text, drop=("note", 'the "id"', "day")).task.columns == ("size",)
     with pytest.raises(NnjaxError, match="65 different values"):
@@ -185,7 +184,6 @@ def test_parquet_gives_what_the_same_csv_does(opened):
     [
         ([[1], [2]], r'holds list.*drop = \["odd"\]'),
         ([b"\xff", b"a"], "holds binary"),
-        ([datetime.datetime(2024, 3, day) for day in (1, 2)], "dates or times"),
         ([1.0, np.inf], "row 2, column 'odd' is 'inf'"),
     ],
 )
@@ -207,7 +205,7 @@ def test_parquet_that_is_damaged_or_would_explode_is_refused(opened, tmp_path):
 
 
 def test_a_row_number_that_gives_the_label_away_is_refused(opened):
-    text = "\n".join(["id,size,kind", *(f"{i},{i % 7},{i // 10}" for i in range(30))])
-    with pytest.raises(NnjaxError, match=r"'id' counts the rows.*gives the label away"):
+    text = "\n".join(["ring,size,kind", *(f"{500 + i},{i % 7},{i // 10}" for i in range(30))])
+    with pytest.raises(NnjaxError, match=r"'ring' counts the rows.*gives the label away"):
         opened(text)
-    assert opened(text, inputs=("id", "size")).inputs[0].shape == (30, 2)
+    assert opened(text, inputs=("ring", "size")).inputs[0].shape == (30, 2)

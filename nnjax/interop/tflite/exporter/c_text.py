@@ -75,6 +75,8 @@ def describe_task(c: CNames, task: Task) -> list[Iterable[str]]:
     return [
         _name_list(c, "column", task.columns),
         _features(c, task),
+        _series(c, task),
+        _anomalies(c, task),
         _name_list(c, "class", task.classes),
     ]
 
@@ -114,6 +116,38 @@ def _features(c: CNames, task: Task) -> Iterator[str]:
         yield c.array("int32_t", "feature_columns", wrapped(map(str, columns)))
         texts = ("0," if text is None else f"{string_literal(text)}," for text in categories)
         yield c.array("text", "feature_categories", texts)
+
+
+def _series(c: CNames, task: Task) -> Iterator[str]:
+    notes = {
+        "window": "An input holds this many consecutive rows of a recording, the oldest first.",
+        "stride": "In training, a window began every this many rows.",
+        "horizon": "The forecast reaches this many rows past the last row of the window.",
+    }
+    for name, note in notes.items():
+        if rows := getattr(task, name):
+            yield from (f"/* {note} */", c.macro(name, rows))
+
+
+def _anomalies(c: CNames, task: Task) -> Iterator[str]:
+    """An autoencoder's threshold, and the function that gives the score to compare with it."""
+    if task.anomaly_threshold is None:
+        return
+    yield "/* An example whose score is above this threshold is an anomaly. */"
+    yield c.macro("anomaly_threshold", float_literal(task.anomaly_threshold))
+    yield c.array("float", "anomaly_scales", wrapped(map(float_literal, task.anomaly_scales)))
+    yield "/* The score of `count` values. Give the input as it was measured, neither standardised"
+    yield "   nor quantised, and the output as real values. Do not count any padding. */"
+    yield f"static inline float {c.prefix}_anomaly_score("
+    yield "    const float *input, const float *output, size_t count) {"
+    yield "  float sum = 0.0f;"
+    yield "  for (size_t i = 0; i < count; i++) {"
+    scale = f"{c.prefix}_anomaly_scales[i % {len(task.anomaly_scales)}u]"
+    yield f"    const float error = (output[i] - input[i]) / {scale};"
+    yield "    sum += error * error;"
+    yield "  }"
+    yield "  return sum / (float)count;"
+    yield "}"
 
 
 def c_type(tensor: TfliteTensor) -> str:

@@ -1,0 +1,80 @@
+"""Recognising the columns that only say when a row was written, or where it stands in its file.
+
+A model would learn the order of the training file from them, which new data does not share.
+"""
+
+import re
+from collections.abc import Sequence
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from nnjax.data.tables.categories import holds_moments
+from nnjax.data.tables.numbers import parse_plain_numbers
+from nnjax.data.tables.table import Table, is_missing, normalize_name
+
+# With fewer rows, a column might rise evenly by chance.
+_MIN_ROWS_TO_JUDGE = 20
+# Clocks restart, and loggers skip.
+_MOST_STEPS = 0.8
+
+_UNIT = r"(s|secs?|seconds?|[mnuμ]s(ec)?|(milli|micro|nano)(s|seconds?))"
+_CLOCK = r"(time|t|ts|zeit|temps|tiempo|tempo|date|datetime|clock|uptime|elapsed|epoch|ticks?)"
+_QUALIFIER = (
+    r"(absolute|relative|rel|system|sys|device|sensor|event|log(ging)?|utc|unix|total|in|min|h)"
+)
+_PART = rf"({_UNIT}|{_CLOCK}|{_QUALIFIER})"
+_TIME_NAME = re.compile(rf"({_PART} ){{0,3}}({_UNIT}|{_CLOCK})( {_PART}){{0,3}}")
+_STAMP_NAME = re.compile(r"(.* )?(time ?stamp|millis|micros|unix ?time|zeitstempel)( .*)?")
+_COUNTER_NAME = re.compile(
+    r"((row|line|sample|frame|packet|record|step|seq(uence)?) ?)?"
+    r"(id|idx|index|i|n|no|nr|num(ber)?|count(er)?)?"
+)
+
+
+def time_stamps(table: Table, names: Sequence[str]) -> dict[str, str]:
+    """Find the time stamps and row numbers among these columns, each with what it holds."""
+    first = next(iter(table.columns))
+    found = {name: _finding(table, name, name == first) for name in names}
+    return {name: finding for name, finding in found.items() if finding}
+
+
+def _finding(table: Table, name: str, is_first: bool) -> str | None:
+    if (values := parse_plain_numbers(table, name)) is None:
+        cells = table.text(name)[:1024]
+        cells = cells.filter(pa.array(~is_missing(cells)))
+        if holds_moments(cells):
+            return "dates or times"
+        try:
+            values = pc.replace_substring(cells, ",", ".").cast(pa.float64()).to_numpy()
+        except pa.ArrowInvalid:
+            return None
+    values = values[np.isfinite(values)]
+    words, steps = _words(name), np.diff(values)
+    forward = steps[steps > 0]
+    if len(values) and _STAMP_NAME.fullmatch(words) and "diff" not in words.split():
+        return "time stamps"
+    if len(forward) < 2:
+        return None
+    is_time, is_counter = (bool(own.fullmatch(words)) for own in (_TIME_NAME, _COUNTER_NAME))
+    rises = len(forward) >= 0.9 * np.count_nonzero(steps)
+    is_epoch = any(5e8 * k < values.min() <= values.max() < 4e9 * k for k in (1, 1e3, 1e6, 1e9))
+    if is_time and (rises or is_epoch):
+        return "time stamps"
+    if len(values) < _MIN_ROWS_TO_JUDGE or not rises:
+        return None
+    if is_epoch:
+        return "time stamps"
+    is_unnamed, usual = name.isdecimal() and not table.has_header, np.median(forward)
+    if np.mean(steps == 1) >= _MOST_STEPS:
+        is_numbering = is_counter or is_unnamed or (is_first and values[0] in (0, 1))
+        return "row numbers" if is_numbering else None
+    is_even = np.mean(np.abs(steps - usual) <= usual / 2) >= _MOST_STEPS
+    return "evenly rising numbers" if is_even and (is_unnamed or is_counter) else None
+
+
+def _words(name: str) -> str:
+    """A name as lower-case words: `loggingTime(txt)` gives `logging time txt`."""
+    spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name)
+    return " ".join(re.findall(r"[^\W_]+", normalize_name(spaced)))
