@@ -25,6 +25,7 @@ from nnjax.compress.selection import (
     may_run_on_boards,
     wide_ops,
 )
+from nnjax.data.anomalies import with_moved_threshold
 from nnjax.errors import NnjaxError, listing, located, require_choice
 from nnjax.formats.affine import Affine, scales_of, short_scale
 from nnjax.formats.encoded import FLOAT_TYPES, Weight, as_float32, format_of, is_encoded, is_float
@@ -98,7 +99,7 @@ def quantize(
     >>> small.params["weight"].format, small(x, target="tflm").dtype.name
     ('int8', 'float32')
     """
-    model = merge_lora(model)
+    model = original = merge_lora(model)
     require_fitted(model)
     require_choice("method", method, METHODS)
     require_choice("io", io, ["float", "integer"])
@@ -135,6 +136,14 @@ def quantize(
         warnings.warn(note, stacklevel=2)
     if isinstance(format, str) and format not in ("float16", "bfloat16"):
         model = dataclasses.replace(model, precision="float32")  # as the runtimes compute
+    if samples:
+        model = with_moved_threshold(model, original, samples.inputs, samples.mask)
+    elif model.task.anomaly_threshold:
+        warnings.warn(
+            "rounding the weights changes the anomaly scores, and without data the threshold "
+            "cannot follow. Give calibration.",
+            stacklevel=2,
+        )
     return with_integer_io(model) if io == "integer" else model
 
 

@@ -49,7 +49,7 @@ def _sheets(path: Path, wanted: str | None) -> dict[str, Cells]:
 
     try:
         _require_plausible_size(path)
-        with calamine.CalamineWorkbook.from_path(path, load_merged_cells=False) as book:
+        with calamine.CalamineWorkbook.from_path(path) as book:
             if wanted:
                 require_choice("sheet", wanted, book.sheet_names)
             visible = [
@@ -58,7 +58,8 @@ def _sheets(path: Path, wanted: str | None) -> dict[str, Cells]:
                 if sheet.visible == calamine.SheetVisibleEnum.Visible
                 and sheet.typ == calamine.SheetTypeEnum.WorkSheet
             ]
-            sheets = map(book.get_sheet_by_name, [wanted] if wanted else visible)
+            names = [wanted] if wanted else visible
+            sheets = (book.get_sheet_by_name(name, load_merged_cells=False) for name in names)
             return {
                 sheet.name: [[]] * sheet.start[0] + sheet.to_python()
                 for sheet in sheets
@@ -115,7 +116,8 @@ def _choose_sheet(sheets: Mapping[str, Cells], known_names: Sequence[str]) -> st
         top = [row for row in rows[:HEADER_WITHIN_LINES] if sum(cell != "" for cell in row) > 1]
         texts = [{normalize_name(x) for x in row if isinstance(x, str)} for row in top]
         numeric = [row for row in top if any(isinstance(x, int | float) for x in row)]
-        return max((len(known & own) for own in texts), default=0), len(numeric) > 1
+        matches = max((len(known & own) for own in texts), default=0)
+        return matches, bool(matches or numeric)
 
     if not sheets:
         raise NnjaxError("the sheet is empty. Give at least one row of data.")

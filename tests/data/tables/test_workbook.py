@@ -88,5 +88,8 @@ def test_a_workbook_that_is_damaged_empty_or_would_explode_is_refused(saved):
     sheet = "xl/worksheets/sheet1.xml"
     refuses(edited(saved(Data=PETS), sheet, b"</sheetData>", b"<c"), "damaged")
     refuses(edited(saved(Data=PETS), sheet, b'r="B3"', b'r="XFD1048576"'), "would unpack")
-    path = edited(saved(Data=[["cat"] * 10] * 30), "xl/sharedStrings.xml", b"cat", b"x" * 2**22)
+    shared = b'<row r="4">' + b'<c t="s"><v>0</v></c>' * 300 + b"</row></sheetData>"
+    path = edited(saved(Data=PETS), sheet, b"</sheetData>", shared)
+    with zipfile.ZipFile(path, "a", zipfile.ZIP_DEFLATED) as archive:
+        archive.writestr("xl/SharedStrings.xml", f"<sst><si><t>{'x' * 2**22}</t></si></sst>")
     refuses(path, "would unpack")
