@@ -4,11 +4,12 @@ import collections
 import dataclasses
 import os
 import re
+import sys
 import unicodedata
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 from nnjax.data.sources.templates import Template, has_wildcards
 from nnjax.errors import NnjaxError, listing, located
@@ -17,6 +18,19 @@ from nnjax.limits import MAX_DATA_FILES
 _HIDDEN = re.compile(r"\.|~\$|(__MACOSX|@eaDir|\$RECYCLE\.BIN|System Volume Information)$")
 _SPLIT = re.compile(r"(?i)(.*[-_ ])?(train(ing)?|test(ing)?|val(id(ation)?)?|dev|eval)([-_ ]?set)?")
 _CHECK_THE_PATH = "Check the path; one in a config starts from the config's folder."
+
+
+@dataclasses.dataclass(frozen=True)
+class _Paths(Sequence[Path]):
+    """Paths that are kept as text, which takes a quarter of the memory."""
+
+    texts: tuple[str, ...]
+
+    def __len__(self) -> int:
+        return len(self.texts)
+
+    def __getitem__(self, index: Any) -> Any:
+        return _Paths(self.texts[index]) if isinstance(index, slice) else Path(self.texts[index])
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,7 +48,7 @@ class FileSet:
     """
 
     name: Path
-    paths: tuple[Path, ...]
+    paths: Sequence[Path]
     fields: Mapping[str, tuple[str, ...]]
     passed_over: int = 0
     is_label_inferred: bool = False
@@ -42,7 +56,8 @@ class FileSet:
     def only(self, kept: Sequence[int]) -> Self:
         """The files at these indices."""
         fields = {name: tuple(texts[i] for i in kept) for name, texts in self.fields.items()}
-        return dataclasses.replace(self, paths=tuple(self.paths[i] for i in kept), fields=fields)
+        paths = _Paths(tuple(str(self.paths[i]) for i in kept))
+        return dataclasses.replace(self, paths=paths, fields=fields)
 
 
 Locations = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
@@ -71,11 +86,11 @@ def list_files(spec: Locations, choose: Callable[[Sequence[str]], set[str]]) -> 
     candidates = [file for found, _ in searches for file in found]
     with located(name):
         is_data = choose([file.relative for file in candidates])
-    found = {file.root / file.relative: file for file in candidates if file.relative in is_data}
+    found = {f"{f.root}/{f.relative}": f for f in candidates if f.relative in is_data}
     for place, (own, _) in zip(places, searches, strict=True):
         if not any(file.relative in is_data for file in own):
             raise NnjaxError(
-                f"{place}: this is another kind of data than {next(iter(found))}. "
+                f"{place}: this is another kind of data than {Path(next(iter(found)))}. "
                 "List files of one kind."
             )
     others = sum(file.relative not in is_data for file in candidates)
@@ -85,7 +100,7 @@ def list_files(spec: Locations, choose: Callable[[Sequence[str]], set[str]]) -> 
     inferred = {} if "label" in fields else _inferred_labels(files)
     fields = {"file": _file_names(files), **inferred, **fields}
     passed_over = others + sum(count for _, count in searches)
-    return FileSet(name, tuple(found), fields, passed_over, bool(inferred))
+    return FileSet(name, _Paths(tuple(found)), fields, passed_over, bool(inferred))
 
 
 def locations(spec: Locations) -> list[Path]:
@@ -183,22 +198,21 @@ def _entries(folder: Path) -> list[os.DirEntry[str]]:
         ) from None
 
 
-def _natural_order(path: str) -> tuple[str, str]:
+def _natural_order(path: str) -> str:
     """A key that sorts folder by folder, with 2 before 10, whatever the locale."""
     text = unicodedata.normalize("NFC", path).replace("/", "\0")
-    return re.sub("[0-9]+", lambda digits: digits[0].zfill(24), text), text
+    return re.sub("0*([0-9]+)", lambda n: f"0{chr(len(n[1]))}{n[1]}", text) + f"\0{text}"
 
 
 def _inferred_labels(files: Sequence[_Found]) -> dict[str, tuple[str, ...]]:
     """The field `label`: each file's class folder or, if all share one folder, its own name."""
-    by_root = collections.defaultdict(list)
+    by_root = collections.defaultdict(set)
     for file in files:
-        by_root[file.root].append(file.relative.split("/"))
-    depths = {root: _wrapping_depth(paths) for root, paths in by_root.items()}
-    is_flat = {root: max(map(len, paths)) == 1 for root, paths in by_root.items()}
+        by_root[file.root].add(tuple(file.relative.split("/")[:-1]))
+    depths = {root: _wrapping_depth(folders) for root, folders in by_root.items()}
 
     def label(file: _Found) -> str:
-        if is_flat[file.root]:
+        if by_root[file.root] == {()}:
             return file.root.absolute().name if len(by_root) > 1 else Path(file.relative).stem
         first, *rest = file.relative.split("/")[depths[file.root] :]
         return first if rest else ""
@@ -208,10 +222,10 @@ def _inferred_labels(files: Sequence[_Found]) -> dict[str, tuple[str, ...]]:
     return {} if are_splits else {"label": labels}
 
 
-def _wrapping_depth(paths: Sequence[Sequence[str]]) -> int:
+def _wrapping_depth(folders: Collection[Sequence[str]]) -> int:
     """How many folders, such as an archive leaves, wrap all the class folders."""
-    shared = len(Path(os.path.commonpath({"/".join(path[:-1]) for path in paths})).parts)
-    return max(0, min(shared, max(map(len, paths)) - 2))
+    shared = len(Path(os.path.commonpath(list(map("/".join, folders)))).parts)
+    return max(0, min(shared, max(map(len, folders)) - 1))
 
 
 def _file_names(files: Sequence[_Found]) -> tuple[str, ...]:
@@ -223,9 +237,9 @@ def _file_names(files: Sequence[_Found]) -> tuple[str, ...]:
 
 
 def _as_text(name: str) -> str:
-    return unicodedata.normalize("NFC", _printable(name))
+    return sys.intern(unicodedata.normalize("NFC", _printable(name)))  # many files share a label
 
 
 def _printable(name: str) -> str:
     """Escape the bytes of a file's name that are not UTF-8."""
-    return os.fsencode(name).decode(errors="backslashreplace")
+    return name if name.isascii() else os.fsencode(name).decode(errors="backslashreplace")

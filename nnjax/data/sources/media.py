@@ -135,7 +135,7 @@ class MediaSource(Source):
         files, texts = self.files, self.files.fields.get(name, ())
         if name != "label" or (texts and not files.is_label_inferred):
             return texts
-        if len({path.parent for path in files.paths}) == 1:
+        if len({own.rpartition("/")[0] for own in files.fields["file"]}) == 1:
             folder = unicodedata.normalize("NFC", files.paths[0].absolute().parent.name)
             if folder in self.task.classes:
                 return [folder] * len(files.paths)

@@ -42,6 +42,9 @@ class Template:
         In those, a field that is a number in all other paths stays one, so `{label}_{take}` reads
         `sea_lion_7` as it reads `cat_7`. Otherwise the earlier fields are as short as they can be.
         """
+        if not self.fields:
+            regex = _regex(self.parts)
+            return dict.fromkeys((p for p in paths if regex.fullmatch(_composed(p))), {}), []  # noqa: RUF024
         found, ambiguous = self._match(paths, ())
         clear = [found[path] for path in found.keys() - set(ambiguous)]
         numbers = [name for name in self.fields if all(own[name].isdecimal() for own in clear)]
@@ -58,7 +61,7 @@ class Template:
         for path in paths:
             if match := shortest.fullmatch(composed := _composed(path)):
                 found[path] = match.groupdict()
-                other = found[path] and longest.fullmatch(composed)
+                other = longest.fullmatch(composed)
                 if other and other.groupdict() != found[path]:
                     ambiguous.append(path)
         return found, ambiguous

@@ -1,0 +1,157 @@
+"""How time and memory grow with ten times the files, and how fast a folder trains beside arrays.
+
+Each size is measured in a process of its own, with an empty cache. Name cases to run only those.
+"""
+
+import argparse
+import dataclasses
+import json
+import os
+import resource
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+
+CLASSES, ROUNDS, DISTINCT_FILES = 10, 3, 200
+MAX_TIME_RATIO, MAX_ADDED_MIB, MIN_SPEED = 11, 32, 0.9
+
+DENSE = """
+  { type = "flatten" },
+  { type = "fully_connected", units = 256, activation = "relu" },
+  { type = "fully_connected", units = 128, activation = "relu" },
+"""
+CONVOLUTIONS = """
+  { type = "conv", filters = 16, kernel_size = [3, 3], stride = 2, activation = "relu" },
+  { type = "conv", filters = 32, kernel_size = [3, 3], stride = 2, activation = "relu" },
+  { type = "flatten" },
+"""
+LOG_MEL = """
+  { type = "log_mel" },
+  { type = "conv", filters = 32, kernel_size = 5, activation = "relu" },
+  { type = "mean_over_time" },
+"""
+CONFIG = """
+[data]
+train = "files"
+standardize = true
+[model]
+layers = [{layers} {{ type = "fully_connected", units = {classes} }}]
+[train]
+loss = "cross_entropy"
+batch_size = {batch}
+"""
+
+
+def pictures(*shape):
+    def write(path, random):
+        from PIL import Image
+
+        pixels = random.integers(0, 256, shape, np.uint8)
+        Image.fromarray(pixels).save(path := path.with_suffix(".png"), compress_level=1)
+        return path
+
+    return write
+
+
+def clip(path, random):
+    """One second, which has to be resampled."""
+    import soundfile
+
+    soundfile.write(path := path.with_suffix(".wav"), random.uniform(-0.5, 0.5, 22050), 22050)
+    return path
+
+
+# Each with its smaller number of files, its layers and its batch size.
+CASES = {
+    "icons": (pictures(28, 28), 5000, DENSE, 128),
+    "pictures": (pictures(96, 96, 3), 1250, CONVOLUTIONS, 32),
+    "sound": (clip, 600, LOG_MEL, 32),
+}
+
+
+def seconds_an_epoch(job):
+    """The time of a run's second epoch."""
+    ends = {}
+    job.train(epochs=2, on_progress=lambda now: ends.setdefault(len(now.history), time.monotonic()))
+    return ends[2] - ends[1]
+
+
+def measure(config_path, rounds):
+    import jax
+
+    from nnjax.config.load import read_config
+    from nnjax.config.run_folder import build_job
+    from nnjax.data.sources.registry import open_source
+    from nnjax.data.sources.source import Selection
+
+    config, cache = read_config(config_path), os.environ["NNJAX_CACHE"]
+    open_source(next(config_path.parent.glob("files/*/*")), Selection())  # imports the decoder
+    reading = []
+    for attempt in range(1 if rounds else 3):  # a short time varies more
+        os.environ["NNJAX_CACHE"] = f"{cache}/{rounds}-{attempt}"
+        start = time.monotonic()
+        build_job(config)
+        reading.append(time.monotonic() - start)
+    start = time.monotonic()
+    job = build_job(config)
+    again, epoch = time.monotonic() - start, seconds_an_epoch(job)
+    mib = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+    loaded = dataclasses.replace(job.data, examples=jax.tree.map(np.asarray, job.data.examples))
+    arrays = dataclasses.replace(job, data=loaded)
+    speeds = [seconds_an_epoch(arrays) / seconds_an_epoch(job) for _ in range(rounds)]
+    return {
+        "first": statistics.median(reading) + epoch,
+        "again": again,
+        "mib": mib,
+        "speeds": speeds,
+    }
+
+
+def run_case(name, fraction):
+    write, count, layers, batch = CASES[name]
+    count, random, written, results = round(count * fraction), np.random.default_rng(0), [], []
+    with tempfile.TemporaryDirectory() as folder:
+        config = Path(folder, "config.toml")
+        config.write_text(CONFIG.format(layers=layers, classes=CLASSES, batch=batch))
+        for added, rounds in ((range(count), 0), (range(count, 10 * count), ROUNDS)):
+            for i in added:
+                path = Path(folder, "files", str(i % CLASSES), str(i))
+                path.parent.mkdir(parents=True, exist_ok=True)
+                if i < DISTINCT_FILES:
+                    written.append(write(path, random))
+                else:  # a link is decoded like any file, and is far quicker to make and to delete
+                    original = written[i % DISTINCT_FILES]
+                    path.with_suffix(original.suffix).hardlink_to(original)
+            command = [sys.executable, "-m", "benchmarks.folders", "--one", config, str(rounds)]
+            env = os.environ | {"NNJAX_CACHE": f"{folder}/cache"}
+            done = subprocess.run(command, check=True, stdout=subprocess.PIPE, env=env)
+            results.append(json.loads(done.stdout))
+    small, large = results
+    ratio, speeds = large["first"] / small["first"], large["speeds"]
+    print(
+        f"{name}, {count:,} and {10 * count:,} files: read and one epoch in {small['first']:.2f} "
+        f"and {large['first']:.2f} s ({ratio:.1f} times); {small['mib']:.0f} and "
+        f"{large['mib']:.0f} MiB; read again in {large['again']:.2f} s; later epochs at "
+        f"{statistics.median(speeds):.2f} ({min(speeds):.2f}-{max(speeds):.2f}) of arrays' speed",
+        flush=True,
+    )
+    is_flat = large["mib"] - small["mib"] <= MAX_ADDED_MIB
+    return ratio <= MAX_TIME_RATIO and is_flat and statistics.median(speeds) >= MIN_SPEED
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("cases", nargs="*", help=", ".join(CASES))
+    parser.add_argument("--fraction", type=float, default=1, help="of the usual number of files")
+    parser.add_argument("--one", nargs=2, help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    if options.one:
+        print(json.dumps(measure(Path(options.one[0]), int(options.one[1]))))
+    else:
+        held = [run_case(name, options.fraction) for name in options.cases or CASES]
+        sys.exit(0 if all(held) else "a folder was too slow, or took too much memory")
