@@ -12,11 +12,12 @@ from nnjax.errors import NnjaxError
 from nnjax.graph.streaming.model import streaming
 from nnjax.interop.c import memory
 from nnjax.interop.c.header import to_header
-from nnjax.interop.c.ir import Buffer, Code, Constant, Function, Step, buffers_in, walk
+from nnjax.interop.c.ir import Buffer, Code, ConstantArray, Function, Step, buffers_in, walk
 from nnjax.interop.c.learning.functions import LearningSteps, describe_learning
 from nnjax.interop.c.learning.optimizers import OptimizerLike
 from nnjax.interop.c.learning.plan import Learning
 from nnjax.interop.c.lowering import program_of, to_program
+from nnjax.interop.c.moves import plan_with_moves
 from nnjax.interop.c.operators.shaping import copy
 from nnjax.interop.c.schedule import schedule
 from nnjax.interop.c.source import LayerCost, to_source
@@ -36,7 +37,7 @@ _SYSTEM_HEADERS = (
 )
 
 
-class Port(NamedTuple):
+class CPort(NamedTuple):
     """An input or output of `NAME_run`. Its type in C is `NAME_name_t`."""
 
     name: str
@@ -67,8 +68,8 @@ class CModel:
     header_name: str
     model: Model
     program: Program
-    inputs: tuple[Port, ...]
-    outputs: tuple[Port, ...]
+    inputs: tuple[CPort, ...]
+    outputs: tuple[CPort, ...]
     takes_length: bool
     is_streaming: bool
     arena: memory.Arena
@@ -139,7 +140,7 @@ def to_c(
     if model.task.delays or state:
         functions.append(_reset(kept, state))
 
-    prefix, arena = identifier(name), memory.plan(functions)
+    prefix, (functions, arena) = identifier(name), plan_with_moves(functions)
     extra = describe_learning(CNames(prefix), learning) if learning else ()
     header = to_header(prefix, model, starts, ends, functions, arena, extra)
     # C does not define what other characters mean in an #include, so such a header is repeated.
@@ -172,14 +173,14 @@ def _step_and_state(model: Model) -> tuple[Model, list[np.ndarray]]:
     return step, list(map(np.asarray, state))
 
 
-def _ports(kind: str, tensors: Sequence[TfliteTensor]) -> tuple[Port, ...]:
+def _ports(kind: str, tensors: Sequence[TfliteTensor]) -> tuple[CPort, ...]:
     def quant(tensor: TfliteTensor) -> QuantParams | None:
         if tensor.scales is None or tensor.zero_points is None:
             return None
         return QuantParams(tensor.type, float(tensor.scales[0]), int(tensor.zero_points[0]))
 
     return tuple(
-        Port(kind + f"_{i}" * (len(tensors) > 1), tensor.shape, tensor.type, quant(tensor))
+        CPort(kind + f"_{i}" * (len(tensors) > 1), tensor.shape, tensor.type, quant(tensor))
         for i, tensor in enumerate(tensors)
     )
 
@@ -232,7 +233,7 @@ def _taking_inputs(function: Function, inputs: Sequence[Buffer], takes_length: b
 
 def _reset(state: Sequence[Buffer], values: Sequence[np.ndarray]) -> Function:
     steps = [
-        copy(Constant("initial_state", np.asarray(initial, buffer.dtype)), buffer)
+        copy(ConstantArray("initial_state", np.asarray(initial, buffer.dtype)), buffer)
         for buffer, initial in zip(state, values, strict=True)
     ]
     return Function("reset", [], steps, "Starts a stream. Call it before the first run.", "void")

@@ -65,7 +65,7 @@ class Buffer:
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Constant:
+class ConstantArray:
     """An array in flash, named after its layer and its role. Equal arrays are stored once.
 
     Attributes:
@@ -88,11 +88,11 @@ class Constant:
     def itemsize(self) -> int:
         return self.values.itemsize
 
-    def part(self, start: int, size: int) -> "Constant":
-        return Constant(self.role, self.values.ravel()[start : start + size])
+    def part(self, start: int, size: int) -> "ConstantArray":
+        return ConstantArray(self.role, self.values.ravel()[start : start + size])
 
 
-Array = Buffer | Constant
+Array = Buffer | ConstantArray
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -100,7 +100,7 @@ class Struct:
     """A constant of a kernel's struct type. A call gets its address.
 
     Attributes:
-        fields: In any order: numbers, tuples for arrays, Constants, Structs, Overlaps, Code,
+        fields: In any order: numbers, tuples for arrays, ConstantArrays, Structs, C text,
             or None for a null pointer.
     """
 
@@ -113,18 +113,14 @@ class Struct:
 class Overlap:
     """Permission for a call's output to share bytes with an input that no later step needs.
 
-    As an argument or a field, it stands for 1 if the call must run backwards, and otherwise for 0.
-
     Attributes:
         before: The output starts at least this many bytes before the input. 0 includes in place.
-        after: Or, if the kernel can run backwards, at least this many bytes after the input.
         is_exact: Whether the two must start at the same byte if they share any.
     """
 
     output: Buffer
     input: Array
     before: int = 0
-    after: int | None = None
     is_exact: bool = False
 
 
@@ -145,7 +141,7 @@ class Call:
     """A call of a kernel.
 
     Attributes:
-        arguments: Numbers, Buffers, Constants, Structs, Overlaps, Code, or None for a null pointer.
+        arguments: Numbers, arrays, Structs, Code, or None for a null pointer.
         error: One of `ERRORS` or `LEARNING_ERRORS`, returned if the kernel returns 0.
     """
 
@@ -158,7 +154,7 @@ class Call:
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Loop:
+class ForLoop:
     """A loop whose `variable` counts from 0 to `count`, or down if it is in `reverse`.
 
     Attributes:
@@ -173,7 +169,7 @@ class Loop:
     layer: str = ""
 
 
-Step = Call | Code | Loop
+Step = Call | Code | ForLoop
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -193,7 +189,7 @@ class Function:
 
 def buffers_in(step: Step) -> Iterator[Buffer]:
     """The buffers that a step mentions itself, and not in the body of a loop."""
-    for argument in [step.stop] if isinstance(step, Loop) else step.arguments:
+    for argument in [step.stop] if isinstance(step, ForLoop) else step.arguments:
         if isinstance(argument, Buffer):
             yield argument
         elif isinstance(argument, Code):
@@ -204,5 +200,5 @@ def walk(steps: Iterable[Step], repeats: int = 1) -> Iterator[tuple[Step, int]]:
     """Each step, with those inside loops, and the most times that it runs."""
     for step in steps:
         yield step, repeats
-        if isinstance(step, Loop):
+        if isinstance(step, ForLoop):
             yield from walk(step.body, repeats * step.count)

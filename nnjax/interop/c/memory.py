@@ -10,7 +10,17 @@ import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from nnjax.interop.c.ir import Buffer, Call, Function, Loop, Memory, Overlap, Step, buffers_in, walk
+from nnjax.interop.c.ir import (
+    Buffer,
+    Call,
+    ForLoop,
+    Function,
+    Memory,
+    Overlap,
+    Step,
+    buffers_in,
+    walk,
+)
 
 _WORD = 4  # every piece starts at a multiple of this, so that kernels can read words
 _EFFORT = 400_000  # how many conflicts the search may look at after its first orders
@@ -39,14 +49,6 @@ class Arena:
 
     def start(self, buffer: Buffer) -> int:
         return self.offsets[buffer.memory] + buffer.offset
-
-    def runs_backwards(self, overlap: Overlap) -> bool:
-        """Whether an output lies where only the mirror form of its kernel may write it."""
-        y, x = overlap.output, overlap.input
-        if not (isinstance(x, Buffer) and x.memory in self.offsets and y.memory in self.offsets):
-            return False
-        distance = self.start(y) - self.start(x)
-        return overlap.after is not None and max(-overlap.before, -y.nbytes) < distance < x.nbytes
 
 
 def plan(functions: Sequence[Function]) -> Arena:
@@ -112,7 +114,7 @@ class _Timeline(NamedTuple):
         def visit(step: Step) -> None:
             steps.append(step)
             mention(step)
-            if isinstance(step, Loop):
+            if isinstance(step, ForLoop):
                 start = len(steps) - 1
                 for inner in step.body:
                     visit(inner)
@@ -184,8 +186,7 @@ def _forbidden(overlap: Overlap) -> list[tuple[int, int]]:
     below, above = -overlap.output.nbytes, overlap.input.size * overlap.input.itemsize
     if overlap.is_exact:
         return [(below, 0), (0, above)]
-    after = above if overlap.after is None else min(overlap.after, above)
-    return [(max(-overlap.before, below), after)]
+    return [(max(-overlap.before, below), above)]
 
 
 def _search(

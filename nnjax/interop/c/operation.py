@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from nnjax.interop.c.ir import Array, Buffer, Constant
+from nnjax.interop.c.ir import Array, Buffer, ConstantArray
 from nnjax.interop.tflite.schema import TfliteTensor
 from nnjax.ops.activations import CLAMPS
 from nnjax.targets.quant_params import QuantParams
@@ -41,13 +41,13 @@ class Operand:
     @property
     def data(self) -> np.ndarray:
         """The values of a constant, in its shape unless they are packed or sparse."""
-        assert isinstance(self.array, Constant)
+        assert isinstance(self.array, ConstantArray)
         values = self.array.values
         return values.reshape(self.shape) if values.size == self.size else values
 
     @property
     def is_constant(self) -> bool:
-        return isinstance(self.array, Constant)
+        return isinstance(self.array, ConstantArray)
 
     @property
     def is_quantized(self) -> bool:

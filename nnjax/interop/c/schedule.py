@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 
 from nnjax.errors import NnjaxError
-from nnjax.interop.c.ir import Array, Buffer, Constant, Loop, Step
+from nnjax.interop.c.ir import Array, Buffer, ConstantArray, ForLoop, Step
 from nnjax.interop.c.operation import Operand, Operation
 from nnjax.interop.c.operators import OPERATORS
 from nnjax.interop.c.operators.shaping import contiguous_start, copy, fill
@@ -140,14 +140,14 @@ class _Scheduler:
         inner = _Scheduler(body, self.subgraphs, self.depth + 1)
         outputs = [*states, *(at_step(y.buffer) for y in sequences)]
         steps, _ = inner.run([at_step(whole), *states], outputs)
-        yield Loop(variable, count, steps, op.options["reverse"], length and length.array)
+        yield ForLoop(variable, count, steps, op.options["reverse"], length and length.array)
 
 
 def _new_place(tensor: TfliteTensor) -> Array:
     role = tensor.name.rpartition("/")[2].partition(":")[0]
     if tensor.data is None:
         return Buffer.new(tensor.name, tensor.type, tensor.size)
-    return Constant(role, np.asarray(tensor.data))
+    return ConstantArray(role, np.asarray(tensor.data))
 
 
 def _in_layer(steps: Sequence[Step], layer: str) -> list[Step]:

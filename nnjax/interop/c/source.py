@@ -13,10 +13,9 @@ from nnjax.interop.c.ir import (
     Buffer,
     Call,
     Code,
-    Constant,
+    ConstantArray,
+    ForLoop,
     Function,
-    Loop,
-    Overlap,
     Step,
     Struct,
     walk,
@@ -44,7 +43,7 @@ class LayerCost(NamedTuple):
     arena_bytes: int
 
 
-class Source(NamedTuple):
+class SourceFile(NamedTuple):
     text: str
     layers: tuple[LayerCost, ...]
 
@@ -56,7 +55,7 @@ def to_source(
     inputs: Sequence[Buffer],
     header: str,
     include: str,
-) -> Source:
+) -> SourceFile:
     """Write the file whose `header` is given. The first function is the one that runs the model.
 
     Args:
@@ -86,7 +85,7 @@ def to_source(
         *_section("Constants", writer.constants),
         *_section("The model", bodies),
     ]
-    return Source("\n\n".join(paragraphs) + "\n", tuple(writer.layers))
+    return SourceFile("\n\n".join(paragraphs) + "\n", tuple(writer.layers))
 
 
 def signature(prefix: str, function: Function) -> str:
@@ -149,7 +148,7 @@ class _Writer:
             self._layer = step.layer or outer
             if self._layer != (steps[position - 1].layer or outer if position else outer):
                 yield indent + comment(self._layer[: _WIDTH - 20] or "the rest")
-            if isinstance(step, Loop):
+            if isinstance(step, ForLoop):
                 yield f"{indent}{self._loop_head(step)} {{"
                 yield from self._block(step.body, indent + "  ", self._layer)
                 yield indent + "}"
@@ -163,7 +162,7 @@ class _Writer:
                 else:
                     yield _with_arguments(indent + kernel, arguments, ";")
 
-    def _loop_head(self, loop: Loop) -> str:
+    def _loop_head(self, loop: ForLoop) -> str:
         t, stop = loop.variable, str(loop.count)
         if loop.stop:
             place = self._value(loop.stop)
@@ -189,14 +188,12 @@ class _Writer:
                 return _address(value.memory.name, value.offset // value.itemsize, value)
             case Buffer():
                 return self._in_arena(value)
-            case Constant():
+            case ConstantArray():
                 return self._constant(value) if value.size else "NULL"
             case float():
                 return self._use(_literals(np.array([value], np.float32))[0])
             case Struct():
                 return "&" + self._structs(value.role, [value], is_array=False)
-            case Overlap():
-                return str(int(self.arena.runs_backwards(value)))
             case tuple() | list():
                 return "{" + ", ".join(map(self._value, value)) + "}"
         number = np.asarray(value)
@@ -205,7 +202,7 @@ class _Writer:
     def _in_arena(self, x: Buffer) -> str:
         return _address(f"arena->{member_name(x.dtype)}", self.arena.start(x) // x.itemsize, x)
 
-    def _constant(self, constant: Constant) -> str:
+    def _constant(self, constant: ConstantArray) -> str:
         values = np.ascontiguousarray(constant.values).ravel()
         if values.dtype.name.endswith("float16"):  # whose kernels take the bits
             values = values.view(f"uint{8 * values.itemsize}")

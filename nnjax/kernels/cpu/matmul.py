@@ -10,15 +10,15 @@ from nnjax.formats.encoded import Weight, format_of, without_proxy
 from nnjax.formats.ggml import Ggml
 from nnjax.kernels import quantized, xla
 from nnjax.kernels.cpu import ffi, library
-from nnjax.kernels.cpu.matmul_call import Operation, call, kernel_weight
+from nnjax.kernels.cpu.matmul_call import MatmulOperation, call, kernel_weight
 from nnjax.kernels.xla import Bias, count_rows
 from nnjax.targets import dynamic_range
 from nnjax.targets.requantize import FLOAT32, Rounding
 from nnjax.targets.runtimes import Target
 
 _ROW_QUANTIZERS = {
-    dynamic_range.symmetric: Operation.HYBRID,
-    dynamic_range.asymmetric: Operation.HYBRID_ASYMMETRIC,
+    dynamic_range.symmetric: MatmulOperation.HYBRID,
+    dynamic_range.asymmetric: MatmulOperation.HYBRID_ASYMMETRIC,
 }
 
 
@@ -40,10 +40,12 @@ def forward(
     high: float | None = None,
 ) -> jax.Array:
     """Compute `x @ weight + bias`, clamped, in float32."""
-    x, weight, operation = x.astype(jnp.float32), without_proxy(weight), Operation.FLOAT
+    x, weight, operation = x.astype(jnp.float32), without_proxy(weight), MatmulOperation.FLOAT
     bias = None if bias is None else bias.astype(jnp.float32)
     if isinstance(weight, Ggml):
-        operation = Operation.BLOCKS_HALF_SCALES if target.half_scales else Operation.BLOCKS
+        operation = (
+            MatmulOperation.BLOCKS_HALF_SCALES if target.half_scales else MatmulOperation.BLOCKS
+        )
     elif isinstance(weight, Hybrid):
         quantize = target.row_quantizer(weight)
         if quantize not in _ROW_QUANTIZERS:
@@ -55,7 +57,7 @@ def forward(
 
 def input_gradient(g: jax.Array, weight: Weight) -> jax.Array:
     """Compute `g @ weight.T`, in float32."""
-    return _matmul(Operation.TRANSPOSED, g.astype(jnp.float32), without_proxy(weight))
+    return _matmul(MatmulOperation.TRANSPOSED, g.astype(jnp.float32), without_proxy(weight))
 
 
 def integer(
@@ -63,24 +65,28 @@ def integer(
 ) -> jax.Array:
     """Multiply and requantise. Only the `FLOAT32` rule is fused; XLA applies the others."""
     if rule is FLOAT32 and x.dtype != jnp.int16:
-        return _matmul(Operation.REQUANTIZED, x, weight, x.dtype, bias=bias, quant=quant)
+        return _matmul(MatmulOperation.REQUANTIZED, x, weight, x.dtype, bias=bias, quant=quant)
     return quantized.integer(x, weight, bias, quant, rule, sums)
 
 
 def sums(q: jax.Array, weight: Affine) -> jax.Array:
-    return _matmul(Operation.SUMS, q, weight, jnp.int32)
+    return _matmul(MatmulOperation.SUMS, q, weight, jnp.int32)
 
 
 def centered_sums(x: jax.Array, weight: Affine, quant: jax.Array) -> jax.Array:
-    return _matmul(Operation.SUMS, x, weight, jnp.int32, quant=quant)
+    return _matmul(MatmulOperation.SUMS, x, weight, jnp.int32, quant=quant)
 
 
 def _matmul(
-    operation: Operation, x: jax.Array, weight: Weight, dtype: Any = jnp.float32, **options: Any
+    operation: MatmulOperation,
+    x: jax.Array,
+    weight: Weight,
+    dtype: Any = jnp.float32,
+    **options: Any,
 ) -> jax.Array:
     (inputs, units), stored = weight.shape, kernel_weight(weight)
     assert stored is not None
-    outputs = inputs if operation == Operation.TRANSPOSED else units
+    outputs = inputs if operation == MatmulOperation.TRANSPOSED else units
     y = jax.ShapeDtypeStruct((*x.shape[:-1], outputs), dtype)
     return call(operation, (count_rows(x), inputs, units), x, stored, y, **options)[0]
 

@@ -17,7 +17,7 @@ from nnjax.formats.sparse import Sparse
 from nnjax.kernels.cpu import ffi
 
 
-class Operation(enum.IntEnum):
+class MatmulOperation(enum.IntEnum):
     """What a call computes, in the order of the enum of the same name in `src/call.h`."""
 
     FLOAT = 0
@@ -80,7 +80,7 @@ def kernel_weight(weight: Weight) -> KernelWeight | None:
 
 
 def call(
-    operation: Operation,
+    operation: MatmulOperation,
     sizes: tuple[int, ...],
     x: jax.Array,
     weight: KernelWeight,

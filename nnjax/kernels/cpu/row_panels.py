@@ -10,7 +10,7 @@ import jax.numpy as jnp
 
 from nnjax.formats.encoded import FLOAT_TYPES
 from nnjax.kernels.cpu import ffi, library, matmul
-from nnjax.kernels.cpu.matmul_call import KernelWeight, Operation, call
+from nnjax.kernels.cpu.matmul_call import KernelWeight, MatmulOperation, call
 from nnjax.kernels.xla import Bias, count_rows
 
 MIN_ROWS = 16
@@ -54,13 +54,13 @@ def forward(
     mask = jax.ShapeDtypeStruct((-(-rows // 8) * keeps_mask, units), jnp.uint8)
     bias = None if bias is None else bias.astype(jnp.float32)
     sizes = rows, inputs, units
-    return call(Operation.LAYER, sizes, x, _stored(weight), y, mask, bias=bias, **activation)
+    return call(MatmulOperation.LAYER, sizes, x, _stored(weight), y, mask, bias=bias, **activation)
 
 
 def input_gradient(g: jax.Array, weight: jax.Array, mask: jax.Array | None) -> jax.Array:
     dx = jax.ShapeDtypeStruct((*g.shape[:-1], len(weight)), g.dtype)
     sizes = count_rows(g), *weight.shape
-    return call(Operation.INPUT_GRADIENT, sizes, g, _stored(weight), dx, mask=mask)[0]
+    return call(MatmulOperation.INPUT_GRADIENT, sizes, g, _stored(weight), dx, mask=mask)[0]
 
 
 def weight_gradients(
@@ -70,7 +70,7 @@ def weight_gradients(
     sizes = count_rows(x), x.shape[-1], g.shape[-1]
     dweight = jax.ShapeDtypeStruct(sizes[1:], dtype)
     dbias = jax.ShapeDtypeStruct(sizes[2:], jnp.float32)
-    return call(Operation.WEIGHT_GRADIENT, sizes, x, _stored(g), dweight, dbias, mask=mask)
+    return call(MatmulOperation.WEIGHT_GRADIENT, sizes, x, _stored(g), dweight, dbias, mask=mask)
 
 
 def _stored(matrix: jax.Array) -> KernelWeight:

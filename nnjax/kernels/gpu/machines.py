@@ -29,7 +29,7 @@ _MATRIX = plgpu.Layout.WGMMA
 _SWIZZLED = (plgpu.TilingTransform((8, CHUNK)), plgpu.SwizzleTransform(2 * CHUNK))
 
 
-class Operand(NamedTuple):
+class BlockOperand(NamedTuple):
     """An array, read in blocks. What a block holds beyond the array's edge is zero."""
 
     array: jax.Array
@@ -42,7 +42,7 @@ class Launch(NamedTuple):
     """A kernel's step and operands, and its grid of (splits, tiles, steps)."""
 
     step: Callable[..., jax.Array]
-    operands: Sequence[Operand]
+    operands: Sequence[BlockOperand]
     total: jax.ShapeDtypeStruct
     grid: tuple[int, int, int]
     stages: int
@@ -52,7 +52,7 @@ class Launch(NamedTuple):
     def totals(self) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct((*self.grid[:2], *self.total.shape), self.total.dtype)
 
-    def place(self, operand: Operand, split: Any, tile: Any, step: Any) -> tuple[Any, ...]:
+    def place(self, operand: BlockOperand, split: Any, tile: Any, step: Any) -> tuple[Any, ...]:
         return operand.place(tile, split * self.grid[2] + step)
 
 

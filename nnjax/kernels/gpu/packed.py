@@ -16,7 +16,16 @@ from nnjax.formats import panels
 from nnjax.formats.affine import Affine
 from nnjax.formats.ggml import BLOCK, Ggml
 from nnjax.formats.panels import PANEL
-from nnjax.kernels.gpu.machines import CELL, CHUNK, HEIGHT, Launch, Machine, Operand, Ref, launch
+from nnjax.kernels.gpu.machines import (
+    CELL,
+    CHUNK,
+    HEIGHT,
+    BlockOperand,
+    Launch,
+    Machine,
+    Ref,
+    launch,
+)
 from nnjax.kernels.gpu.tiles import Tile
 
 Packed = Affine | Ggml
@@ -40,12 +49,14 @@ def quantized_matmul(
     rows = _padded(rows.astype(jnp.float16) if is_integer else rows, _NARROWEST, depth)
     rows = _in_kernel_order(rows, weight.bits)
     operands = [
-        Operand(rows, (len(rows), depth), lambda tile, step: (0, step), is_multiplied=True),
+        BlockOperand(rows, (len(rows), depth), lambda tile, step: (0, step), is_multiplied=True),
         *_weight(weight, tile, lambda tile, step: (tile, step, 0)),
     ]
     if scales is not None:
         scales = _padded(scales, _NARROWEST, depth // BLOCK).T
-        operands.append(Operand(scales, (depth // BLOCK, len(rows)), lambda tile, step: (step, 0)))
+        operands.append(
+            BlockOperand(scales, (depth // BLOCK, len(rows)), lambda tile, step: (step, 0))
+        )
     step = functools.partial(_step if scales is None else _block_step, weight.bits)
     total = jax.ShapeDtypeStruct((tile.units, len(rows)), jnp.int32 if is_integer else jnp.float32)
     grid = _grid(-(-units // tile.units), -(-width // depth), tile.splits)
@@ -59,7 +70,9 @@ def transposed_matmul(rows: jax.Array, weight: Packed, tile: Tile) -> jax.Array:
     (count, units), width = rows.shape, weight.form.width
     rows, depth = _padded(rows, _NARROWEST, tile.units), tile.depth
     operands = [
-        Operand(rows, (len(rows), tile.units), lambda tile, step: (0, step), is_multiplied=True),
+        BlockOperand(
+            rows, (len(rows), tile.units), lambda tile, step: (0, step), is_multiplied=True
+        ),
         *_weight(weight, tile, lambda tile, step: (step, tile, 0)),
     ]
     is_scaled = isinstance(weight, Ggml)
@@ -159,7 +172,7 @@ def _in_input_order(rows: jax.Array, bits: int) -> jax.Array:
     return chunks.transpose(0, 3, 2, 4, 1).reshape(rows.shape)
 
 
-def _weight(weight: Packed, tile: Tile, place: Any) -> list[Operand]:
+def _weight(weight: Packed, tile: Tile, place: Any) -> list[BlockOperand]:
     """Make the operands for a weight's cells, and for the scales of its blocks if it has any."""
     # With less depth, a block of scales would not fill the 128 bytes that copies are aligned to.
     assert tile.units % HEIGHT == tile.depth % (4 * BLOCK) == 0
@@ -170,14 +183,14 @@ def _weight(weight: Packed, tile: Tile, place: Any) -> list[Operand]:
         cells = panels.pack_values(q, bits)
     cells = cells.reshape(-(-count // PANEL), -1, PANEL * CELL)
     block = (tile.units // PANEL, tile.depth * bits // 32, PANEL * CELL)
-    operands = [Operand(cells, block, place)]
+    operands = [BlockOperand(cells, block, place)]
     if isinstance(weight, Ggml):
         scales = weight.scales.astype(jnp.float16)
         if count % PANEL:
             by_unit = panels.from_panels(scales, (count, width // BLOCK))
             scales = panels.to_panels(_padded(by_unit, PANEL, 1))
         block = (tile.units // PANEL, tile.depth // BLOCK, PANEL)
-        operands.append(Operand(scales.reshape(len(cells), -1, PANEL), block, place))
+        operands.append(BlockOperand(scales.reshape(len(cells), -1, PANEL), block, place))
     return operands
 
 

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from nnjax.interop.c import library, memory
-from nnjax.interop.c.ir import Buffer, Call, Code, Constant, Function, Memory
+from nnjax.interop.c.ir import Buffer, Call, Code, ConstantArray, Function, Memory
 from nnjax.interop.c.operation import Operand, Operation, activation_range, quantize_multiplier
 from nnjax.interop.c.operators import OPERATORS
 from nnjax.interop.c.source import to_source
@@ -46,7 +46,7 @@ def activations(rng, shape, dtype, scale=None):
 
 
 def constant(shape, type, data, scales=None):
-    return Operand(TfliteTensor("w", shape, type, data, scales), Constant("w", data))
+    return Operand(TfliteTensor("w", shape, type, data, scales), ConstantArray("w", data))
 
 
 def times(x, real):

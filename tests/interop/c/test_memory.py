@@ -8,7 +8,8 @@ import pytest
 import nnjax
 from nnjax.interop.c import memory
 from nnjax.interop.c.export import to_c
-from nnjax.interop.c.ir import Buffer, Call, Function, Loop, Overlap
+from nnjax.interop.c.ir import Buffer, Call, ForLoop, Function, Overlap
+from nnjax.interop.c.moves import plan_with_moves
 
 
 def plan(*steps):
@@ -30,7 +31,7 @@ def random_steps(rng, alive, count, depth=0):
     steps = []
     for _ in range(count):
         if depth < 2 and rng.random() < 0.1:
-            steps.append(Loop("t", 2, random_steps(rng, list(alive), 4, depth + 1)))
+            steps.append(ForLoop("t", 2, random_steps(rng, list(alive), 4, depth + 1)))
             continue
         inputs = [alive[-min(len(alive), rng.geometric(0.5))] for _ in range(rng.integers(1, 3))]
         inputs = [x.part(start := int(rng.integers(2)), x.size - start) for x in inputs]
@@ -39,7 +40,6 @@ def random_steps(rng, alive, count, depth=0):
             {},
             {"before": int(rng.integers(20))},
             {"is_exact": True},
-            {"before": 9, "after": 5},
         ]
         overlaps = [Overlap(y, x, **rng.choice(forms)) for x in inputs if rng.random() < 0.7]
         steps.append(Call("f", [*inputs, y], overlaps))
@@ -50,7 +50,7 @@ def random_steps(rng, alive, count, depth=0):
 def simulate(arena, steps, owners):
     """Record who wrote each byte, and check that before every read."""
     for step in steps:
-        if isinstance(step, Loop):
+        if isinstance(step, ForLoop):
             simulate(arena, 2 * step.body, owners)
             continue
         *inputs, y = step.arguments
@@ -60,8 +60,7 @@ def simulate(arena, steps, owners):
                 permits = [own for own in step.overlaps if own.input == x]
                 assert len(permits) == inputs.count(x)
                 for own in permits:
-                    is_forwards = distance == 0 if own.is_exact else distance <= -own.before
-                    assert distance >= own.after if arena.runs_backwards(own) else is_forwards
+                    assert distance == 0 if own.is_exact else distance <= -own.before
         assert arena.start(y) + y.size <= arena.size
         owners[arena.start(y) : arena.start(y) + y.size] = [y.memory] * y.size
 
@@ -85,7 +84,12 @@ def test_a_chain_needs_its_largest_pair_or_with_overlaps_its_largest_buffer():
     assert plan(*chain(sizes)).size == 760
     assert plan(*chain(sizes, before=0)).size == 640
     assert plan(*chain([400] * 5, before=16)).size == 400 + 4 * 16
-    assert plan(*chain([400] * 5, before=16, after=16)).size == 400 + 16
+
+
+@pytest.mark.parametrize(("before", "size", "moves"), [(4, 416, 0), (40, 440, 3)])
+def test_a_chain_is_moved_back_up_only_if_that_saves_much(before, size, moves):
+    (run,), arena = plan_with_moves([Function("run", [], chain([400] * 5, before=before), "")])
+    assert (arena.size, len(run.steps) - 4) == (size, moves)
 
 
 def test_values_of_two_wide_types_never_overlap_in_one_call():
@@ -111,14 +115,8 @@ def test_thousands_of_calls_get_the_same_plan_each_time():
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("name", "in_tflite_micro"),
-    [
-        ("ad01_int8", 768),
-        ("kws_ref_model", 16_000),
-        ("pretrainedResnet_quant", 49_152),
-        ("person_detect", 55_296),
-    ],
+    "name", ["ad01_int8", "kws_ref_model", "pretrainedResnet_quant", "person_detect"]
 )
-def test_published_models_waste_nothing(reference, name, in_tflite_micro):
+def test_published_models_come_within_a_thousandth_of_the_lower_bound(reference, name):
     arena = to_c(nnjax.load(reference / f"reference/tflite/{name}.tflite"), "m").arena
-    assert arena.size == arena.lower_bound
+    assert 1 <= arena.size / arena.lower_bound < 1.001

@@ -11,7 +11,7 @@ from nnjax.interop.c.ir import (
     LEARNING_ERRORS,
     Buffer,
     Call,
-    Constant,
+    ConstantArray,
     Function,
     Step,
     Struct,
@@ -54,7 +54,7 @@ class LearningSteps:
             name: LearntWeight(self.state.part(slot.start, slot.size), slot.shape, slot.units)
             for name, slot in plan.slots.items()
         }
-        header = Constant("saved_header", plan.header)
+        header = ConstantArray("saved_header", plan.header)
         fields = {"header": header, "header_size": header.size, "values": plan.values}
         self.layout = Struct("saved_layout", fields, "saved_layout")
         self.check = Call("has_been_reset", [self.layout, self.counters], error="not_reset")
@@ -163,10 +163,12 @@ class LearningSteps:
             if values.dtype.kind == "i" and np.array_equal(
                 (values * scales).ravel(), start.ravel()
             ):
-                x = tape.view(Stored(Constant("start", np.ascontiguousarray(values))), values.shape)
+                x = tape.view(
+                    Stored(ConstantArray("start", np.ascontiguousarray(values))), values.shape
+                )
                 tape.sum(x.shape, Product(x, tape.embed(scales, role="scale")), into=buffer)
             elif start.any():
-                tape.steps.append(copy(Constant("start", start), buffer))
+                tape.steps.append(copy(ConstantArray("start", start), buffer))
         yield from tape.steps
         yield Call("start_counters", [self.layout, 0, self.counters])
 

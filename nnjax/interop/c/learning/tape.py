@@ -15,7 +15,7 @@ from nnjax.formats.affine import Affine
 from nnjax.formats.encoded import Weight, as_float32
 from nnjax.graph.backend import Backend, Shape, View
 from nnjax.graph.ir import Op
-from nnjax.interop.c.ir import Array, Buffer, Call, Constant, Overlap, Step, Struct
+from nnjax.interop.c.ir import Array, Buffer, Call, ConstantArray, Overlap, Step, Struct
 from nnjax.interop.tflite.exporter.lengths import without_repeats
 from nnjax.targets.quant_params import QuantParams
 
@@ -92,7 +92,7 @@ class Tape(Backend):
 
     def embed(self, data: Any, quant: QuantParams | None = None, role: str = "value") -> View:
         values = np.ascontiguousarray(data, np.float32).reshape(np.shape(data))
-        return self.view(Stored(Constant(role, values)), values.shape)
+        return self.view(Stored(ConstantArray(role, values)), values.shape)
 
     def convert(self, x: View, quant: QuantParams | None) -> View:
         return x  # only the frozen layers quantise, and the kernels read their results as they are
@@ -134,7 +134,7 @@ class Tape(Backend):
         """1 where a value is real and 0 in the padding, with size 1 along axes that are alike."""
         own = np.ascontiguousarray(without_repeats(thresholds), np.int32)
         y = self.new_tensor(own.shape)
-        arguments = Constant("thresholds", own), y.size, self.length_array, self.buffer(y)
+        arguments = ConstantArray("thresholds", own), y.size, self.length_array, self.buffer(y)
         self.call("flag_real_values", *arguments)
         return y
 
@@ -191,7 +191,7 @@ class Tape(Backend):
 
         def pullback(dy: View) -> View:
             factor = self.stored(other.tensor).array
-            is_one = isinstance(factor, Constant) and (factor.values == 1).all()
+            is_one = isinstance(factor, ConstantArray) and (factor.values == 1).all()
             if is_one and _is_whole(own) and _is_whole(Factor(dy, at)):
                 return dy
             return self.sum(own.tensor.shape, Product(Factor(dy, at), other, own.at))
@@ -205,7 +205,7 @@ class Tape(Backend):
             self.call("clear_floats", output, output.size)
         axes = _merged_axes(y.at, a.at, b.at)
         fields = {
-            "axes": Constant("axes", axes),
+            "axes": ConstantArray("axes", axes),
             "rank": len(axes),
             "rows": math.prod(axes[:-1, 0].tolist()),
             "accumulates": int(not assigns),

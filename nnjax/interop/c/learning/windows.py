@@ -10,7 +10,7 @@ from nnjax import nn
 from nnjax.errors import NnjaxError
 from nnjax.graph.backend import Shape, View
 from nnjax.graph.ir import Op
-from nnjax.interop.c.ir import Array, Buffer, Constant, Struct
+from nnjax.interop.c.ir import Array, Buffer, ConstantArray, Struct
 from nnjax.interop.c.learning.tape import Product, Tape, as_integers
 from nnjax.interop.tflite.exporter.lengths import without_repeats
 from nnjax.ops.windows import Window, unpadded
@@ -52,7 +52,7 @@ def linear(tape: Tape, op: Op, x: View) -> View:
             "zero_point": stored.zero_point,
             "scale": stored.scale,
         }
-        frozen = Constant("weight", np.ascontiguousarray(values[:, start:stop]))
+        frozen = ConstantArray("weight", np.ascontiguousarray(values[:, start:stop]))
         weights = learnt.buffer if learnt and start in trained else frozen
         return _Bank(Struct("filter_bank", fields), weights, math.prod(shape[:-1]) * weights.size)
 
@@ -135,7 +135,7 @@ def _sliding_window(
     def axis(i: int) -> Struct:
         is_time = thresholds is not None and thresholds.shape[i + 1] == thresholds.size > 1
         fields = {
-            "thresholds": Constant("thresholds", np.ravel(thresholds)) if is_time else None,
+            "thresholds": ConstantArray("thresholds", np.ravel(thresholds)) if is_time else None,
             "size": shape[i + 1],
             "positions": counts[i],
             "cells": window.size[i],

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from nnjax.interop.c.ir import Call, Constant, Overlap, Struct
+from nnjax.interop.c.ir import Call, ConstantArray, Overlap, Struct
 from nnjax.interop.c.operation import Operand, Operation, activation_range, quantize_multiplier
 from nnjax.interop.c.operators.conversions import elementwise, requantized
 from nnjax.interop.c.operators.scaling import fixed_scaling, scaling
@@ -38,7 +38,7 @@ def pointwise(op: Operation) -> Iterator[Call]:
 def look_up(op: Operation) -> Iterator[Call]:
     """A table's entry at an int8 value, or at the sum of two."""
     (table, *terms), y = op.inputs, op.output
-    entries = Constant("table", table.data)
+    entries = ConstantArray("table", table.data)
     if len(terms) == 1:
         yield elementwise(f"look_up_{y.dtype}", terms[0], y, entries)
     else:
@@ -52,13 +52,13 @@ def of_rows(op: Operation) -> Iterator[Call]:
     if name == "l2_normalization" and x.is_quantized:
         constants = [x.zero_point]
     elif x.is_quantized and size > find_target("tflm").kernel(name, x.dtype).longest_row:
-        octave = Constant("octave", np.exp2(np.arange(32) / 32))
+        octave = ConstantArray("octave", np.exp2(np.arange(32) / 32))
         name, constants = "long_softmax", [x.scale, x.zero_point, y.scale, y.zero_point, octave]
     elif x.dtype == "int16":
         tables = softmax.int16_tables(np.float32)
         constants = [scaling(x.scale / (10 / 65535))]
         constants += map(
-            Constant, ("exponentials", "inverses"), (own.astype("i2") for own in tables)
+            ConstantArray, ("exponentials", "inverses"), (own.astype("i2") for own in tables)
         )
     elif x.is_quantized:
         constants = _int8_softmax_constants(x)[: 1 if name == "softmax" else None]
@@ -70,7 +70,7 @@ def sigmoid_table(scale: float, exponents: tuple[int, ...]) -> Struct:
     """What the sigmoid and tanh of int16 values need. `exponents` are as in their rules."""
     quant = validate_quant("quant", QuantParams("int16", scale, 0))
     multiplier, shift = map(int, run_rule(activations.table_scaling, quant, exponents=exponents))
-    knots = Constant("sigmoid_knots", activations.sigmoid_knots().astype(np.uint16))
+    knots = ConstantArray("sigmoid_knots", activations.sigmoid_knots().astype(np.uint16))
     # Any greater multiplier takes all inputs but 0 beyond the table too.
     fields = {"knots": knots, "multiplier": min(multiplier, 2**30), "shift": shift}
     return Struct("sigmoid_table_t", fields, "table")
@@ -101,6 +101,9 @@ def _int8_softmax_constants(x: Operand) -> list[Any]:
     # Smaller ones add nothing to a sum or to an output.
     exponentials = np.asarray(powers, np.int32)
     exponentials = exponentials[: np.flatnonzero(exponentials >= 2**11)[-1] + 1]
-    fields = {"exponentials": Constant("exponentials", exponentials), "count": len(exponentials)}
+    fields = {
+        "exponentials": ConstantArray("exponentials", exponentials),
+        "count": len(exponentials),
+    }
     to_q5_26 = scaling(min(x.scale * 2**26, 2**31 - 1))
     return [Struct("exp_table_t", fields, "table"), to_q5_26, int(np.sum(np.asarray(fits)))]

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from nnjax.interop.c.ir import Buffer, Call, Constant, Overlap, Struct
+from nnjax.interop.c.ir import Buffer, Call, ConstantArray, Overlap, Struct
 from nnjax.interop.c.operation import Operation
 
 
@@ -20,11 +20,11 @@ def log_mel(op: Operation) -> Iterator[Call]:
         "frames": frames,
         "bands": bands,
         "points": points,
-        "taper": Constant("taper", bank.taper[: layer.window] * np.float32(x.scale / 2)),
-        "cosines": Constant("cosines", bank.cosines[: points // 2 + 1]),
-        "starts": Constant("band_starts", bank.starts.astype(np.uint16)),
-        "counts": Constant("band_counts", bank.counts.astype(np.uint16)),
-        "weights": Constant("band_weights", weights),
+        "taper": ConstantArray("taper", bank.taper[: layer.window] * np.float32(x.scale / 2)),
+        "cosines": ConstantArray("cosines", bank.cosines[: points // 2 + 1]),
+        "starts": ConstantArray("band_starts", bank.starts.astype(np.uint16)),
+        "counts": ConstantArray("band_counts", bank.counts.astype(np.uint16)),
+        "weights": ConstantArray("band_weights", weights),
         "floor": layer.floor,
         "mean": mean and mean.array,
         "deviation": deviation and deviation.array,

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nnjax.interop.c.ir import Buffer, Call, Constant, Overlap, Struct
+from nnjax.interop.c.ir import Buffer, Call, ConstantArray, Overlap, Struct
 from nnjax.interop.c.operation import Operand, Operation
 from nnjax.interop.c.operators.finishing import Weights, finishing, own_result
 from nnjax.interop.c.operators.residual import residual_add
@@ -49,7 +49,7 @@ def depthwise_convolution(op: Operation) -> Iterator[Call]:
         "window": geometry.struct(),
         "multiplier": len(weights.values) // geometry.channels,
         "zero_point": x.zero_point,
-        "weights": Constant("weight", values.ravel(), alignment=4),
+        "weights": ConstantArray("weight", values.ravel(), alignment=4),
         **finishing(op, x, weights, input_offset=-x.zero_point),
     }
     offsets = Buffer.new("taps", "int32", 2 * geometry.taps)
@@ -130,11 +130,11 @@ def _layer(op: Operation, x: Operand, geometry: Geometry, weights: Weights, grou
     selection_start = layout.tile_size + patch_size + (tile_pixels - 1) * patch_step
     scratch = Buffer.new("scratch", x.dtype, max(selection_start + layout.widest_selection, 1))
 
-    def stored(role: str, values: np.ndarray | None) -> Constant | None:
-        return None if values is None else Constant(role, values)
+    def stored(role: str, values: np.ndarray | None) -> ConstantArray | None:
+        return None if values is None else ConstantArray(role, values)
 
     cursor = {
-        "values": Constant("weight", layout.values, alignment=4),
+        "values": ConstantArray("weight", layout.values, alignment=4),
         "indices": stored("indices", layout.indices),
         "counts": stored("counts", layout.counts),
         "depth": layout.depth,

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from nnjax.interop.c.ir import Constant, Struct
+from nnjax.interop.c.ir import ConstantArray, Struct
 from nnjax.interop.c.operation import Operand, Operation, activation_range, quantize_multiplier
 from nnjax.interop.tflite.weights import stored_values
 
@@ -69,9 +69,9 @@ def finishing(
         if (low, high) == (-128, 127) and (shifts < has_room - 1).all():
             kernel += "_tile" if tile_pixels > 1 else "_pixel"
     fields = {
-        "biases": Constant("bias", biases),
-        "multipliers": Constant("multipliers", multipliers),
-        "shifts": Constant("shifts", shifts.astype(np.int8)),
+        "biases": ConstantArray("bias", biases),
+        "multipliers": ConstantArray("multipliers", multipliers),
+        "shifts": ConstantArray("shifts", shifts.astype(np.int8)),
         "step": int(len(scales) > 1),
         "units": len(matrix),
         "tile_pixels": tile_pixels,
@@ -85,8 +85,8 @@ def finishing(
 def _for_floats(weights: Weights, low: float, high: float) -> Struct:
     biases, scales = weights.biases.astype(np.float32), weights.scales
     fields = {
-        "biases": Constant("bias", biases) if biases.any() else None,
-        "scales": None if scales is None else Constant("scales", scales.astype(np.float32)),
+        "biases": ConstantArray("bias", biases) if biases.any() else None,
+        "scales": None if scales is None else ConstantArray("scales", scales.astype(np.float32)),
         "step": int(scales is not None and len(scales) > 1),
         "low": low,
         "high": high,

@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from nnjax.interop.c.ir import Array, Buffer, Call, Code, Loop, Overlap, Step, Struct
+from nnjax.interop.c.ir import Array, Buffer, Call, Code, ForLoop, Overlap, Step, Struct
 from nnjax.interop.c.operation import Operand
 
 Shape = Sequence[int]
@@ -69,7 +69,7 @@ def over_grid(
     repeats = math.prod(axis[0] for axis in outer)
     step: Step = Call(kernel, [params, *pointers], overlaps, multiply_adds // repeats)
     for depth, (count, *_) in reversed(list(enumerate(outer))):
-        step = Loop(f"i{depth}", count, [step])
+        step = ForLoop(f"i{depth}", count, [step])
     return step
 
 

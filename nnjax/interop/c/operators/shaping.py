@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from nnjax.interop.c.ir import Array, Buffer, Call, Constant, Step, Struct
+from nnjax.interop.c.ir import Array, Buffer, Call, ConstantArray, Step, Struct
 from nnjax.interop.c.operation import Operation
 from nnjax.interop.c.operators.grid import Shape, Strided, broadcast, over_grid, strides_of
 from nnjax.interop.tflite.schema import Program, TfliteOperator
@@ -29,7 +29,7 @@ def contiguous_start(graph: Program, operator: TfliteOperator) -> int | None:
 
 
 def copy(source: Array, destination: Buffer) -> Call:
-    if isinstance(source, Constant) and len(np.unique(source.values)) == 1:
+    if isinstance(source, ConstantArray) and len(np.unique(source.values)) == 1:
         return fill(destination, source.values.flat[0])
     return Call(f"copy_{destination.dtype}", [source, destination, destination.size])
 
@@ -108,11 +108,11 @@ def resize(op: Operation) -> Iterator[Step]:
         else:
             find = resizing.fixed_point_taps if x.is_quantized else resizing.float_taps
             low, high, weights = find(length, size, coordinates)
-            fields["high"] = Constant(f"next_{role}", high.astype(np.int32))
+            fields["high"] = ConstantArray(f"next_{role}", high.astype(np.int32))
             weights = weights.astype(np.int32 if x.is_quantized else np.float32)
-            fields["weights"] = Constant(f"{role}_weights", weights)
+            fields["weights"] = ConstantArray(f"{role}_weights", weights)
         return Struct(
-            "taps_t", fields | {"low": Constant(role, low.astype(np.int32))}, f"{role}_taps"
+            "taps_t", fields | {"low": ConstantArray(role, low.astype(np.int32))}, f"{role}_taps"
         )
 
     axes = map(taps, ("rows", "columns"), x.shape[1:3], y.shape[1:3])
