@@ -172,6 +172,9 @@ class _OnTarget(Wrapper):
 
     target: str | None
 
+    def init(self, key: Any, x: Any) -> tuple[Params, State]:
+        return self.layer.init(key, x)
+
     def apply(self, params: Params, state: State, x: Any, *, ctx: Context) -> OutputAndState:
         return self.layer.apply(params, state, x, ctx=dataclasses.replace(ctx, target=self.target))
 

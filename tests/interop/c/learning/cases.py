@@ -10,6 +10,7 @@ import optax
 
 import nnjax
 from nnjax import nn
+from nnjax.formats.encoded import as_float32
 from nnjax.interop.c.export import to_c
 from nnjax.interop.c.learning_harness import Verb
 from nnjax.nn.task import with_lengths
@@ -111,7 +112,7 @@ class Case:
             nnjax.load_weights(self.model, replies[STEPS + 1].value),
         )
         before, wanted, found = (
-            {name: np.asarray(own.value, np.float32) for name, own in named_weights(model).items()}
+            {name: np.asarray(as_float32(own.value)) for name, own in named_weights(model).items()}
             for model in (start, fitted, learnt)
         )
         assert max(np.abs(wanted[name] - before[name]).max() for name in before) > 0.005
