@@ -13,6 +13,13 @@
 #define NNJAX_DSP 0
 #endif
 
+/* The vector instructions of the Cortex-M55 and M85. */
+#if NNJAX_DSP && defined(__ARM_FEATURE_MVE)
+#define NNJAX_HELIUM 1
+#else
+#define NNJAX_HELIUM 0
+#endif
+
 /* A step of an inner loop, which must not become a call even when optimising for size. */
 #if defined(__GNUC__) && defined(__OPTIMIZE__)
 #define NNJAX_STEP __attribute__((always_inline, unused)) static inline

@@ -49,7 +49,10 @@ typedef struct {
 
 NNJAX_STEP void copy_run_T(const T *x, T *y, int32_t size) {
   int32_t i = 0;
-#if NNJAX_DSP
+#if NNJAX_HELIUM
+  helium_copy(x, y, size * (int32_t)sizeof(T));
+  i = size;
+#elif NNJAX_DSP
   const int32_t step = (int32_t)(4 / sizeof(T));
   for (; i + 4 * step <= size; i += 4 * step) {
     uint32_t a, b;
@@ -97,7 +100,11 @@ static const T *select_inputs_T(const convolution_t *layer, const T *const *patc
   T *selection = scratch + layer->selection_start;
   for (int32_t slot = 0; slot < pixels; slot++) {
     const T *patch = patches[slot];
-    for (int32_t k = 0; k < count; k += 4) {
+    int32_t k = 0;
+#if NNJAX_HELIUM
+    if (sizeof(T) == 1) helium_select_bytes(patch, kept, k = count, selection);
+#endif
+    for (; k < count; k += 4) {
       selection[k] = patch[kept[k]];
       selection[k + 1] = patch[kept[k + 1]];
       selection[k + 2] = patch[kept[k + 2]];

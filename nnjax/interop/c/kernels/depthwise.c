@@ -5,10 +5,12 @@
 /* The taps of a window that lie inside the image, as pairs of offsets into inputs and weights. */
 typedef struct {
   const int32_t *first, *end;
+  int32_t in_threes; /* whether their number is known to be a multiple of 3 */
 } tap_list_t;
 
 typedef struct {
   window_t window;
+  int32_t whole_columns; /* how many windows of a row touch no padding at its ends */
   int32_t multiplier; /* units for each channel */
   int32_t zero_point;
   const void *weights; /* for each tap, those of all units */
@@ -47,22 +49,30 @@ NNJAX_STEP void sum_four_channels_T(tap_list_t taps, const T *x, const weight_fo
   sums[3] = d;
 }
 
+#define NNJAX_ADD_TAP \
+  "ldrd r12, r5, [%[tap]], #8\n ldr r12, [%[x], r12]\n ldr r5, [%[w], r5]\n" \
+  "sxtab16 lr, %[offset], r12\n sxtab16 r12, %[offset], r12, ror #8\n" \
+  NNJAX_SPLIT_BYTES("r6", "r5") \
+  "smlabb %[a], lr, r6, %[a]\n smlabb %[b], r12, r5, %[b]\n" \
+  "smlatt %[c], lr, r6, %[c]\n smlatt %[d], r12, r5, %[d]\n"
+
+#define NNJAX_SUM_TAPS(steps) \
+  NNJAX_WITH_FOUR_SUMS(own, __asm__("1:" steps "cmp %[tap], %[end]\n bne 1b\n" \
+      : NNJAX_FOUR_SUMS, [tap] "+&r"(tap) \
+      : [end] "r"(taps.end), [x] "r"(x), [w] "r"(w), [offset] "r"(offset) \
+      : "r5", "r6", "r12", "lr", "cc", "memory"))
+
 NNJAX_STEP void sum_four_channels_int8(tap_list_t taps, const int8_t *x, const int8_t *w,
                                        int32_t zero_point, int32_t *sums) {
   const int32_t *tap = taps.first;
   four_sums_t own = {0, 0, 0, 0};
 #if NNJAX_DSP
-  NNJAX_WITH_FOUR_SUMS(own, __asm__(
-      "1: ldrd r12, r5, [%[tap]], #8\n ldr r12, [%[x], r12]\n ldr r5, [%[w], r5]\n"
-      "sxtab16 lr, %[offset], r12\n sxtab16 r12, %[offset], r12, ror #8\n"
-      NNJAX_SPLIT_BYTES("r6", "r5")
-      "smlabb %[a], lr, r6, %[a]\n smlabb %[b], r12, r5, %[b]\n"
-      "smlatt %[c], lr, r6, %[c]\n smlatt %[d], r12, r5, %[d]\n"
-      "cmp %[tap], %[end]\n bne 1b\n"
-      : NNJAX_FOUR_SUMS, [tap] "+&r"(tap)
-      : [end] "r"(taps.end), [x] "r"(x), [w] "r"(w),
-        [offset] "r"((uint16_t)-zero_point * (uint32_t)0x10001)
-      : "lr", "r12", "r6", "r5", "cc", "memory"));
+  const uint32_t offset = (uint16_t)-zero_point * (uint32_t)0x10001;
+  if (taps.in_threes) {
+    NNJAX_SUM_TAPS(NNJAX_ADD_TAP NNJAX_ADD_TAP NNJAX_ADD_TAP);
+  } else {
+    NNJAX_SUM_TAPS(NNJAX_ADD_TAP);
+  }
 #else
   for (; tap != taps.end; tap += 2) {
     const int8_t *inputs = x + tap[0], *weights = w + tap[1];
@@ -81,6 +91,12 @@ static void sum_taps_T(const depthwise_t *layer, tap_list_t taps, const T *x, in
   const weight_for_T *w = (const weight_for_T *)layer->weights;
   const int32_t multiplier = layer->multiplier, zero_point = layer->zero_point, end = unit + units;
   if (multiplier == 1 && taps.first != taps.end) {
+#if NNJAX_HELIUM
+    for (; sizeof(T) == 1 && unit + 8 <= end; unit += 8, sums += 8) {
+      const int32_t count = (int32_t)(taps.end - taps.first) / 2;
+      helium_eight_channels(taps.first, count, x + unit, w + unit, zero_point, sums);
+    }
+#endif
     for (; unit + 4 <= end; unit += 4, sums += 4) {
       sum_four_channels_T(taps, x + unit, w + unit, zero_point, sums);
     }
@@ -108,30 +124,41 @@ static tap_list_t list_taps(const depthwise_t *layer, window_span_t rows, window
       *next++ = ((rows.first + i) * window->columns.size + columns.first + j) * units;
     }
   }
-  const tap_list_t taps = {offsets, next};
+  const tap_list_t taps = {offsets, next, rows.count == 3 || columns.count == 3};
   return taps;
 }
 
-/* `offsets` has room for two numbers a tap. They change only at the edges of the image. */
+/* Computes some pixels of a row whose windows have the same taps inside the image. */
+static void convolve_run_T(const depthwise_t *layer, tap_list_t taps, const T *x, int32_t pixels,
+                           T *y) {
+  const int32_t width = layer->window.channels * layer->multiplier;
+  const int32_t step = layer->window.columns.stride * layer->window.channels;
+  const int32_t most = (int32_t)(sizeof(T) == 1 ? 64 : 32);
+  unit_sums_t sums;
+  for (int32_t pixel = 0; pixel < pixels; pixel++, y += width) {
+    for (int32_t unit = 0; unit < width; unit += most) {
+      const int32_t units = width - unit < most ? width - unit : most;
+      sum_taps_T(layer, taps, x + pixel * step, unit, units, sums.of_T);
+      layer->finish(layer->finish_parameters, unit, units, 1, &sums, y + unit);
+    }
+  }
+}
+
+/* `offsets` has room for two numbers a tap. */
 static void convolve_depthwise_T(const depthwise_t *layer, const T *x, T *y, int32_t *offsets) {
   const window_t *window = &layer->window;
   const int32_t width = window->channels * layer->multiplier;
   window_position_t position = {0, 0, 0, 0};
-  window_span_t rows = {0, 0, 0}, listed = {0, 0, 0};
-  tap_list_t taps = {offsets, offsets};
-  unit_sums_t sums;
-  for (; position.pixel < window->pixels; next_position(window, &position), y += width) {
+  for (; position.pixel < window->pixels; next_position(window, &position)) {
+    const window_span_t rows = span_inside(&window->rows, position.row);
     const window_span_t columns = span_inside(&window->columns, position.column);
-    if (!position.column) rows = span_inside(&window->rows, position.row);
-    if (!position.column || columns.first != listed.first || columns.count != listed.count) {
-      taps = list_taps(layer, rows, columns, offsets);
-      listed = columns;
-    }
-    const T *inputs = taps.first == taps.end ? x : x + first_tap(window, &position, rows, columns);
-    for (int32_t unit = 0; unit < width; unit += 32) {
-      const int32_t units = width - unit < 32 ? width - unit : 32;
-      sum_taps_T(layer, taps, inputs, unit, units, sums.of_T);
-      layer->finish(layer->finish_parameters, unit, units, 1, &sums, y + unit);
-    }
+    const tap_list_t taps = list_taps(layer, rows, columns, offsets);
+    const int32_t has_taps = taps.first != taps.end;
+    const int32_t is_whole = has_taps && columns.count == window->columns.size;
+    const int32_t pixels = is_whole ? layer->whole_columns : 1;
+    const T *inputs = has_taps ? x + first_tap(window, &position, rows, columns) : x;
+    convolve_run_T(layer, taps, inputs, pixels, y + position.pixel * width);
+    position.pixel += pixels - 1;
+    position.column += pixels - 1;
   }
 }

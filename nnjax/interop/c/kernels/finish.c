@@ -81,8 +81,15 @@ static void finish_int8_pixel(const void *parameters, int32_t unit, int32_t unit
   const int32_t *sum = sums->of_int8, *bias = (const int32_t *)q->biases + unit;
   const int32_t *multiplier = q->multipliers + unit * step;
   const int8_t *shift = q->shifts + unit * step;
-  int8_t *out = (int8_t *)y, *end = out + units;
   (void)pixels;
+#if NNJAX_HELIUM
+  if (step) {
+    helium_finish_pixel(sum, bias, multiplier, shift, zero_point, units, (int8_t *)y);
+  } else {
+    helium_finish_alike(sum, bias, *multiplier, *shift, zero_point, units, (int8_t *)y);
+  }
+#else
+  int8_t *out = (int8_t *)y, *end = out + units;
   if (step) {
     do {
       *out++ = scale_to_int8(with_bias(*sum++, *bias++), *multiplier++, *shift++, zero_point);
@@ -93,6 +100,7 @@ static void finish_int8_pixel(const void *parameters, int32_t unit, int32_t unit
       *out++ = scale_to_int8(with_bias(*sum++, *bias++), shared_multiplier, shared_shift, zero_point);
     } while (out != end);
   }
+#endif
 }
 
 /* The same case for a tile of four pixels. */
@@ -107,6 +115,12 @@ static void finish_int8_tile(const void *parameters, int32_t unit, int32_t units
   const int32_t *sum = sums->of_int8, *biases = (const int32_t *)q->biases + unit;
   const int32_t *multipliers = q->multipliers + unit * step;
   const int8_t *shifts = q->shifts + unit * step;
+#if NNJAX_HELIUM
+  if (step) {
+    helium_finish_tile(sum, biases, multipliers, shifts, zero_point, units, (int8_t *)y, width);
+    return;
+  }
+#endif
   for (int8_t *out = (int8_t *)y, *end = out + units; out != end; out++, sum += 4) {
     const int32_t bias = *biases++, multiplier = *multipliers, shift = *shifts;
     multipliers += step;

@@ -30,8 +30,14 @@ static void multiply_pixel_by_int8(weight_cursor_t *weights, const void *pixel, 
     const int8_t *x = (const int8_t *)pixel;
     int32_t left = weights->depth;
     four_sums_t own = {0, 0, 0, 0};
+#if NNJAX_HELIUM
+    own = helium_pixel_by_int8(x, w, left >> 4);
+    x += left & ~15;
+    w += 4 * (left & ~15);
+    left &= 15;
+#endif
 #if NNJAX_DSP
-    NNJAX_WITH_FOUR_SUMS(own, __asm__(
+    if (!NNJAX_HELIUM || left) NNJAX_WITH_FOUR_SUMS(own, __asm__(
         "tst %[left], #4\n bne 2f\n"
         "1:" NNJAX_DOT_FOUR_UNITS "2:" NNJAX_DOT_FOUR_UNITS
         "subs %[left], %[left], #8\n bgt 1b\n"
@@ -115,6 +121,14 @@ static void multiply_pixel_by_blocks(weight_cursor_t *weights, const void *pixel
       const int8_t *panel = (const int8_t *)pixel + start;
       int32_t left = *count++;
       if (!left) continue;
+#if NNJAX_HELIUM
+      if ((uintptr_t)panel % 4 == 0) {
+        own += helium_pixel_by_blocks(panel, index, w, 2 * left);
+        index += 2 * left;
+        w += 8 * left;
+        continue;
+      }
+#endif
 #if NNJAX_DSP
       __asm__(
           "1: ldrd r8, r9, [%[w]], #8\n"
@@ -148,7 +162,11 @@ static void multiply_pixel_by_sparse(weight_cursor_t *weights, const void *pixel
       const int8_t *panel = (const int8_t *)pixel + start;
       int32_t left = *count++;
       if (!left) continue;
-#if NNJAX_DSP
+#if NNJAX_HELIUM
+      own += helium_pixel_by_sparse(panel, index, w, 4 * left);
+      index += 4 * left;
+      w += 4 * left;
+#elif NNJAX_DSP
       __asm__(
           "1: ldr r6, [%[w]], #4\n" NNJAX_SPLIT_BYTES("r12", "r6")
           NNJAX_INDEXED_INPUT "smlabb %[own], lr, r12, %[own]\n"

@@ -6,9 +6,11 @@
 #include <stdint.h>
 
 /* Lays a tile out in blocks: four inputs of the first pixel, the same four of the second, and so
-   on. With DSP instructions they are int16, in the order that NNJAX_SPLIT_BYTES gives. */
+   on. The DSP loops have them as int16, in the order that NNJAX_SPLIT_BYTES gives. */
 static void arrange_in_blocks(const void *patch, int32_t depth, int32_t slot, void *tile) {
-#if NNJAX_DSP
+#if NNJAX_HELIUM
+  helium_arrange_in_blocks(patch, depth, (uint8_t *)tile + 4 * slot);
+#elif NNJAX_DSP
   uint8_t *block = (uint8_t *)tile + 8 * slot;
   uint32_t even, odd;
   __asm__ volatile(
@@ -37,12 +39,16 @@ static void arrange_in_blocks(const void *patch, int32_t depth, int32_t slot, vo
 static void arrange_by_input(const void *patch, int32_t depth, int32_t slot, void *tile) {
   const int8_t *x = (const int8_t *)patch;
   uint8_t *inputs = (uint8_t *)tile + slot;
+#if NNJAX_HELIUM
+  helium_arrange_by_input(x, depth, inputs);
+#else
   for (int32_t k = 0; k < depth; k += 4) {
     inputs[4 * k] = (uint8_t)(x[k] + 128);
     inputs[4 * k + 4] = (uint8_t)(x[k + 1] + 128);
     inputs[4 * k + 8] = (uint8_t)(x[k + 2] + 128);
     inputs[4 * k + 12] = (uint8_t)(x[k + 3] + 128);
   }
+#endif
 }
 
 /* Adds one weight times four inputs that lie `step` apart. */
@@ -76,7 +82,10 @@ static void multiply_tile_by_int8(weight_cursor_t *weights, const void *tile, in
   for (int32_t *sum = sums->of_int8, *end = sum + 4 * units; sum != end; sum += 4) {
     const uint8_t *x = (const uint8_t *)tile;
     four_sums_t own = {0, 0, 0, 0};
-#if NNJAX_DSP
+#if NNJAX_HELIUM
+    own = helium_tile_by_int8(x, w, depth);
+    w += depth;
+#elif NNJAX_DSP
     int32_t left = depth;
     NNJAX_WITH_FOUR_SUMS(own, __asm__(
         "tst %[left], #4\n bne 2f\n"
@@ -109,7 +118,10 @@ static void multiply_tile_by_int4(weight_cursor_t *weights, const void *tile, in
   for (int32_t *sum = sums->of_int8, *end = sum + 4 * units; sum != end; sum += 4) {
     const uint8_t *x = (const uint8_t *)tile;
     four_sums_t own = {0, 0, 0, 0};
-#if NNJAX_DSP
+#if NNJAX_HELIUM
+    own = helium_tile_by_int4(x, w, depth);
+    w += depth / 2;
+#elif NNJAX_DSP
     int32_t left = depth;
     NNJAX_WITH_FOUR_SUMS(own, __asm__(
         "1: ldr lr, [%[w]]\n"
@@ -142,10 +154,14 @@ static void multiply_tile_by_blocks(weight_cursor_t *weights, const void *tile, 
   for (int32_t *sum = sums->of_int8, *end = sum + 4 * units; sum != end; sum += 4) {
     four_sums_t own = {0, 0, 0, 0};
     for (int32_t start = 0; start < weights->depth; start += 512) {
-      const uint8_t *panel = (const uint8_t *)tile + (NNJAX_DSP ? 8 : 4) * start;
+      const uint8_t *panel = (const uint8_t *)tile + (NNJAX_DSP && !NNJAX_HELIUM ? 8 : 4) * start;
       int32_t left = *weights->counts++;
       if (!left) continue;
-#if NNJAX_DSP
+#if NNJAX_HELIUM
+      own = helium_tile_by_blocks(own, panel, index, w, left);
+      index += left;
+      w += 4 * left;
+#elif NNJAX_DSP
       NNJAX_WITH_FOUR_SUMS(own, __asm__(
           "1: ldrb lr, [%[index]], #1\n add lr, %[panel], lr, lsl #5\n"
           "ldr r4, [%[w]], #4\n" NNJAX_SPLIT_BYTES("r5", "r4")
@@ -191,7 +207,11 @@ static void multiply_tile_by_sparse(weight_cursor_t *weights, const void *tile, 
       const uint8_t *panel = (const uint8_t *)tile + 4 * start;
       int32_t left = *weights->counts++;
       if (!left) continue;
-#if NNJAX_DSP
+#if NNJAX_HELIUM
+      own = helium_tile_by_sparse(own, panel, index, w, 4 * left);
+      index += 4 * left;
+      w += 4 * left;
+#elif NNJAX_DSP
       NNJAX_WITH_FOUR_SUMS(own, __asm__(
           "1:" NNJAX_MULTIPLY_INPUT NNJAX_MULTIPLY_INPUT NNJAX_MULTIPLY_INPUT NNJAX_MULTIPLY_INPUT
           "subs %[left], %[left], #1\n bne 1b\n"

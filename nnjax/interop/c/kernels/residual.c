@@ -16,12 +16,16 @@ static void add_residual_int8(const residual_add_t *add, const int8_t *a, const 
                               int8_t *y, int32_t size) {
   const residual_add_t own = *add;
   const int8_t *coarse = own.is_swapped ? b : a, *fine = own.is_swapped ? a : b;
+#if NNJAX_HELIUM
+  helium_add(&own, coarse, fine, y, size);
+#else
   for (int32_t i = 0; i < size; i++) {
     const int32_t term = (fine[i] - own.fine_zero_point) * 0x100000;
     const int32_t halves = scale_to_halves(term, own.fine_multiplier, own.fine_shift);
     const int32_t sum = (halves + 1 + (coarse[i] - own.coarse_zero_point) * 0x100000) >> 1;
     y[i] = scale_to_int8(sum, own.multiplier, own.shift, own.zero_point);
   }
+#endif
   if (add->low == INT8_MIN && add->high == INT8_MAX) return;
   for (int32_t i = 0; i < size; i++) y[i] = (int8_t)clamp(y[i], add->low, add->high);
 }

@@ -47,6 +47,7 @@ def depthwise_convolution(op: Operation) -> Iterator[Call]:
     values = weights.matrix.T.astype(np.float32 if x.dtype == "float32" else np.int8)
     fields = {
         "window": geometry.struct(),
+        "whole_columns": geometry.columns.whole_windows,
         "multiplier": len(weights.values) // geometry.channels,
         "zero_point": x.zero_point,
         "weights": ConstantArray("weight", values.ravel(), alignment=4),

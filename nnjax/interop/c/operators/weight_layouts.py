@@ -43,7 +43,7 @@ class Layout(NamedTuple):
     @property
     def tile_size(self) -> int:
         """The bytes of scratch memory that `arrange` fills, on the core that needs most."""
-        depth = self.widest_selection or self.depth
+        depth = max(self.widest_selection or self.depth, 8)  # Helium reads 64 bytes at a time
         return {None: 0, "arrange_by_input": 4, "arrange_in_blocks": 8}[self.arrange] * depth
 
 

@@ -24,9 +24,10 @@ class Axis(NamedTuple):
         return np.arange(self.output) * self.stride - self.padding
 
     @property
-    def is_padded(self) -> bool:
-        last = self.starts[-1] + (self.size - 1) * self.dilation
-        return bool(self.padding or last >= self.input)
+    def whole_windows(self) -> int:
+        """How many windows touch no padding."""
+        lasts = self.starts + (self.size - 1) * self.dilation
+        return int(((self.starts >= 0) & (lasts < self.input)).sum())
 
 
 class Geometry(NamedTuple):
@@ -71,8 +72,8 @@ class Geometry(NamedTuple):
     @property
     def has_contiguous_patches(self) -> bool:
         """Whether the inputs under each window are one run of memory."""
-        is_padded = self.rows.is_padded or self.columns.is_padded
-        return self.rows.size == self.columns.dilation == 1 and not is_padded
+        is_whole = all(axis.whole_windows == axis.output for axis in (self.rows, self.columns))
+        return self.rows.size == self.columns.dilation == 1 and is_whole
 
     def struct(self) -> Struct:
         rows, columns = (Struct("window_axis_t", a._asdict()) for a in (self.rows, self.columns))
