@@ -9,6 +9,8 @@ nav:
       - command.md
       - experiments.md
       - data.md
+      - recordings.md
+      - pictures.md
       - augmentation.md
       - models.md
       - layers.md

@@ -23,6 +23,7 @@ for option, value in {
 }.items():
     jax.config.update(option, value)
     os.environ[option.upper()] = str(value)
+os.environ.setdefault("NNJAX_CACHE", "off")  # keeps decoded files out of the home folder
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=25)
 settings.load_profile("seeded")
 

@@ -54,7 +54,8 @@ _VERSION = typer.Option(
 def _options(version: Annotated[bool, _VERSION] = False) -> None:
     """Low-precision training in JAX, for models that ship to devices.
 
-    Compiled programs are kept in your cache folder. Set NNJAX_CACHE to another folder, or to off.
+    Compiled programs and decoded files are kept in your cache folder. Set NNJAX_CACHE to another
+    folder, or to off.
     """
     cache.turn_on()
 

@@ -32,8 +32,8 @@ def export_command(
         Path | None,
         typer.Option(
             metavar="DATA",
-            help="A file of representative inputs, to calibrate activation ranges on. Default: a"
-            " run folder's training data.",
+            help="A file, folder or pattern of representative inputs, to calibrate activation "
+            "ranges on. Default: a run folder's training data.",
         ),
     ] = None,
     method: Annotated[

@@ -103,14 +103,17 @@ def training_selection(data: DataSection, files: FileSet, **more: Any) -> Select
     )
 
 
-def validation_data(config: Config, model: Model, loss: str | None) -> Any:
+def validation_data(config: Config, model: Model, loss: str | None, training: Any) -> Any:
     """Read the data that `data.validation` names. A fraction or None is returned as it is."""
     file = config.data.validation
     if not isinstance(file, FileSection):
         return file
     if names_function(file.path):
         return from_function(file.path)
-    is_workbook = source_class(file.path) is WorkbookSource
+    files = find_files(file.path)
+    if isinstance(training, Dataset) and file.path != config.data.train.path:
+        _require_apart(training.paths, files)
+    is_workbook = source_class(files) is WorkbookSource
     selection = Selection(
         tuple(file.inputs or ()),
         tuple(file.label or ()),
@@ -122,7 +125,7 @@ def validation_data(config: Config, model: Model, loss: str | None) -> Any:
         training_weights=config.data.weights if file.weights is None else None,
         is_scored=True,
     )
-    source = source_for(model, file.path, selection, model.task)
+    source = source_for(model, files, selection, model.task)
     if file.path == config.data.train.path and source.task.inputs and not file.inputs:
         raise NnjaxError(
             "data.validation is the training file, so it would score the training arrays. "
@@ -189,6 +192,17 @@ class _RestartingBatches:
         batches = self.function()
         with users_code(self.reference):
             yield from batches
+
+
+def _require_apart(training: Sequence[Path], validation: FileSet) -> None:
+    """Refuse validation files that a folder or a pattern has also taken for training."""
+    taken = set(map(str, training)) if len(training) > 1 else ()
+    if shared := [path for path in map(str, validation.paths) if path in taken]:
+        raise NnjaxError(
+            f"data.train includes {len(shared):,} of the files of data.validation, such as "
+            f"{shared[0]}, so the score would be too good. Name files that are apart, or set "
+            "validation to a fraction."
+        )
 
 
 def _for_network(start: Layer | Model, selection: Selection, kind: type[Source]) -> Selection:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from nnjax.config.checks import OPTIMIZER_KEYS, SCHEDULE_KEYS
-from nnjax.config.parse import PARSED_SUFFIXES, SHORT_FOR, parse_file
+from nnjax.config.parse import PARSED_SUFFIXES, SHORT_FOR, is_short_form, parse_file
 from nnjax.config.schema import is_turned_off
 from nnjax.errors import NnjaxError, located, require_file
 from nnjax.limits import MAX_CONFIG_FILES
@@ -91,7 +91,7 @@ def _merge(base: Mapping[str, Any], own: Mapping[str, Any], *keys: str) -> dict[
     merged = dict(base)
     for key, value in own.items():
         inherited = merged.get(key)
-        if isinstance(value, dict) and isinstance(inherited, str) and key in SHORT_FOR:
+        if isinstance(value, dict) and is_short_form(key, inherited):
             inherited = {SHORT_FOR[key]: inherited}
         replaces_no_flag = value is False and not isinstance(inherited, bool | None)
         if isinstance(value, dict) and isinstance(inherited, dict):

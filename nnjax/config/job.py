@@ -150,7 +150,9 @@ def build_training_job(
         counts, holdout = dict(source.counts), source.holdout
         require_in_range(source, model, config)
 
-    validation = holdout or divide(data, model.task) or validation_data(config, model, loss_name)
+    validation = (
+        holdout or divide(data, model.task) or validation_data(config, model, loss_name, data)
+    )
     job = TrainingJob(model, data, options.but(validation=validation), counts=counts)
     trainable = _trainable(config)
     optimizer = config.optimizer and build_optimizer(config.optimizer, job.total_steps())

@@ -2,6 +2,7 @@
 
 import copy
 import datetime
+import itertools
 import re
 import tomllib
 import unicodedata
@@ -73,6 +74,11 @@ def key_of(override: str) -> str:
     return override.partition("=")[0].strip()
 
 
+def is_short_form(key: str, value: Any) -> bool:
+    """Whether a value stands for a table that has only the key `SHORT_FOR[key]`."""
+    return key in SHORT_FOR and isinstance(value, str | list if SHORT_FOR[key] == "path" else str)
+
+
 def apply_override(override: str, settings: dict[str, Any]) -> None:
     """Change `settings` in place, as `--set section.key=value` asks."""
     keys, equals, text = override.partition("=")
@@ -80,11 +86,12 @@ def apply_override(override: str, settings: dict[str, Any]) -> None:
         raise NnjaxError("write it as section.key=value, such as train.epochs=10.")
     *parents, last = keys.strip().split(".")
     node: Any = settings
-    for key in parents:
+    for key, inner in itertools.pairwise([*parents, last]):
         at = _position(node, key)
-        if isinstance(node, dict) and not isinstance(node.get(at), dict | list):
-            is_short = key in SHORT_FOR and isinstance(node.get(at), str)
-            node[at] = {SHORT_FOR[key]: node[at]} if is_short else {}
+        if isinstance(node, dict) and is_short_form(key, node.get(at)) and not inner.isdecimal():
+            node[at] = {SHORT_FOR[key]: node[at]}
+        elif isinstance(node, dict) and not isinstance(node.get(at), dict | list):
+            node[at] = {}
         # Copy, so that other uses of the same YAML anchor stay unchanged.
         node[at] = copy.copy(node[at])
         node = node[at]
@@ -122,7 +129,7 @@ def parse_value(text: str) -> Any:
     try:
         return parse_toml(f"value = {text}")["value"]
     except InvalidSyntaxError as error:
-        if text.startswith(("[", "{")):
+        if text.startswith(("[", "{")) and not re.match(r"\{\w+(:d)?\}.", text):  # a path template
             raise NnjaxError(
                 f'not a TOML value ({error}). Text in a list or table needs quotes: ["a", "b"].'
             ) from None

@@ -1,6 +1,7 @@
 """`Batch` and `Dataset`: examples held as arrays, and the checks on their shapes and values."""
 
 import dataclasses
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
@@ -71,7 +72,7 @@ class Dataset:
     lossy_features: tuple[LossyFeature, ...] = ()
     groups: np.ndarray | None = None
     spans: Spans | None = None
-    paths: tuple[Path, ...] = ()
+    paths: Sequence[Path] = ()
     file_of: np.ndarray | None = None
 
     @classmethod

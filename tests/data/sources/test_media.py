@@ -14,9 +14,10 @@ from PIL import Image, ImageOps
 
 import nnjax
 from nnjax import NnjaxError
+from nnjax.config.load import read_config
 from nnjax.data import mapped
 from nnjax.data.media import cache, pictures
-from nnjax.data.sources.registry import open_source
+from nnjax.data.sources.registry import find_files, open_source
 from nnjax.data.sources.source import RecordShapes, Selection
 from nnjax.nn.task import Task
 
@@ -295,6 +296,22 @@ def test_a_folder_of_pictures_trains_exactly_as_the_idx_files_do(cli):
     assert rows_of("y.csv")[0]["file"] == "'=1+1.jpg"
     cli("predict", "png", "d", "--out", "y.npz")
     assert np.load("y.npz")["files"][-1] == "1/11.png"
+
+
+def test_patterns_and_lists_start_from_the_config_that_gives_them(cli):
+    for name in ("p [1]/a/1.png", "p [1]/b/1.png", "p [1]/b/2.png"):
+        draw(name, RANDOM[0])
+    Path("p [1]/base.toml").write_text(CONFIG.replace('"d"', '["a", "b"]'))
+    Path("c.toml").write_text('extends = "p [1]/base.toml"\n[data.train]\nlabel = "label"')
+    for config, overrides in {
+        "c.toml": [],
+        "p [1]/base.toml": ["data.train.label=label"],
+        "./p [1]/base.toml": ["data.train={label}/*.png"],
+    }.items():
+        files = find_files(read_config(Path(config), overrides).data.train.path)
+        assert files.fields["label"] == ("a", "b", "b")
+    refusal = cli("inspect", "c.toml", "--set", "data.validation=*/*/2.png", status=2).err
+    assert "includes 1 of the files of data.validation" in refusal
 
 
 @pytest.mark.slow
