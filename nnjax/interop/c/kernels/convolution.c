@@ -48,25 +48,24 @@ typedef struct {
 } convolution_t;
 
 NNJAX_STEP void copy_run_T(const T *x, T *y, int32_t size) {
-  int32_t i = 0;
 #if NNJAX_HELIUM
   helium_copy(x, y, size * (int32_t)sizeof(T));
-  i = size;
+  size = 0;
 #elif NNJAX_DSP
   const int32_t step = (int32_t)(4 / sizeof(T));
-  for (; i + 4 * step <= size; i += 4 * step) {
+  for (; size >= 4 * step; size -= 4 * step, x += 4 * step, y += 4 * step) {
     uint32_t a, b;
     __asm__ volatile(
         "ldr %[a], [%[x]]\n ldr %[b], [%[x], #4]\n str %[a], [%[y]]\n str %[b], [%[y], #4]\n"
         "ldr %[a], [%[x], #8]\n ldr %[b], [%[x], #12]\n"
         "str %[a], [%[y], #8]\n str %[b], [%[y], #12]\n"
         : [a] "=&r"(a), [b] "=&r"(b)
-        : [x] "r"(x + i), [y] "r"(y + i)
+        : [x] "r"(x), [y] "r"(y)
         : "memory");
   }
-  for (; i + step <= size; i += step) __builtin_memcpy(y + i, x + i, 4);
+  for (; size >= step; size -= step, x += step, y += step) __builtin_memcpy(y, x, 4);
 #endif
-  for (; i < size; i++) y[i] = x[i];
+  for (int32_t i = 0; i < size; i++) y[i] = x[i];
 }
 
 /* A group's inputs under the window: in x if they lie there in one run, or else in `patch`. */
