@@ -128,12 +128,12 @@ def tolerance_of(program: Program, target: str | None = None) -> float:
             continue
         x, output = program.tensors[operator.inputs[0]], program.tensors[operator.outputs[0]]
         is_given_inexact = not inexact.isdisjoint(operator.inputs)
-        if x.type == "float32" and is_given_inexact and _quantizes_input(program, operator):
+        if x.type == "float32" and is_given_inexact and _quantizes_input(program, operator, target):
             return ROUNDED_TOLERANCE
         if operator.name in ("WHILE", "SCAN"):  # the second is the loop of plain C
             bodies = program.subgraphs  # a step may quantise what the step before has computed
             is_given_inexact |= any(tolerance_of(body, target) for body in bodies)
-            if is_given_inexact and any(map(_quantizes_floats, bodies)):
+            if is_given_inexact and any(_quantizes_floats(body, target) for body in bodies):
                 return ROUNDED_TOLERANCE
         if is_given_inexact or (output.type == "float32" and not _is_exact(program, operator)):
             inexact.update(operator.outputs)
@@ -260,11 +260,13 @@ def _is_exact(program: Program, operator: TfliteOperator) -> bool:
     return operator.name in _EXACT
 
 
-def _quantizes_floats(program: Program) -> bool:
+def _quantizes_floats(program: Program, target: str | None) -> bool:
     on_floats = (op for op in program.operators if program.tensors[op.inputs[0]].type == "float32")
-    return any(_quantizes_input(program, operator) for operator in on_floats)
+    return any(_quantizes_input(program, operator, target) for operator in on_floats)
 
 
-def _quantizes_input(program: Program, operator: TfliteOperator) -> bool:
+def _quantizes_input(program: Program, operator: TfliteOperator, target: str | None) -> bool:
+    """Plain C, whose target is tflm, multiplies floats by integer weights in floats."""
     weights = (program.tensors[index] for index in operator.inputs[1:2])
-    return operator.name == "QUANTIZE" or any(w.type in _DYNAMICALLY_QUANTIZED for w in weights)
+    is_dynamic = target != "tflm" and any(w.type in _DYNAMICALLY_QUANTIZED for w in weights)
+    return operator.name == "QUANTIZE" or is_dynamic
