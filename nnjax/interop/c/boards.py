@@ -69,6 +69,7 @@ class Board:
     compiler: Tool
     emulator: Tool | None = None
     processor_file: str = ""
+    has_fpu: bool = True
 
     @property
     def missing(self) -> list[Tool]:
@@ -103,6 +104,7 @@ def _cortex(name: str, floats: str, *machine: str) -> Board:
         Tool(compiler, "gcc-arm-none-eabi libnewlib-arm-none-eabi"),
         Tool(("qemu-system-arm", "-machine", *machine), "qemu-system-arm"),
         "cortex_m.h",
+        has_fpu=floats == "hard",
     )
 
 
@@ -126,6 +128,7 @@ BOARDS = {
             Tool(_RISCV, "gcc-riscv64-unknown-elf picolibc-riscv64-unknown-elf"),
             Tool(("qemu-system-riscv32", "-machine", "virt", "-bios", "none"), "qemu-system-misc"),
             "riscv.h",
+            has_fpu=False,
         ),
     )
 }

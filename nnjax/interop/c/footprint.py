@@ -21,6 +21,7 @@ from nnjax.interop.tflite.exporter.verification import random_inputs
 from nnjax.nn.model import Model
 from nnjax.patterns import map_named
 
+_STATEMENT_BYTES, _MATH_FUNCTION_BYTES, _SOFT_FLOAT_BYTES = 9, 1500, 3800
 _AFTER_EACH_LAYER = ("-DNNJAX_AFTER_LAYER(i)=(board_end(), board_begin())", "-include", "board.h")
 
 
@@ -139,7 +140,7 @@ def footprint(model: CModel, board: str) -> Footprint:
         stack=STACK_BYTES,
         outputs=sum(math.prod(y.shape) * np.dtype(y.dtype).itemsize for y in model.outputs),
         library_ram=sizes.ram if sizes else 0,
-        code=sizes.flash - constants if sizes else _estimated_code(model),
+        code=sizes.flash - constants if sizes else _estimated_code(model, chosen),
         is_linked=sizes is not None,
     )
 
@@ -178,8 +179,13 @@ def _instructions(model: CModel, board: str) -> list[int]:
     return [*counts[:-1], counts[-1] + returning] if counts else []
 
 
-def _estimated_code(model: CModel) -> int:
-    return 0
+def _estimated_code(model: CModel, board: boards.Board) -> int:
+    """A rule of thumb, from what GCC makes of some typical models."""
+    code = re.sub(r"(?s)/\*.*?\*/", "", model.source)
+    functions = set(re.findall(r"\b(exp|log|log1p|pow|sin|cos|tanh?|erfc?)f\(", code))
+    has_floats = any(tensor.type == "float32" for tensor in model.program.tensors)
+    emulation = _SOFT_FLOAT_BYTES if has_floats and not board.has_fpu else 0
+    return _STATEMENT_BYTES * code.count(";") + _MATH_FUNCTION_BYTES * len(functions) + emulation
 
 
 def _with_sizes(layers: Sequence[dict[str, Any]], column: str) -> str:
