@@ -54,6 +54,7 @@ class MediaSource(Source):
             selection.label or selection.is_scored or selection.divide
         ):
             self._drop_unlabelled()
+            self._texts(label[0])  # so that a lack of labels shows before anything is decoded
         self.file_of = np.arange(len(self.files.paths))
         self.inputs = (self._read(CachedFiles(self.files.paths, self.files.fields["file"])),)
         if selection.group:
@@ -140,7 +141,8 @@ class MediaSource(Source):
             if folder in self.task.classes:
                 return [folder] * len(files.paths)
             # One file for each class is a way to keep long recordings, and not single examples.
-            if len(set(texts)) > 1 and not (self.task.window or set(texts) <= {*self.task.classes}):
+            window = self._selection.window or self._remembered.window
+            if len(set(texts)) > 1 and not (window or set(texts) <= {*self.task.classes}):
                 texts = ()
         if not texts:
             suffix = files.paths[0].suffix
