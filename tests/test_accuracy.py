@@ -217,8 +217,9 @@ def test_hapt_with_a_gru_streamed_in_int8(accuracy, reference, run):
 
 
 @pytest.mark.accuracy
-def test_spoken_digits_in_float16_and_int8(accuracy, reference, run):
-    assert accuracy("spoken_digits.toml", *from_file(reference / "data/fsdd_logmel.npz")) >= 0.98
+def test_spoken_digits_from_their_recordings_in_float16_and_int8(accuracy, reference, run):
+    clips = reference / "data/recordings/fsdd/{label}_{speaker}_{take}.wav"
+    assert accuracy("spoken_digits.toml", f"data.train={clips}") >= 0.96
     require_within_a_point(nnjax.load(run), *parts_of(run))
 
 

@@ -12,7 +12,7 @@ from nnjax.compress.calibration import Samples
 from nnjax.errors import NnjaxError
 from nnjax.formats.encoded import is_float
 from nnjax.graph.ir import FlatGraph, Op, flatten, replace
-from nnjax.graph.sound import sound_inputs
+from nnjax.graph.sound import sound_inputs, sound_ops
 from nnjax.graph.streaming.model import state_ops
 from nnjax.nn.inputs import Example
 from nnjax.nn.layers.masking import Mask
@@ -50,7 +50,9 @@ def with_integer_io(model: Model) -> Model:
             and graph.before_identities(*op.inputs).source is None
         ):
             ops[op.path] = _quantized_standardize(graph, op)
-    for last in filter(None, (graph.producer(graph.origin(y)) for y in graph.outputs)):
+    ends, on_sound = (graph.producer(graph.origin(y)) for y in graph.outputs), sound_ops(graph)
+    # The samples that a stream keeps stay floats.
+    for last in (op for op in ends if op and not (model.task.delays and op.path in on_sound)):
         # int8 covers a range that includes 0, which could not tell labels such as 293 ± 2 apart.
         if type(last.layer) is not nn.Destandardize and not last.traits.converts_type:
             flag(last, gives_codes=True)

@@ -10,7 +10,7 @@ import numpy as np
 
 from nnjax import host, nn
 from nnjax.compress.calibration import METHODS, Ranges, Samples, calibrate
-from nnjax.compress.integer_io import with_integer_io
+from nnjax.compress.integer_io import require_pcm_range, with_integer_io
 from nnjax.compress.lora import merge_lora
 from nnjax.compress.selection import (
     ACTIVATION_DTYPES,
@@ -144,7 +144,10 @@ def quantize(
             "cannot follow. Give calibration.",
             stacklevel=2,
         )
-    return with_integer_io(model) if io == "integer" else model
+    model = with_integer_io(model) if io == "integer" else model
+    if samples and io == "integer":
+        require_pcm_range(model, samples)
+    return model
 
 
 def is_quantized_as(model: Model, format: str, scales: str | None = None) -> bool:

@@ -13,9 +13,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from nnjax.errors import NnjaxError, any_batch
-from nnjax.nn.layer import Context, Layer, masks_after, with_masks
+from nnjax.nn.layer import Context, Layer, masks_after, traits, with_masks
+from nnjax.nn.layers.audio import LogMel
 from nnjax.nn.model import Model
-from nnjax.nn.traversal import Place, propagate_with_masks
+from nnjax.nn.traversal import Place, propagate, propagate_with_masks
 from nnjax.ops.masks import (
     Masks,
     are_several,
@@ -89,24 +90,62 @@ def longest_length(model: Model) -> int:
 def length_masks(model: Model) -> LengthMasks:
     """Find all thresholds. It raises wherever the model would, if it were given lengths."""
     steps, size = longest_length(model), max(x.size for x in model.example.arrays)
-    rows = max(1, min(steps + 1, _LENGTHS_AT_ONCE, _VALUES_AT_ONCE // size))
+    framing = _framing(model)
+    # Sound has very many lengths, and only those that complete a frame change a later mask.
+    ends = (range(layer.window, steps + 1, layer.hop) for layer in framing.values() if layer)
+    tried = np.array(sorted({0}.union(*ends)) if framing else range(steps + 1), np.int32)
+    rows = max(1, min(len(tried), _LENGTHS_AT_ONCE, _VALUES_AT_ONCE // size))
     count_padded, totals = jax.jit(_count_padded), None
-    for start in range(0, steps + 1, rows):
-        lengths = np.arange(start, start + rows, dtype=np.int32)
-        part = jax.tree.map(np.int64, jax.device_get(count_padded(model, lengths, steps)))
+    for start in range(0, len(tried), rows):
+        ranks = np.arange(start, start + rows, dtype=np.int32)
+        found = count_padded(model, tried.take(ranks, mode="clip"), ranks, len(tried))
+        part = jax.tree.map(np.int64, jax.device_get(found))
         totals = part if totals is None else jax.tree.map(np.add, totals, part)
-    return jax.tree.map(_thresholds, totals)
+    limits = np.append(tried, steps + 1)
+    masks = jax.tree.map(lambda own: (limits[_counts(own)] - 1).astype(np.int32), totals)
+    return _by_sample(masks, framing) if framing else masks
 
 
-def _count_padded(model: Model, lengths: jax.Array, steps: int) -> LengthMasks:
-    """For each value: at how many of these lengths it is padding, and their sum."""
+def _framing(model: Model) -> dict[KeyPath, Any]:
+    """Each `LogMel` that reads the inputs, and None for each identity before one.
+
+    It is empty if anything else reads them.
+    """
+    found: dict[KeyPath, Any] = {}
+
+    def visit(place: Place, layer: Layer, inputs: tuple[Any, ...], _: Any) -> Any:
+        if not jax.tree.leaves(inputs):
+            return None
+        found[place.path] = None if traits(layer).is_identity else layer
+        return inputs[0] if traits(layer).is_identity else None
+
+    outputs = propagate(model.network, model.example.symbols(), visit)
+    is_framed = all(layer is None or type(layer) is LogMel for layer in found.values())
+    return found if is_framed and not jax.tree.leaves(outputs) else {}
+
+
+def _by_sample(masks: LengthMasks, framing: dict[KeyPath, Any]) -> LengthMasks:
+    """Give the sound itself its own thresholds, in place of those of its frames."""
+
+    def counted(each: EachMask) -> EachMask:
+        return jax.tree.map(lambda x: np.arange(x.size, dtype=np.int32).reshape(x.shape), each)
+
+    ops = dict(masks.ops)
+    for path, layer in framing.items():
+        inputs, outputs = ops[path]
+        ops[path] = counted(inputs), outputs if layer else counted(outputs)
+    return LengthMasks(counted(masks.inputs), masks.outputs, ops)
+
+
+def _count_padded(model: Model, lengths: jax.Array, ranks: jax.Array, count: int) -> LengthMasks:
+    """For each value: at how many of these lengths it is padding, and the sum of their ranks."""
     ops = {}
 
     def counted(real: jax.Array | None) -> jax.Array | None:
         if real is None:
             return None
-        own = lengths.reshape(-1, *[1] * (real.ndim - 1))
-        is_padded = ~real & (own <= steps)
+        own = ranks.reshape(-1, *[1] * (real.ndim - 1))
+        is_padded = ~real & (own < count)
         return jnp.stack([(is_padded * n).sum(0, jnp.int32, keepdims=True) for n in (1, own)])
 
     def each(tree: Any, masks: Masks) -> tuple[Any, ...]:
@@ -131,11 +170,11 @@ def _count_padded(model: Model, lengths: jax.Array, steps: int) -> LengthMasks:
     return LengthMasks(each(inputs, masks), each(*outputs), ops)
 
 
-def _thresholds(totals: np.ndarray) -> np.ndarray:
+def _counts(totals: np.ndarray) -> np.ndarray:
     count, total = totals
     if (total != count * (count - 1) // 2).any():
         raise NnjaxError(
             "a layer's output_mask makes a step padding in a longer sequence that is real in a "
             "shorter one, which a file cannot follow. Keep each sequence's real steps first."
         )
-    return (count - 1).astype(np.int32)
+    return count
