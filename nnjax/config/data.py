@@ -58,7 +58,7 @@ def source_for(
         selection = dataclasses.replace(selection, shape=None, shapes=record)
         return open_source(files, selection, remembered)
     if kind.has_columns and not blueprint:
-        probe = functools.partial(_output_shape, start)
+        probe = functools.partial(output_shape, start)
         selection = dataclasses.replace(selection, output_shape=probe)
     if kind.is_resized:
         selection = _for_network(start, selection, kind)
@@ -223,7 +223,7 @@ def _for_network(start: Layer | Model, selection: Selection, kind: type[Source])
     return dataclasses.replace(selection, sample_rate=rate)
 
 
-def _output_shape(start: Layer | Model, shape: tuple[int, ...]) -> tuple[int, ...] | None:
+def output_shape(start: Layer | Model, shape: tuple[int, ...]) -> tuple[int, ...] | None:
     """The shape of the first output for one input of this shape, or None if that does not fit."""
 
     def called(x: jax.Array) -> Any:

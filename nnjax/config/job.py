@@ -7,12 +7,14 @@ from typing import Any, Self
 
 import nnjax
 from nnjax.config.data import (
+    output_shape,
     require_in_range,
     source_for,
     training_function,
     training_selection,
     validation_data,
 )
+from nnjax.config.forecast import forecasting_changes
 from nnjax.config.optimizers import build_optimizer
 from nnjax.config.schema import Config, ModelSection
 from nnjax.config.user_code import named_function, names_function
@@ -144,6 +146,10 @@ def build_training_job(
         )
         remembered = None if task == Task() else task
         source = source_for(start, files, selection, remembered)
+        is_regression = loss_name in ("mse", "mae") and isinstance(start, Layer)
+        if config.data.standardize and source.task.horizon and is_regression:
+            outputs = output_shape(start, source.inputs[0].shape[1:])
+            start = forecasting_changes(start, source, outputs) or start
         model = _create_model(start, tuple(x[:1] for x in source.inputs), config)
         data, new_task = source.labelled(model, loss_name)
         model = dataclasses.replace(model, task=new_task)

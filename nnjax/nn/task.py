@@ -203,6 +203,12 @@ class Task:
         categories = self.categories or [()] * len(self.columns)
         return [(i, value) for i, own in enumerate(categories) for value in own or [None]]
 
+    def forecast_features(self) -> list[int]:
+        """For a forecast of numbers that are all inputs too, the feature of each. Else none."""
+        features = [self.columns[i] if text is None else None for i, text in self.features()]
+        are_inputs = self.horizon and set(self.label) <= set(features)
+        return [features.index(name) for name in self.label] if are_inputs else []
+
 
 # The holdout is stored apart: a reader may ignore it, and a device has no use for it.
 FIELDS = tuple(field.name for field in dataclasses.fields(Task) if field.name != "holdout")

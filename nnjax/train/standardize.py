@@ -96,7 +96,7 @@ def fit_standardization(model: Model, objective: Objective, feed: Feed) -> Model
             for path, read in readers.items():
                 for own in (_Moments.of(rows) for rows in read(dataset) if len(rows.values)):
                     sums[path] = sums[path].joined(own) if path in sums else own
-    state = model.state
+    state, forecast, of_inputs = model.state, model.task.forecast_features(), None
     for path, layer in layers.items():
         each = hosts.all_gather([np.asarray(x).tolist() for x in sums.get(path, ())])
         parts = [_Moments(*map(np.asarray, part)) for part in each if part]
@@ -104,6 +104,13 @@ def fit_standardization(model: Model, objective: Objective, feed: Feed) -> Model
             raise NnjaxError("every step of the training data is padding. Check the lengths.")
         mean, scale = _constants(model, layer, functools.reduce(_Moments.joined, parts))
         shape = subtree(state, path)["mean"].shape
+        if isinstance(layer, nn.Standardize) and len(mean) == len(model.task.features()):
+            of_inputs = mean[forecast], scale[forecast]
+        elif (
+            forecast and of_inputs and getattr(layer, "center", 0) and not shape[0] % len(forecast)
+        ):
+            # A forecast that repeats an input must give that very value.
+            mean, scale = (np.resize(own, shape) for own in of_inputs)
         fitted = {"mean": jnp.full(shape, mean, jnp.float32), "fitted": jnp.array(True)}
         state = with_subtree(state, path, fitted | {"scale": jnp.full(shape, scale, jnp.float32)})
     return dataclasses.replace(model, state=state)

@@ -153,7 +153,7 @@ class TableSource(Source):
         )
         task = Task(
             columns=names,
-            label=label,
+            label=tuple(self._labels) if horizon and selection.label else label,
             classes=known.classes,
             categories=known.categories,
             fills=known.fills,
