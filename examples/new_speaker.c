@@ -1,5 +1,5 @@
 /* Firmware for new_speaker.py. input.bin stands for a microphone, and output.bin for flash. */
-#include "board.h"
+#include "board/board.h"
 #include "digits.h"
 
 static digits_arena_t arena;

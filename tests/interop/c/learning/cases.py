@@ -35,8 +35,13 @@ class Case:
     padded: bool = False
 
     @functools.cached_property
-    def x(self):
+    def real(self):
         return normal(STEPS, *self.shape) / 4 ** (len(self.shape) == 1)
+
+    @functools.cached_property
+    def x(self):
+        takes_int8 = self.model.example.arrays[0].dtype == np.int8
+        return (self.real * 30).clip(-128, 127).astype(np.int8) if takes_int8 else self.real
 
     @functools.cached_property
     def lengths(self):
@@ -55,11 +60,11 @@ class Case:
             noise = 0.1 * normal(*array.shape, seed=len(name))
             return np.asarray(array) + noise if array.ndim < 2 else array
 
-        model = nnjax.Model.create(self.network, self.x)
+        model = nnjax.Model.create(self.network, self.real)
         params, state = (jax.device_put(map_named(varied, t)) for t in (model.params, model.state))
         task = with_lengths(model.task) if self.padded else model.task
         model = dataclasses.replace(model, params=params, state=state, task=task)
-        return self.convert(model, self.x, self.lengths)
+        return self.convert(model, self.real, self.lengths)
 
     @functools.cached_property
     def labels(self):
