@@ -24,6 +24,7 @@ nav:
   - Ship:
       - compress.md
       - microcontrollers.md
+      - learning.md
       - export.md
       - streaming.md
       - importing.md

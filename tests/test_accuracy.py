@@ -14,6 +14,7 @@ from nnjax.config.job import build_training_job
 from nnjax.config.load import read_config
 from nnjax.interop.tflite import interpreters
 from nnjax.interop.tflite.exporter.files import export_for_runtime
+from tests.interop.c.toolchains import needs
 from tests.support import ROOT, fit, unavailable
 
 
@@ -241,6 +242,18 @@ def test_tiny_shakespeare_in_float16_and_streamed_in_int8(train, reference, run,
     small = optax.softmax_cross_entropy_with_integer_labels(logits, np.asarray(y)).mean()
     print(f"float {full:.4f}, streamed in int8 {small:.4f}")
     assert small <= full + 0.05
+
+
+@pytest.mark.accuracy
+@needs("cortex-m4")
+def test_a_cortex_m4_learns_a_new_speaker_from_raw_audio(reference):
+    example = runpy.run_path(str(ROOT / "examples/new_speaker.py"))
+    clips = example["read_clips"](reference / "data/recordings/fsdd")
+    result = example["personalise"](clips, "george", epochs=8, last_take=9)
+    assert result["after"] >= result["before"] + 0.15
+    assert result["in_python"] == result["after"]
+    assert result["ram"] <= 64 * 1024
+    assert result["flash"] <= 128 * 1024
 
 
 @pytest.mark.accuracy

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from nnjax.cli import common, conversion
+from nnjax.cli import common, conversion, learning
 from nnjax.display import printable
 from nnjax.errors import NnjaxError, located
 
@@ -52,6 +52,10 @@ def inspect_command(
     io: conversion.Io = None,
     streaming: conversion.Streaming = False,
     hop: conversion.Hop = None,
+    learn: learning.Learn = None,
+    optimizer: learning.Optimizer = None,
+    momentum: learning.Momentum = None,
+    loss: learning.Loss = None,
     overrides: common.Overrides = None,
     weights: common.Weights = None,
     trust_code: common.TrustCode = False,
@@ -60,8 +64,11 @@ def inspect_command(
     """Show a model's layers, shapes, weight formats and sizes, or whether it fits a board."""
     table = conversion.parse_formats(formats, scales, streaming, hop)
     limits = _parse_size("--ram", ram), _parse_size("--flash", flash)
+    lessons = learning.options(learn, optimizer, None, momentum, loss)
     if board is None and (ram or flash):
         raise NnjaxError("--ram and --flash need a board. Add one, such as --board cortex-m4.")
+    if board is None and lessons:
+        raise NnjaxError("--learn needs a board. Add one, such as --board cortex-m4.")
     if board is not None:
         from nnjax.interop.c.boards import microcontroller_named
 
@@ -76,7 +83,9 @@ def inspect_command(
 
             model = to_step(model, hop=hop)[0]
         with located(path):
-            result, text = _on_board(model, io, board, *limits) if board else _summary(model, io)
+            result, text = (
+                _on_board(model, io, board, *limits, **lessons) if board else _summary(model, io)
+            )
     print(json.dumps(result) if as_json else text)
     for excess in result.get("excesses", ()):
         print(f"error: {printable(excess)}", file=sys.stderr)
@@ -117,12 +126,12 @@ def _summary(model: "Model", io: str | None) -> tuple[dict[str, Any], str]:
 
 
 def _on_board(
-    model: "Model", io: str | None, board: str, ram: int | None, flash: int | None
+    model: "Model", io: str | None, board: str, ram: int | None, flash: int | None, **lessons: Any
 ) -> tuple[dict[str, Any], str]:
     from nnjax.interop.c.export import to_c
     from nnjax.interop.c.footprint import footprint
 
-    found = footprint(to_c(model, "model", io=io), board)
+    found = footprint(to_c(model, "model", io=io, **lessons), board)
     if ram is None and flash is None:
         return found.as_json(), str(found)
     excesses = list(found.excesses(ram, flash))

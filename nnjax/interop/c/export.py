@@ -12,7 +12,16 @@ from nnjax.errors import NnjaxError
 from nnjax.graph.streaming.model import streaming
 from nnjax.interop.c import memory
 from nnjax.interop.c.header import to_header
-from nnjax.interop.c.ir import Buffer, Code, ConstantArray, Function, Step, buffers_in, walk
+from nnjax.interop.c.ir import (
+    LEARNING_ERRORS,
+    Buffer,
+    Code,
+    ConstantArray,
+    Function,
+    Step,
+    buffers_in,
+    walk,
+)
 from nnjax.interop.c.learning.functions import LearningSteps, describe_learning
 from nnjax.interop.c.learning.optimizers import OptimizerLike
 from nnjax.interop.c.learning.plan import Learning
@@ -141,8 +150,8 @@ def to_c(
         functions.append(_reset(kept, state))
 
     prefix, (functions, arena) = identifier(name), plan_with_moves(functions)
-    extra = describe_learning(CNames(prefix), learning) if learning else ()
-    header = to_header(prefix, model, starts, ends, functions, arena, extra)
+    extra = (describe_learning(CNames(prefix), learning), LEARNING_ERRORS) if learning else ()
+    header = to_header(prefix, model, starts, ends, functions, arena, *extra)
     # C does not define what other characters mean in an #include, so such a header is repeated.
     include = (
         f'#include "{name}.h"' if re.fullmatch(r"[\w .+()-]+", name, re.ASCII) else header.strip()

@@ -133,6 +133,9 @@ def footprint(model: CModel, board: str) -> Footprint:
         }
         for layer, count in itertools.zip_longest(model.layers, instructions or ())
     )
+    if model.learning:  # a step, whose constants count as code
+        nothing = {"flash": 0, "multiply_adds": 0, "instructions": 0 if instructions else None}
+        layers += ({"layer": "learning", "ram": model.arena_bytes, **nothing},)
     return Footprint(
         chosen,
         layers,

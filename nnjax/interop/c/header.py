@@ -2,7 +2,7 @@
 
 import re
 import textwrap
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 
@@ -37,6 +37,7 @@ def to_header(
     functions: Sequence[Function],
     arena: Arena,
     extra: Iterable[Iterable[str]] = (),
+    errors: Mapping[str, str] = ERRORS,
 ) -> str:
     """The header's text. `extra` has further paragraphs, which come before the functions."""
     c, task, encodings = CNames(prefix), model.task, input_encodings(flatten(model))
@@ -55,7 +56,7 @@ def to_header(
         ),
         *describe_task(c, task),
         *extra,
-        _errors(c),
+        _errors(c, errors),
         ["#ifdef __cplusplus", 'extern "C" {', "#endif"],
         *([*_paragraph(own.comment), signature(prefix, own) + ";"] for own in functions),
         [
@@ -109,9 +110,9 @@ def _streaming(c: CNames, hop: int) -> Iterator[str]:
     yield c.macro("hop", hop)
 
 
-def _errors(c: CNames) -> Iterator[str]:
+def _errors(c: CNames, errors: Mapping[str, str]) -> Iterator[str]:
     yield "/* A function returns 0, or one of these. Its outputs then mean nothing. */"
-    for code, (name, meaning) in enumerate(ERRORS.items(), 1):
+    for code, (name, meaning) in enumerate(errors.items(), 1):
         yield f"{c.macro(name, code)} /* {meaning} */"
 
 

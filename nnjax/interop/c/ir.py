@@ -15,8 +15,8 @@ ERRORS = {
     "bad_length": "The length is negative, or greater than MAX_LENGTH.",
     "bad_index": "An index, such as a token, lies outside its table.",
 }
-# Those of a model that learns, whose codes follow.
-LEARNING_ERRORS = {
+# Those of a model that learns. None changes what it has learnt.
+LEARNING_ERRORS = ERRORS | {
     "not_reset": "Neither reset nor restore has been called on this arena.",
     "bad_label": "A label is out of range or not finite, or there is none.",
     "not_finite": "An input, a gradient or a new weight is NaN or an infinity.",
@@ -142,7 +142,7 @@ class Call:
 
     Attributes:
         arguments: Numbers, arrays, Structs, Code, or None for a null pointer.
-        error: One of `ERRORS` or `LEARNING_ERRORS`, returned if the kernel returns 0.
+        error: The name of one of the errors above, returned if the kernel returns 0.
     """
 
     kernel: str

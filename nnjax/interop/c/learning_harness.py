@@ -11,7 +11,7 @@ import numpy as np
 from nnjax.interop.c import boards
 from nnjax.interop.c.export import CModel
 from nnjax.interop.c.harness import model_files
-from nnjax.interop.c.ir import ERRORS, LEARNING_ERRORS
+from nnjax.interop.c.ir import LEARNING_ERRORS
 
 
 class Verb(enum.IntEnum):
@@ -100,7 +100,7 @@ def run_commands(
 
     def reply(model: CModel, verb: Verb) -> Reply:
         assert model.learning
-        error, value = [None, *ERRORS, *LEARNING_ERRORS][read("int32", ())], None
+        error, value = [None, *LEARNING_ERRORS][read("int32", ())], None
         if verb is Verb.RUN:
             value = [read(y.dtype, y.shape) for y in model.outputs]
         saved = output.read(model.learning.saved_bytes) if verb is Verb.SAVE else None

@@ -7,8 +7,6 @@ import numpy as np
 from nnjax.formats.encoded import as_float32
 from nnjax.graph.backend import Padding, View, lower
 from nnjax.interop.c.ir import (
-    ERRORS,
-    LEARNING_ERRORS,
     Buffer,
     Call,
     ConstantArray,
@@ -174,7 +172,7 @@ class LearningSteps:
 
 
 def describe_learning(c: CNames, plan: Learning) -> Iterator[list[str]]:
-    """The header's paragraphs on labels, the saved bytes and errors."""
+    """The header's paragraphs on labels, and on the saved bytes."""
     for label in plan.labels:
         unlabelled = " -1 is no label." * (label.size > 1 and label.loss not in ("mse", "mae"))
         yield [
@@ -185,9 +183,4 @@ def describe_learning(c: CNames, plan: Learning) -> Iterator[list[str]]:
     yield [
         f"/* {plan.values} values learn, with {plan.optimizer}. */",
         c.macro("saved_size", plan.saved_bytes),
-    ]
-    codes = enumerate(LEARNING_ERRORS.items(), len(ERRORS) + 1)
-    yield [
-        "/* The further errors of a model that learns. After any error, it is as it was before. */",
-        *(f"{c.macro(name, code)} /* {meaning} */" for code, (name, meaning) in codes),
     ]

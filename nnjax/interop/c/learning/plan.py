@@ -1,6 +1,7 @@
 """What `export(learn=...)` decides before it writes any C."""
 
 import dataclasses
+import warnings
 from collections.abc import Mapping
 from typing import Any, Self
 
@@ -57,6 +58,12 @@ class Learning:
         with located("learn"):
             parts = select_parts(model, trainable)
         learner = learner_of_parts(model, parts)
+        if learner.example != model.example:
+            warnings.warn(
+                "the first layer learns, and so takes floats: the inputs are real values, and not "
+                "quantised ones.",
+                stacklevel=6,
+            )
         front, rest = cut(learner, parts.names, LOWERINGS)
         rest = rest._replace(graph=layers.prepared(rest.graph, parts.names))
 
