@@ -10,6 +10,7 @@ nav:
       - experiments.md
       - data.md
       - recordings.md
+      - sound.md
       - pictures.md
       - augmentation.md
       - models.md

@@ -77,9 +77,8 @@ def with_integer_io(model: Model) -> Model:
 
 
 def require_pcm_range(model: Model, samples: Samples) -> None:
-    """Raise if the model takes PCM, which could not hold the sound in this data."""
-    graph = flatten(model)
-    indices = [x.index for x in sound_inputs(graph) if x.dtype == PCM.dtype]
+    """Raise if the model takes sound, and PCM could not hold that in this data."""
+    indices = [x.index for x in sound_inputs(flatten(model))]
     for inputs, mask, _ in samples.batches() if indices else ():
         for x in (jax.tree.leaves(inputs)[index] for index in indices):
             is_too_loud = outside_padding(np.abs(x) > _LOUDEST, mask)

@@ -209,7 +209,8 @@ def _given_inputs(model: Model, data: Any) -> list[np.ndarray]:
         lengths = steps.sum(1)
         arrays = [_real_steps_first(x, steps) if is_sequence(x, arrays) else x for x in arrays]
     pairs = list(zip(arrays, input_encodings(flatten(model)), strict=True))
-    require_pcm_range(model, samples)
+    if any(own.quant == PCM for _, own in pairs):
+        require_pcm_range(model, samples)
     for x, own in pairs:
         if x.shape[1:] != own.shape[1:]:
             raise NnjaxError(
