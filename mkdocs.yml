@@ -6,6 +6,7 @@ nav:
   - Home: index.md
   - install.md
   - Train:
+      - starter.md
       - command.md
       - experiments.md
       - data.md

@@ -139,20 +139,14 @@ class NpzSource(ArraySource):
     suffixes = (".npz",)
 
     def _read_inputs(self) -> tuple[np.ndarray, ...]:
-        with _open_npz(self.path) as archive:
-            self._available: list[str] = archive.files
+        self._available = npz_names(self.path)
         only = tuple(self._available) if len(self._available) == 1 else ()
         self._names = self._selection.inputs or only or self._remembered.inputs or ("x",)
         return tuple(map(self._read, self._names))
 
     def _read(self, name: str) -> np.ndarray:
         require_choice("array", name, self._available)
-        with _open_npz(self.path) as archive:
-            member = archive.zip.getinfo(name if name in archive.zip.namelist() else f"{name}.npy")
-            require_plausible_unpacking(self.path, member.file_size)
-            with archive.zip.open(member) as file:
-                _npy_header(file).require_bytes(member.file_size - file.tell())
-            return _require_unicode(archive[name])
+        return read_npz_array(self.path, name)
 
     def _default_labels(self) -> tuple[str, ...]:
         wanted = (self._remembered.inputs and self._remembered.label) or ("y",)
@@ -205,6 +199,20 @@ class IdxSource(NpySource):
             return super()._default_labels()
         name = self.path.name.replace("images", "labels").replace("idx3", "idx1")
         return (str(self.path.with_name(name)),)
+
+
+def npz_names(path: Path) -> list[str]:
+    with _open_npz(path) as archive:
+        return archive.files
+
+
+def read_npz_array(path: Path, name: str) -> np.ndarray:
+    with _open_npz(path) as archive:
+        member = archive.zip.getinfo(name if name in archive.zip.namelist() else f"{name}.npy")
+        require_plausible_unpacking(path, member.file_size)
+        with archive.zip.open(member) as file:
+            _npy_header(file).require_bytes(member.file_size - file.tell())
+        return _require_unicode(archive[name])
 
 
 def read_array(path: Path) -> np.ndarray:

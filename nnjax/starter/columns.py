@@ -1,0 +1,158 @@
+"""Guessing what each column of a table is for, from its name and its values."""
+
+import dataclasses
+import functools
+import re
+from collections.abc import Sequence
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from nnjax.data.tables.categories import why_not_categories
+from nnjax.data.tables.numbers import holds_numbers, read_numbers
+from nnjax.data.tables.table import Table, is_missing, normalize_name
+from nnjax.data.tables.timestamps import time_stamps
+from nnjax.starter.survey import are_classes
+
+# From the surest names of a label to the least sure.
+_LABELS = (
+    r"(.* )?(labels?|target)( .*)?|class|ground truth",
+    r"(class|activity|gesture|category)( (name|id))?|species|diagnosis|outcome|digit",
+    r"y|output|response|churn|survived|(.* ?)?price|quality|medv|mpg|rul|(.* )?(class|fault|failure|anomaly)",
+)
+PEOPLE = r"(subject|speaker|user|participant|person|patient|device|machine)( ?(id|no|name))?"
+_RECORDINGS = r"(recording|session|trial|series|sequence|take)( ?(id|no|name))?"
+_ID, _CALENDAR = r"(.* )?id", r"year|month|day|weekday|hour|minute"
+
+
+@dataclasses.dataclass(frozen=True)
+class ColumnGuesses:
+    """What the columns seem to hold.
+
+    Attributes:
+        samples: Some of the files, which all have the columns in `names`.
+    """
+
+    samples: Sequence[Table]
+    names: Sequence[str]
+
+    @functools.cached_property
+    def table(self) -> Table:
+        """The samples end to end."""
+        first, *others = self.samples
+        if not others:
+            return first
+        starts = np.cumsum([0, *map(len, self.samples)])
+
+        def where(row: int) -> str:
+            index = starts.searchsorted(row, "right") - 1
+            return self.samples[index].where(row - starts[index])
+
+        joined = {n: pa.concat_arrays([own.text(n) for own in self.samples]) for n in self.names}
+        return dataclasses.replace(first, columns=joined, where=where)
+
+    @functools.cached_property
+    def stamps(self) -> dict[str, str]:
+        """The columns of times and row numbers, each with what it holds."""
+        return time_stamps(max(self.samples, key=len), self.names)
+
+    @functools.cached_property
+    def numeric(self) -> list[str]:
+        return [name for name in self.names if holds_numbers(self.table, name)]
+
+    def numbers(self, names: Sequence[str]) -> np.ndarray:
+        """(rows, columns), with NaN for a missing value."""
+        return np.stack(read_numbers(self.table, names), 1)
+
+    def codes(self, name: str) -> np.ndarray:
+        """A number for each distinct value of a column."""
+        return self.table.text(name).dictionary_encode().indices.to_numpy()
+
+    def has_classes(self, name: str, is_expected: bool = False) -> bool:
+        if name in self.numeric:
+            return are_classes(self.numbers([name]), is_expected)
+        return is_expected or why_not_categories(self.table, name, False) is None
+
+    def named_label(self, sure_only: bool) -> str | None:
+        """The column whose name says that it is the label."""
+        # Beside x and z, y is an axis.
+        names = [n for n in self.names if n.lower() != "y" or not self.table.has("z")]
+        for pattern in _LABELS[: 2 if sure_only else None]:
+            if found := _matching(names, pattern):
+                return found[0] if len(found) == 1 or "label" not in found else "label"
+        return None
+
+    def placed_label(self) -> str | None:
+        """The last or the first column, if it holds classes where a label usually stands."""
+        others = {
+            *self.stamps,
+            *_matching(self.names, f"{PEOPLE}|{_RECORDINGS}|{_ID}|{_CALENDAR}"),
+        }
+        names = [name for name in self.names if name not in others]
+        if len(names) < 2:
+            return None
+        is_bare = not self.table.has_header
+        first, last = (self._is_label_like(name, is_bare) for name in (names[0], names[-1]))
+        if first and is_bare:  # pixels and counts at the end of a row may look like classes too
+            is_text = names[0] not in self.numeric, names[-1] not in self.numeric
+            is_like_neighbour = len(names) > 2 and self.has_classes(names[-2])
+            return (
+                names[-1]
+                if last and (is_text[1] or not (is_text[0] or is_like_neighbour))
+                else names[0]
+            )
+        if last:
+            return names[-1]
+        is_alone = first and not any(map(self.has_classes, names[1:]))
+        return names[0] if is_alone else None
+
+    def group(self, label: str | None) -> str | None:
+        """A column of people or of recordings, which must not be on both sides of the split."""
+        for name in _matching(self.names, PEOPLE) + _matching(self.names, f"{_RECORDINGS}|{_ID}"):
+            count = self.codes(name).max() + 1
+            is_whole = not is_missing(self.table.text(name)).any()
+            if name != label and is_whole and 3 <= count <= len(self.table) / 2:
+                is_label = (
+                    label in self.names
+                    and self._pairs(name, label) == count <= self.codes(label).max() + 1
+                )
+                return None if is_label else name
+        return None
+
+    def useless(self, label: str | None) -> dict[str, str]:
+        """The columns that new data would not share, or that give the label away; and why."""
+        found = dict(self.stamps)
+        for name in self.names:
+            if name in found or name == label:
+                continue
+            if _matching([name], f"{PEOPLE}|{_ID}"):
+                found[name] = "ids"
+            elif name not in self.numeric and why_not_categories(self.table, name, False):
+                found[name] = "text that hardly repeats"
+            elif label in self.names and _matching([name], "|".join(_LABELS[:2])):
+                found[name] = "another label"
+            elif name in self.numeric and self._counts_rows(name):
+                found[name] = "row numbers"
+        return {name: why for name, why in found.items() if name != label}
+
+    def _counts_rows(self, name: str) -> bool:
+        try:
+            first = np.array(self.table.text(name)[:32].to_pylist(), float)
+        except ValueError:
+            return False
+        return len(first) == 32 and bool((np.diff(first) == 1).all()) and not self.has_classes(name)
+
+    def _is_label_like(self, name: str, is_expected: bool) -> bool:
+        varies = len(pc.unique(self.table.text(name))) > 1
+        return varies and self.has_classes(name, is_expected and name in self.numeric)
+
+    def _pairs(self, first: str, second: str) -> int:
+        return np.unique([self.codes(first), self.codes(second)], axis=1).shape[1]
+
+
+def _matching(names: Sequence[str], pattern: str) -> list[str]:
+    def words(name: str) -> str:
+        return normalize_name(re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name))
+
+    return [name for name in names if re.fullmatch(pattern, words(name))]
