@@ -1,6 +1,7 @@
 /* Converting between types and scales. */
 
 #include <stdint.h>
+#include <string.h>
 
 /* y = x / scale + zero_point, rounded with ties away from zero. NaN becomes the least value. */
 static inline T quantized_T(float x, float scale, int32_t zero_point) {
@@ -47,5 +48,12 @@ static void upcast_float16(const uint16_t* x, float* y, int32_t size) {
     const float units = exponent ? (float)(fraction + 1024) * (float)((int32_t)1 << (exponent - 1))
                                  : (float)fraction;
     y[i] = (x[i] >> 15 ? -units : units) * 5.9604645e-8f; /* 2^-24 */
+  }
+}
+
+static void upcast_bfloat16(const uint16_t *x, float *y, int32_t size) {
+  for (int32_t i = 0; i < size; i++) {
+    const uint32_t bits = (uint32_t)x[i] << 16;
+    memcpy(y + i, &bits, sizeof bits);
   }
 }

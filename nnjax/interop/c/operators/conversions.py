@@ -17,8 +17,8 @@ def quantize(op: Operation) -> Iterator[Call]:
 
 def dequantize(op: Operation) -> Iterator[Call]:
     (x,) = op.inputs
-    if x.dtype == "float16":
-        yield elementwise("upcast_float16", x, op.output)
+    if x.dtype in ("float16", "bfloat16"):
+        yield elementwise(f"upcast_{x.dtype}", x, op.output)
     else:
         yield elementwise(f"dequantize_{x.dtype}", x, op.output, x.scale, x.zero_point)
 

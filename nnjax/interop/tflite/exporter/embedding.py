@@ -47,8 +47,10 @@ def embedding(builder: ProgramBuilder, op: Op, x: View) -> View:
         if not weight.per_tensor:
             factors = np.asarray(weight.scale)[:, None] / np.float32(_ROW_STEP)
             y = emit_binary(builder, "MUL", y, gather("factors", factors))
-    elif format_of(weight) == "float16" and builder.is_for_c:
-        y = builder.unary("DEQUANTIZE", gather("weight", np.asarray(weight, np.float16)))
+    elif format_of(weight) in ("float16", "bfloat16") and builder.is_for_c:
+        y = builder.unary(
+            "DEQUANTIZE", gather("weight", np.asarray(as_float32(weight)).astype(format_of(weight)))
+        )
     elif format_of(weight) == "float16" and "float16" in builder.limits.decoded_at_load:
         halves = builder.constant("weight", weight, "float16")
         operands = [builder.emit("DEQUANTIZE", [halves], halves.shape), indices]
