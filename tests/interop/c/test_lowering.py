@@ -1,0 +1,55 @@
+"""Every layer, and the forms that only imported files have, give the model's numbers in C."""
+
+import jax
+import numpy as np
+import pytest
+
+import nnjax
+from nnjax import NnjaxError, nn
+from nnjax.interop.c import boards
+from nnjax.interop.c.export import to_c
+from nnjax.interop.c.harness import ModelCalls
+from nnjax.nn.layer import traits
+from nnjax.ops.activations import ACTIVATIONS
+from tests.interop.c.networks import cases_of, mismatches
+from tests.interop.c.toolchains import needs
+from tests.interop.tflite.random_networks import filled
+from tests.nn.test_contract import CASES, X
+from tests.support import quick_jit
+
+pytestmark = needs("host")
+FLAGS = (*boards.SANITIZERS, "-O0")
+
+
+@pytest.mark.slow
+def test_each_layer_and_activation():
+    def model_of(case):
+        if traits(case.layer).is_constant:
+            network = nn.Graph(case.layer, nn.Node(nn.Add(), ["input", "constant"]))
+            return nnjax.Model.create(network, *case.inputs)
+        return case.model()
+
+    nodes = {f"{name}_of_x": nn.Activation(name) for name in ACTIVATIONS}
+    every = nn.Graph(*(nn.Node(f, "input", name=name) for name, f in nodes.items()), outputs=list(nodes))
+    models = [*map(model_of, CASES), filled(every, X.shape[1:])]
+    inputs = [*(case.inputs for case in CASES), (X,)]
+    run = quick_jit(lambda *pairs: [model(*x, target="tflm") for model, x in pairs])
+    outputs = run(*zip(models, inputs, strict=True))
+    cases = []
+    for number, (model, x, y) in enumerate(zip(models, inputs, outputs, strict=True)):
+        generated = to_c(model, f"{model.network.type_name}_{number}")
+        expected = [np.asarray(own)[:, None] for own in jax.tree.leaves(y)]
+        cases.append((ModelCalls(generated, x), expected))
+    assert mismatches(cases, "host", ["-O0"]) == {}
+
+
+@pytest.mark.slow
+def test_an_imported_integer_lstm(reference):
+    model = nnjax.load(reference / "reference/tflite/trained_lstm_int8.tflite")
+    assert mismatches(cases_of({"lstm": model}), "host", FLAGS) == {}
+
+
+def test_types_that_tflite_micro_lacks_are_refused():
+    model = nnjax.quantize(filled(nn.FullyConnected(2), (4,)), "hybrid_int8")
+    with pytest.raises(NnjaxError, match=r"(?s)fully_connected: .*hybrid_int8.*Plain C computes"):
+        to_c(model, "m")
