@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from nnjax import nn
-from nnjax.errors import listing
+from nnjax.errors import NnjaxError, listing
 from nnjax.graph.backend import Lowerings, Padding, Shape, View, lower, simplify
 from nnjax.graph.ir import FlatGraph, flatten
 from nnjax.graph.loops import LoopPlan
@@ -124,9 +124,16 @@ def to_program(model: Model) -> Program:
 def program_of(graph: FlatGraph, masks: LengthMasks | None, dequantizes: bool = True) -> Program:
     """Lower a graph of primitive layers, as `lower` does."""
     builder, padding = CBuilder(), masks and Padding(masks, zero_padding)
-    program = builder.finish(
-        *lower(graph, builder, masked.with_masks(LOWERINGS), padding, dequantizes)
-    )
+    try:
+        ends = lower(graph, builder, masked.with_masks(LOWERINGS), padding, dequantizes)
+    except NnjaxError as error:
+        if "target" not in str(error):
+            raise
+        raise NnjaxError(
+            f"{error}\nPlain C computes as tflm does, and has no other target. Quantise the float "
+            "model for tflm, to int8, int4 or int16."
+        ) from None
+    program = builder.finish(*ends)
     program = fuse(audio.fuse_features(program))
     for message, layers in builder.warnings.items():
         warnings.warn(f"{listing(dict.fromkeys(layers))}: {message}.", stacklevel=5)

@@ -130,7 +130,7 @@ class _Writer:
 
     def place_of_input(self, x: Buffer) -> str:
         name, place = f"{self.prefix}_{x.memory.name}", self._in_arena(x)
-        return f"{name}_t *{name}({self.prefix}_arena_t *arena) {{ return {place}; }}"
+        return f"{name}_t *{name}({self.prefix}_arena_t *arena) {{\n  return {place};\n}}"
 
     def renamed(self, text: str) -> str:
         """Text from the kernels, with an underscore after each name that the header also has."""

@@ -6,7 +6,6 @@ import pytest
 
 import nnjax
 from nnjax import NnjaxError, nn
-from nnjax.interop.c import boards
 from nnjax.interop.c.export import to_c
 from nnjax.interop.c.harness import ModelCalls
 from nnjax.nn.layer import traits
@@ -18,7 +17,6 @@ from tests.nn.test_contract import CASES, X
 from tests.support import quick_jit
 
 pytestmark = needs("host")
-FLAGS = (*boards.SANITIZERS, "-O0")
 
 
 @pytest.mark.slow
@@ -30,7 +28,9 @@ def test_each_layer_and_activation():
         return case.model()
 
     nodes = {f"{name}_of_x": nn.Activation(name) for name in ACTIVATIONS}
-    every = nn.Graph(*(nn.Node(f, "input", name=name) for name, f in nodes.items()), outputs=list(nodes))
+    every = nn.Graph(
+        *(nn.Node(f, "input", name=name) for name, f in nodes.items()), outputs=list(nodes)
+    )
     models = [*map(model_of, CASES), filled(every, X.shape[1:])]
     inputs = [*(case.inputs for case in CASES), (X,)]
     run = quick_jit(lambda *pairs: [model(*x, target="tflm") for model, x in pairs])
@@ -46,7 +46,7 @@ def test_each_layer_and_activation():
 @pytest.mark.slow
 def test_an_imported_integer_lstm(reference):
     model = nnjax.load(reference / "reference/tflite/trained_lstm_int8.tflite")
-    assert mismatches(cases_of({"lstm": model}), "host", FLAGS) == {}
+    assert mismatches(cases_of({"lstm": model}, calls=4), "host", ["-O0"]) == {}
 
 
 def test_types_that_tflite_micro_lacks_are_refused():

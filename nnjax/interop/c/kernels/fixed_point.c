@@ -56,7 +56,7 @@ typedef struct {
   int32_t zero_point, low, high;
 } output_stage_t;
 
-static inline int32_t to_output(int32_t x, const output_stage_t* stage) {
+static inline int32_t to_output(int32_t x, const output_stage_t *stage) {
   const int32_t zero = stage->zero_point;
   return clamp(scaled(x, stage->scaling), stage->low - zero, stage->high - zero) + zero;
 }

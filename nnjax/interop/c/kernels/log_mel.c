@@ -7,11 +7,11 @@
 typedef struct {
   int32_t window, hop, frames, bands;
   int32_t points;         /* half the size of the real FFT */
-  const float* taper;     /* the Hann window, times half the scale of a sample */
-  const float* cosines;   /* cos(pi k / points), for k up to points / 2 */
-  const uint16_t* starts; /* each band's first bin */
-  const uint16_t* counts; /* and its number of bins */
-  const float* weights;   /* of those bins, band after band */
+  const float *taper;     /* the Hann window, times half the scale of a sample */
+  const float *cosines;   /* cos(pi k / points), for k up to points / 2 */
+  const uint16_t *starts; /* each band's first bin */
+  const uint16_t *counts; /* and its number of bins */
+  const float *weights;   /* of those bins, band after band */
   float floor;
   const float *mean, *deviation; /* to standardise by, or null */
 } log_mel_params_t;
@@ -31,9 +31,9 @@ static inline float rounded_product(float a, float b) {
 }
 
 /* Tapers a frame, and stores each pair of samples as a complex number, in bit-reversed order. */
-static void load_frame_T(const log_mel_params_t* p, const T* x, float* z) {
+static void load_frame_T(const log_mel_params_t *p, const T *x, float *z) {
   const int32_t window = p->window, points = p->points;
-  const float* taper = p->taper;
+  const float *taper = p->taper;
   for (int32_t i = 0, at = 0; i < 2 * points; i += 2) {
     z[2 * at] = i < window ? rounded_product((float)x[i], taper[i]) : 0.0f;
     z[2 * at + 1] = i + 1 < window ? rounded_product((float)x[i + 1], taper[i + 1]) : 0.0f;
@@ -44,7 +44,7 @@ static void load_frame_T(const log_mel_params_t* p, const T* x, float* z) {
 }
 
 /* Replaces the complex numbers a and b by a + t and a - t. */
-static inline void butterfly(float* a, float* b, float t_real, float t_imag) {
+static inline void butterfly(float *a, float *b, float t_real, float t_imag) {
   const float real = a[0], imag = a[1];
   a[0] = real + t_real;
   a[1] = imag + t_imag;
@@ -53,7 +53,7 @@ static inline void butterfly(float* a, float* b, float t_real, float t_imag) {
 }
 
 /* The radix-2 FFT, in place. */
-static void complex_fft(const log_mel_params_t* p, float* z) {
+static void complex_fft(const log_mel_params_t *p, float *z) {
   const int32_t points = p->points, quarter = points / 2;
   for (int32_t span = 2, stride = points; stride > 1; span *= 2, stride /= 2) {
     for (int32_t i = 0; i < 2 * points; i += 2 * span) {
@@ -63,7 +63,7 @@ static void complex_fft(const log_mel_params_t* p, float* z) {
       const float cosine = angle <= quarter ? p->cosines[angle] : -p->cosines[points - angle];
       const float sine = p->cosines[angle <= quarter ? quarter - angle : angle - quarter];
       for (int32_t i = k; i < 2 * points; i += 2 * span) {
-        float* b = z + i + span;
+        float *b = z + i + span;
         butterfly(z + i, b, rounded_product(b[0], cosine) + rounded_product(b[1], sine),
                   rounded_product(b[1], cosine) - rounded_product(b[0], sine));
       }
@@ -76,7 +76,7 @@ static inline float squared_magnitude(float real, float imag) {
 }
 
 /* Turns the FFT of the pairs into the power of each real bin k, at z[2 k]. No band has bin 0. */
-static void real_fft_power(const log_mel_params_t* p, float* z) {
+static void real_fft_power(const log_mel_params_t *p, float *z) {
   const int32_t points = p->points, quarter = points / 2;
   for (int32_t k = 1; k <= quarter; k++) {
     float *a = z + 2 * k, *b = z + 2 * (points - k);
@@ -91,7 +91,7 @@ static void real_fft_power(const log_mel_params_t* p, float* z) {
 }
 
 /* Sums in place, by adding what lies beyond each power of two to the first terms. */
-static float pairwise_sum(float* terms, int32_t count) {
+static float pairwise_sum(float *terms, int32_t count) {
   int32_t half = 1;
   while (2 * half < count) half *= 2;
   for (; count > 1; count = half, half /= 2) {
@@ -120,13 +120,13 @@ static float portable_log(float x) {
 }
 
 /* The features of the frame that is loaded in `scratch`, which has room for a band after it. */
-static void frame_features(const log_mel_params_t* p, float* scratch, float* y) {
-  const float* weights = p->weights;
-  float* terms = scratch + 2 * p->points;
+static void frame_features(const log_mel_params_t *p, float *scratch, float *y) {
+  const float *weights = p->weights;
+  float *terms = scratch + 2 * p->points;
   complex_fft(p, scratch);
   real_fft_power(p, scratch);
   for (int32_t band = 0; band < p->bands; band++) {
-    const float* power = scratch + 2 * (int32_t)p->starts[band];
+    const float *power = scratch + 2 * (int32_t)p->starts[band];
     const int32_t count = p->counts[band];
     for (int32_t i = 0; i < count; i++) terms[i] = rounded_product(power[2 * i], *weights++);
     const float feature = portable_log(pairwise_sum(terms, count) + p->floor);
@@ -135,8 +135,8 @@ static void frame_features(const log_mel_params_t* p, float* scratch, float* y) 
 }
 
 /* The features of frame t, or zeros if it reaches past the `length` samples that are real. */
-static void log_mel_frame_T(const log_mel_params_t* p, const T* x, const int32_t* length, int32_t t,
-                            float* scratch, float* y) {
+static void log_mel_frame_T(const log_mel_params_t *p, const T *x, const int32_t *length, int32_t t,
+                            float *scratch, float *y) {
   if (length && t * p->hop + p->window > *length) {
     for (int32_t band = 0; band < p->bands; band++) y[band] = 0.0f;
     return;
@@ -145,15 +145,15 @@ static void log_mel_frame_T(const log_mel_params_t* p, const T* x, const int32_t
   frame_features(p, scratch, y);
 }
 
-static void log_mel_T(const log_mel_params_t* p, const T* x, const int32_t* length, float* scratch,
-                      float* y) {
+static void log_mel_T(const log_mel_params_t *p, const T *x, const int32_t *length, float *scratch,
+                      float *y) {
   for (int32_t t = 0; t < p->frames; t++)
     log_mel_frame_T(p, x, length, t, scratch, y + t * p->bands);
 }
 
 /* Quantises each frame at once. Its floats take the start of `scratch`. */
-static void quantized_log_mel_T_to_U(const log_mel_params_t* p, const T* x, const int32_t* length,
-                                     float* scratch, U* y, float scale, int32_t zero_point) {
+static void quantized_log_mel_T_to_U(const log_mel_params_t *p, const T *x, const int32_t *length,
+                                     float *scratch, U *y, float scale, int32_t zero_point) {
   for (int32_t t = 0; t < p->frames; t++) {
     log_mel_frame_T(p, x, length, t, scratch + p->bands, scratch);
     quantize_to_U(scratch, y + t * p->bands, p->bands, scale, zero_point);

@@ -4,16 +4,16 @@
 
 /* For each distance to a row's maximum, its exponential in Q31. Beyond `count`, that is 0. */
 typedef struct {
-  const int32_t* exponentials;
+  const int32_t *exponentials;
   int32_t count;
 } exp_table_t;
 
-static inline int32_t exponential_at(const exp_table_t* table, int32_t distance) {
+static inline int32_t exponential_at(const exp_table_t *table, int32_t distance) {
   return distance < table->count ? table->exponentials[distance] : 0;
 }
 
 /* In Q12.19. */
-static int32_t sum_of_exponentials(const exp_table_t* table, const int8_t* x, int32_t size,
+static int32_t sum_of_exponentials(const exp_table_t *table, const int8_t *x, int32_t size,
                                    int32_t largest) {
   int32_t sum = 0;
   for (int32_t i = 0; i < size; i++) {
@@ -22,8 +22,8 @@ static int32_t sum_of_exponentials(const exp_table_t* table, const int8_t* x, in
   return sum;
 }
 
-static void softmax_int8(const int8_t* x, int8_t* y, int32_t rows, int32_t size,
-                         const exp_table_t* table) {
+static void softmax_int8(const int8_t *x, int8_t *y, int32_t rows, int32_t size,
+                         const exp_table_t *table) {
   for (; rows > 0; rows--, x += size, y += size) {
     const int32_t largest = largest_int8(x, size, 1);
     const int32_t sum = sum_of_exponentials(table, x, size, largest);
@@ -62,8 +62,8 @@ static int32_t logarithm(int32_t x) {
 }
 
 /* `scaling` takes a distance to Q5.26, which holds those below `reach`. */
-static void log_softmax_int8(const int8_t* x, int8_t* y, int32_t rows, int32_t size,
-                             const exp_table_t* table, const scaling_t* scaling, int32_t reach) {
+static void log_softmax_int8(const int8_t *x, int8_t *y, int32_t rows, int32_t size,
+                             const exp_table_t *table, const scaling_t *scaling, int32_t reach) {
   for (; rows > 0; rows--, x += size, y += size) {
     const int32_t largest = largest_int8(x, size, 1);
     const int32_t log_sum = logarithm(sum_of_exponentials(table, x, size, largest));
@@ -78,15 +78,15 @@ static void log_softmax_int8(const int8_t* x, int8_t* y, int32_t rows, int32_t s
 }
 
 /* Interpolates in a table of 513 entries, at a position from 0 to 65535. */
-static inline int32_t interpolate(const int16_t* table, int32_t position) {
+static inline int32_t interpolate(const int16_t *table, int32_t position) {
   const int32_t at = clamp(position, 0, 65535), left = table[at >> 7];
   return left + rounding_right_shift((table[(at >> 7) + 1] - left) * (at & 127), 7);
 }
 
 /* The tables are of exp from -10 to 0, and of 1 / x from 1 to 2. */
-static void softmax_int16(const int16_t* x, int16_t* y, int32_t rows, int32_t size,
-                          const scaling_t* scaling, const int16_t* exponentials,
-                          const int16_t* inverses) {
+static void softmax_int16(const int16_t *x, int16_t *y, int32_t rows, int32_t size,
+                          const scaling_t *scaling, const int16_t *exponentials,
+                          const int16_t *inverses) {
   for (; rows > 0; rows--, x += size, y += size) {
     const int32_t largest = largest_int16(x, size, 1);
     int32_t sum = 0;
@@ -105,7 +105,7 @@ static void softmax_int16(const int16_t* x, int16_t* y, int32_t rows, int32_t si
 
 /* exp(x) for x <= 0, rounded as glibc rounds it, whatever the board's own library does.
    `octave` has 2^(i / 32) for each i below 32. */
-static float portable_exp(float x, const double* octave) {
+static float portable_exp(float x, const double *octave) {
   const double octaves = (double)(x < -110.0f ? -110.0f : x) * 1.4426950408889634;
   const int32_t steps = (int32_t)(octaves * 32 - 0.5);
   const double rest = octaves - steps / 32.0;
@@ -117,15 +117,15 @@ static float portable_exp(float x, const double* octave) {
 
 /* `volatile` keeps the compiler from fusing a product with the subtraction. */
 static float exp_of_difference(int32_t steps, int32_t most_steps, float scale,
-                               const double* octave) {
+                               const double *octave) {
   volatile float logit = (float)steps * scale, largest = (float)most_steps * scale;
   return portable_exp(logit - largest, octave);
 }
 
 /* For rows whose sum would overflow in fixed point. */
-static void long_softmax_T(const T* x, T* y, int32_t rows, int32_t size, float scale,
+static void long_softmax_T(const T *x, T *y, int32_t rows, int32_t size, float scale,
                            int32_t zero_point, float y_scale, int32_t y_zero_point,
-                           const double* octave) {
+                           const double *octave) {
   for (; rows > 0; rows--, x += size, y += size) {
     const int32_t most = largest_T(x, size, 1) - zero_point;
     float sum = 0.0f;
@@ -138,7 +138,7 @@ static void long_softmax_T(const T* x, T* y, int32_t rows, int32_t size, float s
   }
 }
 
-static void l2_normalization_int8(const int8_t* x, int8_t* y, int32_t rows, int32_t size,
+static void l2_normalization_int8(const int8_t *x, int8_t *y, int32_t rows, int32_t size,
                                   int32_t zero_point) {
   for (; rows > 0; rows--, x += size, y += size) {
     uint32_t sum = 0;

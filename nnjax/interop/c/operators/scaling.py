@@ -18,4 +18,4 @@ def output_stage(by: float | Struct, y: Operand, activation: str = "none") -> St
     low, high = activation_range(activation, y) if y.is_quantized else (0, 0)
     own = by if isinstance(by, Struct) else scaling(by)
     fields = {"scaling": own, "zero_point": y.zero_point, "low": low, "high": high}
-    return Struct("output_stage_t", fields, "output")
+    return Struct("output_stage_t", fields, "stage")
