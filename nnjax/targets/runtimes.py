@@ -33,7 +33,6 @@ class Limits(NamedTuple):
         max_sparse_blocks: How many blocks a sparse weight may store.
         cast_types: The types between which CAST converts.
         decoded_at_load: Weights that DEQUANTIZE or DENSIFY turns into float32 as the file loads.
-        decodes_in_kernels: Whether its float layers read compressed weights where they lie.
         single_row_only: Weights that FULLY_CONNECTED multiplies correctly only by a single row.
         arm_only: Weights that only its Arm builds take.
         unfusable: For a weight, the bias or activations that FULLY_CONNECTED ignores or fails on.
@@ -55,7 +54,6 @@ class Limits(NamedTuple):
     max_sparse_blocks: int = 2**31 - 1
     cast_types: tuple[str, ...] = ("float32", "int8", "uint8", "int16", "int32", "int64")
     decoded_at_load: tuple[str, ...] = ()
-    decodes_in_kernels: bool = False
     single_row_only: tuple[str, ...] = ()
     arm_only: tuple[str, ...] = ()
     unfusable: Mapping[str, tuple[str, ...]] = {}

@@ -28,7 +28,7 @@ from nnjax.nn.scan import Scan
 from nnjax.targets.quant_params import QuantParams
 from nnjax.targets.runtimes import Limits
 
-_LIMITS = Limits(max_rank=32, max_reduced_axes=32, max_concatenated=2**31, decodes_in_kernels=True)
+_LIMITS = Limits(max_rank=32, max_reduced_axes=32, max_concatenated=2**31)
 
 
 class CBuilder(ProgramBuilder):

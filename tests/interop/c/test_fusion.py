@@ -65,8 +65,9 @@ def test_fused_networks_give_their_models_outputs(format):
         "upsampling": model_of(upsampling(), (3, 4, 2), format),
         "shared": model_of(shared_result(), (9, 4), format),
     }
+    rescaling = ["LOOK_UP"] if format else []  # an int8 activation has a scale of its own
     assert {name: operators_of(model) for name, model in models.items()} == {
-        "residual": ["CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED"],
+        "residual": ["CONV_2D", *rescaling, "DEPTHWISE_CONV_2D", "FULLY_CONNECTED"],
         "upsampling": ["TRANSPOSE_CONV"],
         "shared": ["CONV_2D", *["RESIDUAL_ADD" if format else "ADD"] * 2],
     }
@@ -80,7 +81,9 @@ def test_convolutions_work_nearly_in_place():
     assert to_c(model, "m").arena_bytes < 1.02 * largest
 
 
-@pytest.mark.parametrize(("format", "fraction"), [("float16", 0.5), ("int8", 0.25), ("int4", 0.125)])
+@pytest.mark.parametrize(
+    ("format", "fraction"), [("float16", 0.5), ("int8", 0.25), ("int4", 0.125)]
+)
 def test_float_layers_keep_their_weights_compressed(format, fraction):
     model = nnjax.Model.create(nn.FullyConnected(64), np.zeros((1, 256), np.float32))
     (layer,) = to_c(nnjax.quantize(model, format), "m").layers

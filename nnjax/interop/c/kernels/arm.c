@@ -20,6 +20,14 @@
 #define NNJAX_HELIUM 0
 #endif
 
+/* The short Thumb instructions of the Cortex-M0 and M23, most of which reach only r0 to r7. */
+#if defined(__GNUC__) && defined(__thumb__) && !defined(__thumb2__) && \
+    defined(__ARM_ARCH_PROFILE) && __ARM_ARCH_PROFILE == 'M'
+#define NNJAX_THUMB_1 1
+#else
+#define NNJAX_THUMB_1 0
+#endif
+
 /* A step of an inner loop, which must not become a call even when optimising for size. */
 #if defined(__GNUC__) && defined(__OPTIMIZE__)
 #define NNJAX_STEP __attribute__((always_inline, unused)) static inline

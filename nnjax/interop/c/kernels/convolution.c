@@ -12,7 +12,6 @@ typedef struct {
   const void *values;
   const uint8_t *indices, *counts; /* of sparse weights */
   int32_t depth;                   /* the length of a patch, with its padding */
-  int32_t start;                   /* of float weights: how many of `values` are behind */
 } weight_cursor_t;
 
 /* Room for the sums of 16 units in four pixels, or of 32 units in one. */
@@ -115,7 +114,8 @@ static const T *select_inputs_T(const convolution_t *layer, const T *const *patc
   return scratch;
 }
 
-/* Computes the tile at `position` into y, and moves past it. Returns its number of pixels. */
+/* Computes the tile at `position` into y, and moves past it. Returns its number of pixels.
+   A pointwise layer counts only the pixels of `position`, and not its rows and columns. */
 static int32_t convolve_tile_T(const convolution_t *layer, const T *x, window_position_t *position,
                                T *y, T *scratch) {
   const int32_t left = layer->window.pixels - position->pixel;
@@ -181,9 +181,8 @@ typedef struct {
 /* A transposed convolution is a plain one whose units are a block of stride by stride pixels. */
 static void convolve_transposed_T(const convolution_t *layer, const T *x, T *y, T *scratch,
                                   const block_scatter_t *scatter, T *tile) {
-  window_position_t position = {0, 0, 0, 0};
+  window_position_t position = {0, 0, 0, 0}, block = position;
   while (position.pixel < layer->window.pixels) {
-    window_position_t block = position;
     const T *values = tile;
     convolve_tile_T(layer, x, &position, tile, scratch);
     while (block.pixel < position.pixel) {

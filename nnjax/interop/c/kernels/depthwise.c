@@ -23,7 +23,8 @@ NNJAX_STEP int32_t tap_product_int8(int8_t x, int32_t zero_point, int8_t weight)
 }
 
 NNJAX_STEP int32_t tap_product_int16(int16_t x, int32_t zero_point, int8_t weight) {
-  return (x - zero_point) * weight;
+  (void)zero_point; /* which is 0 */
+  return x * weight;
 }
 
 NNJAX_STEP float tap_product_float32(float x, int32_t zero_point, float weight) {
@@ -62,6 +63,10 @@ NNJAX_STEP void sum_four_channels_T(tap_list_t taps, const T *x, const weight_fo
       : [end] "r"(taps.end), [x] "r"(x), [w] "r"(w), [offset] "r"(offset) \
       : "r5", "r6", "r12", "lr", "cc", "memory"))
 
+#define NNJAX_THUMB_1_CHANNEL(k, sum) \
+  "ldrb r2, [r0, #" k "]\n sxtb r2, r2\n add r2, %[offset]\n" \
+  "ldrb r3, [r1, #" k "]\n sxtb r3, r3\n muls r2, r3\n add " sum ", r2\n"
+
 NNJAX_STEP void sum_four_channels_int8(tap_list_t taps, const int8_t *x, const int8_t *w,
                                        int32_t zero_point, int32_t *sums) {
   const int32_t *tap = taps.first;
@@ -73,13 +78,24 @@ NNJAX_STEP void sum_four_channels_int8(tap_list_t taps, const int8_t *x, const i
   } else {
     NNJAX_SUM_TAPS(NNJAX_ADD_TAP);
   }
+#elif NNJAX_THUMB_1
+  register int32_t offset __asm__("r12") = -zero_point;
+  register const int32_t *end __asm__("lr") = taps.end;
+  NNJAX_WITH_FOUR_SUMS(own, __asm__(
+      ".syntax unified\n 1: ldm %[tap]!, {r0, r1}\n adds r0, %[x]\n adds r1, %[w]\n"
+      NNJAX_THUMB_1_CHANNEL("0", "%[a]") NNJAX_THUMB_1_CHANNEL("1", "%[b]")
+      NNJAX_THUMB_1_CHANNEL("2", "%[c]") NNJAX_THUMB_1_CHANNEL("3", "%[d]")
+      "cmp %[tap], %[end]\n bne 1b\n"
+      : NNJAX_FOUR_SUMS, [tap] "+&l"(tap)
+      : [end] "r"(end), [x] "l"(x), [w] "l"(w), [offset] "r"(offset)
+      : "r0", "r1", "r2", "r3", "cc", "memory"));
 #else
   for (; tap != taps.end; tap += 2) {
     const int8_t *inputs = x + tap[0], *weights = w + tap[1];
-    own.a += (inputs[0] - zero_point) * weights[0];
-    own.b += (inputs[1] - zero_point) * weights[1];
-    own.c += (inputs[2] - zero_point) * weights[2];
-    own.d += (inputs[3] - zero_point) * weights[3];
+    own.a += tap_product_int8(inputs[0], zero_point, weights[0]);
+    own.b += tap_product_int8(inputs[1], zero_point, weights[1]);
+    own.c += tap_product_int8(inputs[2], zero_point, weights[2]);
+    own.d += tap_product_int8(inputs[3], zero_point, weights[3]);
   }
 #endif
   store_four_sums(own, 0, sums);

@@ -35,7 +35,7 @@ NNJAX_STEP int32_t scale_to_halves(int32_t x, int32_t multiplier, int32_t shift)
   /* Twice the multiplier wraps around by 2^32, for which adding x makes up. */
   int32_t high;
   __asm__("smmlar %0, %1, %2, %1" : "=r"(high) : "r"(x), "r"(shift_left(multiplier, 1)));
-#elif defined(__thumb__) && !defined(__thumb2__)
+#elif NNJAX_THUMB_1
   /* The Cortex-M0 has no long multiplication, so this works in halves of 16 bits. */
   const uint32_t x_low = (uint32_t)x & 0xFFFF, m_low = (uint32_t)multiplier & 0xFFFF;
   const int32_t first = (x >> 16) * (int32_t)m_low + (int32_t)(x_low * m_low >> 16);

@@ -1,11 +1,11 @@
 /* Multiplying one pixel of floats by weights that may stay compressed in flash.
 
-   Weights: a row of `depth` for each unit. Integers are scaled when their sums are finished. */
+   Integer weights are scaled when their sums are finished. */
 
 #include <stdint.h>
 #include <string.h>
 
-typedef float (*weight_decoder_t)(const void *values, int32_t index);
+typedef enum { NNJAX_FLOAT32, NNJAX_BFLOAT16, NNJAX_FLOAT16, NNJAX_INT8, NNJAX_INT4 } stored_as_t;
 
 NNJAX_STEP float float_with_bits(uint32_t bits) {
   float value;
@@ -17,79 +17,82 @@ NNJAX_STEP float float_with_bits(uint32_t bits) {
   return value;
 }
 
-static inline float float32_weight(const void *values, int32_t index) {
-  return ((const float *)values)[index];
+/* Takes the bits of a finite float16. */
+NNJAX_STEP float from_float16(uint32_t bits) {
+#if NNJAX_DSP && defined(__ARM_FP) && (__ARM_FP & 2)
+  float value;
+  __asm__("vmov %0, %1\n vcvtb.f32.f16 %0, %0" : "=t"(value) : "r"(bits));
+  return value;
+#else
+  /* A float32's exponent has a bias that is 112 greater. A subnormal counts steps of 2^-24. */
+  const uint32_t sign = bits >> 15 << 31, size = bits & 0x7FFF;
+  if (size >= 0x400) return float_with_bits(sign | ((size << 13) + ((uint32_t)112 << 23)));
+  return (float)size * float_with_bits(sign | (uint32_t)(127 - 24) << 23);
+#endif
 }
 
-static inline float bfloat16_weight(const void *values, int32_t index) {
-  return float_with_bits((uint32_t)((const uint16_t *)values)[index] << 16);
+/* int4 values lie two to a byte, the first in the low nibble. */
+NNJAX_STEP float weight_at(stored_as_t format, const void *w, int32_t i) {
+  if (format == NNJAX_FLOAT32) return ((const float *)w)[i];
+  if (format == NNJAX_BFLOAT16) return float_with_bits((uint32_t)((const uint16_t *)w)[i] << 16);
+  if (format == NNJAX_FLOAT16) return from_float16(((const uint16_t *)w)[i]);
+  if (format == NNJAX_INT8) return (float)((const int8_t *)w)[i];
+  const int8_t byte = ((const int8_t *)w)[i >> 1];
+  return (float)((i & 1 ? byte : low_nibble(byte)) >> 4);
 }
 
-/* The bits move to their places in a float32, whose exponent has a bias that is 112 greater. */
-static inline float float16_weight(const void *values, int32_t index) {
-  const uint32_t bits = (uint32_t)((const int16_t *)values)[index] << 13;
-  return float_with_bits(bits & 0x8FFFFFFF) * 5.192296858534828e33f;
-}
-
-static inline float int8_weight(const void *values, int32_t index) {
-  return (float)((const int8_t *)values)[index];
-}
-
-/* Two to a byte, the first in the low nibble. */
-static inline float int4_weight(const void *values, int32_t index) {
-  const int8_t byte = ((const int8_t *)values)[index >> 1];
-  return (float)((index & 1 ? byte : low_nibble(byte)) >> 4);
-}
-
+/* Weights: the rows of four units are interleaved, one weight at a time. The rows of any units
+   that are left over follow as they are, each from the start of a byte. */
 NNJAX_STEP void multiply_floats(weight_cursor_t *weights, const void *pixel, int32_t units,
-                                unit_sums_t *sums, weight_decoder_t decode) {
-  const void *w = weights->values;
-  const float *x = (const float *)pixel;
-  const int32_t depth = weights->depth;
-  int32_t unit = 0, start = weights->start;
-  for (; unit + 4 <= units; unit += 4, start += 4 * depth) {
+                                unit_sums_t *sums, stored_as_t format, int32_t bits) {
+  const uint8_t *w = (const uint8_t *)weights->values;
+  const float *x = (const float *)pixel, *end = x + weights->depth;
+  float *sum = sums->of_float32;
+  for (; units >= 4; units -= 4, sum += 4) {
+    const float *input = x;
     float a = 0, b = 0, c = 0, d = 0;
-    for (int32_t k = 0; k < depth; k++) {
-      a += x[k] * decode(w, start + k);
-      b += x[k] * decode(w, start + depth + k);
-      c += x[k] * decode(w, start + 2 * depth + k);
-      d += x[k] * decode(w, start + 3 * depth + k);
-    }
-    sums->of_float32[unit] = a;
-    sums->of_float32[unit + 1] = b;
-    sums->of_float32[unit + 2] = c;
-    sums->of_float32[unit + 3] = d;
+    do {
+      const float value = *input++;
+      a += value * weight_at(format, w, 0);
+      b += value * weight_at(format, w, 1);
+      c += value * weight_at(format, w, 2);
+      d += value * weight_at(format, w, 3);
+      w += bits / 2;
+    } while (input != end);
+    sum[0] = a;
+    sum[1] = b;
+    sum[2] = c;
+    sum[3] = d;
   }
-  for (; unit < units; unit++, start += depth) {
+  for (; units; units--, w += (weights->depth * bits + 7) / 8) {
     float own = 0;
-    for (int32_t k = 0; k < depth; k++) own += x[k] * decode(w, start + k);
-    sums->of_float32[unit] = own;
+    for (int32_t k = 0; k < weights->depth; k++) own += x[k] * weight_at(format, w, k);
+    *sum++ = own;
   }
-  weights->start = start;
+  weights->values = w;
 }
 
 static void multiply_floats_by_float32(weight_cursor_t *weights, const void *pixel, int32_t units,
     unit_sums_t *sums) {
-  multiply_floats(weights, pixel, units, sums, float32_weight);
+  multiply_floats(weights, pixel, units, sums, NNJAX_FLOAT32, 32);
 }
 
 static void multiply_floats_by_bfloat16(weight_cursor_t *weights, const void *pixel, int32_t units,
     unit_sums_t *sums) {
-  multiply_floats(weights, pixel, units, sums, bfloat16_weight);
+  multiply_floats(weights, pixel, units, sums, NNJAX_BFLOAT16, 16);
 }
 
 static void multiply_floats_by_float16(weight_cursor_t *weights, const void *pixel, int32_t units,
     unit_sums_t *sums) {
-  multiply_floats(weights, pixel, units, sums, float16_weight);
+  multiply_floats(weights, pixel, units, sums, NNJAX_FLOAT16, 16);
 }
 
 static void multiply_floats_by_int8(weight_cursor_t *weights, const void *pixel, int32_t units,
     unit_sums_t *sums) {
-  multiply_floats(weights, pixel, units, sums, int8_weight);
+  multiply_floats(weights, pixel, units, sums, NNJAX_INT8, 8);
 }
 
 static void multiply_floats_by_int4(weight_cursor_t *weights, const void *pixel, int32_t units,
     unit_sums_t *sums) {
-  multiply_floats(weights, pixel, units, sums, int4_weight);
+  multiply_floats(weights, pixel, units, sums, NNJAX_INT4, 4);
 }
-

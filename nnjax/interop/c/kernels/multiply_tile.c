@@ -74,6 +74,14 @@ NNJAX_STEP int32_t high_nibble(int8_t byte) { return byte & ~15; }
   "smlad %[c], r3, r12, %[c]\n smlad %[c], r4, lr, %[c]\n" \
   "smlad %[d], r5, r12, %[d]\n smlad %[d], r6, lr, %[d]\n"
 
+/* Multiplies input k of the tile's block by weight k, with the sums in high registers. */
+#define NNJAX_THUMB_1_INPUT(k) \
+  "ldrb r3, [%[w], #" k "]\n sxtb r3, r3\n" \
+  "ldrb r2, [%[x], #" k "]\n muls r2, r3\n add %[a], r2\n" \
+  "ldrb r2, [%[x], #" k " + 4]\n muls r2, r3\n add %[b], r2\n" \
+  "ldrb r2, [%[x], #" k " + 8]\n muls r2, r3\n add %[c], r2\n" \
+  "ldrb r2, [%[x], #" k " + 12]\n muls r2, r3\n add %[d], r2\n"
+
 /* Weights: a row of `depth`, a multiple of 4, for each unit. */
 static void multiply_tile_by_int8(weight_cursor_t *weights, const void *tile, int32_t units,
                                   unit_sums_t *sums) {
@@ -96,6 +104,15 @@ static void multiply_tile_by_int8(weight_cursor_t *weights, const void *tile, in
           [left] "+&r"(left)
         :
         : "r3", "r4", "r5", "r6", "r12", "lr", "cc", "memory"));
+#elif NNJAX_THUMB_1
+    NNJAX_WITH_FOUR_SUMS(own, __asm__(
+        ".syntax unified\n 1:"
+        NNJAX_THUMB_1_INPUT("0") NNJAX_THUMB_1_INPUT("1")
+        NNJAX_THUMB_1_INPUT("2") NNJAX_THUMB_1_INPUT("3")
+        "adds %[x], #16\n adds %[w], #4\n cmp %[w], %[stop]\n bne 1b\n"
+        : NNJAX_FOUR_SUMS, [x] "+&l"(x), [w] "+&l"(w)
+        : [stop] "l"(w + depth)
+        : "r2", "r3", "cc", "memory"));
 #else
     for (const int8_t *stop = w + depth; w != stop; w += 4, x += 16) {
       add_weighted(&own, x, 4, w[0]);

@@ -139,7 +139,6 @@ def _layer(op: Operation, x: Operand, geometry: Geometry, weights: Weights, grou
         "indices": stored("indices", layout.indices),
         "counts": stored("counts", layout.counts),
         "depth": layout.depth,
-        "start": 0,
     }
     fields = {
         "window": geometry.struct(),

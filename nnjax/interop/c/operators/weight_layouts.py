@@ -4,6 +4,7 @@ A matrix has a row for each unit. Its zeros are left out if that saves both flas
 in whichever way saves the most instructions. The kernels' comments describe each layout.
 """
 
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -88,8 +89,6 @@ def choose_layout(matrix: np.ndarray, groups: int, dtype: str, format: str, tile
 def _whole(blocks: Sequence[np.ndarray], kernel: _Dense) -> Layout:
     blocks = [_padded(block, 1, kernel.multiple) for block in blocks]
     values = np.concatenate([block.ravel() for block in map(kernel.pack, blocks)])
-    if kernel.multiply == "multiply_floats_by_int4":  # whose rows may start within a byte
-        values = _nibbles(*_padded(values, 0, 2).reshape(-1, 2).T)
     depth = blocks[0].shape[1]
     cost = sum(block.size * kernel.per_weight + 6 * len(block) for block in blocks)
     return Layout(
@@ -160,10 +159,11 @@ def _pairs_in_nibbles(values: np.ndarray) -> np.ndarray:
     return _nibbles(*values.reshape(-1, 2, 4).swapaxes(0, 1))
 
 
-def _interleaved(rows: np.ndarray) -> np.ndarray:
-    """Interleave each four rows, four values at a time. Any other rows follow as they are."""
+def _interleaved(rows: np.ndarray, run: int = 4, multiple: int = 1) -> np.ndarray:
+    """Interleave each four rows in runs. Any other rows follow whole, padded to a `multiple`."""
     fours, rest = np.split(rows, [len(rows) // 4 * 4])
-    return np.append(fours.reshape(-1, 4, rows.shape[1] // 4, 4).swapaxes(1, 2), rest)
+    fours = fours.reshape(-1, 4, rows.shape[1] // run, run).swapaxes(1, 2)
+    return np.append(fours, _padded(rest, 1, multiple))
 
 
 # The instructions for each input of a tile, and below for each weight or block, on a Cortex-M4.
@@ -185,15 +185,17 @@ _DENSE = {
         "multiply_int16_by_int8", 4, lambda rows: rows.reshape(-1, 4)[:, [0, 2, 1, 3]], 2
     ),
     **{
-        ("float32", format): _Dense(f"multiply_floats_by_{format}", 1, np.ravel, cost)
-        for format, cost in {
-            "float32": 2.75,
-            "bfloat16": 4.75,
-            "float16": 6.75,
-            "int8": 4.75,
-            "int4": 9,
-        }.items()
+        ("float32", format): _Dense(
+            f"multiply_floats_by_{format}", 1, functools.partial(_interleaved, run=1), cost
+        )
+        for format, cost in [("float32", 3), ("bfloat16", 5), ("float16", 5), ("int8", 5)]
     },
+    ("float32", "int4"): _Dense(
+        "multiply_floats_by_int4",
+        1,
+        lambda rows: _nibbles(*_interleaved(rows, run=1, multiple=2).reshape(-1, 2).T),
+        5.5,
+    ),
 }
 
 _SPARSE = {

@@ -87,7 +87,7 @@ def store_bias(builder: ProgramBuilder, op: Op, x: View) -> int:
 def float32_weight(builder: ProgramBuilder, weight: Any, layout: str, role: str = "weight") -> int:
     """A float32 tensor of a weight's values. They stay compressed if the target can decode them."""
     weight = without_proxy(weight)
-    if builder.limits.decodes_in_kernels:
+    if builder.is_for_c:
         return builder.store(to_tensor(role, _for_decoding_kernels(builder, weight), layout))
     is_sparse = isinstance(weight, Sparse)
     is_decoded = format_of(weight) in builder.limits.decoded_at_load
