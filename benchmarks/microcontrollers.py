@@ -82,20 +82,20 @@ def compare_with_peer(folder: pathlib.Path, board_names: Sequence[str], flags: l
         print(row(f"`{name}`", measure(model, board_names, flags), peer), flush=True)
 
 
-def compare_pruned(flags: list[str]) -> None:
+def compare_pruned(board_names: Sequence[str], flags: list[str]) -> None:
     """Prune random int8 networks, whose costs depend only on where their zeros are."""
     networks = {
         "dense": ((256,), [nn.FullyConnected(n, activation="relu") for n in (256, 128, 64)]),
-        "convolutions": ((16, 16, 16), [nn.Conv(n, 3, activation="relu") for n in (32, 64)]),
+        "convolutions": ((16, 16, 16), [nn.Conv(n, (3, 3), activation="relu") for n in (32, 64)]),
     }
-    print(heading("Network, pruning", []))
+    print(heading("Network, pruning", board_names))
     for name, (shape, layers) in networks.items():
         x = np.random.default_rng(0).normal(size=(8, *shape)).astype(np.float32)
         model, whole = nnjax.Model.create(nn.Sequential(*layers), x), None
         for structure, fraction in [("none", 0), *PRUNINGS]:
             pruned = nnjax.prune(model, fraction, structure=structure) if fraction else model
             integer = nnjax.quantize(pruned, "int8", calibration=x, target="tflm", io="integer")
-            cost = measure(integer, [], flags)
+            cost = measure(integer, board_names, flags)
             whole = whole or cost
             pruning = f"{fraction:.0%} of `{structure}`" if fraction else "whole"
             print(row(f"{name}, {pruning}", cost, whole), flush=True)
@@ -110,7 +110,7 @@ def main() -> None:
     flags = [f"-O{arguments.optimize}"]
     if arguments.folder:
         compare_with_peer(arguments.folder, arguments.boards, flags)
-    compare_pruned(flags)
+    compare_pruned(arguments.boards, flags)
 
 
 if __name__ == "__main__":

@@ -55,9 +55,14 @@ NNJAX_STEP void copy_run_T(const T *x, T *y, int32_t size) {
   for (; size >= 4 * step; size -= 4 * step, x += 4 * step, y += 4 * step) {
     uint32_t a, b;
     __asm__ volatile(
-        "ldr %[a], [%[x]]\n ldr %[b], [%[x], #4]\n str %[a], [%[y]]\n str %[b], [%[y], #4]\n"
-        "ldr %[a], [%[x], #8]\n ldr %[b], [%[x], #12]\n"
-        "str %[a], [%[y], #8]\n str %[b], [%[y], #12]\n"
+        "ldr %[a], [%[x]]\n"
+        "ldr %[b], [%[x], #4]\n"
+        "str %[a], [%[y]]\n"
+        "str %[b], [%[y], #4]\n"
+        "ldr %[a], [%[x], #8]\n"
+        "ldr %[b], [%[x], #12]\n"
+        "str %[a], [%[y], #8]\n"
+        "str %[b], [%[y], #12]\n"
         : [a] "=&r"(a), [b] "=&r"(b)
         : [x] "r"(x), [y] "r"(y)
         : "memory");
@@ -93,14 +98,17 @@ static const T *gather_patch_T(const convolution_t *layer, const T *x,
 }
 
 /* Makes a tile of only the inputs that a block of units keeps. */
-static const T *select_inputs_T(const convolution_t *layer, const T *const *patches, int32_t pixels,
-                                const uint16_t *kept, int32_t count, T *scratch) {
+static const T *select_inputs_T(const convolution_t *layer, const T *const *patches,
+                                int32_t pixels, const uint16_t *kept, int32_t count, T *scratch) {
   T *selection = scratch + layer->selection_start;
   for (int32_t slot = 0; slot < pixels; slot++) {
     const T *patch = patches[slot];
     int32_t k = 0;
 #if NNJAX_HELIUM
-    if (sizeof(T) == 1) helium_select_bytes(patch, kept, k = count, selection);
+    if (sizeof(T) == 1) {
+      helium_select_bytes(patch, kept, count, selection);
+      k = count;
+    }
 #endif
     for (; k < count; k += 4) {
       selection[k] = patch[kept[k]];
@@ -116,8 +124,8 @@ static const T *select_inputs_T(const convolution_t *layer, const T *const *patc
 
 /* Computes the tile at `position` into y, and moves past it. Returns its number of pixels.
    A pointwise layer counts only the pixels of `position`, and not its rows and columns. */
-static int32_t convolve_tile_T(const convolution_t *layer, const T *x, window_position_t *position,
-                               T *y, T *scratch) {
+static int32_t convolve_tile_T(const convolution_t *layer, const T *x,
+                               window_position_t *position, T *y, T *scratch) {
   const int32_t left = layer->window.pixels - position->pixel;
   const int32_t pixels = left < layer->tile_pixels ? left : layer->tile_pixels;
   const window_position_t start = *position;

@@ -50,20 +50,25 @@ NNJAX_STEP void sum_four_channels_T(tap_list_t taps, const T *x, const weight_fo
   sums[3] = d;
 }
 
-#define NNJAX_ADD_TAP \
-  "ldrd r12, r5, [%[tap]], #8\n ldr r12, [%[x], r12]\n ldr r5, [%[w], r5]\n" \
-  "sxtab16 lr, %[offset], r12\n sxtab16 r12, %[offset], r12, ror #8\n" \
-  NNJAX_SPLIT_BYTES("r6", "r5") \
-  "smlabb %[a], lr, r6, %[a]\n smlabb %[b], r12, r5, %[b]\n" \
-  "smlatt %[c], lr, r6, %[c]\n smlatt %[d], r12, r5, %[d]\n"
+#define NNJAX_ADD_TAP                     \
+  "ldrd r12, r5, [%[tap]], #8\n"          \
+  "ldr r12, [%[x], r12]\n"                \
+  "ldr r5, [%[w], r5]\n"                  \
+  "sxtab16 lr, %[offset], r12\n"          \
+  "sxtab16 r12, %[offset], r12, ror #8\n" \
+  NNJAX_SPLIT_BYTES("r6", "r5")           \
+  "smlabb %[a], lr, r6, %[a]\n"           \
+  "smlabb %[b], r12, r5, %[b]\n"          \
+  "smlatt %[c], lr, r6, %[c]\n"           \
+  "smlatt %[d], r12, r5, %[d]\n"
 
-#define NNJAX_SUM_TAPS(steps) \
+#define NNJAX_SUM_TAPS(steps)                                                  \
   NNJAX_WITH_FOUR_SUMS(own, __asm__("1:" steps "cmp %[tap], %[end]\n bne 1b\n" \
-      : NNJAX_FOUR_SUMS, [tap] "+&r"(tap) \
-      : [end] "r"(taps.end), [x] "r"(x), [w] "r"(w), [offset] "r"(offset) \
+      : NNJAX_FOUR_SUMS, [tap] "+&r"(tap)                                      \
+      : [end] "r"(taps.end), [x] "r"(x), [w] "r"(w), [offset] "r"(offset)      \
       : "r5", "r6", "r12", "lr", "cc", "memory"))
 
-#define NNJAX_THUMB_1_CHANNEL(k, sum) \
+#define NNJAX_THUMB_1_CHANNEL(k, sum)                         \
   "ldrb r2, [r0, #" k "]\n sxtb r2, r2\n add r2, %[offset]\n" \
   "ldrb r3, [r1, #" k "]\n sxtb r3, r3\n muls r2, r3\n add " sum ", r2\n"
 
@@ -82,10 +87,14 @@ NNJAX_STEP void sum_four_channels_int8(tap_list_t taps, const int8_t *x, const i
   register int32_t offset __asm__("r12") = -zero_point;
   register const int32_t *end __asm__("lr") = taps.end;
   NNJAX_WITH_FOUR_SUMS(own, __asm__(
-      ".syntax unified\n 1: ldm %[tap]!, {r0, r1}\n adds r0, %[x]\n adds r1, %[w]\n"
+      ".syntax unified\n"
+      "1: ldm %[tap]!, {r0, r1}\n"
+      "adds r0, %[x]\n"
+      "adds r1, %[w]\n"
       NNJAX_THUMB_1_CHANNEL("0", "%[a]") NNJAX_THUMB_1_CHANNEL("1", "%[b]")
       NNJAX_THUMB_1_CHANNEL("2", "%[c]") NNJAX_THUMB_1_CHANNEL("3", "%[d]")
-      "cmp %[tap], %[end]\n bne 1b\n"
+      "cmp %[tap], %[end]\n"
+      "bne 1b\n"
       : NNJAX_FOUR_SUMS, [tap] "+&l"(tap)
       : [end] "r"(end), [x] "l"(x), [w] "l"(w), [offset] "r"(offset)
       : "r0", "r1", "r2", "r3", "cc", "memory"));

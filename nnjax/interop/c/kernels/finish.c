@@ -97,7 +97,8 @@ static void finish_int8_pixel(const void *parameters, int32_t unit, int32_t unit
   } else {
     const int32_t shared_multiplier = *multiplier, shared_shift = *shift;
     do {
-      *out++ = scale_to_int8(with_bias(*sum++, *bias++), shared_multiplier, shared_shift, zero_point);
+      const int32_t total = with_bias(*sum++, *bias++);
+      *out++ = scale_to_int8(total, shared_multiplier, shared_shift, zero_point);
     } while (out != end);
   }
 #endif

@@ -19,7 +19,7 @@ NNJAX_STEP float float_with_bits(uint32_t bits) {
 
 /* Takes the bits of a finite float16. */
 NNJAX_STEP float from_float16(uint32_t bits) {
-#if NNJAX_DSP && defined(__ARM_FP) && (__ARM_FP & 2)
+#if NNJAX_DSP && defined(__ARM_FP)
   float value;
   __asm__("vmov %0, %1\n vcvtb.f32.f16 %0, %0" : "=t"(value) : "r"(bits));
   return value;
@@ -73,26 +73,26 @@ NNJAX_STEP void multiply_floats(weight_cursor_t *weights, const void *pixel, int
 }
 
 static void multiply_floats_by_float32(weight_cursor_t *weights, const void *pixel, int32_t units,
-    unit_sums_t *sums) {
+                                       unit_sums_t *sums) {
   multiply_floats(weights, pixel, units, sums, NNJAX_FLOAT32, 32);
 }
 
-static void multiply_floats_by_bfloat16(weight_cursor_t *weights, const void *pixel, int32_t units,
-    unit_sums_t *sums) {
+static void multiply_floats_by_bfloat16(weight_cursor_t *weights, const void *pixel,
+                                        int32_t units, unit_sums_t *sums) {
   multiply_floats(weights, pixel, units, sums, NNJAX_BFLOAT16, 16);
 }
 
 static void multiply_floats_by_float16(weight_cursor_t *weights, const void *pixel, int32_t units,
-    unit_sums_t *sums) {
+                                       unit_sums_t *sums) {
   multiply_floats(weights, pixel, units, sums, NNJAX_FLOAT16, 16);
 }
 
 static void multiply_floats_by_int8(weight_cursor_t *weights, const void *pixel, int32_t units,
-    unit_sums_t *sums) {
+                                    unit_sums_t *sums) {
   multiply_floats(weights, pixel, units, sums, NNJAX_INT8, 8);
 }
 
 static void multiply_floats_by_int4(weight_cursor_t *weights, const void *pixel, int32_t units,
-    unit_sums_t *sums) {
+                                    unit_sums_t *sums) {
   multiply_floats(weights, pixel, units, sums, NNJAX_INT4, 4);
 }

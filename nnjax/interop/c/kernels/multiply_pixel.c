@@ -11,12 +11,12 @@ NNJAX_STEP int32_t dot_of_four(const int8_t *x, const int8_t *w) {
 #define NNJAX_NEXT_INPUTS "ldr r12, [%[x]], #4\n" NNJAX_SPLIT_BYTES("lr", "r12")
 
 /* Adds the inputs in lr and r12, times a register of four weights, to a sum. */
-#define NNJAX_DOT(sum, weights)                                           \
-  "sxtb16 r6, " weights "\n smlad " sum ", lr, r6, " sum "\n"             \
+#define NNJAX_DOT(sum, weights)                               \
+  "sxtb16 r6, " weights "\n smlad " sum ", lr, r6, " sum "\n" \
   "sxtb16 r6, " weights ", ror #8\n smlad " sum ", r12, r6, " sum "\n"
 
-#define NNJAX_DOT_FOUR_UNITS                                                 \
-  NNJAX_NEXT_INPUTS                                                          \
+#define NNJAX_DOT_FOUR_UNITS                                                  \
+  NNJAX_NEXT_INPUTS                                                           \
   "ldrd r5, r4, [%[w]], #8\n" NNJAX_DOT("%[a]", "r5") NNJAX_DOT("%[b]", "r4") \
   "ldrd r5, r4, [%[w]], #8\n" NNJAX_DOT("%[c]", "r5") NNJAX_DOT("%[d]", "r4")
 
@@ -38,12 +38,14 @@ static void multiply_pixel_by_int8(weight_cursor_t *weights, const void *pixel, 
 #endif
 #if NNJAX_DSP
     if (!NNJAX_HELIUM || left) NNJAX_WITH_FOUR_SUMS(own, __asm__(
-        "tst %[left], #4\n bne 2f\n"
+        "tst %[left], #4\n"
+        "bne 2f\n"
         "1:" NNJAX_DOT_FOUR_UNITS "2:" NNJAX_DOT_FOUR_UNITS
-        "subs %[left], %[left], #8\n bgt 1b\n"
+        "subs %[left], %[left], #8\n"
+        "bgt 1b\n"
         : NNJAX_FOUR_SUMS, [x] "+&r"(x), [w] "+&r"(w), [left] "+&r"(left)
         :
-        : "lr", "r12", "r6", "r5", "r4", "cc", "memory"));
+        : "r4", "r5", "r6", "r12", "lr", "cc", "memory"));
 #else
     for (; left; left -= 4, x += 4, w += 16) {
       own.a += dot_of_four(x, w);
@@ -60,10 +62,11 @@ static void multiply_pixel_by_int8(weight_cursor_t *weights, const void *pixel, 
 #if NNJAX_DSP
     __asm__(
         "1:" NNJAX_NEXT_INPUTS "ldr r5, [%[w]], #4\n" NNJAX_DOT("%[own]", "r5")
-        "subs %[left], %[left], #4\n bgt 1b\n"
+        "subs %[left], %[left], #4\n"
+        "bgt 1b\n"
         : [own] "+&r"(own), [x] "+&r"(x), [w] "+&r"(w), [left] "+&r"(left)
         :
-        : "lr", "r12", "r6", "r5", "cc", "memory");
+        : "r5", "r6", "r12", "lr", "cc", "memory");
 #else
     for (; left; left -= 4, x += 4, w += 4) own += dot_of_four(x, w);
 #endif
@@ -72,8 +75,11 @@ static void multiply_pixel_by_int8(weight_cursor_t *weights, const void *pixel, 
   weights->values = w;
 }
 
-#define NNJAX_DOT_NIBBLES(low, high)                                                    \
-  "ldr r4, [%[w]], #4\n lsl r5, r4, #4\n and r5, r5, #0xF0F0F0F0\n and r4, r4, #0xF0F0F0F0\n" \
+#define NNJAX_DOT_NIBBLES(low, high) \
+  "ldr r4, [%[w]], #4\n"             \
+  "lsl r5, r4, #4\n"                 \
+  "and r5, r5, #0xF0F0F0F0\n"        \
+  "and r4, r4, #0xF0F0F0F0\n"        \
   NNJAX_DOT(low, "r5") NNJAX_DOT(high, "r4")
 
 /* Weights: interleaved as above, with the first unit in the low nibbles of four bytes and the
@@ -88,10 +94,11 @@ static void multiply_pixel_by_int4(weight_cursor_t *weights, const void *pixel, 
 #if NNJAX_DSP
     NNJAX_WITH_FOUR_SUMS(own, __asm__(
         "1:" NNJAX_NEXT_INPUTS NNJAX_DOT_NIBBLES("%[a]", "%[b]") NNJAX_DOT_NIBBLES("%[c]", "%[d]")
-        "subs %[left], %[left], #4\n bgt 1b\n"
+        "subs %[left], %[left], #4\n"
+        "bgt 1b\n"
         : NNJAX_FOUR_SUMS, [x] "+&r"(x), [w] "+&r"(w), [left] "+&r"(left)
         :
-        : "lr", "r12", "r6", "r5", "r4", "cc", "memory"));
+        : "r4", "r5", "r6", "r12", "lr", "cc", "memory"));
 #else
     for (; left; left -= 4, x += 4, w += 8) {
       for (int32_t k = 0; k < 4; k++) {
@@ -134,10 +141,11 @@ static void multiply_pixel_by_blocks(weight_cursor_t *weights, const void *pixel
           "1: ldrd r8, r9, [%[w]], #8\n"
           NNJAX_INDEXED_INPUTS NNJAX_DOT("%[own]", "r8")
           NNJAX_INDEXED_INPUTS NNJAX_DOT("%[own]", "r9")
-          "subs %[left], %[left], #1\n bne 1b\n"
+          "subs %[left], %[left], #1\n"
+          "bne 1b\n"
           : [own] "+&r"(own), [index] "+&r"(index), [w] "+&r"(w), [left] "+&r"(left)
           : [panel] "r"(panel)
-          : "lr", "r12", "r6", "r8", "r9", "cc", "memory");
+          : "r6", "r8", "r9", "r12", "lr", "cc", "memory");
 #else
       for (left *= 2; left; left--, w += 4) own += dot_of_four(panel + 4 * *index++, w);
 #endif
@@ -173,10 +181,11 @@ static void multiply_pixel_by_sparse(weight_cursor_t *weights, const void *pixel
           NNJAX_INDEXED_INPUT "smlabb %[own], lr, r6, %[own]\n"
           NNJAX_INDEXED_INPUT "smlabt %[own], lr, r12, %[own]\n"
           NNJAX_INDEXED_INPUT "smlabt %[own], lr, r6, %[own]\n"
-          "subs %[left], %[left], #1\n bne 1b\n"
+          "subs %[left], %[left], #1\n"
+          "bne 1b\n"
           : [own] "+&r"(own), [index] "+&r"(index), [w] "+&r"(w), [left] "+&r"(left)
           : [panel] "r"(panel)
-          : "lr", "r12", "r6", "cc", "memory");
+          : "r6", "r12", "lr", "cc", "memory");
 #else
       for (; left; left--, w += 4, index += 4) {
         own += panel[index[0]] * w[0] + panel[index[1]] * w[1];
@@ -191,10 +200,12 @@ static void multiply_pixel_by_sparse(weight_cursor_t *weights, const void *pixel
   weights->counts = count;
 }
 
-#define NNJAX_DOT_INT16                                                   \
-  "ldr r6, [%[w]], #4\n" NNJAX_SPLIT_BYTES("r12", "r6")                    \
-  "ldr lr, [%[x]], #4\n smlald %Q[own], %R[own], lr, r12\n"                \
-  "ldr lr, [%[x]], #4\n smlald %Q[own], %R[own], lr, r6\n"
+#define NNJAX_DOT_INT16                                 \
+  "ldr r6, [%[w]], #4\n" NNJAX_SPLIT_BYTES("r12", "r6") \
+  "ldr lr, [%[x]], #4\n"                                \
+  "smlald %Q[own], %R[own], lr, r12\n"                  \
+  "ldr lr, [%[x]], #4\n"                                \
+  "smlald %Q[own], %R[own], lr, r6\n"
 
 /* Weights: a row for each unit, with the middle two of each four swapped. */
 static void multiply_int16_by_int8(weight_cursor_t *weights, const void *pixel, int32_t units,
@@ -206,12 +217,14 @@ static void multiply_int16_by_int8(weight_cursor_t *weights, const void *pixel, 
     int64_t own = 0;
 #if NNJAX_DSP
     __asm__(
-        "tst %[left], #4\n bne 2f\n"
+        "tst %[left], #4\n"
+        "bne 2f\n"
         "1:" NNJAX_DOT_INT16 "2:" NNJAX_DOT_INT16
-        "subs %[left], %[left], #8\n bgt 1b\n"
+        "subs %[left], %[left], #8\n"
+        "bgt 1b\n"
         : [own] "+&r"(own), [x] "+&r"(x), [w] "+&r"(w), [left] "+&r"(left)
         :
-        : "lr", "r12", "r6", "cc", "memory");
+        : "r6", "r12", "lr", "cc", "memory");
 #else
     for (; left; left -= 4, x += 4, w += 4) {
       own += x[0] * w[0] + x[1] * w[2] + x[2] * w[1] + x[3] * w[3];

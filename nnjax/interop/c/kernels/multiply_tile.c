@@ -18,7 +18,8 @@ static void arrange_in_blocks(const void *patch, int32_t depth, int32_t slot, vo
       "sxtab16 %[even], %[offset], %[odd]\n"
       "sxtab16 %[odd], %[offset], %[odd], ror #8\n"
       "strd %[even], %[odd], [%[block]], #32\n"
-      "subs %[depth], %[depth], #4\n bgt 1b\n"
+      "subs %[depth], %[depth], #4\n"
+      "bgt 1b\n"
       : [even] "=&r"(even), [odd] "=&r"(odd), [patch] "+&r"(patch), [block] "+&r"(block),
         [depth] "+&r"(depth)
       : [offset] "r"(0x00800080)
@@ -65,19 +66,23 @@ NNJAX_STEP int32_t low_nibble(int8_t byte) { return (int8_t)((uint8_t)byte << 4)
 NNJAX_STEP int32_t high_nibble(int8_t byte) { return byte & ~15; }
 
 /* Multiplies the next block of the tile by the four weights in lr. */
-#define NNJAX_MULTIPLY_BLOCK                                       \
-  NNJAX_SPLIT_BYTES("r12", "lr")                           \
-  "ldm %[x]!, {r3-r6}\n"                                           \
-  "smlad %[a], r3, r12, %[a]\n smlad %[a], r4, lr, %[a]\n" \
-  "smlad %[b], r5, r12, %[b]\n smlad %[b], r6, lr, %[b]\n" \
-  "ldm %[x]!, {r3-r6}\n"                                           \
-  "smlad %[c], r3, r12, %[c]\n smlad %[c], r4, lr, %[c]\n" \
-  "smlad %[d], r5, r12, %[d]\n smlad %[d], r6, lr, %[d]\n"
+#define NNJAX_MULTIPLY_BLOCK     \
+  NNJAX_SPLIT_BYTES("r12", "lr") \
+  "ldm %[x]!, {r3-r6}\n"         \
+  "smlad %[a], r3, r12, %[a]\n"  \
+  "smlad %[a], r4, lr, %[a]\n"   \
+  "smlad %[b], r5, r12, %[b]\n"  \
+  "smlad %[b], r6, lr, %[b]\n"   \
+  "ldm %[x]!, {r3-r6}\n"         \
+  "smlad %[c], r3, r12, %[c]\n"  \
+  "smlad %[c], r4, lr, %[c]\n"   \
+  "smlad %[d], r5, r12, %[d]\n"  \
+  "smlad %[d], r6, lr, %[d]\n"
 
 /* Multiplies input k of the tile's block by weight k, with the sums in high registers. */
-#define NNJAX_THUMB_1_INPUT(k) \
-  "ldrb r3, [%[w], #" k "]\n sxtb r3, r3\n" \
-  "ldrb r2, [%[x], #" k "]\n muls r2, r3\n add %[a], r2\n" \
+#define NNJAX_THUMB_1_INPUT(k)                                 \
+  "ldrb r3, [%[w], #" k "]\n sxtb r3, r3\n"                    \
+  "ldrb r2, [%[x], #" k "]\n muls r2, r3\n add %[a], r2\n"     \
   "ldrb r2, [%[x], #" k " + 4]\n muls r2, r3\n add %[b], r2\n" \
   "ldrb r2, [%[x], #" k " + 8]\n muls r2, r3\n add %[c], r2\n" \
   "ldrb r2, [%[x], #" k " + 12]\n muls r2, r3\n add %[d], r2\n"
@@ -96,10 +101,12 @@ static void multiply_tile_by_int8(weight_cursor_t *weights, const void *tile, in
 #elif NNJAX_DSP
     int32_t left = depth;
     NNJAX_WITH_FOUR_SUMS(own, __asm__(
-        "tst %[left], #4\n bne 2f\n"
+        "tst %[left], #4\n"
+        "bne 2f\n"
         "1: ldr lr, [%[w]], #4\n" NNJAX_MULTIPLY_BLOCK
         "2: ldr lr, [%[w]], #4\n" NNJAX_MULTIPLY_BLOCK
-        "subs %[left], %[left], #8\n bgt 1b\n"
+        "subs %[left], %[left], #8\n"
+        "bgt 1b\n"
         : NNJAX_FOUR_SUMS, [x] "+&r"(x), [w] "+&r"(w),
           [left] "+&r"(left)
         :
@@ -109,7 +116,10 @@ static void multiply_tile_by_int8(weight_cursor_t *weights, const void *tile, in
         ".syntax unified\n 1:"
         NNJAX_THUMB_1_INPUT("0") NNJAX_THUMB_1_INPUT("1")
         NNJAX_THUMB_1_INPUT("2") NNJAX_THUMB_1_INPUT("3")
-        "adds %[x], #16\n adds %[w], #4\n cmp %[w], %[stop]\n bne 1b\n"
+        "adds %[x], #16\n"
+        "adds %[w], #4\n"
+        "cmp %[w], %[stop]\n"
+        "bne 1b\n"
         : NNJAX_FOUR_SUMS, [x] "+&l"(x), [w] "+&l"(w)
         : [stop] "l"(w + depth)
         : "r2", "r3", "cc", "memory"));
@@ -144,7 +154,8 @@ static void multiply_tile_by_int4(weight_cursor_t *weights, const void *tile, in
         "1: ldr lr, [%[w]]\n"
         "lsl lr, lr, #4\n and lr, lr, #0xF0F0F0F0\n" NNJAX_MULTIPLY_BLOCK
         "ldr lr, [%[w]], #4\n and lr, lr, #0xF0F0F0F0\n" NNJAX_MULTIPLY_BLOCK
-        "subs %[left], %[left], #8\n bgt 1b\n"
+        "subs %[left], %[left], #8\n"
+        "bgt 1b\n"
         : NNJAX_FOUR_SUMS, [x] "+&r"(x), [w] "+&r"(w),
           [left] "+&r"(left)
         :
@@ -180,16 +191,26 @@ static void multiply_tile_by_blocks(weight_cursor_t *weights, const void *tile, 
       w += 4 * left;
 #elif NNJAX_DSP
       NNJAX_WITH_FOUR_SUMS(own, __asm__(
-          "1: ldrb lr, [%[index]], #1\n add lr, %[panel], lr, lsl #5\n"
+          "1: ldrb lr, [%[index]], #1\n"
+          "add lr, %[panel], lr, lsl #5\n"
           "ldr r4, [%[w]], #4\n" NNJAX_SPLIT_BYTES("r5", "r4")
-          "ldrd r12, r6, [lr]\n smlad %[a], r12, r5, %[a]\n smlad %[a], r6, r4, %[a]\n"
-          "ldrd r12, r6, [lr, #8]\n smlad %[b], r12, r5, %[b]\n smlad %[b], r6, r4, %[b]\n"
-          "ldrd r12, r6, [lr, #16]\n smlad %[c], r12, r5, %[c]\n smlad %[c], r6, r4, %[c]\n"
-          "ldrd r12, r6, [lr, #24]\n smlad %[d], r12, r5, %[d]\n smlad %[d], r6, r4, %[d]\n"
-          "subs %[left], %[left], #1\n bne 1b\n"
+          "ldrd r12, r6, [lr]\n"
+          "smlad %[a], r12, r5, %[a]\n"
+          "smlad %[a], r6, r4, %[a]\n"
+          "ldrd r12, r6, [lr, #8]\n"
+          "smlad %[b], r12, r5, %[b]\n"
+          "smlad %[b], r6, r4, %[b]\n"
+          "ldrd r12, r6, [lr, #16]\n"
+          "smlad %[c], r12, r5, %[c]\n"
+          "smlad %[c], r6, r4, %[c]\n"
+          "ldrd r12, r6, [lr, #24]\n"
+          "smlad %[d], r12, r5, %[d]\n"
+          "smlad %[d], r6, r4, %[d]\n"
+          "subs %[left], %[left], #1\n"
+          "bne 1b\n"
           : NNJAX_FOUR_SUMS, [index] "+&r"(index), [w] "+&r"(w), [left] "+&r"(left)
           : [panel] "r"(panel)
-          : "lr", "r12", "r6", "r5", "r4", "cc", "memory"));
+          : "r4", "r5", "r6", "r12", "lr", "cc", "memory"));
 #else
       for (; left; left--, w += 4) {
         const uint8_t *x = panel + 16 * *index++;
@@ -206,10 +227,15 @@ static void multiply_tile_by_blocks(weight_cursor_t *weights, const void *tile, 
   weights->indices = index;
 }
 
-#define NNJAX_MULTIPLY_INPUT                                                              \
-  "ldrb lr, [%[index]], #1\n ldr lr, [%[panel], lr, lsl #2]\n ldrsb r6, [%[w]], #1\n"     \
-  "uxtb16 r12, lr\n uxtb16 lr, lr, ror #8\n"                                               \
-  "smlabb %[a], r12, r6, %[a]\n smlabb %[b], lr, r6, %[b]\n smlatb %[c], r12, r6, %[c]\n"   \
+#define NNJAX_MULTIPLY_INPUT         \
+  "ldrb lr, [%[index]], #1\n"        \
+  "ldr lr, [%[panel], lr, lsl #2]\n" \
+  "ldrsb r6, [%[w]], #1\n"           \
+  "uxtb16 r12, lr\n"                 \
+  "uxtb16 lr, lr, ror #8\n"          \
+  "smlabb %[a], r12, r6, %[a]\n"     \
+  "smlabb %[b], lr, r6, %[b]\n"      \
+  "smlatb %[c], r12, r6, %[c]\n"     \
   "smlatb %[d], lr, r6, %[d]\n"
 
 /* Weights: those that are not zero, in fours. A row is cut into panels of 256 inputs. `counts`
@@ -231,10 +257,11 @@ static void multiply_tile_by_sparse(weight_cursor_t *weights, const void *tile, 
 #elif NNJAX_DSP
       NNJAX_WITH_FOUR_SUMS(own, __asm__(
           "1:" NNJAX_MULTIPLY_INPUT NNJAX_MULTIPLY_INPUT NNJAX_MULTIPLY_INPUT NNJAX_MULTIPLY_INPUT
-          "subs %[left], %[left], #1\n bne 1b\n"
+          "subs %[left], %[left], #1\n"
+          "bne 1b\n"
           : NNJAX_FOUR_SUMS, [index] "+&r"(index), [w] "+&r"(w), [left] "+&r"(left)
           : [panel] "r"(panel)
-          : "lr", "r12", "r6", "cc", "memory"));
+          : "r6", "r12", "lr", "cc", "memory"));
 #else
       for (left *= 4; left; left--) add_weighted(&own, panel + 4 * *index++, 1, *w++);
 #endif

@@ -15,8 +15,11 @@ NNJAX_STEP void keep_greater_T(const T *x, T *y, int32_t size) {
   for (; sizeof(T) == 1 && i + 4 <= size; i += 4) {
     uint32_t a, b, difference;
     __asm__ volatile(
-        "ldr %[a], [%[x], %[i]]\n ldr %[b], [%[y], %[i]]\n"
-        "ssub8 %[difference], %[a], %[b]\n sel %[a], %[a], %[b]\n str %[a], [%[y], %[i]]\n"
+        "ldr %[a], [%[x], %[i]]\n"
+        "ldr %[b], [%[y], %[i]]\n"
+        "ssub8 %[difference], %[a], %[b]\n"
+        "sel %[a], %[a], %[b]\n"
+        "str %[a], [%[y], %[i]]\n"
         : [a] "=&r"(a), [b] "=&r"(b), [difference] "=&r"(difference)
         : [x] "r"(x), [y] "r"(y), [i] "r"(i)
         : "cc", "memory");
