@@ -263,3 +263,12 @@ def test_personalising_to_a_new_speaker(reference):
     size, head = example["personalise"](model, few, rest, "last 1")
     assert example["accuracy"](model, rest) < 0.8 < head
     assert example["personalise"](model, few, rest, "auto", budget=2 * size)[1] > head - 0.01
+
+
+def test_sensor_logs_train_as_they_are(train, accuracy, reference):
+    path = reference / "data/occupancy/datatest.txt"
+    co2 = np.loadtxt(path, delimiter=",", skiprows=1, usecols=5)
+    last_value = np.square(co2[39:] - co2[29:-10]).mean()
+    assert train("occupancy_forecast.toml", *occupancy(reference))["val_loss"] < 0.6 * last_value
+    assert accuracy("gestures.toml", f"data.train={reference}/data/recordings/gestures") == 1
+    assert accuracy("gunpoint.toml", f"data.train={reference}/data/ucr/GunPoint_TRAIN.tsv") >= 0.8

@@ -92,7 +92,7 @@ def export_command(
     """Export a model for a device. With --format, quantise it first."""
     from nnjax.compress.calibration import METHODS
     from nnjax.compress.report import report
-    from nnjax.config.data import at_most
+    from nnjax.config.data import at_most, with_normal_examples
     from nnjax.config.saved_run import (
         file_samples,
         readable_training_samples,
@@ -156,6 +156,7 @@ def export_command(
             }
             if (normal := threshold_data(model, model_path)) is not None:
                 model = without_threshold(model)
+                samples = samples and with_normal_examples(samples, model, normal)
             model = conversion.quantized(model, table, samples, **options)
             model = model if normal is None else with_fitted_threshold(model, [normal])
         if is_c and verify and samples is None:

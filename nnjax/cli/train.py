@@ -67,7 +67,9 @@ def train_command(
         from nnjax.config.run_folder import train_into
 
         run = train_into(out, config, settings, resume=resume, overwrite=overwrite)
-    planned = {"peak_bytes": run.plan.peak_bytes} if run.plan else {}
+    planned: dict[str, float] = {"peak_bytes": run.plan.peak_bytes} if run.plan else {}
+    if threshold := run.model.task.anomaly_threshold:
+        planned = {**planned, "anomaly_threshold": threshold}
     metrics = run.history[-1]
     if run.best_epoch:  # report the metrics of the model that was saved
         metrics = run.history[run.best_epoch - 1] | {"last_epoch": len(run.history)}

@@ -8,7 +8,7 @@ import optax
 
 from nnjax.compress.prune import prune, prune_gradually
 from nnjax.compress.quantize import quantize
-from nnjax.config.data import at_most, samples_of
+from nnjax.config.data import at_most, samples_of, with_normal_examples
 from nnjax.config.job import TrainingJob
 from nnjax.config.schema import PRUNING_FRACTION, Config, PruneSection, QuantizeSection
 from nnjax.data.anomalies import with_fitted_threshold
@@ -97,7 +97,10 @@ class CompressedJob:
         self, model: Model, settings: QuantizeSection, examples: int | None = None
     ) -> Model:
         count = settings.calibration and (examples or settings.calibration)
-        samples = at_most(samples_of(self.job.parts()[0], model), count) if count else None
+        training, validation = self.job.parts()
+        samples = at_most(samples_of(training, model), count) if count else None
+        if samples and model.task.anomaly_quantile and isinstance(validation, Dataset):
+            samples = with_normal_examples(samples, model, validation)
         options = settings.model_dump(exclude={"when", "calibration"})
         with located("quantize"):
             return quantize(model, calibration=samples, **options)

@@ -175,6 +175,22 @@ def samples_of(data: Any, model: Model) -> Samples:
     return Samples.of(data.without_weightless(), None, model, data.name)
 
 
+def with_normal_examples(samples: Samples, model: Model, normal: Dataset) -> Samples:
+    """Add the data of an autoencoder's threshold to its calibration inputs.
+
+    A normal value beyond the calibrated range would be clipped, and score as an anomaly.
+    """
+    parts = [at_most(own, samples.count) for own in (samples, samples_of(normal, model))]
+    (first,), (second,) = (own.inputs for own in parts)
+    if first.shape[1:] != second.shape[1:]:
+        return samples
+    masks = [
+        np.ones(own.inputs[0].shape[:2], bool) if own.mask is None else own.mask for own in parts
+    ]
+    is_padded = any(own.mask is not None for own in parts)
+    return Samples((np.concatenate([first, second]),), np.concatenate(masks) if is_padded else None)
+
+
 def at_most(samples: Samples, count: int) -> Samples:
     """Choose up to `count` samples. The choice is seeded and random, as files may be sorted."""
     size = len(jax.tree.leaves(samples.inputs)[0])

@@ -21,6 +21,7 @@ from nnjax.config.user_code import named_function, names_function
 from nnjax.data.dataset import Dataset
 from nnjax.data.feed.iterables import length_of
 from nnjax.data.sources.registry import find_files
+from nnjax.data.sources.source import Source
 from nnjax.data.splitting import DATA_RULES, hold_out_groups
 from nnjax.errors import NnjaxError, located, require_choice
 from nnjax.files import load, load_weights
@@ -146,11 +147,7 @@ def build_training_job(
         )
         remembered = None if task == Task() else task
         source = source_for(start, files, selection, remembered)
-        is_regression = loss_name in ("mse", "mae") and isinstance(start, Layer)
-        if config.data.standardize and source.task.horizon and is_regression:
-            outputs = output_shape(start, source.inputs[0].shape[1:])
-            start = forecasting_changes(start, source, outputs) or start
-        model = _create_model(start, tuple(x[:1] for x in source.inputs), config)
+        model = _model_for(start, source, config, loss_name)
         data, new_task = source.labelled(model, loss_name)
         model = dataclasses.replace(model, task=new_task)
         counts, holdout = dict(source.counts), source.holdout
@@ -220,6 +217,28 @@ def _with_new_layers(base: Model, settings: ModelSection, seed: int) -> Model:
 
 def _with_weights(model: Model, settings: ModelSection) -> Model:
     return model if settings.weights is None else load_weights(model, settings.weights)
+
+
+def _model_for(start: Layer | Model, source: Source, config: Config, loss: str | None) -> Model:
+    """Create the model that takes a source's examples."""
+    inputs, task = tuple(x[:1] for x in source.inputs), source.task
+    if (
+        config.data.standardize
+        and task.horizon
+        and loss in ("mse", "mae")
+        and isinstance(start, Layer)
+    ):
+        outputs = output_shape(start, inputs[0].shape[1:])
+        start = forecasting_changes(start, source, outputs) or start
+    try:
+        return _create_model(start, inputs, config)
+    except NnjaxError as error:
+        if task.columns and inputs[0].ndim == 2 and output_shape(start, (256, inputs[0].shape[1])):
+            raise NnjaxError(
+                f"{error} To make sequences of the table's rows, set window under [data]; if each "
+                f"row is itself a series, set shape = [{inputs[0].shape[1]}, 1] there."
+            ) from None
+        raise
 
 
 def _create_model(start: Layer | Model, inputs: tuple[Any, ...], config: Config) -> Model:

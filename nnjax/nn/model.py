@@ -25,7 +25,7 @@ from nnjax.nn.pretrained import (
 )
 from nnjax.nn.pytree import register_model
 from nnjax.nn.quantized.layer import Quantized, with_float_outputs
-from nnjax.nn.summary import column_summaries, layer_summaries, shapes_of, summary_table
+from nnjax.nn.summary import layer_summaries, shapes_of, summary_table, task_summary
 from nnjax.nn.task import Task
 from nnjax.nn.traversal import expand_composites, require_input_values, unwrapped_layers
 from nnjax.ops.forward_mode import with_forward_mode
@@ -229,7 +229,7 @@ def summarize(model: Model) -> dict[str, Any]:
         "layers": layers,
         "parameters": sum(layer["parameters"] for layer in layers),
         "bytes": sum(layer["bytes"] for layer in layers),
-    } | ({"columns": list(column_summaries(task))} if task.columns else {})
+    } | task_summary(task)
 
 
 def forward(

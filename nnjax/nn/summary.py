@@ -16,6 +16,8 @@ from nnjax.nn.time_distributed import TimeDistributed
 from nnjax.nn.traversal import layer_shapes, leaf_layers
 from nnjax.patterns import named_leaves, subtree
 
+_NUMBERS = ("window", "stride", "horizon", "anomaly_threshold")
+
 
 def layer_summaries(
     network: Layer, params: Params, state: State, example: Example, precision: str
@@ -55,6 +57,7 @@ def summary_table(summary: Mapping[str, Any]) -> DisplayTable:
         notes=[
             f"{summary['parameters']:,} parameters; floats are computed in {summary['precision']}",
             *(f"{what}: {listing(names)}" for what, names in lists.items() if names),
+            *(f"{name}: {summary[name]}" for name in _NUMBERS if name in summary),
         ],
     )
 
@@ -73,7 +76,13 @@ def _row(layer: Mapping[str, Any]) -> Row:
     }
 
 
-def column_summaries(task: Task) -> Iterator[dict[str, Any]]:
+def task_summary(task: Task) -> dict[str, Any]:
+    """The columns, the windows and the anomaly threshold of a model, of which it may have none."""
+    summary = {"columns": list(_column_summaries(task))} | {n: getattr(task, n) for n in _NUMBERS}
+    return {name: value for name, value in summary.items() if value}
+
+
+def _column_summaries(task: Task) -> Iterator[dict[str, Any]]:
     """The columns that a model trained on a table expects, with their categories or fills."""
     for i, name in enumerate(task.columns):
         if task.categories and task.categories[i]:

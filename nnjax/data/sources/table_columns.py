@@ -1,15 +1,19 @@
 """Opening tables, and deciding which of their columns are a model's inputs."""
 
 import collections
+import dataclasses
+import os
 import warnings
 from collections.abc import Collection
+from pathlib import Path
 
 from nnjax.data.sources.file_set import FileSet
 from nnjax.data.sources.source import Selection
+from nnjax.data.tables.reading import read_table
 from nnjax.data.tables.table import TableFormat, config_line, normalize_name
 from nnjax.data.tables.table_set import TableSet
 from nnjax.data.tables.timestamps import time_stamps
-from nnjax.errors import NnjaxError, listing, unknown
+from nnjax.errors import NnjaxError, listing, located, unknown
 from nnjax.nn.task import Task
 
 
@@ -26,11 +30,36 @@ def open_tables(files: FileSet, selection: Selection, known: Task) -> TableSet:
         if len(files.paths) == 1 and (named := [own for own in stems if own in known.classes]):
             fields["label"], inferred = (named[0],), ["file", "label"]
     tables = TableSet.open(files.paths, fields, inferred, format)
+    for name in filter(None, (*selection.label, selection.group, selection.weights)):
+        beside = filter(os.path.isfile, (files.paths[0].parent / name, Path(name)))
+        if (
+            len(tables) == 1
+            and "." in name
+            and not tables.has(name)
+            and (path := next(beside, None))
+        ):
+            tables = _with_column_from(path, name, tables)
     first = tables.first
     is_bare = not (first.has_header or selection.inputs or selection.label or selection.is_scored)
     if is_bare and known.header == "absent" and len(first.columns) == len(known.columns):
         return tables.with_names(known.columns)  # new data, which lacks the label's column
     return tables
+
+
+def _with_column_from(path: Path, name: str, tables: TableSet) -> TableSet:
+    """Add the only column of another file, as data sets such as UCI HAR keep their labels."""
+    first = tables.first
+    with located(path):
+        other = read_table(path, TableFormat(has_header=False))
+        cells, *rest = other.columns.values()
+        has_header = first.has_header and len(cells) == len(first) + 1
+        if rest or len(cells) - has_header != len(first):
+            raise NnjaxError(
+                f"it has {len(cells):,} rows of {len(other.columns)} cells. Give one cell for each "
+                f"of the table's {len(first):,} rows."
+            )
+    columns = first.columns | {name: cells[int(has_header) :]}
+    return dataclasses.replace(tables, first=dataclasses.replace(first, columns=columns))
 
 
 def input_columns(

@@ -143,6 +143,8 @@ def _warn_if_alike(names: Sequence[str], kind: str) -> None:
 
 def _canonical(name: str) -> object:
     """The form of a name that survives spreadsheets, which turn 007 into 7 and 1 into 1.0."""
+    if re.fullmatch(r"[+-]?[0-9]\.[0-9]{1,30}[eE]\+?0?[0-9]", name):  # as NumPy and MATLAB save it
+        name = repr(float(name))
     whole = re.fullmatch(r"([+-]?[0-9]{1,30})([.,]0)?", name)
     return int(whole[1]) if whole else _with_point(fold_case(name))
 

@@ -139,15 +139,18 @@ def _has_header(
     by_position = bool(format.names) and positions.issuperset(format.names)
     if _names_columns(above, first) and not by_position:
         return True
-    for name, cells in zip(first.names, columns, strict=False):
-        if _is_word(name) and sum(map(bool, map(_NUMBER.fullmatch, cells))) > 0.9 * len(cells):
-            return True
+    numbers = [name for name in first.names if _NUMBER.fullmatch(name)]
+    words_over_numbers = sum(
+        _is_word(name) and sum(map(bool, map(_NUMBER.fullmatch, cells))) > 0.9 * len(cells)
+        for name, cells in zip(first.names, columns, strict=False)
+    )
+    if words_over_numbers > len(numbers):  # fewer are mistakes in a row of data
+        return True
     if not first.looks_like_data:
         return not by_position
     held = set(format.names).intersection(first.names)
     if held - positions and 2 * len(held) > len(format.names) and format.had_header is not False:
         return True  # the columns are named by years, say
-    numbers = [name for name in first.names if _NUMBER.fullmatch(name)]
     counting = [[str(start + i) for i in range(len(numbers))] for start in (0, 1)]
     if numbers in counting and len(numbers) >= _SURE_NUMBERING:
         return True

@@ -70,7 +70,8 @@ class Table:
         if not self.has_header and not name.isdecimal():
             raise NnjaxError(
                 f"no line names the columns, so there is no {name!r}. Add a header row above the "
-                f"data, or call the columns by their numbers, from 0 to {len(self.columns) - 1}."
+                f"data, or call the columns by their numbers, from 0 to {len(self.columns) - 1}. "
+                "A label may also be a file of one column."
             )
         raise unknown("column", name, self.columns)
 

@@ -18,6 +18,8 @@ from nnjax.data.tables.table import Table, is_missing, normalize_name
 _MIN_ROWS_TO_JUDGE = 20
 # Clocks restart, and loggers skip.
 _MOST_STEPS = 0.8
+# A spreadsheet's day numbers from 2000 to 2040, and dates such as 20240301
+_DATES = (36526, 51136), (19000000, 21000000)
 
 _UNIT = r"(s|secs?|seconds?|[mnuμ]s(ec)?|(milli|micro|nano)(s|seconds?))"
 _CLOCK = r"(time|t|ts|zeit|temps|tiempo|tempo|date|datetime|clock|uptime|elapsed|epoch|ticks?)"
@@ -67,10 +69,12 @@ def _finding(table: Table, name: str, is_first: bool) -> str | None:
     if is_epoch:
         return "time stamps"
     is_unnamed, usual = name.isdecimal() and not table.has_header, np.median(forward)
+    is_even = np.mean(np.abs(steps - usual) <= usual / 2) >= _MOST_STEPS
+    if is_even and usual <= 31 and any(a < values.min() <= values.max() < b for a, b in _DATES):
+        return "dates"
     if np.mean(steps == 1) >= _MOST_STEPS:
         is_numbering = is_counter or is_unnamed or (is_first and values[0] in (0, 1))
         return "row numbers" if is_numbering else None
-    is_even = np.mean(np.abs(steps - usual) <= usual / 2) >= _MOST_STEPS
     return "evenly rising numbers" if is_even and (is_unnamed or is_counter) else None
 
 

@@ -175,3 +175,12 @@ def test_a_forecast_skips_a_missing_target(opened):
     with pytest.warns(UserWarning):
         source = opened({"a.csv": text}, "a.csv", window=3, horizon=1, label=("x",))
     assert source.read_labels((1, 1), "mse")[0].ravel().tolist() == [16, 14, 13]
+
+
+def test_labels_may_be_in_a_file_of_their_own(opened):
+    files = {"X.txt": " 1.5  2.5\n 3.5  4.5\n 5.5  6.5\n", "y.txt": "2\n1\n2\n", "short.txt": "1\n"}
+    source = opened(files, "X.txt", BY_STEP, label=("y.txt",))
+    assert source.task.columns == ("0", "1")
+    assert source.read_labels((1, 2), "cross_entropy")[0].tolist() == [1, 0, 1]
+    with pytest.raises(NnjaxError, match=r"short\.txt: it has 1 rows.*table's 3 rows"):
+        opened({}, "X.txt", BY_STEP, label=("short.txt",))

@@ -213,6 +213,11 @@ def test_columns_may_be_named_by_numbers_but_data_is_no_header(read, text, label
     assert read(text, label=(label,))[0].size == rows
 
 
+def test_a_bad_cell_does_not_make_the_first_row_a_header(read):
+    with pytest.raises(nnjax.NnjaxError, match="line 1, column '1' is '#DIV/0!'"):
+        read(BARE.replace("20", "#DIV/0!"), label=("2",))
+
+
 def test_a_first_row_that_may_be_either_needs_the_key(read):
     text = "0,1\n1,0\n2,1\n"
     with pytest.raises(nnjax.NnjaxError, match=r"line 1 \(0, 1\) may number the columns"):

@@ -28,6 +28,7 @@ def is_stamp(name, cells):
         ("when", [day.isoformat() + "Z" for day in DAYS]),
         ("when", [f"{day:%H:%M:%S.%f}" for day in DAYS]),
         ("when", [day.ctime() for day in DAYS]),
+        ("when", 45352.5 + ROWS),
         ("logged", 1_700_000_000_000 + 10 * ROWS**2),
         ("timestamp", ROWS[::-1]),
         ("Time (s)", ROWS / 100),

@@ -1,0 +1,128 @@
+"""Autoencoders, from a config to the threshold in a C header."""
+
+import csv
+import dataclasses
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import nnjax
+from nnjax import nn
+from nnjax.data.anomalies import anomaly_scores, with_fitted_threshold
+from nnjax.data.dataset import Dataset
+from nnjax.nn.task import Task
+from tests.interop.tflite.exporter.test_header import COMPILERS, compiler_runs
+
+CONFIG = """
+[data]
+train = "t.csv"
+label = "state"
+autoencoder = true
+normal = "fine"
+validation = 0.25
+anomaly_quantile = 0.9
+standardize = true
+[model]
+layers = [{ type = "fully_connected", units = 1 }, { type = "fully_connected", units = 2 }]
+[optimizer]
+learning_rate = 0.05
+[train]
+loss = "mse"
+epochs = 15
+"""
+FIRMWARE = r"""
+#include <stdio.h>
+#include "m.h"
+int main(void) {
+  const float input[] = {1000.0f, 0.001f}, output[] = {1100.0f, 0.003f};
+  printf("%.9g %.9g\n", (double)m_anomaly_score(input, output, 2), (double)M_ANOMALY_THRESHOLD);
+  return 0;
+}
+"""
+
+
+def readings():
+    """Two features of very different sizes, which agree except in every tenth row."""
+    rng, is_faulty = np.random.default_rng(0), np.arange(200) % 10 == 0
+    load = rng.uniform(-1, 1, 200)
+    small = load + 0.02 * rng.normal(size=200) + is_faulty
+    return np.float32(np.stack([1000 + 500 * load, 0.001 * small], 1)), is_faulty
+
+
+def scores_of(model, x):
+    scale = np.asarray(model.state["standardize"]["scale"], float)
+    return np.square((np.asarray(model(x), float) - x) / scale).mean(1)
+
+
+@pytest.mark.slow
+def test_the_threshold_goes_from_the_validation_data_to_the_device(cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    x, is_faulty = readings()
+    rows = (
+        f"{a},{b},{'worn' if bad else 'fine'}" for (a, b), bad in zip(x, is_faulty, strict=True)
+    )
+    Path("t.csv").write_text("\n".join(["rpm,drift,state", *rows]))
+    Path("c.toml").write_text(CONFIG)
+    threshold = cli("train", "c.toml", "--out=run", "--json").json["anomaly_threshold"]
+    model = nnjax.load("run")
+    held = model.task.holdout.rows(200)[1]
+    normal = x[held[~is_faulty[held]]]
+
+    def quantile(model):
+        return pytest.approx(np.quantile(scores_of(model, normal), 0.9, method="higher"), 1e-3)
+
+    assert threshold == model.task.anomaly_threshold == quantile(model)
+    report = cli("eval", "run", "t.csv", "--json").json
+    assert (report["anomaly_recall"], report["anomaly_auc"]) == (1, 1)
+
+    Path("new.csv").write_text("\n".join(["drift,rpm", *(f"{b},{a}" for a, b in x)]))
+    cli("predict", "run", "new.csv", "--out=p.csv")
+    with Path("p.csv").open() as file:
+        scores, flags = np.float64([(r["score"], r["anomaly"]) for r in csv.DictReader(file)]).T
+    np.testing.assert_allclose(scores, scores_of(model, x), 1e-3, 1e-7)
+    assert flags.sum() == report["anomalies"] and flags[is_faulty].all()
+
+    cli("export", "run", "m.safetensors", "--format=int8")
+    small = nnjax.load("m.safetensors")
+    assert threshold != small.task.anomaly_threshold == quantile(small)
+    cli("export", "m.safetensors", "m.h")
+    Path("main.c").write_text(FIRMWARE)
+    expected = np.square(np.divide([100, 0.002], model.task.anomaly_scales)).mean()
+    for compiler in COMPILERS:
+        compiler_runs(compiler, "main.c", "-o", "main")
+        printed = subprocess.run(["./main"], check=True, capture_output=True, text=True).stdout
+        wanted = expected, small.task.anomaly_threshold
+        np.testing.assert_allclose(np.float64(printed.split()), wanted, 1e-5)
+
+
+def test_arrays_of_pixels_are_their_own_labels(cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    np.save("x.npy", np.random.default_rng(0).integers(256, size=(8, 1, 2), dtype=np.uint8))
+    config = CONFIG.replace("t.csv", "x.npy").replace('label = "state"', "")
+    Path("c.toml").write_text(config.replace('normal = "fine"', ""))
+    assert cli("inspect", "c.toml", "--json").json["layers"][-1]["type"] == "destandardize"
+    refusal = cli("inspect", "c.toml", "--set=model.layers.1.units=3", status=2).err
+    assert "gives back its input, of shape (batch, 1, 2)" in refusal
+
+
+def near_identity(x):
+    model = nnjax.Model.create(nn.FullyConnected(x.shape[-1]), x[:1])
+    params = model.params | {"weight": np.float32(0.999 * np.eye(x.shape[-1]))}
+    return dataclasses.replace(model, params=params, task=Task(anomaly_quantile=0.9))
+
+
+def test_padding_does_not_count():
+    x = np.float32([[[1000], [9000]], [[1000], [1000]]])
+    scores = anomaly_scores(near_identity(x), (x,), np.array([[True, False], [True, True]]))
+    np.testing.assert_allclose(scores, [1, 1], 1e-3)
+
+
+def test_quantising_keeps_the_rate_of_false_alarms():
+    x, new = np.random.default_rng(0).uniform(-1, 1, (2, 1024, 4)).astype(np.float32)
+    model = with_fitted_threshold(near_identity(x), [Dataset.of((x, x), "x")])
+    small = nnjax.quantize(model, "int8", calibration=x)
+    scores = np.square(np.asarray(small(new)) - new).mean(1)
+    assert (scores > model.task.anomaly_threshold).mean() > 0.9
+    assert (scores > small.task.anomaly_threshold).mean() == pytest.approx(0.1, abs=0.04)
