@@ -80,11 +80,13 @@ class Footprint(Tabular):
         if ram is not None and self.ram > ram:
             besides = self.ram - self.arena
             needs = sorted(self.layers, key=lambda layer: -layer["ram"])
-            over = [layer for layer in needs if layer["ram"] + besides > ram] or needs[:1]
+            over = [layer for layer in needs if layer["ram"] + besides > ram]
+            culprits = "these layers need too much:"
+            if not over:  # the arena is also for learning, or has gaps
+                over, culprits = needs[:1], f"the arena takes {self.arena:,}. The largest layer is"
             yield (
                 f"the model needs {self.ram:,} bytes of RAM, and the limit is {ram:,}. Beside "
-                f"{besides:,} for the stack and outputs, these layers need too much: "
-                f"{_with_sizes(over, 'ram')}."
+                f"{besides:,} for the stack and outputs, {culprits} {_with_sizes(over, 'ram')}."
             )
         if flash is not None and self.flash > flash:
             totals = itertools.accumulate(layer["flash"] for layer in self.layers)

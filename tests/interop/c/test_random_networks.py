@@ -125,14 +125,14 @@ def cases(seed):
             for kind in kinds
             for format in FORMATS[kind]
         }
-        return cases_of(models)
+        return cases_of(models, 16 if COUNT else 6)
 
 
 @pytest.mark.parametrize(
     ("board", "flags", "cpp"),
     [
         pytest.param("host", [*SANITIZERS, "-O0"], False, marks=needs("host"), id="sanitized"),
-        pytest.param("host", ["-O1"], True, marks=needs("host"), id="c++"),
+        pytest.param("host", ["-O0"], True, marks=needs("host"), id="c++"),
         pytest.param("cortex-m0", ["-Os"], False, marks=needs("cortex-m0"), id="cortex-m0"),
         pytest.param("cortex-m4", [], False, marks=needs("cortex-m4"), id="cortex-m4"),
         pytest.param("cortex-m55", [], True, marks=needs("cortex-m55"), id="cortex-m55"),
