@@ -12,6 +12,7 @@ import nnjax
 from benchmarks import formats
 from nnjax.config.job import build_training_job
 from nnjax.config.load import read_config
+from nnjax.data.mapped import take
 from nnjax.interop.tflite import interpreters
 from nnjax.interop.tflite.exporter.files import export_for_runtime
 from tests.interop.c.toolchains import needs
@@ -56,8 +57,8 @@ def occupancy(reference):
 def parts_of(run):
     """Its training and validation data, each as inputs, labels and mask."""
     job = build_training_job(read_config(run / "config.toml"))
-    parts = job.parts()
-    return [(part.examples.inputs[0], part.examples.labels, part.examples.mask) for part in parts]
+    parts = (take(part.examples, slice(None)) for part in job.parts())
+    return [(part.inputs[0], part.labels, part.mask) for part in parts]
 
 
 def on_device(model, data):

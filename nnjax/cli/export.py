@@ -91,6 +91,7 @@ def export_command(
 ) -> None:
     """Export a model for a device. With --format, quantise it first."""
     from nnjax.compress.calibration import METHODS
+    from nnjax.compress.integer_io import require_pcm_range
     from nnjax.compress.report import report
     from nnjax.config.data import at_most, with_normal_examples
     from nnjax.config.saved_run import (
@@ -161,6 +162,8 @@ def export_command(
             model = model if normal is None else with_fitted_threshold(model, [normal])
         if is_c and verify and samples is None:
             samples = readable_training_samples(model, model_path, trust_code=trust_code)
+        if samples and io == "integer":
+            require_pcm_range(model, samples)
         samples = samples and at_most(samples, _MAX_COMPARED_EXAMPLES)
         layers = report(model, original, None if model is original else samples)
         model = to_step(model, hop=hop)[0] if streaming else model

@@ -63,7 +63,8 @@ def fft_size(window: int) -> int:
 
 def band_edges(rate: int, window: int, bands: int, low: float, high: float) -> np.ndarray:
     """The `bands + 2` corners of the triangles, in bins. They are evenly spaced in HTK's mels."""
-    hertz = 700 * np.expm1(np.linspace(*np.log1p(np.array([low, high]) / 700), bands + 2))
+    mels = np.linspace(math.log1p(low / 700), math.log1p(high / 700), bands + 2)
+    hertz = 700 * np.expm1(mels)
     hertz[[0, -1]] = low, high
     return hertz * fft_size(window) / rate
 

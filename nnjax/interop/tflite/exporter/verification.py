@@ -179,8 +179,8 @@ def random_inputs(model: Model, count: int = _RANDOM_EXAMPLES) -> list[np.ndarra
 
 def _random_sound(rng: np.random.Generator, shape: tuple[int, ...]) -> np.ndarray:
     """Noise whose loudness moves from one level to another, from near silence to clipping."""
-    ends = rng.uniform(-4.5, -0.5, (2, shape[0]))
-    levels = 10 ** np.linspace(*ends, shape[1], axis=1)
+    first, last = rng.uniform(-4.5, -0.5, (2, shape[0]))
+    levels = 10 ** np.linspace(first, last, shape[1], axis=1)
     return (rng.standard_normal(shape) * levels.reshape(shape)).clip(-1, 1)
 
 
