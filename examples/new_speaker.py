@@ -21,6 +21,7 @@ import nnjax
 from nnjax import nn
 
 RATE = 8000  # clips are cut to one second
+IN_FLASH = "vectors", "text", "ARM.exidx", "rodata", "data"
 LEARN = ["--learn", "last 2", "--optimizer", "sgd", "--learning-rate", "0.01"]
 
 
@@ -90,12 +91,13 @@ def on_board(model, taught, scored, folder):
     clips = [*records(scored, False), *records(taught, True), *records(scored, False)]
     (folder / "input.bin").write_bytes(b"".join(clips))
     figures = {name: int(n) for name, n in re.findall(r"(?m)^(\w+) (\d+)$", run("make", "run"))}
-    text, data, bss = map(int, run("arm-none-eabi-size", "firmware.elf").split()[6:9])
+    table = run("arm-none-eabi-size", "-A", "firmware.elf")
+    size = {name: int(n) for name, n in re.findall(r"(?m)^\.(\S+) +(\d+)", table)}
     result = {
         "before": figures["before"] / len(scored.digit),
         "after": figures["after"] / len(scored.digit),
-        "ram": data + bss + figures["stack"],
-        "flash": text + data,
+        "ram": size["data"] + size["bss"] + figures["stack"],
+        "flash": sum(size.get(name, 0) for name in IN_FLASH),
         "instructions": figures["instructions"],
     }
     return result, nnjax.load_weights(model, folder / "output.bin")

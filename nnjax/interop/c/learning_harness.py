@@ -71,7 +71,7 @@ class Reply(NamedTuple):
 
 def learning_files(models: Sequence[CModel]) -> dict[str, str]:
     """A program that serves each model in turn. Their names must differ."""
-    files = {}
+    files: dict[str, str] = {}
     for number, model in enumerate(models):
         files |= model_files(model, f"model_{number}/")
     calls = "".join(f"  serve_{number}();\n" for number in range(len(models)))

@@ -106,4 +106,4 @@ def _trained(model: CModel, examples: Sequence[tuple[np.ndarray, ...]]) -> Model
 
 def _values(plan: Learning, model: Model) -> np.ndarray:
     weights = named_weights(model)
-    return np.concatenate([np.ravel(weights[name].value) for name in plan.slots], dtype=np.float64)
+    return np.concatenate([np.asarray(weights[n].value, np.float64).ravel() for n in plan.slots])

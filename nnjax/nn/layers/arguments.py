@@ -75,7 +75,7 @@ def require_one_axis(axis: Any) -> None:
     validate_axes("axis", axis)
 
 
-def normalize_axes(x: jax.Array, axes: Any) -> tuple[int, ...]:
+def normalize_axes(x: Any, axes: Any) -> tuple[int, ...]:
     """The given axes of `x` as positive numbers, in rising order."""
     listed = per_axis(axes, 1)
     found = sorted({axis % x.ndim for axis in listed if 0 < abs(axis) < x.ndim})

@@ -68,8 +68,8 @@ class Learning:
         rest = rest._replace(graph=layers.prepared(rest.graph, parts.names))
 
         loss = loss_for(learner, loss)
-        weights = learner.task.loss_weights if np.size(loss) > 1 else ()
-        weights = weights if len(weights) == np.size(loss) else None
+        known = learner.task.loss_weights
+        weights = known if len(known) == np.size(loss) > 1 else None
         objective = Objective.of(learner, loss, weights)
         before, after = map(unwrapped_layers, (learner.network, objective.network))
         changed = {path for path in after if after[path] != before[path]}

@@ -6,7 +6,7 @@ import json
 import math
 import zlib
 from collections.abc import Iterator, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -41,7 +41,7 @@ class Slot(NamedTuple):
         return math.prod(self.shape)
 
     @property
-    def columns(self) -> tuple[object, ...]:
+    def columns(self) -> tuple[Any, ...]:
         """The index of those values in the weight."""
         return (..., slice(self.units.start, self.units.stop)) if self.units else (...,)
 
@@ -80,8 +80,7 @@ def with_learnt_values(model: Model, content: bytes) -> Model:
     moments, table = int(words[3]), words[_FIXED_WORDS:-1][: 3 * int(words[7])]
     other = NnjaxError(
         "these values were learnt by another model. Give the one that the C file was exported "
-        "from. If that export quantised it, export it again with the same options to a "
-        ".safetensors, and give that."
+        "from: with --format, that is the .quantized.safetensors beside it."
     )
     if not (parts := _parts_in(table, named_weights(model))) or moments > 2:
         raise other

@@ -133,9 +133,10 @@ def _sliding_window(
         raise NnjaxError("its input has padding along several axes. Keep time on one.")
 
     def axis(i: int) -> Struct:
-        is_time = thresholds is not None and thresholds.shape[i + 1] == thresholds.size > 1
+        own = np.zeros(()) if thresholds is None else thresholds
+        is_time = own.size > 1 and own.shape[i + 1] == own.size
         fields = {
-            "thresholds": ConstantArray("thresholds", np.ravel(thresholds)) if is_time else None,
+            "thresholds": ConstantArray("thresholds", own.ravel()) if is_time else None,
             "size": shape[i + 1],
             "positions": counts[i],
             "cells": window.size[i],
