@@ -18,7 +18,7 @@ from pathlib import Path
 import numpy as np
 
 CLASSES, ROUNDS, DISTINCT_FILES = 10, 3, 200
-MAX_TIME_RATIO, MAX_ADDED_MIB, MIN_SPEED = 11, 32, 0.9
+MAX_TIME_RATIO, MAX_ADDED_MIB, MIN_SPEED = 11, 64, 0.9
 
 DENSE = """
   { type = "flatten" },
@@ -129,6 +129,7 @@ def run_case(name, fraction):
                     path.with_suffix(original.suffix).hardlink_to(original)
             command = [sys.executable, "-m", "benchmarks.folders", "--one", config, str(rounds)]
             env = os.environ | {"NNJAX_CACHE": f"{folder}/cache"}
+            env["JAX_ENABLE_COMPILATION_CACHE"] = "false"  # compiling sets the peak of memory
             done = subprocess.run(command, check=True, stdout=subprocess.PIPE, env=env)
             results.append(json.loads(done.stdout))
     small, large = results

@@ -81,11 +81,18 @@ class Decoded:
         row_bytes = size * int(np.prod(shape))
 
         def read(rows: slice | np.ndarray) -> np.ndarray:
-            offsets = (size * starts[rows]).tolist()
-            sizes = [row_bytes] * len(offsets) if lengths is None else size * lengths[rows]
-            parts = map(os.pread, itertools.repeat(self._file), sizes, offsets)
-            padded = parts if lengths is None else (part.ljust(row_bytes, b"\0") for part in parts)
-            return np.frombuffer(b"".join(padded), self._dtype).reshape(len(offsets), *shape)
+            offsets = size * starts[rows]
+            counts = np.full(len(offsets), row_bytes) if lengths is None else size * lengths[rows]
+            # On the CPU, JAX adopts a buffer that is aligned to 64 bytes without copying it.
+            buffer = np.empty(len(offsets) * row_bytes + 64, np.uint8)
+            buffer = buffer[-buffer.ctypes.data % 64 :]
+            view, places = buffer.data, itertools.count(0, row_bytes)
+            for at, count, offset in zip(places, counts.tolist(), offsets.tolist(), strict=False):
+                if os.preadv(self._file, [view[at : at + count]], offset) != count:
+                    raise NnjaxError("the cache of decoded files was cut short. Run this again.")
+                if count < row_bytes:
+                    buffer[at + count : at + row_bytes] = 0
+            return np.ndarray((len(offsets), *shape), self._dtype, view)
 
         lazy = mapped.Mapped(read, (len(starts), *shape), self._dtype, row_bytes)
         return lazy if len(starts) * row_bytes > mapped.LOADED_BYTES else lazy[:]
