@@ -83,7 +83,7 @@ def evaluate_command(
                 source.require_within_float16(model)
             dataset, _ = source.labelled(model, chosen if isinstance(chosen, str) else None)
         result = evaluate_by_class(model, dataset, chosen, asked, target)
-        result |= source.baselines | detection_report(model, source, target)
+        result |= {**source.baselines, **detection_report(model, source, target)}
     arrays = {"inputs": ",".join(source.task.inputs)} if source.task.inputs else {}
     if not host:
         _print_scores({**result, **source.counts, **arrays}, as_json)

@@ -104,8 +104,11 @@ def training_selection(data: DataSection, files: FileSet, **more: Any) -> Select
     )
 
 
-def validation_data(config: Config, model: Model, loss: str | None, training: Any) -> Any:
-    """Read the data that `data.validation` names. A fraction or None is returned as it is."""
+def validation_data(config: Config, model: Model, loss: str | None, training: Any = None) -> Any:
+    """Read the data that `data.validation` names. A fraction or None is returned as it is.
+
+    Its files must not be among those of the `training` data.
+    """
     file = config.data.validation
     if not isinstance(file, FileSection):
         return file

@@ -73,7 +73,7 @@ def write_predictions(
     if suffix == ".npz":
         named = {f"output_{i}": output for i, output in enumerate(outputs)}
         named |= {_PLURALS.get(name, f"{name}s"): own for name, own in (origins | verdicts).items()}
-        np.savez(content, **named)  # type: ignore[arg-type]
+        np.savez(content, **named)
     elif len(outputs) > 1:
         raise NnjaxError(f"{path}: the model has {len(outputs)} outputs. Write them to an .npz.")
     elif suffix == ".npy":

@@ -155,7 +155,7 @@ class CachedFiles:
             for i, pieces in enumerate(started):
                 try:
                     for piece in pieces():
-                        values = np.ascontiguousarray(piece, decoder.dtype).ravel()
+                        values: np.ndarray = np.ascontiguousarray(piece, decoder.dtype).ravel()
                         file.write(values.data)
                         checksum = zlib.crc32(values.data, checksum)
                         lengths[i] += len(values)

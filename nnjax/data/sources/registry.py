@@ -47,12 +47,12 @@ def find_files(spec: Files) -> FileSet:
 
 def source_class(spec: Files) -> type[Source]:
     """The class that reads these files, or `Source` itself if none does."""
-    if not isinstance(spec, FileSet):
-        try:
-            spec = find_files(spec)
-        except NnjaxError:  # opening them will say what is wrong
-            return kind_of(locations(spec)[0])
-    return kind_of(spec.paths[0])
+    if isinstance(spec, FileSet):
+        return kind_of(spec.paths[0])
+    try:
+        return source_class(find_files(spec))
+    except NnjaxError:  # opening them will say what is wrong
+        return kind_of(locations(spec)[0])
 
 
 def open_source(spec: Files, selection: Selection, remembered: Task | None = None) -> Source:

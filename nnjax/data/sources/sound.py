@@ -80,7 +80,7 @@ class SoundSource(MediaSource):
         """Pad the shorter clips with silence, and keep the loudest stretch of the longer ones."""
         starts, size = samples.starts.copy(), shape[0]
         longer = np.flatnonzero(samples.lengths > size)
-        for i in longer:
+        for i in longer.tolist():
             starts[i] += _loudest_stretch(samples, i, size)
         if len(longer):
             self._count("cropped", len(longer))

@@ -193,7 +193,11 @@ class Source(abc.ABC):
 
     def _located(self, dataset: Dataset) -> Dataset:
         """Add where each example comes from, which a split must know."""
-        places = {"groups": self.groups, "spans": self.spans, "file_of": self.file_of}
+        places: dict[str, Any] = {
+            "groups": self.groups,
+            "spans": self.spans,
+            "file_of": self.file_of,
+        }
         return dataclasses.replace(dataset, paths=self.files.paths, **places)
 
     def _reconstruction(self, outputs: Shape, loss: str | None) -> Any:
