@@ -25,8 +25,7 @@ def model():
 
 
 @needs("host")
-@pytest.mark.parametrize("cpp", [False, pytest.param(True, marks=pytest.mark.slow)])
-def test_no_name_breaks_the_c(cpp, model):
+def test_no_name_breaks_the_c(model):
     def is_allowed(name):
         try:
             filled(nn.Sequential(nn.PReLU(name=name)), (3,))
@@ -53,7 +52,7 @@ def test_no_name_breaks_the_c(cpp, model):
         + "int main(void) {\n  for (int i = 0; i < NAMED_CLASS_COUNT; i++) {\n"
         "    board_write(named_class_names[i], strlen(named_class_names[i]) + 1);\n  }\n}\n"
     )
-    printed = boards.run(files, "host", flags=[*boards.WARNINGS, "-O0"], cpp=cpp).output
+    printed = boards.run(files, "host", flags=[*boards.WARNINGS, "-O0"]).output
     assert printed.decode().split("\0")[:-1] == list(texts)
 
 

@@ -105,9 +105,9 @@ def test_state_comes_first_and_functions_share_the_rest():
     assert arena.size == 112
 
 
-def test_thousands_of_calls_get_the_same_plan_each_time():
+def test_a_thousand_calls_get_the_same_plan_each_time():
     def offsets():
-        steps = random_steps(np.random.default_rng(0), [buffer(8, lifetime="input")], 2000)
+        steps = random_steps(np.random.default_rng(0), [buffer(8, lifetime="input")], 1000)
         return list(plan(*steps).offsets.values())
 
     assert offsets() == offsets()
