@@ -84,7 +84,8 @@ def scan(builder: CBuilder, loop: LoopPlan, x: View, *start: View) -> list[View]
     if loop.thresholds is not None:
         length = loops.real_steps(builder, loop.thresholds, x)
     if length and batch > 1:  # each row counts its own real steps from the current one on
-        length, counters = None, [loops.plus(builder, length, (1 - steps) * loop.reverse)]
+        counters = [loops.plus(builder, length, (1 - steps) * loop.reverse)]
+        length = None
     x = emit_transpose(builder, x.reshape(batch, steps, -1), (1, 0, 2))
 
     step = dataclasses.replace(x, shape=(batch, *features), data=None)
@@ -108,11 +109,11 @@ def scan(builder: CBuilder, loop: LoopPlan, x: View, *start: View) -> list[View]
     return [emit_transpose(builder, results[-1], (1, 0, 2)).reshape(*whole), *results[: len(start)]]
 
 
-LOWERINGS: Lowerings = {
-    **TFLITE_LOWERINGS,
+_OWN: Lowerings = {
     Scan: scan,
     nn.LogMel: audio.log_mel,
 }
+LOWERINGS: Lowerings = {**TFLITE_LOWERINGS, **_OWN}
 
 
 def to_program(model: Model) -> Program:

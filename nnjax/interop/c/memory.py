@@ -161,10 +161,12 @@ class _Timeline(NamedTuple):
 
     def _narrowed(self, now: int) -> dict[tuple[Memory, Memory], list[tuple[int, int]]]:
         """The forbidden distances from input to output, for each overlap that a call can use."""
-        call, ranges = self.steps[now], {}
-        for overlap in call.overlaps if isinstance(call, Call) else ():
+        call, ranges = self.steps[now], dict[tuple[Memory, Memory], list[tuple[int, int]]]()
+        if not isinstance(call, Call):
+            return ranges
+        for overlap in call.overlaps:
             y, x = overlap.output, overlap.input
-            if not isinstance(x, Buffer) or x.moves or y.moves or not call:
+            if not isinstance(x, Buffer) or x.moves or y.moves:
                 continue
             if x.memory not in self.spans or y.memory not in self.spans:
                 continue

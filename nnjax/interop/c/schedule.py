@@ -75,7 +75,7 @@ class _Scheduler:
 
     def _route_outputs(self, outputs: Sequence[Buffer | None]) -> Mapping[int, list[Step]]:
         """Let operators write outputs where they belong, or else list copies to make after them."""
-        graph, copies, late = self.graph, collections.defaultdict(list), []
+        graph, copies, late = self.graph, collections.defaultdict[int, list[Step]](list), []
         replaced = {
             self.places[index]: index for index in graph.inputs if self.places[index] in outputs
         }

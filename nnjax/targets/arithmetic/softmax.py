@@ -71,7 +71,7 @@ def from_int16_tables(
     precision: type,
 ) -> jax.Array:
     """Interpolate in the two `int16_tables`."""
-    exponentials, inverses = map(jnp.asarray, int16_tables(precision))
+    exponentials, inverses = (jnp.asarray(table) for table in int16_tables(precision))
     ratio = divide(as_float64(quant.scale) * as_float64(jnp.float32(beta)), 10 / 65535)
     positions = multiply_by_quantized_multiplier(-_distances_to_max(x), ratio) + 65535
     powers = interpolate(exponentials, positions)
