@@ -13,6 +13,7 @@ nav:
       - recordings.md
       - sound.md
       - pictures.md
+      - sensors.md
       - augmentation.md
       - models.md
       - layers.md

@@ -143,7 +143,7 @@ def build_training_job(
     else:
         files = find_files(path)
         selection = training_selection(
-            config.data, files, divide=divide, is_resumed=data_rules == 1
+            config.data, files, divide=divide, is_resumed=data_rules < DATA_RULES
         )
         remembered = None if task == Task() else task
         source = source_for(start, files, selection, remembered)

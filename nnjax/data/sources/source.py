@@ -67,7 +67,7 @@ class Selection:
         divide: For a file to train on, chooses the examples to hold out, if any. A table's
             categories and fill values are fitted to the others.
         is_scored: Whether labels will be read, even though none are named here.
-        is_resumed: Whether a run has already begun to train on the file, and may finish.
+        is_resumed: Whether a run began to train on the file under earlier rules, and may finish.
         shapes: The model's shapes, for a source that `needs_shapes` or `is_resized`.
         output_shape: The shape of the model's first output for a batch of one input of some shape,
             or None if it takes no such input.

@@ -298,7 +298,10 @@ class TableSource(Source):
         """Each example's first label, if there is one, as a number for each distinct value."""
         if not self._labels:
             return []
-        hashes = loaded(self._scored(self._rows.column(Column(self._labels[0], "text")), (1,)))
+        by_row = self._rows.column(Column(self._labels[0], "text"))
+        # Earlier rules split by a window's first label.
+        is_first = self._selection.is_resumed
+        hashes = by_row[self._windows.starts] if is_first else loaded(self._scored(by_row, (1,)))
         numbers = np.unique(hashes, return_inverse=True)[1]
         return [np.where(np.isnan(hashes), UNLABELLED, numbers).astype(np.int32)]
 
