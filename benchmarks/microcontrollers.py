@@ -46,7 +46,7 @@ PRUNINGS = [
 
 
 def measure(model: nnjax.Model, board_names: Sequence[str], flags: Sequence[str]) -> Cost:
-    """Run a model twice on each board. RAM is the arena, with the input, the stack and the output."""
+    """Run a model on each board. RAM is the arena with the input, the stack and the output."""
     generated = to_c(model, "model")
     job = calls_for(generated).first(2)
     expected, largest = expected_for(job), {}

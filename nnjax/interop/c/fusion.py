@@ -19,7 +19,6 @@ import numpy as np
 from nnjax.interop.c.operators.residual import is_residual_add
 from nnjax.interop.tflite.schema import Program, TfliteOperator, TfliteTensor
 
-_ACTIVATION = "fused_activation_function"
 _CLAMPS = {"RELU": "relu", "RELU6": "relu6", "RELU_N1_TO_1": "relu_n1_to_1"}
 _CONVOLUTIONS = ("CONV_2D", "DEPTHWISE_CONV_2D")
 _CAN_CLAMP = (
@@ -30,7 +29,7 @@ _CAN_CLAMP = (
 
 def fuse(program: Program) -> Program:
     """Move padding, cropping, activations and residual adds into the operators beside them."""
-    graph = _Graph(program)
+    graph = _Fuser(program)
     for position, operator in enumerate(program.operators):
         if operator.name in _CONVOLUTIONS:
             _absorb_padding(graph, position)
@@ -45,7 +44,7 @@ def fuse(program: Program) -> Program:
     return dataclasses.replace(program, operators=operators, subgraphs=subgraphs)
 
 
-class _Graph:
+class _Fuser:
     """A program's operators by their positions, while some are merged."""
 
     def __init__(self, program: Program) -> None:
@@ -87,13 +86,13 @@ class _Graph:
             del self.operators[position]
 
 
-def _absorb_padding(graph: _Graph, position: int) -> None:
+def _absorb_padding(graph: _Fuser, position: int) -> None:
     x, *others = graph.operators[position].inputs
     way = graph.source(x)
     if not way or (pad := graph.operators[way[0]]).name != "PAD":
         return
     padded, shape = graph.tensors[pad.outputs[0]].shape, graph.tensors[x].shape
-    edges = _on_axes(np.reshape(graph.tensors[pad.inputs[1]].data, (-1, 2)), padded, shape)
+    edges = _on_axes(np.asarray(graph.tensors[pad.inputs[1]].data).reshape(-1, 2), padded, shape)
     if edges is None or edges[[0, 3]].any():
         return
     for own in way:
@@ -117,7 +116,7 @@ def _on_axes(edges: np.ndarray, old: tuple[int, ...], new: tuple[int, ...]) -> n
     return moved
 
 
-def _fuse_activation(graph: _Graph, position: int) -> None:
+def _fuse_activation(graph: _Fuser, position: int) -> None:
     clamp = graph.operators[position]
     way = graph.source(clamp.inputs[0])
     x, y = graph.tensors[clamp.inputs[0]], graph.tensors[clamp.outputs[0]]
@@ -126,11 +125,11 @@ def _fuse_activation(graph: _Graph, position: int) -> None:
     producer = graph.operators[way[0]]
     keeps_shape = len(way) == 1 or producer.name not in ("ADD", "SUB", "MUL")
     if producer.name in _CAN_CLAMP and keeps_shape and _is_linear(producer):
-        graph.change(way[0], **{_ACTIVATION: _CLAMPS[clamp.name]})
+        graph.change(way[0], fused_activation_function=_CLAMPS[clamp.name])
         graph.merge(way, position)
 
 
-def _fuse_crop(graph: _Graph, position: int) -> None:
+def _fuse_crop(graph: _Fuser, position: int) -> None:
     crop = graph.operators[position]
     way = graph.source(crop.inputs[0])
     x, begin, y = (graph.tensors[index] for index in (*crop.inputs[:2], *crop.outputs))
@@ -145,7 +144,7 @@ def _fuse_crop(graph: _Graph, position: int) -> None:
         graph.merge(way, position)
 
 
-def _fuse_bias(graph: _Graph, position: int) -> bool:
+def _fuse_bias(graph: _Fuser, position: int) -> bool:
     """Give a float TRANSPOSE_CONV the bias that is added after it."""
     add = graph.operators[position]
     way, bias = graph.source(add.inputs[0]), graph.tensors[add.inputs[1]]
@@ -157,12 +156,12 @@ def _fuse_bias(graph: _Graph, position: int) -> bool:
     _, shape = _transposed_output(graph, layer)
     if not bias.size == bias.shape[-1] == shape[3] == graph.tensors[add.inputs[0]].shape[-1]:
         return False
-    graph.change(way[0], (*layer.inputs, add.inputs[1]), **{_ACTIVATION: _activation(add)})
+    graph.change(way[0], (*layer.inputs, add.inputs[1]), fused_activation_function=_activation(add))
     graph.merge(way, position)
     return True
 
 
-def _fuse_residual(graph: _Graph, position: int) -> None:
+def _fuse_residual(graph: _Fuser, position: int) -> None:
     add = graph.operators[position]
     a, b, y = (graph.tensors[index] for index in (*add.inputs, *add.outputs))
     if not is_residual_add(a, b, y):
@@ -176,13 +175,13 @@ def _fuse_residual(graph: _Graph, position: int) -> None:
         base = graph.unreshaped(residual)
         graph.readers[base] += base != residual
         inputs = (*layer.inputs, base)
-        graph.change(way[0], inputs, before_add=own, **{_ACTIVATION: _activation(add)})
+        graph.change(way[0], inputs, before_add=own, fused_activation_function=_activation(add))
         graph.merge(way, position)
     elif y.type == "int8":
         graph.operators[position] = dataclasses.replace(add, name="RESIDUAL_ADD")
 
 
-def _transposed_output(graph: _Graph, layer: TfliteOperator) -> tuple[np.ndarray, tuple[int, ...]]:
+def _transposed_output(graph: _Fuser, layer: TfliteOperator) -> tuple[np.ndarray, tuple[int, ...]]:
     """The first row and column that a TRANSPOSE_CONV keeps, and the shape of what it keeps."""
     batch, *lengths, units = np.asarray(graph.tensors[layer.inputs[0]].data).tolist()
     starts, lengths = layer.options.get("crop", ((0, 0), lengths))
@@ -190,7 +189,7 @@ def _transposed_output(graph: _Graph, layer: TfliteOperator) -> tuple[np.ndarray
 
 
 def _activation(operator: TfliteOperator) -> str:
-    return operator.options.get(_ACTIVATION, "none")
+    return operator.options.get("fused_activation_function", "none")
 
 
 def _is_linear(operator: TfliteOperator) -> bool:
@@ -199,4 +198,4 @@ def _is_linear(operator: TfliteOperator) -> bool:
 
 def _has_same_quant(x: TfliteTensor, y: TfliteTensor) -> bool:
     pairs = (x.scales, y.scales), (x.zero_points, y.zero_points)
-    return x.type == y.type and all(np.array_equal(*map(np.asarray, pair)) for pair in pairs)
+    return x.type == y.type and all(np.array_equal(np.asarray(a), np.asarray(b)) for a, b in pairs)

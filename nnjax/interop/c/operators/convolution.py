@@ -7,7 +7,7 @@ import numpy as np
 
 from nnjax.interop.c.ir import Buffer, Call, ConstantArray, Overlap, Struct
 from nnjax.interop.c.operation import Operand, Operation
-from nnjax.interop.c.operators.finishing import Weights, finishing, own_result
+from nnjax.interop.c.operators.finishing import LayerWeights, finishing, own_result
 from nnjax.interop.c.operators.residual import residual_add
 from nnjax.interop.c.operators.weight_layouts import choose_layout
 from nnjax.interop.c.operators.windows import Axis, Geometry
@@ -16,7 +16,7 @@ _TILE_PIXELS = 4
 _FREE_SCRATCH = 2048  # a tile may always take this many bytes, and else as many as x and y do
 
 
-class _Layer(NamedTuple):
+class _Convolution(NamedTuple):
     """A `convolution_t`, and what a call of it needs."""
 
     struct: Struct
@@ -28,18 +28,23 @@ def fully_connected(op: Operation) -> Iterator[Call]:
     x, weight, bias = op.inputs[:3]
     rows = x.size // weight.shape[1]
     geometry = Geometry(1, Axis(1, 1), Axis(rows, rows), weight.shape[1])
-    yield _convolve(op, geometry, Weights.of(weight, bias), groups=1)
+    yield _convolve(op, geometry, LayerWeights.of(weight, bias), groups=1)
 
 
 def convolution(op: Operation) -> Iterator[Call]:
     _, weight, bias = op.inputs[:3]
     geometry = Geometry.of(op, weight.shape[1:3])
-    yield _convolve(op, geometry, Weights.of(weight, bias), geometry.channels // weight.shape[3])
+    yield _convolve(
+        op, geometry, LayerWeights.of(weight, bias), geometry.channels // weight.shape[3]
+    )
 
 
 def depthwise_convolution(op: Operation) -> Iterator[Call]:
     (x, weight, bias), y = op.inputs, op.output
-    geometry, weights = Geometry.of(op, weight.shape[1:3]), Weights.of(weight, bias, units_axis=3)
+    geometry, weights = (
+        Geometry.of(op, weight.shape[1:3]),
+        LayerWeights.of(weight, bias, units_axis=3),
+    )
     if geometry.channels == 1:
         yield _convolve(op, geometry, weights, groups=1)
         return
@@ -62,7 +67,7 @@ def depthwise_convolution(op: Operation) -> Iterator[Call]:
 def transposed_convolution(op: Operation) -> Iterator[Call]:
     """Compute each block of stride by stride output pixels as the units of a plain convolution."""
     (shape, weight, x, bias, *_), y = (*op.inputs, None), op.output
-    weights, (units, *size, channels) = Weights.of(weight, bias), weight.shape
+    weights, (units, *size, channels) = LayerWeights.of(weight, bias), weight.shape
     strides = op.options["stride_h"], op.options["stride_w"]
     starts, lengths = op.options.get("crop", ((0, 0), shape.data[1:3].tolist()))
 
@@ -102,7 +107,7 @@ def transposed_convolution(op: Operation) -> Iterator[Call]:
     yield Call(f"convolve_transposed_{x.dtype}", arguments, multiply_adds=multiply_adds)
 
 
-def _convolve(op: Operation, geometry: Geometry, weights: Weights, groups: int) -> Call:
+def _convolve(op: Operation, geometry: Geometry, weights: LayerWeights, groups: int) -> Call:
     x, y = op.inputs[0], op.output
     layer = _layer(op, x, geometry, weights, groups)
     kernel, arguments = "convolve", [layer.struct, x.array, y.array, layer.scratch]
@@ -116,7 +121,9 @@ def _convolve(op: Operation, geometry: Geometry, weights: Weights, groups: int) 
     return Call(f"{kernel}_{x.dtype}", arguments, overlaps, geometry.pixels * weights.values.size)
 
 
-def _layer(op: Operation, x: Operand, geometry: Geometry, weights: Weights, groups: int) -> _Layer:
+def _layer(
+    op: Operation, x: Operand, geometry: Geometry, weights: LayerWeights, groups: int
+) -> _Convolution:
     matrix = weights.matrix
     units, depth = matrix.shape
     is_affordable = 9 * depth <= max(_FREE_SCRATCH, x.size + op.output.size)
@@ -157,4 +164,4 @@ def _layer(op: Operation, x: Operand, geometry: Geometry, weights: Weights, grou
         "multiply": layout.multiply,
         **finishing(op, x, weights, 128 if tiled else 0, tile_pixels),
     }
-    return _Layer(Struct("convolution_t", fields), scratch, tile_pixels)
+    return _Convolution(Struct("convolution_t", fields), scratch, tile_pixels)

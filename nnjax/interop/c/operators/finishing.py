@@ -9,7 +9,7 @@ from nnjax.interop.c.operation import Operand, Operation, activation_range, quan
 from nnjax.interop.tflite.weights import stored_values
 
 
-class Weights(NamedTuple):
+class LayerWeights(NamedTuple):
     """What a dense layer or convolution has learnt, with its units on the first axis.
 
     Attributes:
@@ -27,7 +27,7 @@ class Weights(NamedTuple):
         tensor = weight.tensor
         values, format = np.moveaxis(stored_values(tensor), units_axis, 0), tensor.type
         if format == "uint8":  # without their zero points, they need nine bits
-            zero_points = np.reshape(tensor.zero_points, (-1, *[1] * (values.ndim - 1)))
+            zero_points = np.asarray(tensor.zero_points).reshape(-1, *[1] * (values.ndim - 1))
             values, format = (values.astype(np.int32) - zero_points).astype(np.float16), "float16"
         values = values.astype(np.int8) if format == "int4" else values
         biases = np.zeros(len(values), np.int32) if bias is None else bias.data.ravel()
@@ -48,7 +48,7 @@ def own_result(op: Operation) -> tuple[Operand, tuple[Any, Any]]:
 
 
 def finishing(
-    op: Operation, x: Operand, weights: Weights, input_offset: int, tile_pixels: int = 1
+    op: Operation, x: Operand, weights: LayerWeights, input_offset: int, tile_pixels: int = 1
 ) -> dict[str, Any]:
     """The fields `finish` and `finish_parameters`, for sums of `(x + input_offset) * weights`."""
     y, (low, high) = own_result(op)
@@ -82,7 +82,7 @@ def finishing(
     return {"finish": kernel, "finish_parameters": Struct("requantization_t", fields, "finish")}
 
 
-def _for_floats(weights: Weights, low: float, high: float) -> Struct:
+def _for_floats(weights: LayerWeights, low: float, high: float) -> Struct:
     biases, scales = weights.biases.astype(np.float32), weights.scales
     fields = {
         "biases": ConstantArray("bias", biases) if biases.any() else None,

@@ -30,7 +30,7 @@ def residual_add(a: Operand, b: Operand, y: Operand, bounds: tuple[Any, Any]) ->
     is_swapped, is_float = b.scale > a.scale, y.dtype == "float32"
     coarse, fine = (b, a) if is_swapped else (a, b)
     common = 2 * coarse.scale
-    fine_multiplier, fine_shift = quantize_multiplier(fine.scale / common)
+    fine_multiplier, fine_shift = map(int, quantize_multiplier(fine.scale / common))
     if fine_shift == 0:  # a half, which the kernel takes as nearly 1 and a shift
         fine_multiplier, fine_shift = 2**31 - 1, -1
     bits = _FRACTION_BITS.get(y.dtype, 0)
@@ -39,8 +39,8 @@ def residual_add(a: Operand, b: Operand, y: Operand, bounds: tuple[Any, Any]) ->
         "is_swapped": int(is_swapped),
         "coarse_zero_point": coarse.zero_point,
         "fine_zero_point": fine.zero_point,
-        "fine_multiplier": int(fine_multiplier),
-        "fine_shift": int(fine_shift),
+        "fine_multiplier": fine_multiplier,
+        "fine_shift": fine_shift,
         "multiplier": int(multiplier),
         "shift": int(shift),
         "zero_point": y.zero_point,

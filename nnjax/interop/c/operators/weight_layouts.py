@@ -14,7 +14,7 @@ BLOCK_UNITS = 16  # how many units `convolve_tile` multiplies at a time
 _KERNEL_BYTES = 128  # a sparse layout must save at least this much, since it needs its own kernel
 
 
-class Layout(NamedTuple):
+class WeightLayout(NamedTuple):
     """Weights as a kernel reads them.
 
     Attributes:
@@ -48,7 +48,7 @@ class Layout(NamedTuple):
         return {None: 0, "arrange_by_input": 4, "arrange_in_blocks": 8}[self.arrange] * depth
 
 
-class _Dense(NamedTuple):
+class _DenseKernel(NamedTuple):
     """A kernel that takes all weights: the multiple of its rows' length, and their packing."""
 
     multiply: str
@@ -58,7 +58,7 @@ class _Dense(NamedTuple):
     arrange: str | None = None
 
 
-class _Sparse(NamedTuple):
+class _SparseKernel(NamedTuple):
     """A kernel that takes `block` weights for each index, `group` blocks at a time."""
 
     multiply: str
@@ -68,7 +68,9 @@ class _Sparse(NamedTuple):
     arrange: str | None = None
 
 
-def choose_layout(matrix: np.ndarray, groups: int, dtype: str, format: str, tiled: bool) -> Layout:
+def choose_layout(
+    matrix: np.ndarray, groups: int, dtype: str, format: str, tiled: bool
+) -> WeightLayout:
     """The layout of weights in a `format`, for inputs of `dtype`, one pixel or a tile at a time."""
     inputs = "tile" if tiled else dtype
     dense = _DENSE[inputs, format]
@@ -86,17 +88,17 @@ def choose_layout(matrix: np.ndarray, groups: int, dtype: str, format: str, tile
     return min([whole, *smaller], key=lambda layout: layout.instructions)
 
 
-def _whole(blocks: Sequence[np.ndarray], kernel: _Dense) -> Layout:
+def _whole(blocks: Sequence[np.ndarray], kernel: _DenseKernel) -> WeightLayout:
     blocks = [_padded(block, 1, kernel.multiple) for block in blocks]
     values = np.concatenate([block.ravel() for block in map(kernel.pack, blocks)])
     depth = blocks[0].shape[1]
     cost = sum(block.size * kernel.per_weight + 6 * len(block) for block in blocks)
-    return Layout(
+    return WeightLayout(
         kernel.multiply, values, depth, cost + _ARRANGING[kernel.arrange] * depth, kernel.arrange
     )
 
 
-def _selected(blocks: Sequence[np.ndarray], kernel: _Dense) -> Iterator[Layout]:
+def _selected(blocks: Sequence[np.ndarray], kernel: _DenseKernel) -> Iterator[WeightLayout]:
     """For each block of units, dense weights for only the inputs that any of them uses."""
     depth = blocks[0].shape[1]
     if depth >= 2**16 - 8:
@@ -117,7 +119,7 @@ def _selected(blocks: Sequence[np.ndarray], kernel: _Dense) -> Iterator[Layout]:
     )
 
 
-def _indexed(matrix: np.ndarray, kernel: _Sparse) -> Layout:
+def _indexed(matrix: np.ndarray, kernel: _SparseKernel) -> WeightLayout:
     """The blocks that are not zero, with their places in the panels that each row is cut into."""
     matrix = _padded(matrix, 1, 4 if kernel.arrange else kernel.block)
     width = min(256 if kernel.block == 1 else 128, matrix.shape[1] // kernel.block)
@@ -134,7 +136,7 @@ def _indexed(matrix: np.ndarray, kernel: _Sparse) -> Layout:
     depth = matrix.shape[1]
     cost = total * kernel.per_block + 10 * (len(matrix) + len(panels))
     cost += _ARRANGING[kernel.arrange] * depth
-    return Layout(
+    return WeightLayout(
         kernel.multiply,
         values.ravel(),
         depth,
@@ -170,27 +172,27 @@ def _interleaved(rows: np.ndarray, run: int = 4, multiple: int = 1) -> np.ndarra
 _ARRANGING = {None: 0, "arrange_in_blocks": 6, "arrange_by_input": 15}
 
 _DENSE = {
-    ("tile", "int8"): _Dense("multiply_tile_by_int8", 4, np.ravel, 3.5, "arrange_in_blocks"),
-    ("tile", "int4"): _Dense(
+    ("tile", "int8"): _DenseKernel("multiply_tile_by_int8", 4, np.ravel, 3.5, "arrange_in_blocks"),
+    ("tile", "int4"): _DenseKernel(
         "multiply_tile_by_int4", 8, _pairs_in_nibbles, 3.9, "arrange_in_blocks"
     ),
-    ("int8", "int8"): _Dense("multiply_pixel_by_int8", 4, _interleaved, 1.4),
-    ("int8", "int4"): _Dense(
+    ("int8", "int8"): _DenseKernel("multiply_pixel_by_int8", 4, _interleaved, 1.4),
+    ("int8", "int4"): _DenseKernel(
         "multiply_pixel_by_int4",
         4,
         lambda rows: _pairs_in_nibbles(_interleaved(_padded(rows, 0, 4))),
         1.8,
     ),
-    ("int16", "int8"): _Dense(
+    ("int16", "int8"): _DenseKernel(
         "multiply_int16_by_int8", 4, lambda rows: rows.reshape(-1, 4)[:, [0, 2, 1, 3]], 2
     ),
     **{
-        ("float32", format): _Dense(
+        ("float32", format): _DenseKernel(
             f"multiply_floats_by_{format}", 1, functools.partial(_interleaved, run=1), cost
         )
         for format, cost in [("float32", 3), ("bfloat16", 5), ("float16", 5), ("int8", 5)]
     },
-    ("float32", "int4"): _Dense(
+    ("float32", "int4"): _DenseKernel(
         "multiply_floats_by_int4",
         1,
         lambda rows: _nibbles(*_interleaved(rows, run=1, multiple=2).reshape(-1, 2).T),
@@ -200,13 +202,13 @@ _DENSE = {
 
 _SPARSE = {
     "tile": [
-        _Sparse("multiply_tile_by_blocks", 4, 1, 19, "arrange_in_blocks"),
-        _Sparse("multiply_tile_by_sparse", 1, 4, 9.5, "arrange_by_input"),
+        _SparseKernel("multiply_tile_by_blocks", 4, 1, 19, "arrange_in_blocks"),
+        _SparseKernel("multiply_tile_by_sparse", 1, 4, 9.5, "arrange_by_input"),
     ],
     "int8": [
-        _Sparse("multiply_pixel_by_blocks", 4, 2, 9.5),
-        _Sparse("multiply_pixel_by_sparse", 1, 4, 4.25),
+        _SparseKernel("multiply_pixel_by_blocks", 4, 2, 9.5),
+        _SparseKernel("multiply_pixel_by_sparse", 1, 4, 4.25),
     ],
-    "int16": [_Sparse("multiply_int16_by_sparse", 1, 4, 5)],
-    "float32": [_Sparse("multiply_float32_by_sparse", 1, 4, 5)],
+    "int16": [_SparseKernel("multiply_int16_by_sparse", 1, 4, 5)],
+    "float32": [_SparseKernel("multiply_float32_by_sparse", 1, 4, 5)],
 }
