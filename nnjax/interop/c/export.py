@@ -156,7 +156,7 @@ def to_c(
     include = (
         f'#include "{name}.h"' if re.fullmatch(r"[\w .+()-]+", name, re.ASCII) else header.strip()
     )
-    source = to_source(prefix, functions, arena, given, header, include)
+    source = to_source(prefix, functions, arena, given, header, include, _results(program))
     return CModel(
         name=prefix,
         source=source.text,
@@ -180,6 +180,17 @@ def _step_and_state(model: Model) -> tuple[Model, list[np.ndarray]]:
         return model, []
     step, state = streaming(model)
     return step, list(map(np.asarray, state))
+
+
+def _results(program: Program) -> dict[str, str]:
+    """The type and shape of the last tensor that each layer computes."""
+    return {
+        op.options["layer"]: f"{y.type} {y.shape}"
+        for graph in program.graphs
+        for op in graph.operators
+        for y in [graph.tensors[op.outputs[-1]]]
+        if op.name != "RESHAPE"
+    }
 
 
 def _ports(kind: str, tensors: Sequence[TfliteTensor]) -> tuple[CPort, ...]:

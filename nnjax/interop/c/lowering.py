@@ -19,7 +19,12 @@ from nnjax.interop.c import audio
 from nnjax.interop.c.fusion import fuse
 from nnjax.interop.tflite.exporter import loops, masked
 from nnjax.interop.tflite.exporter.builder import ProgramBuilder
-from nnjax.interop.tflite.exporter.lengths import emit_less, emit_select, zero_padding
+from nnjax.interop.tflite.exporter.lengths import (
+    emit_less,
+    emit_on_integers,
+    emit_select,
+    zero_padding,
+)
 from nnjax.interop.tflite.exporter.lowering import LOWERINGS as TFLITE_LOWERINGS
 from nnjax.interop.tflite.exporter.shaping import emit_transpose
 from nnjax.interop.tflite.schema import ABSENT, Program, TfliteOperator
@@ -86,6 +91,8 @@ def scan(builder: CBuilder, loop: LoopPlan, x: View, *start: View) -> list[View]
     if length and batch > 1:  # each row counts its own real steps from the current one on
         counters = [loops.plus(builder, length, (1 - steps) * loop.reverse)]
         length = None
+    elif length and builder.most_steps > steps:  # the loop has only the first steps of the input
+        length = emit_on_integers(builder, "MINIMUM", length, steps)
     x = emit_transpose(builder, x.reshape(batch, steps, -1), (1, 0, 2))
 
     step = dataclasses.replace(x, shape=(batch, *features), data=None)

@@ -3,7 +3,7 @@
 import itertools
 import math
 import re
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -55,6 +55,7 @@ def to_source(
     inputs: Sequence[Buffer],
     header: str,
     include: str,
+    results: Mapping[str, str] | None = None,
 ) -> SourceFile:
     """Write the file whose `header` is given. The first function is the one that runs the model.
 
@@ -65,9 +66,12 @@ def to_source(
         inputs: The model's inputs, each of which gets a function that gives its place in the arena.
         header: Its text, with whose names nothing in the file may collide.
         include: The text that stands for it in the file.
+        results: What each layer gives, for the comment above its calls.
     """
     public = set(library.identifiers(header))
-    writer = _Writer(prefix, arena, {name for name in public if name.lower().startswith(prefix)})
+    writer = _Writer(
+        prefix, arena, {own for own in public if own.lower().startswith(prefix)}, results or {}
+    )
     bodies = [writer.function(own, marks_layers=own is functions[0]) for own in functions]
     bodies += [writer.place_of_input(x) for x in inputs]
     definitions = library.reachable(["NNJAX_KERNEL", "NNJAX_AFTER_LAYER", *writer.uses])
@@ -105,8 +109,10 @@ def comment(text: str) -> str:
 class _Writer:
     """Writes functions, and collects the constants and the kernels' names that they use."""
 
-    def __init__(self, prefix: str, arena: Arena, public: set[str]) -> None:
-        self.prefix, self.arena, self.public = prefix, arena, public
+    def __init__(
+        self, prefix: str, arena: Arena, public: set[str], results: Mapping[str, str]
+    ) -> None:
+        self.prefix, self.arena, self.public, self.results = prefix, arena, public, results
         self.constants: list[str] = []
         self.layers: list[LayerCost] = []
         self.uses: dict[str, None] = {}
@@ -147,7 +153,8 @@ class _Writer:
         for position, step in enumerate(steps):
             self._layer = step.layer or outer
             if self._layer != (steps[position - 1].layer or outer if position else outer):
-                yield indent + comment(self._layer[: _WIDTH - 20] or "the rest")
+                title = [self._layer[:_LONGEST_NAME] or "the rest", self.results.get(self._layer)]
+                yield indent + comment(": ".join(filter(None, title)))
             if isinstance(step, ForLoop):
                 yield f"{indent}{self._loop_head(step)} {{"
                 yield from self._block(step.body, indent + "  ", self._layer)

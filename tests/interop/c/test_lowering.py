@@ -1,14 +1,18 @@
 """Every layer, and the forms that only imported files have, give the model's numbers in C."""
 
+import dataclasses
+
 import jax
 import numpy as np
 import pytest
 
 import nnjax
 from nnjax import NnjaxError, nn
+from nnjax.interop.c import boards
 from nnjax.interop.c.export import to_c
 from nnjax.interop.c.harness import ModelCalls
 from nnjax.nn.layer import traits
+from nnjax.nn.task import Task
 from nnjax.ops.activations import ACTIVATIONS
 from tests.interop.c.networks import cases_of, mismatches
 from tests.interop.c.toolchains import needs
@@ -47,6 +51,14 @@ def test_each_layer_and_activation():
 def test_an_imported_integer_lstm(reference):
     model = nnjax.load(reference / "reference/tflite/trained_lstm_int8.tflite")
     assert mismatches(cases_of({"lstm": model}, calls=4), "host", ["-O0"]) == {}
+
+
+@pytest.mark.slow
+def test_a_loop_over_the_first_steps_stops_at_their_end_if_the_length_goes_on():
+    rnn = nn.RNN(2, bidirectional=True, return_sequences=True)
+    model = filled(nn.Sequential(nn.Slice(0, 3, axis=1), rnn), (6, 2))
+    cases = cases_of({"m": dataclasses.replace(model, task=Task(lengths="lengths"))})
+    assert mismatches(cases, "host", [*boards.SANITIZERS, "-O0"]) == {}
 
 
 def test_types_that_tflite_micro_lacks_are_refused():
