@@ -117,14 +117,15 @@ def validation_data(config: Config, model: Model, loss: str | None, training: An
     files = find_files(file.path)
     if isinstance(training, Dataset) and file.path != config.data.train.path:
         _require_apart(training.paths, files)
-    is_workbook = source_class(files) is WorkbookSource
+    # In the training workbook, the training sheet is not the one to validate on.
+    shares_sheet = source_class(files) is WorkbookSource and file.path != config.data.train.path
     selection = Selection(
         tuple(file.inputs or ()),
         tuple(file.label or ()),
         file.lengths,
         weights=file.weights or None,
         header=config.data.header,
-        sheet=file.sheet or (config.data.sheet if is_workbook else None),
+        sheet=file.sheet or (config.data.sheet if shares_sheet else None),
         normal=tuple(config.data.normal or ()),
         training_weights=config.data.weights if file.weights is None else None,
         is_scored=True,

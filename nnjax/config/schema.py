@@ -479,6 +479,8 @@ def _explain(error: Mapping[str, Any]) -> NnjaxError:
     advice = error["msg"]
     if expected := _EXPECTED.get(error["type"]):
         advice = f"It should be {expected.format_map(error.get('ctx', {}))}"
+    if place == "data.window":  # pydantic reports each member of a union apart
+        advice = 'It should be a number of rows or samples, from 1 up, or "recording"'
     return NnjaxError(f"{place} is {error['input']!r}. {advice}.")
 
 

@@ -6,12 +6,13 @@ import functools
 import math
 import warnings
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import numpy as np
 
 from nnjax.data.dataset import Batch, Dataset, Spans
 from nnjax.data.float_limits import Float16RangeError, refuse_or_warn, require_float16_inputs
-from nnjax.data.mapped import Mapped, iter_chunks
+from nnjax.data.mapped import iter_chunks
 from nnjax.data.sources.file_set import FileSet
 from nnjax.data.sources.series import Recordings, with_layout
 from nnjax.data.sources.source import LabelsAndClasses, Selection, Source
@@ -34,6 +35,10 @@ class TableSource(Source):
     """Tables. An example is a row, a window of rows or a whole recording, as `series` decides."""
 
     has_columns = reads_many = is_resized = True
+
+    # Large arrays are `Mapped`.
+    inputs: tuple[Any, ...]
+    mask: Any
 
     def __init__(self, files: FileSet, selection: Selection, remembered: Task | None) -> None:
         super().__init__(files, selection, remembered)
@@ -72,6 +77,7 @@ class TableSource(Source):
         by_row = self._numeric_labels(outputs, may_be_missing)
         labels = self._scored(by_row, outputs, 0 if is_classes else len(names))
         self._score_last_value(by_row, labels, may_be_missing)
+        labels = converted(labels, functools.partial(np.nan_to_num, nan=UNLABELLED))
         chunks = (chunk for _, chunk in iter_chunks(labels))
         if is_classes and all((x == x.round()).all() and np.abs(x).max() < 2**31 for x in chunks):
             return converted(labels, lambda own: own[..., 0].astype(np.int32)), ()
@@ -354,21 +360,23 @@ class TableSource(Source):
         slots = [rows.slot(Column(name, "label")) for name in names]
         for row in rows.where(lambda values: np.isinf(values[:, slots]).any(1))[:1]:
             read_numbers(rows.locate(row)[0], names)  # which says what is wrong
+        by_row = rows.converted(lambda values: values[:, slots].astype(np.float32))
         for name, slot in zip(names, slots, strict=True):
-            values = rows.sample[1][:, slot]
-            refuse_or_warn(assess_column_rounding(rows.tables.sample, name, values))
-            if may_be_missing or not len(rows.where(lambda own, i=slot: np.isnan(own[:, i]))):
-                continue
-            numbers = Mapped(np.arange(len(rows)).__getitem__, (len(rows),), np.dtype(int), 8)
-            scored = loaded(self._scored(numbers, outputs[:1] if self.task.horizon else outputs))
-            for row in scored[np.isnan(loaded(rows.column(Column(name, "label")))[scored])][:1]:
+            refuse_or_warn(
+                assess_column_rounding(rows.tables.sample, name, rows.sample[1][:, slot])
+            )
+        missing = rows.where(lambda values: np.isnan(values[:, slots]).any(1))
+        if len(missing) and not may_be_missing:
+            windows = self._windows.shifted(self.task.horizon or 0)
+            is_by_step = len(outputs) > 2 and outputs[1] == self.task.window
+            scored = windows if is_by_step else Windows.starting_at(windows.stops - 1, 1)
+            for row in missing[scored.membership()(missing)][:1]:
+                name = names[np.isnan(by_row[row : row + 1]).argmax()]
                 raise NnjaxError(
                     f"{rows.cell(row, name)}, a missing label, which this loss cannot skip. "
                     "Fill it in, or remove the row."
                 )
-        return rows.converted(
-            lambda values: np.nan_to_num(values[:, slots], nan=UNLABELLED).astype(np.float32)
-        )
+        return by_row
 
     def _score_last_value(self, by_row: Array, labels: Array, is_classes: bool) -> None:
         """For a forecast, score the repetition of each window's last label as a baseline."""
@@ -380,8 +388,9 @@ class TableSource(Source):
         for _, (guess, truth) in iter_chunks((last, labels)):
             shape = len(guess), -1, guess[0].size
             errors = truth.reshape(shape).astype(np.float64) - guess.reshape(shape)
+            errors = errors[~np.isnan(errors)]
             sums += errors.size, np.sum(errors == 0), np.abs(errors).sum(), np.square(errors).sum()
-        accuracy, mae, mse = (sums[1:] / sums[0]).tolist()
+        accuracy, mae, mse = (sums[1:] / max(sums[0], 1)).tolist()
         self.baselines = (
             {"last_value_accuracy": accuracy}
             if is_classes

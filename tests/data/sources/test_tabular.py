@@ -175,6 +175,9 @@ def test_a_forecast_skips_a_missing_target(opened):
     with pytest.warns(UserWarning):
         source = opened({"a.csv": text}, "a.csv", window=3, horizon=1, label=("x",))
     assert source.read_labels((1, 1), "mse")[0].ravel().tolist() == [16, 14, 13]
+    assert source.baselines["last_value_mae"] == 1
+    with pytest.raises(NnjaxError, match="line 6, column 'x' is '', a missing label"):
+        source.read_labels((1, 3, 1), "mse")
 
 
 def test_labels_may_be_in_a_file_of_their_own(opened):
