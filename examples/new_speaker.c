@@ -4,7 +4,7 @@
 
 static digits_arena_t arena;
 
-/* What comes before each clip. A clip that is taught is learnt from, and any other is recognised. */
+/* What precedes each clip. One that is taught is learnt from, and any other is recognised. */
 typedef struct {
   int32_t is_taught, digit, samples;
 } clip_t;

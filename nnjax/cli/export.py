@@ -122,8 +122,12 @@ def export_command(
         raise NnjaxError(
             f"{out}: such a file holds only weights. Stream to a .c, a .tflite or a .h."
         )
-    if not overwrite:
-        require_replaceable(out)
+    # What a board learns loads only into the very model that it started from.
+    beside = out.with_suffix(".quantized.safetensors") if lessons and formats else None
+    for path in filter(None, [out, beside]):
+        _validate_out(path, model_path, weights)
+        if not overwrite:
+            require_replaceable(path)
     table = conversion.parse_formats(formats, scales, streaming, hop)
     if out.suffix.lower() == ".bin" and (unfit := set(table.values()) - {"float32", "float16"}):
         raise NnjaxError(
@@ -171,6 +175,8 @@ def export_command(
         if is_c:
             options = {"target": target, "io": io, "verify": data, "board": board, **lessons}
             result = _write_c(model, out, firmware, **options)
+            if beside and not result.get("mismatches"):
+                result["quantized_model"] = _write(model, beside, None, None, False)["out"]
         else:
             result = _write(model, out, target, io, data)
         result |= _stepping(model)

@@ -1,9 +1,8 @@
 """The form of a model that learns on a board: frozen integers in front, and float32 behind."""
 
 import dataclasses
+import itertools
 from collections.abc import Collection
-
-import jax
 
 from nnjax import nn
 from nnjax.compress.lora import merge_lora
@@ -12,9 +11,10 @@ from nnjax.formats.affine import Affine, Hybrid
 from nnjax.formats.encoded import Weight, as_float32, is_encoded
 from nnjax.formats.ggml import Ggml
 from nnjax.graph.ir import FlatGraph, Op, flatten, replace
+from nnjax.nn.cutting import with_input_layer
 from nnjax.nn.model import Model
 from nnjax.nn.quantized.layer import QUANTIZED_DTYPES, with_float_ends, with_float_outputs
-from nnjax.nn.traversal import require_plain_containers
+from nnjax.nn.traversal import require_plain_containers, unwrapped_layers
 from nnjax.nn.weights import mark_pruned, named_weights, pruned_weights, with_only_pruned_zeros
 from nnjax.patterns import KeyPath, map_named, named_leaves
 from nnjax.train.options import Trainable
@@ -78,12 +78,19 @@ def learner_of_parts(model: Model, parts: TrainableParts) -> Model:
 
     ops = [_deterministic(in_floats(op) if op.path in behind else op) for op in graph]
     result = replace(model, ops)
-    network, example = with_float_outputs(result.network), model.example
-    if any(_takes_quantized_input(graph, graph.ops[path]) for path in behind):
-        network = with_float_ends(network)
-        arrays = tuple(map(_as_real, example.arrays))
-        example = dataclasses.replace(example, arrays=arrays)
-    result = dataclasses.replace(result, network=network, example=example, precision="float32")
+    network = with_float_outputs(result.network)
+    result = dataclasses.replace(result, network=network, precision="float32")
+    readers = {
+        origin.index: (op, position)
+        for op in graph
+        if op.path in behind and op.quantized and op.quantized.takes_codes
+        for position, origin in enumerate(map(graph.origin, op.inputs))
+        if origin.source is None and origin.dtype in QUANTIZED_DTYPES
+    }
+    for index, reader in readers.items():
+        if (dequantizing := _dequantizing(result, index, *reader)) is None:
+            return mark_pruned(_with_real_inputs(result), pruned)
+        result = dequantizing
     return mark_pruned(result, pruned)
 
 
@@ -130,10 +137,30 @@ def _for_float_inputs(weight: Weight) -> Weight:
     return as_float32(weight) if isinstance(weight, Ggml) else weight
 
 
-def _takes_quantized_input(graph: FlatGraph, op: Op) -> bool:
-    reads_input = any(graph.origin(x).source is None for x in op.inputs)
-    return reads_input and op.quantized is not None and op.quantized.takes_codes
+def _dequantizing(model: Model, index: int, reader: Op, position: int) -> Model | None:
+    """The model with a layer that takes an integer input as its `reader` used to, if one fits."""
+    assert reader.quantized
+    arrival, taken = reader.quantized.arrival(position), unwrapped_layers(model.network)
+    names = (f"dequantize_{number}" for number in itertools.count())
+    name = next(own for own in names if all(path[:1] != (own,) for path in taken))
+    layer = nn.Quantized(
+        nn.Activation("none"),
+        dtype=reader.quantized.dtype_of(arrival),
+        target="tflm",
+        ranges="fixed",
+        takes_codes=True,
+        value_types=(reader.quantized.raw_dtype(position),),
+        name=name,
+    )
+    network = with_input_layer(model.network, index, len(model.example.arrays), layer)
+    state = model.state | {name: dict.fromkeys(["input_0", "result"], reader.state[arrival])}
+    return None if network is None else dataclasses.replace(model, network=network, state=state)
 
 
-def _as_real(x: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
-    return x.update(dtype="float32") if x.dtype.name in QUANTIZED_DTYPES else x
+def _with_real_inputs(model: Model) -> Model:
+    arrays = tuple(
+        x.update(dtype="float32") if x.dtype.name in QUANTIZED_DTYPES else x
+        for x in model.example.arrays
+    )
+    example = dataclasses.replace(model.example, arrays=arrays)
+    return dataclasses.replace(model, network=with_float_ends(model.network), example=example)

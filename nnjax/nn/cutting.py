@@ -1,11 +1,11 @@
-"""Cutting a network off after one of its layers."""
+"""Cutting a network off after one of its layers, and putting a layer on one of its inputs."""
 
 import dataclasses
 from collections.abc import Iterator, Mapping
 
 from nnjax.errors import NnjaxError, listing, unknown
 from nnjax.nn.containers import Container, Sequential
-from nnjax.nn.graph import Graph
+from nnjax.nn.graph import Graph, Node
 from nnjax.nn.layer import Layer, layer_name, renamed
 from nnjax.nn.time_distributed import TimeDistributed
 from nnjax.patterns import KeyPath
@@ -64,3 +64,24 @@ def _paths(network: Layer, path: KeyPath = ()) -> Iterator[KeyPath]:
 
 def _named(members: Mapping[str, Layer]) -> dict[str, Layer]:
     return {name: renamed(layer, name) for name, layer in members.items()}
+
+
+def with_input_layer(network: Layer, position: int, inputs: int, layer: Layer) -> Layer | None:
+    """The network with a named layer on one of its inputs. None if that would change any name."""
+    if type(network) is Sequential and inputs == 1:
+        members = (renamed(member, name) for name, member in network._chain().items())
+        return Sequential(layer, *members, name=network.name)
+    if type(network) is not Graph or len(network.input_names) != inputs:
+        return None
+    old, new = network.input_names[position], str(layer._given_name())
+    nodes = (
+        Node(
+            member,
+            tuple(new if source == old else source for source in sources),
+            shares=None if owner == name else owner,
+            name=name,
+        )
+        for name, (member, sources, owner) in network._wiring.items()
+    )
+    ends = {"input_names": network.input_names, "outputs": network._outputs}
+    return Graph(Node(layer, old, name=new), *nodes, **ends, name=network.name)

@@ -1,4 +1,4 @@
-/* Learning: strided products, which serve for arithmetic, sums, moving values, and their gradients. */
+/* Learning: strided products, for arithmetic, sums, moving values, and their gradients. */
 
 #include <stdint.h>
 

@@ -5,7 +5,8 @@
 #include <string.h>
 
 /* The words before the `identity` of the model and its part. After that come the `values` floats
- * that train, as many again for each of the optimiser's `moments`, and a CRC-32 of all before it. */
+ * that train, as many again for each of the optimiser's `moments`, and a CRC-32 of all before it.
+ */
 enum { SAVED_MAGIC, SAVED_VERSION, SAVED_BYTES, SAVED_MOMENTS, SAVED_STEPS, SAVED_IDENTITY };
 
 /* `header` is all the words before the floats, with 0 for the steps. */
@@ -77,7 +78,8 @@ static int saved_bytes_are_whole(const saved_layout *p, const uint8_t *bytes, si
 static int saved_bytes_belong(const saved_layout *p, const uint8_t *bytes) {
   const uint32_t moments = saved_word(bytes, SAVED_MOMENTS);
   if (saved_word(bytes, SAVED_VERSION) != p->header[SAVED_VERSION] || moments > 2) return 0;
-  if (saved_word(bytes, SAVED_BYTES) / 4 != p->header_size + p->values * (1 + moments) + 1) return 0;
+  if (saved_word(bytes, SAVED_BYTES) / 4 != p->header_size + p->values * (1 + moments) + 1)
+    return 0;
   for (uint32_t i = SAVED_IDENTITY; i < p->header_size; i++) {
     if (saved_word(bytes, i) != p->header[i]) return 0;
   }

@@ -74,7 +74,9 @@ static int regression_gradient(const float *outputs, const float *labels, const 
     gradient[i] = 0.0f;
     if (real && real[i] == 0.0f) continue;
     if (!has_finite_bits(labels[i])) return 0;
-    gradient[i] = is_squared || !has_finite_bits(error) ? 2.0f * error : error < 0.0f ? -1.0f : 1.0f;
+    gradient[i] = is_squared || !has_finite_bits(error) ? 2.0f * error
+                  : error < 0.0f                        ? -1.0f
+                                                        : 1.0f;
     count++;
   }
   for (int32_t i = 0; count && i < size; i++) gradient[i] /= (float)count;
@@ -113,7 +115,8 @@ static int adam_update(const weight_update *p, const float *gradient, float *wei
     if (p->keeps_zeros && weights[i] == 0.0f) continue;
     const float m = p->one_minus_b1 * gradient[i] + p->b1 * first[i];
     const float v = p->one_minus_b2 * (gradient[i] * gradient[i]) + p->b2 * second[i];
-    const float weight = weights[i] - p->rate * (m / first_bias / (sqrtf(v / second_bias) + p->eps));
+    const float weight =
+        weights[i] - p->rate * (m / first_bias / (sqrtf(v / second_bias) + p->eps));
     if (!commits) {
       if (!has_finite_bits(m) || !has_finite_bits(v) || !has_finite_bits(weight)) return 0;
       continue;

@@ -80,7 +80,8 @@ static void filter_T_with_U(const filter_bank *p, const int32_t *length, const T
       for (int32_t start = 0, group = p->first / p->group_units; start < p->count; group++) {
         const int32_t end = end_of_filter_group(p, group);
         for (int32_t i = 0; i < p->group_inputs; i++) {
-          const float value = ((float)x[at + group * p->group_inputs + i] - p->zero_point) * p->scale;
+          const float value =
+              ((float)x[at + group * p->group_inputs + i] - p->zero_point) * p->scale;
           const U *row = weights + (cell * p->group_inputs + i) * p->count;
           if (value == 0.0f) continue;
           for (int32_t unit = start; unit < end; unit++) sums[unit] += value * (float)row[unit];
@@ -126,7 +127,8 @@ static void filter_weight_gradient_T(const filter_bank *p, const int32_t *length
       for (int32_t start = 0, group = p->first / p->group_units; start < p->count; group++) {
         const int32_t end = end_of_filter_group(p, group);
         for (int32_t i = 0; i < p->group_inputs; i++) {
-          const float value = ((float)x[at + group * p->group_inputs + i] - p->zero_point) * p->scale;
+          const float value =
+              ((float)x[at + group * p->group_inputs + i] - p->zero_point) * p->scale;
           float *row = dw + (cell * p->group_inputs + i) * p->count;
           if (value == 0.0f) continue;
           for (int32_t unit = start; unit < end; unit++) row[unit] += value * slopes[unit];

@@ -60,8 +60,8 @@ class Learning:
         learner = learner_of_parts(model, parts)
         if learner.example != model.example:
             warnings.warn(
-                "the first layer learns, and so takes floats: the inputs are real values, and not "
-                "quantised ones.",
+                "the first layer learns, so the file takes real values, and not quantised ones. To "
+                "keep integer inputs, build the network as an nn.Graph.",
                 stacklevel=6,
             )
         front, rest = cut(learner, parts.names, LOWERINGS)

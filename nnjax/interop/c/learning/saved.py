@@ -141,6 +141,8 @@ def _check_of(learner: Model) -> bytes:
     def pieces() -> Iterator[bytes]:
         yield json.dumps(learner.task.classes).encode()
         for op in flatten(learner):
+            if type(op.layer) is nn.Activation and op.layer.activation == "none":
+                continue  # integer inputs may have added it
             kind = op.layer.type_name, getattr(op.layer, "activation", None)
             yield json.dumps([op.name, kind, [y.shape for y in op.outputs]]).encode()
             state = op.state

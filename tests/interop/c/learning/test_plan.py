@@ -69,6 +69,16 @@ def test_a_layer_without_a_backward_pass_is_refused_by_name_unless_it_is_in_fron
     assert "m_learn(" in to_c(model, "m", learn="last 1", loss="mse").header
 
 
+def test_the_command_keeps_the_model_that_it_quantises(tmp_path, cli):
+    nnjax.export(SMALL.model, source := tmp_path / "m.safetensors")
+    np.save(data := tmp_path / "x.npy", SMALL.x)
+    flags = "--learn", "biases", "--format", "int8", "--calibration", data, "--io", "integer"
+    kept = cli("export", source, tmp_path / "m.c", *flags, "--json").json["quantized_model"]
+    assert "typedef int8_t m_input_t;" in (tmp_path / "m.h").read_text()
+    header = to_c(nnjax.load(kept), "m", learn="biases").learning.header
+    assert all(str(word) in (tmp_path / "m.c").read_text() for word in header)
+
+
 @pytest.mark.slow
 @needs("host")
 def test_the_command_verifies_learning(tmp_path, cli):

@@ -68,9 +68,11 @@ CASES = {
         padded=True,
     ),
     "int8_units": Case(
-        pictures(),
-        (7, 6, 2),
-        {"grouped": "units 2:5", "head": "biases"},
+        nn.Sequential(
+            nn.Conv(6, 2, groups=2, activation="relu"), nn.Flatten(), nn.FullyConnected(3)
+        ),
+        (4, 2),
+        {"conv": "units 2:5", "fully_connected": "biases"},
         MOMENTUM,
         convert=quantized(io="integer"),
     ),
