@@ -78,12 +78,8 @@ def survey_arrays(files: FileSet, request: Request) -> Survey:
 def _array_files(files: FileSet, request: Request) -> dict[str, Path]:
     """The files by name, with the labels that `--label` names or that go with an IDX file."""
     paths, first = list(files.paths), files.paths[0]
-    if request.label:
-        paths.append(
-            first.with_name(request.label)
-            if request.label in {p.name for p in paths}
-            else Path(request.label)
-        )
+    if request.label and request.label not in {path.name for path in paths}:
+        paths.append(Path(request.label))
     elif len(paths) == 1 and IdxSource.reads(first):
         labels = first.with_name(first.name.replace("images", "labels").replace("idx3", "idx1"))
         paths += [labels] * labels.is_file()
@@ -131,9 +127,12 @@ def _goal(source: str, y: np.ndarray, x: np.ndarray) -> Goal:
         if (y.sum(-1) != 1).any():
             goal = Goal(f"{source}, with {width} flags", "binary_cross_entropy", width)
     elif width == 1 and set(np.unique(y)) == {-1, 1}:
-        goal = Goal.classes(source, ["-1", "1"], [np.sum(y < 0), np.sum(y > 0)])
+        goal = Goal.classes(source, ["-1", "1"], np.bincount(y.ravel() > 0).tolist())
     elif (
-        width == 1 and y.min() >= -1 and are_classes(np.float64(y[y >= 0]), True) and y.max() < 4096
+        width == 1
+        and y.min() >= -1
+        and are_classes(y[y >= 0].astype(float), True)
+        and y.max() < 4096
     ):
         sizes = np.bincount(y[y >= 0].astype(int))
         goal = Goal.classes(source, list(map(str, range(len(sizes)))), sizes.tolist())

@@ -19,7 +19,8 @@ from nnjax.starter.survey import are_classes
 _LABELS = (
     r"(.* )?(labels?|target)( .*)?|class|ground truth",
     r"(class|activity|gesture|category)( (name|id))?|species|diagnosis|outcome|digit",
-    r"y|output|response|churn|survived|(.* ?)?price|quality|medv|mpg|rul|(.* )?(class|fault|failure|anomaly)",
+    r"y|output|response|churn|survived|.*price|quality|medv|mpg|rul"
+    r"|(.* )?(class|fault|failure|anomaly)",
 )
 PEOPLE = r"(subject|speaker|user|participant|person|patient|device|machine)( ?(id|no|name))?"
 _RECORDINGS = r"(recording|session|trial|series|sequence|take)( ?(id|no|name))?"
@@ -46,7 +47,7 @@ class ColumnGuesses:
         starts = np.cumsum([0, *map(len, self.samples)])
 
         def where(row: int) -> str:
-            index = starts.searchsorted(row, "right") - 1
+            index = int(starts.searchsorted(row, "right")) - 1
             return self.samples[index].where(row - starts[index])
 
         joined = {n: pa.concat_arrays([own.text(n) for own in self.samples]) for n in self.names}
@@ -85,27 +86,19 @@ class ColumnGuesses:
 
     def placed_label(self) -> str | None:
         """The last or the first column, if it holds classes where a label usually stands."""
-        others = {
-            *self.stamps,
-            *_matching(self.names, f"{PEOPLE}|{_RECORDINGS}|{_ID}|{_CALENDAR}"),
-        }
-        names = [name for name in self.names if name not in others]
+        others = _matching(self.names, f"{PEOPLE}|{_RECORDINGS}|{_ID}|{_CALENDAR}")
+        names = [name for name in self.names if name not in (*others, *self.stamps)]
         if len(names) < 2:
             return None
         is_bare = not self.table.has_header
         first, last = (self._is_label_like(name, is_bare) for name in (names[0], names[-1]))
-        if first and is_bare:  # pixels and counts at the end of a row may look like classes too
-            is_text = names[0] not in self.numeric, names[-1] not in self.numeric
-            is_like_neighbour = len(names) > 2 and self.has_classes(names[-2])
-            return (
-                names[-1]
-                if last and (is_text[1] or not (is_text[0] or is_like_neighbour))
-                else names[0]
-            )
+        if first and is_bare and names[-1] in self.numeric:
+            # Pixels and counts at the end of a row look like classes too, as do their neighbours.
+            last &= names[0] in self.numeric and not self.has_classes(names[-2])
         if last:
             return names[-1]
         is_alone = first and not any(map(self.has_classes, names[1:]))
-        return names[0] if is_alone else None
+        return names[0] if is_alone or (first and is_bare) else None
 
     def group(self, label: str | None) -> str | None:
         """A column of people or of recordings, which must not be on both sides of the split."""
@@ -113,11 +106,7 @@ class ColumnGuesses:
             count = self.codes(name).max() + 1
             is_whole = not is_missing(self.table.text(name)).any()
             if name != label and is_whole and 3 <= count <= len(self.table) / 2:
-                is_label = (
-                    label in self.names
-                    and self._pairs(name, label) == count <= self.codes(label).max() + 1
-                )
-                return None if is_label else name
+                return None if self._is_same(name, label) else name
         return None
 
     def useless(self, label: str | None) -> dict[str, str]:
@@ -130,8 +119,8 @@ class ColumnGuesses:
                 found[name] = "ids"
             elif name not in self.numeric and why_not_categories(self.table, name, False):
                 found[name] = "text that hardly repeats"
-            elif label in self.names and _matching([name], "|".join(_LABELS[:2])):
-                found[name] = "another label"
+            elif self._is_same(name, label):
+                found[name] = "the label in other words"
             elif name in self.numeric and self._counts_rows(name):
                 found[name] = "row numbers"
         return {name: why for name, why in found.items() if name != label}
@@ -147,8 +136,14 @@ class ColumnGuesses:
         varies = len(pc.unique(self.table.text(name))) > 1
         return varies and self.has_classes(name, is_expected and name in self.numeric)
 
-    def _pairs(self, first: str, second: str) -> int:
-        return np.unique([self.codes(first), self.codes(second)], axis=1).shape[1]
+    def _is_same(self, name: str, label: str | None) -> bool:
+        """Whether a column's values and the label's classes stand for each other."""
+        if label is None or label not in self.names:
+            return False
+        codes = self.codes(label)  # which are numbered as they occur
+        are_classes = codes.max() < len(codes) / 4
+        is_named = name not in self.numeric or _matching([name], "|".join((*_LABELS, PEOPLE, _ID)))
+        return bool(are_classes and is_named and (self.codes(name) == codes).all())
 
 
 def _matching(names: Sequence[str], pattern: str) -> list[str]:

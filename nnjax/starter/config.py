@@ -43,7 +43,10 @@ def survey_data(path: Path, request: Request) -> Survey:
     ):  # training gives those that matter
         if issubclass(kind, ArraySource):
             return survey_arrays(files, request)
-        surveys = {SoundSource: survey_sound, PictureSource: survey_pictures}
+        surveys: dict[type[Source], Any] = {
+            SoundSource: survey_sound,
+            PictureSource: survey_pictures,
+        }
         if survey := survey_tables if kind.has_columns else surveys.get(kind):
             return survey(Arrangement.of(path, files), request)
         raise NnjaxError("such a file does not say what shape its examples have. Write its config.")

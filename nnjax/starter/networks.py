@@ -31,7 +31,7 @@ def layers_for(survey: Survey) -> list[LayerLine]:
     return [*first, *bodies.get(survey.kind, _sequence)(survey), head]
 
 
-def _layer(kind: str, comment: str = "", **settings: Any) -> LayerLine:
+def _layer(kind: str, comment: str = "", /, **settings: Any) -> LayerLine:
     return LayerLine({"type": kind, **settings}, comment)
 
 

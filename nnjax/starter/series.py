@@ -43,8 +43,15 @@ class Signals:
     @functools.cached_property
     def is_time_series(self) -> bool:
         """Whether neighbouring rows are alike, by more than their classes explain."""
-        smoothest = np.quantile(roughness(self._within_classes), 0.4)
-        return len(self.values) >= 4 * _WINDOWS[-1] and smoothest < (0.8 if self.has_clock else 0.5)
+        values = self._within_classes
+        values = values[:, values.var(0) > 0]
+        if len(values) < 4 * _WINDOWS[-1] or not values.size:
+            return False
+        near, *far = (np.median(np.abs(values[lag:] - values[:-lag]), 0) for lag in (1, 3, 8))
+        # Rows that are only sorted by something are as like those further off as their neighbours.
+        drifts = near <= 0.75 * np.max(far, 0)
+        limits = 0.8 if self.has_clock else np.where(drifts, 0.5, 0.02)
+        return bool(np.mean(roughness(values) < limits) >= 0.5)
 
     def for_classes(self, is_label_in_path: bool) -> Cutting:
         lengths = np.diff(self.bounds)

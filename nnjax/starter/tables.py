@@ -36,9 +36,8 @@ def survey_tables(arrangement: Arrangement, request: Request) -> Survey:
     group = columns.group(label)
     dropped = {name: why for name, why in columns.useless(label).items() if name != group}
     if label is None:  # an autoencoder's size must not depend on which categories train
-        dropped |= {
-            n: "text" for n in columns.names if n not in (*columns.numeric, *dropped, group)
-        }
+        texts_only = set(columns.names) - {*columns.numeric, *dropped, group}
+        dropped |= dict.fromkeys(sorted(texts_only), "text")
     others = {*dropped, group, None if request.horizon else label}
     if not (inputs := [name for name in columns.names if name not in others]):
         raise NnjaxError(f"no column is left as an input. It has: {listing(columns.names)}.")
@@ -55,24 +54,22 @@ def survey_tables(arrangement: Arrangement, request: Request) -> Survey:
         if (held_out := arrangement.validation_files()) and not _opened(held_out).first.has(label):
             arrangement = arrangement.without_validation()
 
+    classes = columns.codes(label) if label and goal.has_classes and not texts else None
     if texts:
         by_file = np.unique([texts[i] for i in sampled], return_inverse=True)[1]
         classes = by_file.repeat(list(map(len, samples)))
-    else:
-        classes = columns.codes(label) if label and goal.has_classes else None
     signals = _signals(columns, inputs, classes, group)
+    may_reshape = label and not (request.window or request.horizon)
     kind, shape = row_layout(signals.values) if _are_nameless(columns, inputs) else ("features", ())
-    if kind != "features" and label and not (request.window or request.horizon):
-        setting = Setting(
-            "shape", shape, f"each row is one {'series' if kind == 'series' else 'picture'}"
-        )
-        cutting = Cutting(
-            f"rows of {len(inputs):,} values", kind, None, len(signals.values), (setting,)
-        )
+    if may_reshape and kind != "features":
+        setting = Setting("shape", shape, "what each row holds")
+        description = f"rows of {len(inputs):,} values"
+        cutting = Cutting(description, kind, None, len(signals.values), (setting,))
     else:
         cutting = _cutting(signals, goal, request, bool(texts))
-        if cutting.rows == 1 and arrangement.validation and not (request.window or request.horizon):
-            cutting = cutting._replace(rows=None, settings=())
+        if cutting.rows == 1 and not (request.window or request.horizon):
+            has_gaps = label in columns.numeric and np.isnan(columns.numbers([label])).any()
+            cutting = _without_window(cutting, bool(arrangement.validation), has_gaps)
         shape = (cutting.rows, len(inputs)) if cutting.rows else (len(inputs),)
     if label is None and not (request.autoencoder or signals.is_time_series or signals.has_clock):
         raise NnjaxError(
@@ -124,9 +121,10 @@ def _find_label(
     if request.autoencoder:
         return arrangement, None, ""
     if request.label:
-        name = tables.find(request.label)
-        source = arrangement.label_source(name) if tables.is_field(name) else f"the column {name!r}"
-        return arrangement, name, source
+        asked = tables.find(request.label)
+        if tables.is_field(asked):
+            return arrangement, asked, arrangement.label_source(asked)
+        return arrangement, asked, f"the column {asked!r}"
     if request.horizon:
         raise NnjaxError(f"--horizon needs --label, with one of: {listing(columns.names)}.")
     is_written = tables.is_field("label") and not arrangement.files.is_label_inferred
@@ -212,6 +210,14 @@ def _cutting(signals: Signals, goal: Goal, request: Request, is_label_in_path: b
     if goal.has_classes:
         return signals.for_classes(is_label_in_path)
     return signals.in_rows() if goal.outputs else signals.for_anomalies()
+
+
+def _without_window(cutting: Cutting, has_validation: bool, lacks_labels: bool) -> Cutting:
+    """Drop a window of one row, if no split needs it, or if rows without a label rule it out."""
+    if has_validation:
+        return cutting._replace(rows=None, settings=())
+    in_order = Setting("shuffle", False, "neighbouring rows are alike, so hold out the last")
+    return cutting._replace(rows=None, settings=(in_order,)) if lacks_labels else cutting
 
 
 def _column_settings(

@@ -163,6 +163,15 @@ def test_a_table_without_a_header_has_its_label_first_and_a_series_in_each_row(c
     assert (data["label"], shapes) == ("0", ((40, 1), (2,)))
 
 
+def test_a_table_that_is_only_sorted_is_no_time_series(cli):
+    kinds = np.arange(120) // 40
+    size, price = 5 * kinds + normal(120), [*normal(119, seed=1), "NA"]
+    table("t.csv", "species,size,price", np.array(list("abc"))[kinds], size, price)
+    with pytest.warns(UserWarning, match="no label"):
+        _, data, shapes = started(cli, "t.csv", "--label", "price")
+    assert not {"window", "shuffle", "drop"} & data.keys() and shapes == ((4,), (1,))
+
+
 def test_an_unclear_label_is_asked_for_and_the_users_text_stays_text(cli):
     name = 'we"ird\\ #\x1b[2J ü'
     quoted = '"' + name.replace('"', '""') + '"'
