@@ -106,9 +106,8 @@ def fit_standardization(model: Model, objective: Objective, feed: Feed) -> Model
         shape = subtree(state, path)["mean"].shape
         if isinstance(layer, nn.Standardize) and len(mean) == len(model.task.features()):
             of_inputs = mean[forecast], scale[forecast]
-        elif (
-            forecast and of_inputs and getattr(layer, "center", 0) and not shape[0] % len(forecast)
-        ):
+        is_shifted = isinstance(layer, nn.Destandardize) and layer.center
+        if is_shifted and forecast and of_inputs and shape[0] % len(forecast) == 0:
             # A forecast that repeats an input must give that very value.
             mean, scale = (np.resize(own, shape) for own in of_inputs)
         fitted = {"mean": jnp.full(shape, mean, jnp.float32), "fitted": jnp.array(True)}
