@@ -109,7 +109,7 @@ def personalise(clips, speaker, epochs=30, last_take=14):
     model = train(clips.where(clips.speaker != speaker), epochs)
     with tempfile.TemporaryDirectory() as folder:
         result, learnt = on_board(model, taught, scored, Path(folder))
-    guesses = learnt(scored.sound, mask=scored.samples).argmax(-1)
+    guesses = np.asarray(learnt(scored.sound, mask=scored.samples)).argmax(-1)
     return result | {"in_python": float((guesses == scored.digit).mean())}
 
 

@@ -19,7 +19,7 @@ from nnjax.interop.c.learning.halves import Half
 from nnjax.interop.c.learning.layers import LOWERINGS
 from nnjax.interop.c.learning.losses import loss_gradient
 from nnjax.interop.c.learning.plan import Learning
-from nnjax.interop.c.learning.tape import LearntWeight, Product, Stored, Tape, as_integers
+from nnjax.interop.c.learning.tape import LearntWeight, Product, Tape, TensorData, as_integers
 from nnjax.interop.c.library import C_TYPES
 from nnjax.interop.c.operators.shaping import copy
 from nnjax.interop.c.schedule import schedule
@@ -122,9 +122,9 @@ class LearningSteps:
         program, length = self.program, [self.length] if self.length else []
         steps, arrays = schedule(program, [*self.inputs, *length], [None] * len(program.outputs))
         features = [
-            Stored(array, float(tensor.zero_points[0]), float(tensor.scales[0]))
+            TensorData(array, float(tensor.zero_points[0]), float(tensor.scales[0]))
             if tensor.scales is not None and tensor.zero_points is not None
-            else Stored(array)
+            else TensorData(array)
             for array, tensor in zip(
                 arrays, (program.tensors[i] for i in program.outputs), strict=True
             )
@@ -162,7 +162,7 @@ class LearningSteps:
                 (values * scales).ravel(), start.ravel()
             ):
                 x = tape.view(
-                    Stored(ConstantArray("start", np.ascontiguousarray(values))), values.shape
+                    TensorData(ConstantArray("start", np.ascontiguousarray(values))), values.shape
                 )
                 tape.sum(x.shape, Product(x, tape.embed(scales, role="scale")), into=buffer)
             elif start.any():

@@ -43,7 +43,7 @@ class Learning:
     optimizer: BoardOptimizer
     labels: tuple[Label, ...]
     originals: Mapping[str, Weight]
-    slots: Mapping[str, saved.Slot]
+    slots: Mapping[str, saved.WeightSlot]
     header: np.ndarray
     front: Half
     rest: Half

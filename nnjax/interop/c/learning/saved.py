@@ -29,7 +29,7 @@ _WORD = np.dtype("<u4")
 _FIXED_WORDS = 8  # magic, version, size, moments, steps, two of the model's check, and the count
 
 
-class Slot(NamedTuple):
+class WeightSlot(NamedTuple):
     """Where a weight's trained values start among all, and their `units` if only some train."""
 
     start: int
@@ -46,18 +46,18 @@ class Slot(NamedTuple):
         return (..., slice(self.units.start, self.units.stop)) if self.units else (...,)
 
 
-def slots_of(model: Model, parts: TrainableParts) -> dict[str, Slot]:
+def slots_of(model: Model, parts: TrainableParts) -> dict[str, WeightSlot]:
     """The trained weights, in the order of their names."""
     weights, ranges, slots, start = named_weights(model), dict(parts.ranges), {}, 0
     for name in sorted(parts.names):
         shape = weights[name].value.shape
         units = range(*ranges[name][:2]) if name in ranges else None
-        slots[name] = Slot(start, (*shape[:-1], len(units)) if units else shape, units)
+        slots[name] = WeightSlot(start, (*shape[:-1], len(units)) if units else shape, units)
         start += slots[name].size
     return slots
 
 
-def header_of(learner: Model, slots: Mapping[str, Slot], moments: int) -> np.ndarray:
+def header_of(learner: Model, slots: Mapping[str, WeightSlot], moments: int) -> np.ndarray:
     """The words that come before the floats, with 0 for the number of steps."""
     numbers = {name: number for number, name in enumerate(sorted(named_weights(learner)))}
     table = [

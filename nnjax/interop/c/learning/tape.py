@@ -23,7 +23,7 @@ from nnjax.targets.quant_params import QuantParams
 Pullback = Callable[[View], View]
 
 
-class Stored(NamedTuple):
+class TensorData(NamedTuple):
     """The array of a tensor, whose real values are `(value - zero_point) * scale`."""
 
     array: Array
@@ -69,7 +69,7 @@ class Tape(Backend):
 
     def __init__(
         self,
-        inputs: Sequence[Stored],
+        inputs: Sequence[TensorData],
         length: Array | None,
         learnt: Mapping[str, LearntWeight],
         originals: Mapping[str, Weight],
@@ -78,9 +78,11 @@ class Tape(Backend):
         super().__init__("tflm")
         self.steps: list[Step] = []
         self.learnt, self.originals, self.length_array = learnt, originals, length
-        self._inputs, self._stored = list(inputs), list[Stored]()
+        self._inputs, self._stored = list(inputs), list[TensorData]()
         self._rules: list[tuple[View, View, str, Pullback]] = []
-        self.weights = {name: self.view(Stored(w.buffer), w.shape) for name, w in learnt.items()}
+        self.weights = {
+            name: self.view(TensorData(w.buffer), w.shape) for name, w in learnt.items()
+        }
         self._learning = {w.tensor for w in self.weights.values() if trains}
 
     def new_tensor(
@@ -88,11 +90,11 @@ class Tape(Backend):
     ) -> View:
         if role == "input":
             return self.view(self._inputs.pop(0), shape)
-        return self.view(Stored(Buffer.new(self.layer, dtype, math.prod(shape))), shape)
+        return self.view(TensorData(Buffer.new(self.layer, dtype, math.prod(shape))), shape)
 
     def embed(self, data: Any, quant: QuantParams | None = None, role: str = "value") -> View:
         values = np.ascontiguousarray(data, np.float32).reshape(np.shape(data))
-        return self.view(Stored(ConstantArray(role, values)), values.shape)
+        return self.view(TensorData(ConstantArray(role, values)), values.shape)
 
     def convert(self, x: View, quant: QuantParams | None) -> View:
         return x  # only the frozen layers quantise, and the kernels read their results as they are
@@ -100,11 +102,11 @@ class Tape(Backend):
     def cast(self, x: View, dtype: str) -> View:
         return x
 
-    def view(self, stored: Stored, shape: Shape) -> View:
+    def view(self, stored: TensorData, shape: Shape) -> View:
         self._stored.append(stored)
         return View(len(self._stored) - 1, shape)
 
-    def stored(self, x: View) -> Stored:
+    def stored(self, x: View) -> TensorData:
         return self._stored[x.tensor]
 
     def buffer(self, x: View) -> Buffer:
@@ -173,7 +175,7 @@ class Tape(Backend):
 
     def sum(self, shape: Shape, *terms: Product, into: Buffer | None = None) -> View:
         """A sum of products. Where several values of a term go to one position, they add up."""
-        y = self.view(Stored(into), shape) if into else self.new_tensor(shape)
+        y = self.view(TensorData(into), shape) if into else self.new_tensor(shape)
         for number, term in enumerate(terms):
             b = self.embed(term.b) if isinstance(term.b, float | int) else term.b
             a, b = Factor.of(term.a), Factor.of(b)
