@@ -24,6 +24,7 @@ _LOOSE_FORMS = (
     *("{label} {take:d}", "{label}{take:d}", "{label}_*", "{label}-*"),
 )
 _CLASS_WORDS = ("class", "label", "gesture", "digit", "activity", "category", "type")
+_CAMERA_WORDS = ("img", "image", "dsc", "dscn", "dscf", "pxl", "photo", "screenshot")
 _VALIDATION_FRACTION = 0.2
 
 
@@ -166,7 +167,9 @@ def infer_template(names: Sequence[str], who: str) -> str | None:
         if not template.match(names[:1])[0]:
             continue
         matches, _ = template.match(names)
-        if len(matches) == len(set(names)) and _are_labels([m["label"] for m in matches.values()]):
+        labels = [fields["label"] for fields in matches.values()]
+        cuts_a_number = form == "{label}{take:d}" and any(own[-1].isdecimal() for own in labels)
+        if len(matches) == len(set(names)) and _are_labels(labels) and not cuts_a_number:
             return template.parts[0]
     return None
 
@@ -208,6 +211,8 @@ def _are_labels(texts: Sequence[str]) -> bool:
     if any(re.search(r"\d{4}", text) for text in distinct):
         return False
     stem, *others = {re.sub(r"[\d\W_]", "", text).lower() for text in distinct}
+    if {stem, *others} <= set(_CAMERA_WORDS):
+        return False
     return bool(others) or stem in _CLASS_WORDS or all(map(str.isdecimal, distinct))
 
 

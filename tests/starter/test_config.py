@@ -65,6 +65,7 @@ def started(cli, *arguments):
         ("{word} ({i}{n}).wav", "{label} ({take}).wav"),
         ("{long}_{i}{n}.wav", "{label}_{take:d}.wav"),
         ("IMG_{n}{i}{n}{i}.wav", None),
+        ("{i}{n}.wav", None),
         ("2024-01-0{i}_{n}{n}{n}{n}.wav", None),
     ],
 )
