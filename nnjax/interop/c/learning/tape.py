@@ -80,7 +80,7 @@ class Tape(Backend):
         self.learnt, self.originals, self.length_array = learnt, originals, length
         self._inputs, self._stored = list(inputs), list[TensorData]()
         self._rules: list[tuple[View, View, str, Pullback]] = []
-        self.weights = {n: self.view(TensorData(w.buffer), w.shape) for n, w in learnt.items()}
+        self.weights = {
             name: self.view(TensorData(w.buffer), w.shape) for name, w in learnt.items()
         }
         self._learning = {w.tensor for w in self.weights.values() if trains}
