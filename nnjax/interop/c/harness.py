@@ -128,17 +128,17 @@ def _serve(model: CModel, number: int) -> str:
     length = ["length"] * model.takes_length
     declarations = [
         *(
-            f"static {name}_{x}_t own_{x}[{name.upper()}_{x.upper()}_SIZE];"
+            f"static {name}_{x}_t {x}_buffer[{name.upper()}_{x.upper()}_SIZE];"
             for x in inputs + outputs
         ),
         *(f"int32_t {x} = 0;" for x in length),
     ]
     places = [
-        f"{name}_{x}_t *{x} = kind & {_INPUT_IN_ARENA} ? {name}_{x}(&arena) : own_{x};"
+        f"{name}_{x}_t *{x} = kind & {_INPUT_IN_ARENA} ? {name}_{x}(&arena) : {x}_buffer;"
         for x in inputs
     ]
     reads = [
-        *(f"board_read({x}, sizeof own_{x});" for x in inputs),
+        *(f"board_read({x}, sizeof {x}_buffer);" for x in inputs),
         *(f"board_read(&{x}, sizeof {x});" for x in length),
     ]
     return _SERVE.substitute(
@@ -149,6 +149,6 @@ def _serve(model: CModel, number: int) -> str:
         places="\n    ".join(places),
         reset=f"{name}_reset(&arena);" * model.needs_reset,
         reads="\n    ".join(reads),
-        arguments=", ".join([*inputs, *length, *(f"own_{y}" for y in outputs)]),
-        writes="\n    ".join(f"board_write(own_{y}, sizeof own_{y});" for y in outputs),
+        arguments=", ".join([*inputs, *length, *(f"{y}_buffer" for y in outputs)]),
+        writes="\n    ".join(f"board_write({y}_buffer, sizeof {y}_buffer);" for y in outputs),
     )

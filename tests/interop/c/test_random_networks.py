@@ -72,7 +72,7 @@ def with_lengths(seed, format):
     drawing = drawn.Drawing(np.random.default_rng(seed), drawn.CLAMPS, kinds)
     body = drawing.network((11, 4), 2)
     after = drawn.shape_after(body, (11, 4))
-    last = drawing.pick(drawing.recurrent, drawing.attention)(after)
+    last = (drawing.recurrent, drawing.attention)[seed % 2](after)
     heads = nn.Node(last, "body", name="last"), nn.Node(nn.MeanOverTime(), "body", name="mean")
     network = nn.Graph(nn.Node(body, name="body"), *heads, outputs=["last", "mean"])
     model = in_format(drawn.filled(network, (11, 4), seed=seed), format, seed)
@@ -85,12 +85,12 @@ def streaming(seed, format):
     network = nn.Sequential(
         nn.Conv(pick(3, 8), 3, stride=pick(1, 2), padding="causal", activation="relu"),
         pick(nn.DepthwiseConv(**window), nn.Conv(4, **window), nn.MaxPool(2, padding="causal")),
-        pick(
+        (
+            nn.MeanOverTime(),
             nn.GRU(3, return_sequences=True),
             nn.LSTM(3),
-            nn.MeanOverTime(),
             nn.MultiHeadAttention(1, causal=True, window=3),
-        ),
+        )[seed % 4],
         nn.FullyConnected(4),
     )
     return nnjax.streaming(in_format(drawn.filled(network, (24, 3), seed=seed), format, seed))[0]

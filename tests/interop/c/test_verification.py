@@ -42,10 +42,10 @@ def test_one_wrong_bit_stops_the_export(model, tmp_path, monkeypatch):
 
 @needs("host")
 def test_state_that_is_not_reset_is_noticed(model):
-    generated = to_c(nnjax.streaming(model)[0], "m")
+    generated = to_c(nnjax.streaming(model)[0], "own")
     calls = verification.verify(generated, "host", X).calls
     assert (calls.count, calls.stream) == (48, 6)
-    start = "void m_reset(m_arena_t *arena) {"
+    start = "void own_reset(own_arena_t *arena) {"
     with pytest.raises(MismatchError):
         verification.verify(changed(generated, "source", start, start + "return;"), "host", X)
 

@@ -9,8 +9,8 @@
 /* A fault gets a fresh stack, since its own may be the cause. picolibc finds errno through tp. */
 __asm__(
     ".pushsection .vectors, \"ax\"\n"
-    ".global board_reset\n"
-    "board_reset:\n"
+    ".global reset_handler\n"
+    "reset_handler:\n"
     "  la sp, stack_end\n"
     "  la tp, thread_start\n"
     "  la t0, on_fault\n" WITH_CSR("csrw mtvec, t0")

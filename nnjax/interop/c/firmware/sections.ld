@@ -1,5 +1,5 @@
 /* Where everything goes, given a board's regions VECTORS, FLASH and RAM. */
-ENTRY(board_reset)
+ENTRY(reset_handler)
 
 SECTIONS {
   .vectors : { KEEP(*(.vectors)) } > VECTORS
