@@ -1,5 +1,6 @@
 """Calling generated models on a board, from a `main` that reads inputs and writes outputs."""
 
+import dataclasses
 import io
 import string
 from collections.abc import Sequence
@@ -50,7 +51,8 @@ static int serve_$number(void) {{
 """)
 
 
-class ModelCalls(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class ModelCalls:
     """The inputs of consecutive calls, with any lengths last. Each `stream` of calls is reset."""
 
     model: CModel
@@ -62,7 +64,7 @@ class ModelCalls(NamedTuple):
         return len(self.inputs[0])
 
     def first(self, count: int) -> "ModelCalls":
-        return self._replace(inputs=[x[:count] for x in self.inputs])
+        return dataclasses.replace(self, inputs=[x[:count] for x in self.inputs])
 
 
 class ModelResults(NamedTuple):
@@ -81,7 +83,7 @@ def model_files(model: CModel, folder: str = "model/") -> dict[str, str]:
 
 def harness_files(models: Sequence[CModel]) -> dict[str, str]:
     """A program that serves each model in turn. Their names must differ."""
-    files = {}
+    files: dict[str, str] = {}
     for number, model in enumerate(models):
         files |= model_files(model, f"model_{number}/")
     main = _MAIN.substitute(
