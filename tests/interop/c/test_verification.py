@@ -33,7 +33,7 @@ def test_one_wrong_bit_stops_the_export(model, tmp_path, monkeypatch):
     wrong = changed(to_c(model, "board"), "source", "return 0;", "output[5] ^= 1; return 0;")
     with monkeypatch.context() as patched:
         patched.setattr(files, "to_c", lambda *_, **__: wrong)
-        with pytest.raises(MismatchError, match="8 mismatches in 96 outputs.* by up to 1,"):
+        with pytest.raises(MismatchError, match=r"8 mismatches in 96 outputs.* by up to 1,"):
             nnjax.export(model, tmp_path / "board.c", verify=X)
     assert list(tmp_path.iterdir()) == []
     nnjax.export(model, tmp_path / "board.c", verify=X)
