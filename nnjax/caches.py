@@ -24,13 +24,18 @@ def make_private(folder: Path) -> None:
     folder.chmod(0o700)
 
 
-def delete_least_recent(paths: Iterable[Path], max_bytes: int) -> None:
-    """Delete the files that were used longest ago, until the others fit in `max_bytes`."""
+def most_recent_first(paths: Iterable[Path]) -> list[tuple[Path, int]]:
+    """Each file with its size in bytes, starting with the one that was used last."""
     entries = []
     for path in paths:
-        with contextlib.suppress(FileNotFoundError):  # another run is trimming too
+        with contextlib.suppress(FileNotFoundError):  # another run is trimming
             status = path.stat()
-            entries.append((max(status.st_atime, status.st_mtime), status.st_size, path))
-    for _, size, path in sorted(entries, reverse=True):
+            entries.append((max(status.st_atime, status.st_mtime), path, status.st_size))
+    return [(path, size) for _, path, size in sorted(entries, reverse=True)]
+
+
+def delete_least_recent(paths: Iterable[Path], max_bytes: int) -> None:
+    """Delete the files that were used longest ago, until the others fit in `max_bytes`."""
+    for path, size in most_recent_first(paths):
         if (max_bytes := max_bytes - size) < 0:
             path.unlink(missing_ok=True)

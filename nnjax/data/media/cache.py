@@ -1,7 +1,7 @@
 """Decoding each of many files once, into one file in the user's cache folder.
 
-An entry holds the values of all the files end to end, then how many each has, then a CRC-32. Its
-name is a hash of how they were decoded and of each file's path, size and times. It gets that name
+An entry holds one set of files. Its name is a hash of how they were decoded, and then one of each
+file's path, size and times. A new entry copies what recent ones have of its files. It gets its name
 only when it is whole, and stays readable while it is open, so runs need no locks.
 """
 
@@ -9,14 +9,11 @@ import contextlib
 import errno
 import functools
 import hashlib
-import itertools
 import os
 import shutil
 import sys
 import tempfile
 import time
-import weakref
-import zlib
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -24,14 +21,16 @@ from typing import IO, Any, NamedTuple
 
 import numpy as np
 
-from nnjax.caches import cache_folder, delete_least_recent, make_private
+from nnjax.caches import cache_folder, delete_least_recent, make_private, most_recent_first
 from nnjax.data import mapped
+from nnjax.data.media.decoded import RECORD, Decoded, write_records, write_values
 from nnjax.errors import NnjaxError, listing
 
 MAX_BYTES = 10 * 2**30
 
-_VERSION = 1  # raise it when any decoder's results change
+_VERSION = 2  # raise it when any decoder's results change
 _ABANDONED_SECONDS = 600
+_MAX_REUSED_ENTRIES = 8
 _MIN_BYTES_FOR_THREADS = 2**15  # below this, a file's time goes to Python
 _MIN_FILES_TO_ANNOUNCE = 1000
 
@@ -51,61 +50,14 @@ class Decoder(NamedTuple):
     decode: Callable[[Path], Iterable[np.ndarray]]
 
 
-class Decoded:
-    """The values of many files, which stay on disk until rows of them are read.
-
-    Attributes:
-        lengths: How many values each file has.
-        starts: The position of each file's first value.
-    """
-
-    def __init__(self, file: IO[bytes], dtype: type, count: int) -> None:
-        self._file, self._dtype = os.dup(file.fileno()), np.dtype(dtype)
-        weakref.finalize(self, os.close, self._file)
-        index = os.pread(self._file, 8 * count, os.fstat(self._file).st_size - 8 * count - 4)
-        self.lengths = np.frombuffer(index, np.int64)
-        self.starts = self.lengths.cumsum() - self.lengths
-
-    def read(self, start: int, count: int) -> np.ndarray:
-        size = self._dtype.itemsize
-        return np.frombuffer(os.pread(self._file, count * size, start * size), self._dtype)
-
-    def rows(
-        self, shape: tuple[int, ...], starts: np.ndarray, lengths: np.ndarray | None = None
-    ) -> Any:
-        """An array with a row of `shape` from each start, which is `Mapped` if it is large.
-
-        With `lengths`, a row takes only that many values, and is padded with zeros.
-        """
-        size = self._dtype.itemsize
-        row_bytes = size * int(np.prod(shape))
-
-        def read(rows: slice | np.ndarray) -> np.ndarray:
-            offsets = size * starts[rows]
-            counts = np.full(len(offsets), row_bytes) if lengths is None else size * lengths[rows]
-            # On the CPU, JAX adopts a buffer that is aligned to 64 bytes without copying it.
-            buffer = np.empty(len(offsets) * row_bytes + 64, np.uint8)
-            buffer = buffer[-buffer.ctypes.data % 64 :]
-            view, places = buffer.data, itertools.count(0, row_bytes)
-            for at, count, offset in zip(places, counts.tolist(), offsets.tolist(), strict=False):
-                if os.preadv(self._file, [view[at : at + count]], offset) != count:
-                    raise NnjaxError("the cache of decoded files was cut short. Run this again.")
-                if count < row_bytes:
-                    buffer[at + count : at + row_bytes] = 0
-            return np.ndarray((len(offsets), *shape), self._dtype, view)
-
-        lazy = mapped.Mapped(read, (len(starts), *shape), self._dtype, row_bytes)
-        return lazy if len(starts) * row_bytes > mapped.LOADED_BYTES else lazy[:]
-
-
 class CachedFiles:
     """Files as they are now, whose decoded values are taken from the cache if they are there."""
 
     def __init__(self, paths: Sequence[Path], names: Sequence[str]) -> None:
         """`names` are what messages call the files."""
         self._paths, self._names = paths, names
-        self._state, self._bytes = hashlib.sha256(), 0
-        for path, name in zip(paths, names, strict=True):
+        self._keys, self._bytes = np.empty(len(paths), RECORD["key"]), 0
+        for i, (path, name) in enumerate(zip(paths, names, strict=True)):
             try:
                 own = path.stat()
             except OSError as error:
@@ -114,7 +66,7 @@ class CachedFiles:
                 ) from None
             # The time of the last change of status shows a copy that kept the old time.
             state = own.st_ino, own.st_size, own.st_mtime_ns, own.st_ctime_ns
-            self._state.update(repr((os.path.abspath(path), state)).encode())  # noqa: PTH100
+            self._keys[i] = _hash(repr((os.path.abspath(path), state)).encode())  # noqa: PTH100
             self._bytes += own.st_size
 
     def headers(self, decoder: Decoder, count: int) -> np.ndarray:
@@ -124,20 +76,22 @@ class CachedFiles:
 
     def decoded(self, decoder: Decoder, size: int) -> Decoded:
         """Decode the files to about `size` bytes, unless that has been done."""
-        key = self._state.copy()
-        key.update(repr((_VERSION, decoder.title, decoder.settings, sys.byteorder)).encode())
-        folder, name = _private_folder(), f"{key.hexdigest()}.decoded"
+        method = _hash(repr((_VERSION, decoder.title, decoder.settings, sys.byteorder)).encode())
+        folder, name = _private_folder(), f"{method.hex()}-{_hash(self._keys.data).hex()}.decoded"
         if folder:
             with contextlib.suppress(OSError), (folder / name).open("rb") as file:
-                if _is_intact(file):
+                found, count = Decoded(file, decoder.dtype), len(self._keys)
+                if len(found.keys) == count and all(map(found.is_intact, range(count))):
                     os.utime(file.fileno())
-                    return Decoded(file, decoder.dtype, len(self._paths))
+                    return found
+        recent = most_recent_first(folder.glob(f"{method.hex()}-*.decoded")) if folder else []
+        earlier = _EarlierValues([path for path, _ in recent], decoder.dtype, self._keys)
         failure = None
         for store in _stores(folder, name, size):
             try:
                 with store() as file:
-                    self._write(decoder, file)
-                    return Decoded(file, decoder.dtype, len(self._paths))
+                    self._write(decoder, earlier, file)
+                    return Decoded(file, decoder.dtype)
             except OSError as error:
                 failure = error.strerror
         raise NnjaxError(
@@ -145,20 +99,20 @@ class CachedFiles:
             "space, set NNJAX_CACHE to a folder on another disk, or choose a smaller shape."
         )
 
-    def _write(self, decoder: Decoder, file: IO[bytes]) -> None:
+    def _write(self, decoder: Decoder, earlier: "_EarlierValues", file: IO[bytes]) -> None:
         """Decode every file. Damage is reported at the end, so that one run finds all of it."""
-        lengths, checksum, errors = np.zeros(len(self._paths), np.int64), 0, {}
+
+        def pieces_of(i: int) -> Iterable[np.ndarray]:
+            return earlier.pieces(i) or decoder.decode(self._paths[i])
+
+        records, errors = np.zeros(len(self._paths), RECORD), {}
         with (
-            contextlib.closing(self._started(decoder)) as started,
+            contextlib.closing(self._started(pieces_of)) as started,
             _progress(decoder.title, len(self._paths)) as advance,
         ):
             for i, pieces in enumerate(started):
                 try:
-                    for piece in pieces():
-                        values: np.ndarray = np.ascontiguousarray(piece, decoder.dtype).ravel()
-                        file.write(values.data)
-                        checksum = zlib.crc32(values.data, checksum)
-                        lengths[i] += len(values)
+                    records[i] = self._keys[i], *write_values(file, pieces(), decoder.dtype)
                 except NnjaxError as error:
                     errors[self._names[i]] = str(error)
                 advance()
@@ -166,22 +120,45 @@ class CachedFiles:
             first, *others = errors
             more = f" Other files that cannot be read: {listing(others)}." if others else ""
             raise NnjaxError(f"{first}: {errors[first]}{more}")
-        file.write(lengths.data)
-        file.write(zlib.crc32(lengths.data, checksum).to_bytes(4))
-        file.flush()
+        write_records(file, records)
 
-    def _started(self, decoder: Decoder) -> Generator[Callable[[], Any], None, None]:
+    def _started(self, pieces_of: Callable[[int], Any]) -> Generator[Callable[[], Any], None, None]:
         """A function that gives each file's pieces. Large files are decoded ahead, in threads."""
-        if self._bytes < _MIN_BYTES_FOR_THREADS * len(self._paths):
-            yield from (functools.partial(decoder.decode, path) for path in self._paths)
+        indices = range(len(self._paths))
+        if self._bytes < _MIN_BYTES_FOR_THREADS * len(indices):
+            yield from (functools.partial(pieces_of, i) for i in indices)
             return
         pool = ThreadPoolExecutor(min(os.cpu_count() or 1, 8))
         try:
-            for start in range(0, len(self._paths), 64):
-                some = self._paths[start : start + 64]
-                yield from [pool.submit(decoder.decode, path).result for path in some]
+            for start in indices[::64]:
+                yield from [pool.submit(pieces_of, i).result for i in indices[start : start + 64]]
         finally:
             pool.shutdown(cancel_futures=True)
+
+
+class _EarlierValues:
+    """What the first few of some entries have of the files with these keys."""
+
+    def __init__(self, entries: Sequence[Path], dtype: type, keys: np.ndarray) -> None:
+        self._entries: list[Decoded] = []
+        self._places = np.full((2, len(keys)), -1)  # each file's entry, and its index there
+        for path in entries[:_MAX_REUSED_ENTRIES]:
+            with contextlib.suppress(OSError), path.open("rb") as file:
+                entry, missing = Decoded(file, dtype), np.flatnonzero(self._places[0] < 0)
+                _, own, theirs = np.intersect1d(keys[missing], entry.keys, return_indices=True)
+                if len(own):
+                    self._places[:, missing[own]] = np.broadcast_arrays(len(self._entries), theirs)
+                    self._entries.append(entry)
+
+    def pieces(self, index: int) -> Iterator[np.ndarray] | None:
+        """One file's values, or None if they are missing or damaged."""
+        entry, place = self._places[:, index].tolist()
+        is_usable = entry >= 0 and self._entries[entry].is_intact(place)
+        return self._entries[entry].pieces(place) if is_usable else None
+
+
+def _hash(content: bytes | memoryview) -> bytes:
+    return hashlib.blake2b(content, digest_size=RECORD["key"].itemsize).digest()
 
 
 def _private_folder() -> Path | None:
@@ -190,13 +167,6 @@ def _private_folder() -> Path | None:
             make_private(folder)
             return folder
     return None
-
-
-def _is_intact(file: IO[bytes]) -> bool:
-    checksum, left = 0, os.fstat(file.fileno()).st_size - 4
-    while left > 0 and (chunk := file.read(min(left, mapped.CHUNK_BYTES))):
-        checksum, left = zlib.crc32(chunk, checksum), left - len(chunk)
-    return file.tell() > 0 and file.read() == checksum.to_bytes(4)
 
 
 def _stores(folder: Path | None, name: str, size: int) -> Iterator[Callable[[], Any]]:

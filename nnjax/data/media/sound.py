@@ -20,7 +20,15 @@ _LARGEST = np.nextafter(np.float32(1), np.float32(0))
 _MAX_OVERSHOOT = 16  # a float file may pass full scale, but hardly by 24 dB
 # libsndfile reads what there is of a short WAV file, and only logs this line.
 _SHORT_DATA = re.compile(r"(?m)^data : (\d+) \(should be (\d+)\)")
+_UNKNOWN_LENGTH = 2**62  # libsndfile gives more than this for a FLAC that was written to a pipe
 _OPEN_ENDED = 0x7FFF0000  # a program that writes to a pipe promises this many bytes or more
+
+
+class _ForwardReader(soundfile.SoundFile):
+    """A sound file without the seek after each read, which fails if the length is unknown."""
+
+    def seekable(self) -> bool:
+        return False
 
 
 def header_decoder() -> Decoder:
@@ -39,36 +47,46 @@ def _header(path: Path) -> list[np.ndarray]:
         short = _SHORT_DATA.search(file.extra_info)
         if short and int(short[2]) + 1 < int(short[1]) < _OPEN_ENDED:
             raise _damaged(f"it is cut short: {int(short[2]):,} of {int(short[1]):,} bytes")
-        if not file.frames:
-            raise NnjaxError("it holds no samples. Record it again, or remove it.")
-        if file.frames >= 2**62:
-            raise _damaged("its header does not give its length")
         if file.samplerate > MAX_SAMPLE_RATE:
             raise _damaged(f"its rate of {file.samplerate:,} Hz is over {MAX_SAMPLE_RATE:,}")
-        require_plausible_unpacking(path, 4 * file.frames * file.channels, "Save it as WAV.")
-        return [np.array([file.samplerate, file.frames])]
+        frames = (
+            file.frames if file.frames < _UNKNOWN_LENGTH else sum(map(len, _blocks(path, file)))
+        )
+        if not frames:
+            raise NnjaxError("it holds no samples. Record it again, or remove it.")
+        require_plausible_unpacking(path, 4 * frames * file.channels, "Save it as WAV.")
+        return [np.array([file.samplerate, frames])]
 
 
 def _samples(path: Path, rate: int) -> Iterator[np.ndarray]:
-    """Decode a block at a time, since a recording may be larger than memory."""
     with _opened(path) as file:
-        left, ratio = file.frames, rate / file.samplerate
-        advice = f"Its header gives a rate of {file.samplerate:,} Hz. Check that."
-        require_plausible_unpacking(path, int(4 * left * ratio), advice)
+        ratio = rate / file.samplerate
         resampler = ratio != 1 and soxr.ResampleStream(file.samplerate, rate, 1)
-        block_size = max(1, int(_BLOCK_VALUES / max(file.channels, ratio)))
-        while left:
-            block = file.read(min(left, block_size), "float32", always_2d=True)
-            if not len(block):
-                raise _damaged(f"it is cut short: {left:,} samples are missing")
-            if not (peak := np.abs(block).max()) <= _MAX_OVERSHOOT:
-                raise NnjaxError(
-                    f"it has a sample of size {peak:g}, where full scale is 1. "
-                    "Scale it to that, or save it with integer samples."
-                )
-            left, mono = left - len(block), block.mean(1)
-            resampled = resampler.resample_chunk(mono, last=not left) if resampler else mono
+        for mono in _blocks(path, file, ratio):
+            resampled = resampler.resample_chunk(mono, last=not len(mono)) if resampler else mono
             yield resampled.clip(-1, _LARGEST)
+
+
+def _blocks(path: Path, file: soundfile.SoundFile, ratio: float = 1) -> Iterator[np.ndarray]:
+    """Mono samples in blocks, since a recording may be larger than memory. The last one is empty.
+
+    Resampling will multiply their number by `ratio`.
+    """
+    promised = file.frames if file.frames < _UNKNOWN_LENGTH else 0
+    size, count = max(1, int(min(_BLOCK_VALUES / max(file.channels, ratio), file.frames))), 0
+    advice = f"Its header gives a rate of {file.samplerate:,} Hz. Check that."
+    while len(block := file.read(size, "float32", always_2d=True)):
+        count += len(block)
+        require_plausible_unpacking(path, int(4 * max(count, promised) * ratio), advice)
+        if not (peak := np.abs(block).max()) <= _MAX_OVERSHOOT:
+            raise NnjaxError(
+                f"it has a sample of size {peak:g}, where full scale is 1. "
+                "Scale it to that, or save it with integer samples."
+            )
+        yield functools.reduce(np.add, block.T) / file.channels  # `mean` is slow on a short axis
+    if count < promised:
+        raise _damaged(f"it is cut short: {promised - count:,} samples are missing")
+    yield np.empty(0, np.float32)
 
 
 @contextlib.contextmanager
@@ -76,7 +94,7 @@ def _opened(path: Path) -> Iterator[soundfile.SoundFile]:
     try:
         if not path.stat().st_size:
             raise NnjaxError("the file is empty. Record it again, or remove it.")
-        with soundfile.SoundFile(os.fsencode(path)) as file:
+        with _ForwardReader(os.fsencode(path)) as file:
             yield file
     except soundfile.LibsndfileError as error:
         raise _damaged(error.error_string.rstrip(".") or "it is damaged") from None

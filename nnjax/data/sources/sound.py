@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from nnjax.data.dataset import Spans, as_examples_mask
-from nnjax.data.media.cache import CachedFiles, Decoded
+from nnjax.data.media.cache import CachedFiles
+from nnjax.data.media.decoded import Decoded
 from nnjax.data.sources.media import MediaSource, commonest
 from nnjax.errors import NnjaxError, require_integer
 from nnjax.limits import MAX_CLIP_SAMPLES, MAX_SAMPLE_RATE, MAX_WINDOWS
@@ -20,6 +21,7 @@ class SoundSource(MediaSource):
     """WAV and FLAC files, as mono float32 samples in [-1, 1) at one rate."""
 
     suffixes = (".wav", ".flac")
+    unread_suffixes = (".aac", ".aif", ".aiff", ".m4a", ".mp3", ".ogg", ".opus", ".webm", ".wma")
     noun, options = "sound", ("window", "stride")
 
     def _read(self, files: CachedFiles) -> Any:

@@ -107,6 +107,7 @@ class Source(abc.ABC):
 
     Attributes:
         suffixes: The endings of the names of such files, in lower case.
+        unread_suffixes: Those of the same kind of data, in formats that it does not read.
         has_columns: Whether the file is a table, whose inputs and labels are named columns.
         labels_are_paths: Whether labels and lengths are in other files, and named by path.
         needs_shapes: Whether the file can be read only with `Selection.shapes`.
@@ -125,6 +126,7 @@ class Source(abc.ABC):
     """
 
     suffixes: ClassVar[tuple[str, ...]] = ()
+    unread_suffixes: ClassVar[tuple[str, ...]] = ()
     has_columns: ClassVar[bool] = False
     labels_are_paths: ClassVar[bool] = False
     needs_shapes: ClassVar[bool] = False
