@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import itertools
 import math
+import os
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -217,8 +218,13 @@ class _RestartingBatches:
 
 def _require_apart(training: Sequence[Path], validation: FileSet) -> None:
     """Refuse validation files that a folder or a pattern has also taken for training."""
-    taken = set(map(str, training)) if len(training) > 1 else ()
-    if shared := [path for path in map(str, validation.paths) if path in taken]:
+    real_folder = functools.cache(os.path.realpath)
+
+    def place(path: Path) -> str:
+        return f"{real_folder(path.parent)}/{path.name}"
+
+    taken = set(map(place, training)) if len(training) > 1 else ()
+    if shared := [path for path in validation.paths if place(path) in taken]:
         raise NnjaxError(
             f"data.train includes {len(shared):,} of the files of data.validation, such as "
             f"{shared[0]}, so the score would be too good. Name files that are apart, or set "

@@ -4,6 +4,7 @@ import collections
 import dataclasses
 import os
 import re
+import statistics
 import sys
 import unicodedata
 import warnings
@@ -16,7 +17,8 @@ from nnjax.errors import NnjaxError, listing, located
 from nnjax.limits import MAX_DATA_FILES
 
 _HIDDEN = re.compile(r"\.|~\$|(__MACOSX|@eaDir|\$RECYCLE\.BIN|System Volume Information)$")
-_SPLIT = re.compile(r"(?i)(.*[-_ ])?(train(ing)?|test(ing)?|val(id(ation)?)?|dev|eval)([-_ ]?set)?")
+_SPLIT = re.compile(r"(?i)(?:.*[-_ ])?(train|test|val|valid|dev|eval)(?:ing|ation)?(?:[-_ ]?set)?")
+_NOISE_FOLDER, _MAX_NOISE_RATIO = "/_background_noise_/", 10
 _CHECK_THE_PATH = "Check the path; one in a config starts from the config's folder."
 
 
@@ -93,7 +95,9 @@ def list_files(spec: Locations, choose: Callable[[Sequence[str]], set[str]]) -> 
                 f"{place}: this is another kind of data than {Path(next(iter(found)))}. "
                 "List files of one kind."
             )
-    others = sum(file.relative not in is_data for file in candidates)
+    noise = _long_noise(found)
+    found = {path: file for path, file in found.items() if path not in noise} if noise else found
+    others = len(noise) + sum(file.relative not in is_data for file in candidates)
     files = list(found.values())
     names = dict.fromkeys(name for file in files for name in file.fields)
     fields = {name: tuple(_as_text(f.fields.get(name, "")) for f in files) for name in names}
@@ -204,6 +208,22 @@ def _natural_order(path: str) -> str:
     return re.sub("0*([0-9]+)", lambda n: f"0{chr(len(n[1]))}{n[1]}", text) + f"\0{text}"
 
 
+def _long_noise(files: Mapping[str, _Found]) -> set[str]:
+    """The recordings that Speech Commands keeps beside its classes, which are no examples.
+
+    Clips in a folder of that name are, if they are about as large as the others.
+    """
+    noise = {path for path, file in files.items() if _NOISE_FOLDER in f"/{file.relative}"}
+    if not 0 < len(noise) < len(files):
+        return set()
+    clips = [path for path in files if path not in noise]
+    try:
+        usual = statistics.median(map(os.path.getsize, clips[:: 1 + len(clips) // 100]))
+        return {p for p in noise if Path(p).stat().st_size > _MAX_NOISE_RATIO * usual}
+    except OSError:  # reading the file will name it
+        return set()
+
+
 def _inferred_labels(files: Sequence[_Found]) -> dict[str, tuple[str, ...]]:
     """The field `label`: each file's class folder or, if all share one folder, its own name."""
     by_root = collections.defaultdict(set)
@@ -218,8 +238,15 @@ def _inferred_labels(files: Sequence[_Found]) -> dict[str, tuple[str, ...]]:
         return first if rest else ""
 
     labels = tuple(_as_text(label(file)) for file in files)
-    are_splits = all(_SPLIT.fullmatch(name) for name in set(labels) - {""})
-    return {} if are_splits else {"label": labels}
+    return {} if _are_splits(set(labels) - {""}) else {"label": labels}
+
+
+def _are_splits(names: Collection[str]) -> bool:
+    """Whether these name the parts of a data set. `train` is a class unless `test` is there too."""
+    are_training = [own[1].lower() == "train" for own in map(_SPLIT.fullmatch, names) if own]
+    if any(are_training) and len(names) > 1:
+        return not all(are_training)
+    return len(are_training) == len(names)
 
 
 def _wrapping_depth(folders: Collection[Sequence[str]]) -> int:

@@ -41,7 +41,9 @@ class MediaSource(Source):
             if getattr(selection, key) and key not in self.options:
                 raise NnjaxError(f"{key} does not apply to {self.noun}. Remove it.")
         known = self._remembered
-        is_new = remembered is None or bool(selection.divide and not (known.loss or known.label))
+        self._is_new = is_new = remembered is None or bool(
+            selection.divide and not (known.loss or known.label)
+        )
         # A model that was trained without class names knows its classes by their numbers.
         self._has_numbered_classes = not (is_new or known.classes)
         is_known = known.label and all(name in files.fields for name in known.label)
@@ -142,7 +144,9 @@ class MediaSource(Source):
                 return [folder] * len(files.paths)
             # One file for each class is a way to keep long recordings, and not single examples.
             window = self._selection.window or self._remembered.window
-            if len(set(texts)) > 1 and not (window or set(texts) <= {*self.task.classes}):
+            are_files_classes = window or set(texts) <= {*self.task.classes}
+            is_one_class = len(set(texts)) == 1  # which can be scored, but not trained on
+            if self._is_new if is_one_class else not are_files_classes:
                 texts = ()
         if not texts:
             suffix = files.paths[0].suffix

@@ -22,6 +22,7 @@ class PictureSource(MediaSource):
     """PNG, JPEG and BMP files, as uint8 pixels of one shape."""
 
     suffixes = (".png", ".jpg", ".jpeg", ".bmp")
+    unread_suffixes = (".avif", ".gif", ".heic", ".heif", ".jfif", ".tif", ".tiff", ".webp")
     noun = "pictures"
 
     def _read(self, files: CachedFiles) -> Any:

@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import re
+import warnings
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
@@ -97,7 +98,21 @@ def _of_commonest_kind(names: Sequence[str]) -> set[str]:
         # A table or a note beside each picture or clip only describes it, as may one more.
         return len(by_kind[key]) * (2 if is_text else 3 if kind.has_columns else 5), not is_text
 
-    return by_kind[max(by_kind, key=rank)]
+    kind, is_text = max(by_kind, key=rank)
+    _warn_of_unread_formats(kind, by_kind[kind, is_text], names)
+    return by_kind[kind, is_text]
+
+
+def _warn_of_unread_formats(kind: type[Source], chosen: set[str], names: Sequence[str]) -> None:
+    """Point out files such as a phone's .heic, unless each has a converted copy beside it."""
+    unread = [name for name in names if name.lower().endswith(kind.unread_suffixes)]
+    stems = {name.rpartition(".")[0] for name in chosen} if unread else ()
+    if lost := [name for name in unread if name.rpartition(".")[0] not in stems]:
+        warnings.warn(
+            f"{len(lost):,} of the files, such as {lost[0]}, are in a format that nnjax does not "
+            f"read, and are passed over. Save them as one of: {listing(kind.suffixes)}.",
+            stacklevel=2,
+        )
 
 
 def _unreadable(paths: Iterable[Path]) -> NnjaxError:

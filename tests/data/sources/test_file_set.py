@@ -34,6 +34,8 @@ def make(tmp_path, monkeypatch):
         ("p/a/1.png q/b/1.png", ["p", "q", "p"], ("a", "b")),
         ("no.csv yes.csv", ["yes.csv", "no.csv"], ("yes", "no")),
         ("d/train/a/1.png d/test/a/1.png", "d", None),
+        ("d/seg_train/a/1.png d/seg_test/a/1.png d/seg_pred/1.png", "d", None),
+        ("d/goods_train/1.png d/night_train/1.png", "d", ("goods_train", "night_train")),
         ("d/train/a/1.png d/test/b/1.png", "d/{split}/{label}", ("b", "a")),
         ("d/x/y/a/1.PNG d/b/1.jpg d/b/1.bmp", "d/**/{label}/*.{png,jpg}", ("b", "a")),
         ("d/cat_7.png d/sea_lion_7.png", "d/{label}_{take}.png", ("cat", "sea_lion")),
@@ -49,9 +51,26 @@ def test_labels_come_from_templates_folders_or_names(make, names, spec, labels):
 
 def test_other_files_are_passed_over_and_counted(make):
     make("d/a/10.wav d/a/9.WAV d/a/._9.wav d/__MACOSX/a/9.wav d/.git/x.wav d/a/9.txt d/x.mp3")
-    make("d/out.wav d/.out.wav.nnjax")
+    make("d/out.wav d/.out.wav.nnjax d/a/10.mp3")
+    with pytest.warns(UserWarning, match=r"1 of the files, such as x\.mp3, are in a format"):
+        files = find_files("d")
+    assert (files.fields["file"], files.passed_over) == (("a/9.WAV", "a/10.wav"), 8)
+
+
+def test_long_background_noise_is_no_class(make):
+    for name, size in {
+        "yes/1": 3,
+        "_background_noise_/short": 4,
+        "_background_noise_/long": 180,
+    }.items():
+        make(f"d/{name}.wav")
+        Path(f"d/{name}.wav").write_bytes(bytes(size))
     files = find_files("d")
-    assert (files.fields["file"], files.passed_over) == (("a/9.WAV", "a/10.wav"), 7)
+    assert (files.fields["file"], files.passed_over) == (
+        ("_background_noise_/short.wav", "yes/1.wav"),
+        1,
+    )
+    assert len(find_files("d/_background_noise_").paths) == 2
 
 
 def test_order_and_labels_do_not_depend_on_the_normal_form(make):
