@@ -93,7 +93,8 @@ _TRANSLATIONS: dict[str, Translation] = {
     "TRANSPOSE_CONV": linear.transposed_convolution,
     "UNIDIRECTIONAL_SEQUENCE_LSTM": recurrent.lstm,
     "WHILE": lambda call: loops.loop(to_model, call),
-    LOG_MEL: audio.log_mel,
+    LOG_MEL: audio.sound_layer,
+    audio.WAVEFORM: audio.sound_layer,
     "REVERSE_V2": recurrent.reverse,
     "BATCH_MATMUL": matmul.batch_matmul,
     "GATHER": gathering.gather,
@@ -188,7 +189,7 @@ def _translate_program(program: Program) -> Model:
     _require_known_operators(program)
     program = fuse_log_mel(program)
     program = loops.with_loops(recurrent.with_lstm_details(program), metadata.pruned)
-    program = tables.fuse_tables(program)
+    program = audio.with_waveforms(tables.fuse_tables(program))
     if not program.inputs or not program.outputs:
         raise damaged("it has no inputs, or no outputs")
     starts: Sequence[int] = program.inputs

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import re
 
 import numpy as np
 import pytest
@@ -88,6 +89,26 @@ def test_a_stream_of_pcm_gives_the_outputs_of_the_whole_clip(small, tmp_path):
     nnjax.export(step, tmp_path / "step.tflite", io="integer", verify=PCM)
     program = read_program((tmp_path / "step.tflite").read_bytes())
     assert program.tensors[program.inputs[0]].type == "int16"
+
+
+@pytest.mark.parametrize(("x", "io"), [(FLOATS, "integer"), (FLOATS[..., None], "float")])
+def test_a_stream_that_is_loaded_still_takes_sound(x, io, tmp_path):
+    model = Model.create(nn.Sequential(LAYER, nn.FullyConnected(2)), x)
+    step, _ = nnjax.streaming(nnjax.quantize(model, "int8", calibration=x, target="tflm"))
+    nnjax.export(step, tmp_path / "step.tflite", io=io)
+    nnjax.export(nnjax.load(tmp_path / "step.tflite"), tmp_path / "m.h")
+    header = (tmp_path / "m.h").read_text()
+    assert re.search(r"#define M_INPUT\w*_SAMPLE_RATE 1000", header)
+    assert ("16-bit PCM" in header) == (io == "integer")
+
+
+def test_the_command_refuses_sound_that_pcm_would_clip(cli, tmp_path):
+    model = tmp_path / "m.safetensors"
+    nnjax.export(Model.create(nn.Sequential(LAYER, nn.FullyConnected(2)), FLOATS), model)
+    np.save(loud := tmp_path / "x.npy", FLOATS * 100)
+    flags = "--format", "int8", "--io", "integer", "--calibration", loud
+    assert "stands for -1 to 1" in cli("export", model, tmp_path / "m.tflite", *flags, status=2).err
+    assert not (tmp_path / "m.tflite").exists()
 
 
 def test_a_frame_is_real_once_its_last_sample_is(small):
