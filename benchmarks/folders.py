@@ -4,10 +4,12 @@ Each size is measured in a process of its own, with an empty cache. Name cases t
 """
 
 import argparse
+import ctypes
 import dataclasses
+import gc
 import json
 import os
-import resource
+import re
 import statistics
 import subprocess
 import sys
@@ -18,7 +20,7 @@ from pathlib import Path
 import numpy as np
 
 CLASSES, ROUNDS, DISTINCT_FILES = 10, 3, 200
-MAX_TIME_RATIO, MAX_ADDED_MIB, MIN_SPEED = 11, 64, 0.9
+MAX_TIME_RATIO, MAX_ADDED_MIB, MIN_SPEED = 11, 32, 0.9
 
 DENSE = """
   { type = "flatten" },
@@ -75,10 +77,29 @@ CASES = {
 
 
 def seconds_an_epoch(job):
-    """The time of a run's second epoch."""
+    """The wall time and the CPU time of a run's second epoch."""
     ends = {}
-    job.train(epochs=2, on_progress=lambda now: ends.setdefault(len(now.history), time.monotonic()))
+
+    def note(progress):
+        ends.setdefault(len(progress.history), np.array([time.monotonic(), time.process_time()]))
+
+    job.train(epochs=2, on_progress=note)
     return ends[2] - ends[1]
+
+
+def with_peak_mib(function, *arguments):
+    """A call's result, and the process's peak resident size during that call alone.
+
+    What was freed earlier is first given back. The compiler's threads leave tens of MiB, which vary
+    from run to run, and which would hide as much growth.
+    """
+    gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)
+    Path("/proc/self/clear_refs").write_text("5")
+    result = function(*arguments)
+    return result, int(
+        re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]
+    ) / 1024
 
 
 def measure(config_path, rounds):
@@ -91,23 +112,26 @@ def measure(config_path, rounds):
 
     config, cache = read_config(config_path), os.environ["NNJAX_CACHE"]
     open_source(next(config_path.parent.glob("files/*/*")), Selection())  # imports the decoder
-    reading = []
-    for attempt in range(1 if rounds else 3):  # a short time varies more
-        os.environ["NNJAX_CACHE"] = f"{cache}/{rounds}-{attempt}"
+
+    def seconds_to_read():
         start = time.monotonic()
         build_job(config)
-        reading.append(time.monotonic() - start)
-    start = time.monotonic()
-    job = build_job(config)
-    again, epoch = time.monotonic() - start, seconds_an_epoch(job)
-    mib = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+        return time.monotonic() - start
+
+    readings = []
+    for attempt in range(1 if rounds else 3):  # a short time varies more
+        os.environ["NNJAX_CACHE"] = f"{cache}/{rounds}-{attempt}"
+        readings.append(with_peak_mib(seconds_to_read))
+    again, job = seconds_to_read(), build_job(config)
+    job.train(epochs=1)  # compiles
+    (epoch, _), training_mib = with_peak_mib(seconds_an_epoch, job)
     loaded = dataclasses.replace(job.data, examples=jax.tree.map(np.asarray, job.data.examples))
     arrays = dataclasses.replace(job, data=loaded)
-    speeds = [seconds_an_epoch(arrays) / seconds_an_epoch(job) for _ in range(rounds)]
+    speeds = [(seconds_an_epoch(arrays) / seconds_an_epoch(job)).tolist() for _ in range(rounds)]
     return {
-        "first": statistics.median(reading) + epoch,
+        "first": statistics.median(seconds for seconds, _ in readings) + epoch,
         "again": again,
-        "mib": mib,
+        "mib": [readings[0][1], training_mib],
         "speeds": speeds,
     }
 
@@ -129,19 +153,25 @@ def run_case(name, fraction):
                     path.with_suffix(original.suffix).hardlink_to(original)
             command = [sys.executable, "-m", "benchmarks.folders", "--one", config, str(rounds)]
             env = os.environ | {"NNJAX_CACHE": f"{folder}/cache"}
-            env["JAX_ENABLE_COMPILATION_CACHE"] = "false"  # compiling sets the peak of memory
             done = subprocess.run(command, check=True, stdout=subprocess.PIPE, env=env)
             results.append(json.loads(done.stdout))
     small, large = results
-    ratio, speeds = large["first"] / small["first"], large["speeds"]
+    ratio, (speeds, cpu_speeds) = (
+        large["first"] / small["first"],
+        zip(*large["speeds"], strict=True),
+    )
+    reading, training = (
+        f"{a:.0f} and {b:.0f}" for a, b in zip(small["mib"], large["mib"], strict=True)
+    )
     print(
         f"{name}, {count:,} and {10 * count:,} files: read and one epoch in {small['first']:.2f} "
-        f"and {large['first']:.2f} s ({ratio:.1f} times); {small['mib']:.0f} and "
-        f"{large['mib']:.0f} MiB; read again in {large['again']:.2f} s; later epochs at "
-        f"{statistics.median(speeds):.2f} ({min(speeds):.2f}-{max(speeds):.2f}) of arrays' speed",
+        f"and {large['first']:.2f} s ({ratio:.1f} times); {reading} MiB to read, {training} MiB to "
+        f"train; read again in {large['again']:.2f} s; later epochs at "
+        f"{statistics.median(speeds):.2f} ({min(speeds):.2f}-{max(speeds):.2f}) of arrays' speed, "
+        f"or {statistics.median(cpu_speeds):.2f} by CPU time",
         flush=True,
     )
-    is_flat = large["mib"] - small["mib"] <= MAX_ADDED_MIB
+    is_flat = np.subtract(large["mib"], small["mib"]).max() <= MAX_ADDED_MIB
     return ratio <= MAX_TIME_RATIO and is_flat and statistics.median(speeds) >= MIN_SPEED
 
 

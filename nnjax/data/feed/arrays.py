@@ -25,6 +25,8 @@ from nnjax.nn.task import row_numbers
 
 # Up to this size a CPU step runs on one thread, and another core is free to gather its rows.
 _SMALL_BATCH_BYTES = 2**15
+# Each block costs the host milliseconds, so large batches from a file come in larger blocks.
+_FILE_BLOCK_STEPS, _MAX_FILE_BLOCK_BYTES = 16, 4 * BLOCK_BYTES
 
 
 class ArrayFeed:
@@ -45,8 +47,10 @@ class ArrayFeed:
         """Whether batches like this are gathered on the host, and how many make a block."""
         size = bytes_per_row(like) * self.devices.rows_per_device(self.batch_size)
         is_small = jax.default_backend() == "cpu" and size <= _SMALL_BATCH_BYTES
-        on_host = is_small or any_mapped(self.first.examples) or self.devices.mesh is not None
-        blocks = math.ceil(self.steps_per_epoch * size / BLOCK_BYTES)
+        is_in_file = any_mapped(self.first.examples)
+        on_host = is_small or is_in_file or self.devices.mesh is not None
+        wanted = min(_FILE_BLOCK_STEPS * size, _MAX_FILE_BLOCK_BYTES) if is_in_file else 0
+        blocks = math.ceil(self.steps_per_epoch * size / max(wanted, BLOCK_BYTES))
         capacity = math.ceil(self.steps_per_epoch / blocks)
         return (True, 1) if self._options.streams else (on_host, capacity)
 
