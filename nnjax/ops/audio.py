@@ -1,8 +1,8 @@
 """Log-mel features of sound: a fast form for training, and an exact one for devices.
 
 The exact form uses only float operations that every processor rounds alike, in one fixed order. It
-is written once, against `Operators`: JAX computes it, and the .tflite exporter emits it. The C
-kernel, `interop/c/kernels/log_mel.c`, does the same operations on the same `Filterbank`.
+is written once, against `FloatOperators`: JAX computes it, and the .tflite exporter emits it. The
+C kernel, `interop/c/kernels/log_mel.c`, does the same operations on the same `Filterbank`.
 """
 
 import functools
@@ -22,7 +22,7 @@ PCM = QuantParams("int16", 2.0**-15, 0)
 # The exact logarithm takes values from 2 to this power, up to 2**128 times as much.
 LEAST_EXPONENT = -40
 
-# A float32 tensor of the `Operators` in use, which has a `shape` and `reshape`; or a constant.
+# A float32 tensor of the `FloatOperators` in use, with a `shape` and `reshape`; or a constant.
 Operand = Any
 
 
@@ -112,7 +112,7 @@ def exact_log_mel(frames: jax.Array, bank: Filterbank, floor: float) -> jax.Arra
     return log_mel_formula(_InJax(), columns, bank, floor).T.reshape(*frames.shape[:-1], -1)
 
 
-class Operators(Protocol):
+class FloatOperators(Protocol):
     """The float operations of the exact form. Arithmetic broadcasts, and rounds correctly."""
 
     def add(self, a: Operand, b: Operand) -> Operand: ...
@@ -134,7 +134,9 @@ class Operators(Protocol):
     def concatenate(self, a: Operand, b: Operand, axis: int) -> Operand: ...
 
 
-def log_mel_formula(ops: Operators, frames: Operand, bank: Filterbank, floor: float) -> Operand:
+def log_mel_formula(
+    ops: FloatOperators, frames: Operand, bank: Filterbank, floor: float
+) -> Operand:
     """Turn (window, frames) samples into (bands, frames) features.
 
     Complex numbers have their real and imaginary parts along a first axis. A real FFT is done as a
@@ -151,7 +153,7 @@ def log_mel_formula(ops: Operators, frames: Operand, bank: Filterbank, floor: fl
     return _log(ops, ops.add(bands, floor)).reshape(-1, count)
 
 
-def _fft(ops: Operators, x: Operand, bank: Filterbank) -> Operand:
+def _fft(ops: FloatOperators, x: Operand, bank: Filterbank) -> Operand:
     """Stockham's radix-2 FFT. `x` is (2, bins so far, interleaved sequences, frames)."""
     while half := x.shape[2] // 2:
         even, odd = ops.slice(x, 0, half, 2), ops.slice(x, half, 2 * half, 2)
@@ -162,7 +164,7 @@ def _fft(ops: Operators, x: Operand, bank: Filterbank) -> Operand:
     return x
 
 
-def _real_spectrum(ops: Operators, x: Operand, bank: Filterbank) -> Operand:
+def _real_spectrum(ops: FloatOperators, x: Operand, bank: Filterbank) -> Operand:
     """Separate the spectra of the even and the odd samples, and join them as a last butterfly."""
     bins, conjugate = np.arange(bank.bins.max() + 1), np.reshape([1, -1], (2, 1, 1, 1))
     own, mirrored = ops.slice(x, 0, len(bins), 1), ops.take(x, -bins % x.shape[1], 1)
@@ -171,14 +173,14 @@ def _real_spectrum(ops: Operators, x: Operand, bank: Filterbank) -> Operand:
     return ops.add(ops.add(own, mirrored), odd)
 
 
-def _rotate(ops: Operators, x: Operand, cosines: np.ndarray, sines: np.ndarray) -> Operand:
+def _rotate(ops: FloatOperators, x: Operand, cosines: np.ndarray, sines: np.ndarray) -> Operand:
     """Multiply each bin by `cosine - i sine`."""
     straight = ops.multiply(x, cosines[None, :, None, None])
     swapped = ops.take(x, np.array([1, 0]), 0)
     return ops.add(straight, ops.multiply(swapped, np.stack([sines, -sines])[..., None, None]))
 
 
-def _sum(ops: Operators, x: Operand) -> Operand:
+def _sum(ops: FloatOperators, x: Operand) -> Operand:
     """Sum along the first axis, which stays, by adding what lies beyond each power of two."""
     while (count := x.shape[0]) > 1:
         half = 1 << (count - 1).bit_length() - 1
@@ -188,7 +190,7 @@ def _sum(ops: Operators, x: Operand) -> Operand:
     return x
 
 
-def _log(ops: Operators, x: Operand) -> Operand:
+def _log(ops: FloatOperators, x: Operand) -> Operand:
     """The natural logarithm, which libraries round differently.
 
     A binary search takes out a power of two, and leaves a factor within sqrt(2) of `unit`. Its
@@ -211,7 +213,7 @@ def _float32(x: Operand) -> Operand:
 
 
 class _InJax:
-    """The `Operators` that compute."""
+    """The `FloatOperators` that compute."""
 
     def add(self, a: Operand, b: Operand) -> Operand:
         return a + _float32(b)

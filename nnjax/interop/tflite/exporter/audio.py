@@ -153,7 +153,7 @@ def _is_same(found: Program, own: Program) -> bool:
 
 @dataclasses.dataclass(frozen=True)
 class _InFile:
-    """The `Operators` of `ops/audio.py` that emit."""
+    """The `FloatOperators` of `ops/audio.py` that emit."""
 
     builder: ProgramBuilder
 
