@@ -39,6 +39,8 @@ benchmark: $(VENV)/.benchmark
 	$(BIN)/python -m benchmarks.scaling
 	$(BIN)/python -m benchmarks.export
 	$(BIN)/python -m benchmarks.simulation
+	$(BIN)/python -m benchmarks.folders
+	$(BIN)/python -m benchmarks.microcontrollers
 	$(BIN)/python -m benchmarks.startup $(AGAINST:%=--against %)
 
 # ggml is built for this processor, with its fastest kernels.
