@@ -17,6 +17,7 @@ C_TYPES = {
     "float16": "uint16_t",
     "bfloat16": "uint16_t",
     "bool": "uint8_t",
+    "int4": "int8_t",  # two to a byte
 } | {f"{sign}int{bits}": f"{sign}int{bits}_t" for sign in ("", "u") for bits in (8, 16, 32, 64)}
 
 _COMMENT = re.compile(r"/\*.*?\*/|//[^\n]*", re.DOTALL)

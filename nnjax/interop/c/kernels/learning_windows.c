@@ -55,12 +55,31 @@ static int32_t input_under_cell(const placed_window *placed, int32_t output, int
 
 /* The units `first` to `first + count` of a convolution, whose weights are
  * [cell][input of a group][count]. A dense layer has one cell, and a depthwise one has a group for
- * each channel. The input stands for `(value - zero_point) * scale`. */
+ * each channel. The input stands for `(value - zero_point) * scale`.
+ *
+ * Unless `row_starts` is null, there is one group, and the weights are in compressed sparse rows:
+ * row r has those from `row_starts[r]` up to `row_starts[r + 1]`, for the units in `indices`. */
 typedef struct {
   sliding_window window;
+  const int32_t *row_starts;
+  const uint8_t *indices;
   int32_t units, first, count, group_inputs, group_units;
   float zero_point, scale;
 } filter_bank;
+
+NNJAX_STEP float bank_weight_T(const T *w, int32_t i) { return (float)w[i]; }
+
+NNJAX_STEP float bank_weight_int4(const int8_t *w, int32_t i) {
+  return weight_at(NNJAX_INT4, w, i);
+}
+
+NNJAX_STEP float bank_weight_float16(const uint16_t *w, int32_t i) {
+  return weight_at(NNJAX_FLOAT16, w, i);
+}
+
+NNJAX_STEP float bank_weight_bfloat16(const uint16_t *w, int32_t i) {
+  return weight_at(NNJAX_BFLOAT16, w, i);
+}
 
 /* Where a group ends among the units of a bank. */
 static int32_t end_of_filter_group(const filter_bank *p, int32_t group) {
@@ -82,9 +101,17 @@ static void filter_T_with_U(const filter_bank *p, const int32_t *length, const T
         for (int32_t i = 0; i < p->group_inputs; i++) {
           const float value =
               ((float)x[at + group * p->group_inputs + i] - p->zero_point) * p->scale;
-          const U *row = weights + (cell * p->group_inputs + i) * p->count;
+          const int32_t row = cell * p->group_inputs + i;
           if (value == 0.0f) continue;
-          for (int32_t unit = start; unit < end; unit++) sums[unit] += value * (float)row[unit];
+          if (p->row_starts) {
+            for (int32_t k = p->row_starts[row]; k < p->row_starts[row + 1]; k++) {
+              sums[p->indices[k]] += value * bank_weight_U(weights, k);
+            }
+            continue;
+          }
+          for (int32_t unit = start; unit < end; unit++) {
+            sums[unit] += value * bank_weight_U(weights, row * p->count + unit);
+          }
         }
         start = end;
       }
@@ -104,9 +131,17 @@ static void filter_input_gradient_T(const filter_bank *p, const int32_t *length,
       for (int32_t start = 0, group = p->first / p->group_units; start < p->count; group++) {
         const int32_t end = end_of_filter_group(p, group);
         for (int32_t i = 0; i < p->group_inputs; i++) {
-          const T *row = weights + (cell * p->group_inputs + i) * p->count;
+          const int32_t row = cell * p->group_inputs + i;
           float sum = 0.0f;
-          for (int32_t unit = start; unit < end; unit++) sum += slopes[unit] * (float)row[unit];
+          if (p->row_starts) {
+            for (int32_t k = p->row_starts[row]; k < p->row_starts[row + 1]; k++) {
+              sum += slopes[p->indices[k]] * bank_weight_T(weights, k);
+            }
+          } else {
+            for (int32_t unit = start; unit < end; unit++) {
+              sum += slopes[unit] * bank_weight_T(weights, row * p->count + unit);
+            }
+          }
           dx[at + group * p->group_inputs + i] += sum;
         }
         start = end;

@@ -1,6 +1,5 @@
 """Dense layers, convolutions and pools on a `Tape`."""
 
-import itertools
 import math
 from typing import Any, NamedTuple
 
@@ -11,6 +10,7 @@ from nnjax.errors import NnjaxError
 from nnjax.graph.backend import Shape, View
 from nnjax.graph.ir import Op
 from nnjax.interop.c.ir import Array, Buffer, ConstantArray, Struct
+from nnjax.interop.c.learning.frozen import frozen_units
 from nnjax.interop.c.learning.tape import Product, Tape, as_integers
 from nnjax.interop.tflite.exporter.lengths import without_repeats
 from nnjax.ops.windows import Window, unpadded
@@ -21,6 +21,7 @@ class _Bank(NamedTuple):
 
     params: Struct
     weights: Array
+    format: str
     multiply_adds: int
 
 
@@ -41,20 +42,27 @@ def linear(tape: Tape, op: Op, x: View) -> View:
     trained = (learnt.units or range(units)) if learnt else range(0)
     scales[trained] = 1
 
-    def bank(start: int, stop: int) -> _Bank:
+    group_units = units * kernel[-2] // x.shape[-1]
+
+    def bank(own: range, weights: Array, format: str, **sparse: np.ndarray | None) -> _Bank:
         fields = {
             "window": window,
+            "row_starts": None,
+            "indices": None,
+            **{key: ConstantArray(key, at) for key, at in sparse.items() if at is not None},
             "units": units,
-            "first": start,
-            "count": stop - start,
+            "first": own.start,
+            "count": len(own),
             "group_inputs": kernel[-2],
-            "group_units": units * kernel[-2] // x.shape[-1],
+            "group_units": group_units,
             "zero_point": stored.zero_point,
             "scale": stored.scale,
         }
-        frozen = ConstantArray("weight", np.ascontiguousarray(values[:, start:stop]))
-        weights = learnt.buffer if learnt and start in trained else frozen
-        return _Bank(Struct("filter_bank", fields), weights, math.prod(shape[:-1]) * weights.size)
+        indices = sparse.get("indices")
+        products = math.prod(shape[:-1]) * (
+            len(values) * len(own) if indices is None else len(indices)
+        )
+        return _Bank(Struct("filter_bank", fields), weights, format, products)
 
     def run(kernel: str, own: _Bank, a: Array, b: Array, result: View) -> None:
         arguments = own.params, tape.length_array, a, b, tape.buffer(result)
@@ -62,21 +70,24 @@ def linear(tape: Tape, op: Op, x: View) -> View:
 
     def input_gradient(dy: View) -> View:
         dx = tape.zeros(x.shape)
-        for own in banks.values():
-            run(f"filter_input_gradient_{own.weights.dtype}", own, tape.floats(dy), own.weights, dx)
+        for own in banks:
+            run(f"filter_input_gradient_{own.format}", own, tape.floats(dy), own.weights, dx)
         return dx
 
     def weight_gradient(dy: View) -> View:
-        dw, own = tape.zeros(tape.weights[name].shape), banks[trained.start]
+        dw, own = tape.zeros(tape.weights[name].shape), banks[0]
         run(f"filter_weight_gradient_{stored.array.dtype}", own, tape.floats(dy), stored.array, dw)
         return dw
 
-    ends = sorted({0, trained.start, trained.stop, units})
-    banks = {start: bank(start, stop) for start, stop in itertools.pairwise(ends)}
+    banks = [bank(trained, learnt.buffer, "float32")] if learnt else []
+    for others in filter(None, [range(trained.start), range(trained.stop, units)]):
+        for part in frozen_units(values, others, is_grouped=group_units < units):
+            weights = ConstantArray("weight", part.values)
+            sparse = {"row_starts": part.row_starts, "indices": part.indices}
+            banks.append(bank(part.units, weights, part.format, **sparse))
     y = tape.zeros(shape)
-    for own in banks.values():
-        types = f"{stored.array.dtype}_with_{own.weights.dtype}"
-        run(f"filter_{types}", own, stored.array, own.weights, y)
+    for own in banks:
+        run(f"filter_{stored.array.dtype}_with_{own.format}", own, stored.array, own.weights, y)
     tape.record(y, x, input_gradient)
     if learnt:
         tape.record(y, tape.weights[name], weight_gradient)

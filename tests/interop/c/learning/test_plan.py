@@ -34,6 +34,24 @@ def test_only_what_trains_is_in_ram_and_the_rest_stays_int8(wide, learn, values)
     assert max(map(int, re.findall(r"static const float \w+\[(\d+)\]", generated.source))) <= 256
 
 
+@pytest.mark.parametrize(
+    ("format", "sparsity", "bytes_each"),
+    [
+        ("int4", 0, 0.5),
+        ("float16", 0, 2),
+        ("bfloat16", 0, 2),
+        ("float32", 0.8, 1),
+        ("int8", 0.8, 0.4),
+    ],
+)
+def test_frozen_weights_stay_compressed(format, sparsity, bytes_each):
+    model = nnjax.Model.create(nn.FullyConnected(512), normal(1, 64))
+    model = nnjax.quantize(nnjax.prune(model, sparsity) if sparsity else model, format)
+    generated = to_c(model, "m", learn="biases", loss="mse")
+    constants = sum(layer.constant_bytes for layer in generated.layers)
+    assert constants < 64 * 512 * bytes_each + 4 * 512 + 1024
+
+
 def test_the_backward_pass_stops_at_the_first_trained_layer(wide):
     source = to_c(wide, "m", learn="last 1", loss="mse").source
     assert "filter_weight_gradient_int8(" in source

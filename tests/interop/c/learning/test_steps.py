@@ -56,6 +56,11 @@ def pruned_int8(model, x, lengths):
     return quantized()(nnjax.prune(model, 0.5), x, lengths)
 
 
+def compressed(model, x, lengths):
+    formats = {"first": "float16", "hidden": "int4", "wide": "int8", "head": "bfloat16"}
+    return nnjax.quantize(nnjax.prune(model, {"wide": 0.9}), formats)
+
+
 CASES = {
     "all": Case(pictures(), (7, 6, 2), "all", SGD),
     "last": Case(sequences(nn.Reduce("max"), nn.FullyConnected(3)), (9, 2), "last 3", padded=True),
@@ -77,7 +82,12 @@ CASES = {
         convert=quantized(io="integer"),
     ),
     "halves": Case(
-        nn.Sequential(dense(outputs=2), nn.Destandardize()), (5,), "second half", SGD, "mse"
+        nn.Sequential(dense(nn.FullyConnected(600, name="wide"), outputs=2), nn.Destandardize()),
+        (5,),
+        "second half",
+        SGD,
+        "mse",
+        compressed,
     ),
     "activations": Case(every_activation(), (4,), "all", SGD),
     "patterns": Case(
