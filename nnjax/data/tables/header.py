@@ -40,8 +40,8 @@ def is_spaced(lines: Sequence[str], known_names: Sequence[str]) -> bool:
     if not (rows := _usual_rows(lines, " ")):
         return False
     cells, delimiter = rows[-1].names, _usual_delimiter(lines)
+    known = set(map(normalize_name, known_names))
     if delimiter is None:  # it may be one column of text
-        known = set(map(normalize_name, known_names))
         return known.isdisjoint(map(normalize_name, lines))
     # The commas may be decimal marks, and the tabs may only help to align the columns.
     has_fewer = len(_usual_rows(lines, delimiter)[-1].names) < len(cells)
@@ -50,6 +50,9 @@ def is_spaced(lines: Sequence[str], known_names: Sequence[str]) -> bool:
         for cell in _split(lines[rows[-1].line - 1], delimiter)
     )
     if delimiter == ",":
+        names = (normalize_name(cell) for row in _usual_rows(lines, ",") for cell in row.names)
+        if any(name in known and not name.isdecimal() for name in names):
+            return False
         words = [cell for cell in cells if not _NUMBER.fullmatch(cell)]
         return len(cells) - len(words) > 1 and not any("," in word for word in words)
     return delimiter == "\t" and has_fewer and is_split_wrongly and len(rows) > len(lines) / 2
@@ -86,7 +89,7 @@ def find_header(lines: Sequence[str], format: TableFormat, delimiter: str = "") 
     if has_header:
         is_numbered = not is_named and first.looks_like_data and not _names_columns(above, first)
         return first if is_numbered else _likeliest_header(candidates, known, len(first.names))
-    for skipped in [own for own in above if all(map(_NUMBER.fullmatch, own.names))][:1]:
+    for skipped in [own for own in above if _may_be_row(own, first)][:1]:
         warnings.warn(
             f"line {skipped.line} has {len(skipped.names)} cells where the rows have "
             f"{len(first.names)}, so it is skipped. If it is a row, complete it.",
@@ -121,6 +124,12 @@ def _is_word(cell: str) -> bool:
 def _is_title(row: Header) -> bool:
     """Whether a row is one phrase, which a spreadsheet has padded with empty cells."""
     return len(row.names) > 1 and _is_word(row.names[0]) and not any(row.names[1:])
+
+
+def _may_be_row(line: Header, first: Header) -> bool:
+    """Whether a line has a number, and no more words than the `first` row of data has."""
+    words, usual = (sum(map(_is_word, own.names)) for own in (line, first))
+    return line.looks_like_data and words <= usual
 
 
 def _names_columns(above: Sequence[Header], first: Header) -> bool:

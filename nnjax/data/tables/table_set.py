@@ -50,6 +50,8 @@ class TableSet:
         format = format._replace(names=tuple(n for n in format.names if n not in written))
         with _naming(fields["file"], 0):
             first = read_table(paths[0], format)
+        if format.had_header is None:  # this settles any other file that leaves it open
+            format = format._replace(had_header=first.has_header)
         kept = {name: own for name, own in fields.items() if name in written or not first.has(name)}
         return cls(paths, fields["file"], format, first, kept)
 

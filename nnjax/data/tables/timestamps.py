@@ -18,6 +18,8 @@ from nnjax.data.tables.table import Table, is_missing, normalize_name
 _MIN_ROWS_TO_JUDGE = 20
 # Clocks restart, and loggers skip.
 _MOST_STEPS = 0.8
+# Seconds from 1970 to 1990 and to 2040
+_EPOCH = 6.3e8, 2.2e9
 # A spreadsheet's day numbers from 2000 to 2040, and dates such as 20240301
 _DATES = (36526, 51136), (19000000, 21000000)
 
@@ -28,7 +30,10 @@ _QUALIFIER = (
 )
 _PART = rf"({_UNIT}|{_CLOCK}|{_QUALIFIER})"
 _TIME_NAME = re.compile(rf"({_PART} ){{0,3}}({_UNIT}|{_CLOCK})( {_PART}){{0,3}}")
-_STAMP_NAME = re.compile(r"(.* )?(time ?stamp|millis|micros|unix ?time|zeitstempel)( .*)?")
+_STAMP = r"(time ?stamp|millis|micros|unix ?time|zeitstempel)"
+_STAMP_NAME = re.compile(rf"{_STAMP}( {_PART}){{0,3}}")
+_HAS_STAMP = re.compile(rf"\b{_STAMP}\b")  # as `latency_micros` has too
+_ID_NAME = re.compile(r"(.* )?(id|idx|index|no|nr|num(ber)?)|unnamed.*")
 _COUNTER_NAME = re.compile(
     r"((row|line|sample|frame|packet|record|step|seq(uence)?) ?)?"
     r"(id|idx|index|i|n|no|nr|num(ber)?|count(er)?)?"
@@ -55,26 +60,32 @@ def _finding(table: Table, name: str, is_first: bool) -> str | None:
     values = values[np.isfinite(values)]
     words, steps = _words(name), np.diff(values)
     forward = steps[steps > 0]
-    if len(values) and _STAMP_NAME.fullmatch(words) and "diff" not in words.split():
+    if len(values) and _STAMP_NAME.fullmatch(words):
         return "time stamps"
     if len(forward) < 2:
         return None
-    is_time, is_counter = (bool(own.fullmatch(words)) for own in (_TIME_NAME, _COUNTER_NAME))
+    low, high, usual = values.min(), values.max(), np.median(forward)
     rises = len(forward) >= 0.9 * np.count_nonzero(steps)
-    is_epoch = any(5e8 * k < values.min() <= values.max() < 4e9 * k for k in (1, 1e3, 1e6, 1e9))
-    if is_time and (rises or is_epoch):
+    is_even = np.mean(np.abs(steps - usual) <= usual / 2) >= _MOST_STEPS
+    is_epoch = any(_EPOCH[0] * k < low and high < _EPOCH[1] * k for k in (1, 1e3, 1e6, 1e9))
+    is_time = _TIME_NAME.fullmatch(words) or _HAS_STAMP.search(words)
+    is_temperature = name == "T" and not is_even
+    if is_time and (rises or is_epoch) and not is_temperature:
         return "time stamps"
     if len(values) < _MIN_ROWS_TO_JUDGE or not rises:
         return None
-    if is_epoch:
+    if is_epoch and high < 1.5 * low:  # sorted prices or frequencies spread further
         return "time stamps"
-    is_unnamed, usual = name.isdecimal() and not table.has_header, np.median(forward)
-    is_even = np.mean(np.abs(steps - usual) <= usual / 2) >= _MOST_STEPS
-    if is_even and usual <= 31 and any(a < values.min() <= values.max() < b for a, b in _DATES):
+    if is_even and usual <= 31 and any(a < low and high < b for a, b in _DATES):
         return "dates"
+    is_unnamed, is_counter = (
+        name.isdecimal() and not table.has_header,
+        _COUNTER_NAME.fullmatch(words),
+    )
     if np.mean(steps == 1) >= _MOST_STEPS:
-        is_numbering = is_counter or is_unnamed or (is_first and values[0] in (0, 1))
-        return "row numbers" if is_numbering else None
+        # An hour or a month counts too, but starts again.
+        is_id = (is_unnamed or (is_first and _ID_NAME.fullmatch(words))) and steps.min() >= 0
+        return "row numbers" if is_counter or is_id else None
     return "evenly rising numbers" if is_even and (is_unnamed or is_counter) else None
 
 

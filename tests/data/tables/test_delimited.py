@@ -213,6 +213,16 @@ def test_columns_may_be_named_by_numbers_but_data_is_no_header(read, text, label
     assert read(text, label=(label,))[0].size == rows
 
 
+def test_a_first_row_that_is_cut_short_is_not_lost_in_silence(read):
+    with pytest.warns(UserWarning, match="line 1 has 2 cells where the rows have 3"):
+        read("0,dog\n" + BARE, label=("2",))
+
+
+def test_spaces_among_numbers_do_not_outweigh_a_header_with_commas(read):
+    examples, _ = read("a,b,kind\n1 250,5.5,0\n2 500,6.5,1\n")
+    assert examples.inputs[0].tolist() == [[1250, 5.5], [2500, 6.5]]
+
+
 def test_a_bad_cell_does_not_make_the_first_row_a_header(read):
     with pytest.raises(nnjax.NnjaxError, match="line 1, column '1' is '#DIV/0!'"):
         read(BARE.replace("20", "#DIV/0!"), label=("2",))

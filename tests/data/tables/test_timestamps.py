@@ -17,7 +17,7 @@ DAYS = [datetime.datetime(2024, 3, 1) + datetime.timedelta(hours=int(i)) for i i
 
 
 def is_stamp(name, cells):
-    columns = {"x": pa.array(NOISE), name: pa.array(cells)}
+    columns = {name: pa.array(cells), "x": pa.array(NOISE)}
     return name in time_stamps(Table(columns, str, has_header=not name.isdigit()), [name])
 
 
@@ -38,6 +38,8 @@ def is_stamp(name, cells):
         ("sampleNo", 7 + ROWS),
         ("id", ROWS % 20),
         ("1", MILLIS),
+        ("imu_timestamp", MILLIS),
+        ("PassengerId", 1 + ROWS),
     ],
 )
 def test_time_stamps_are_recognised(name, cells):
@@ -56,6 +58,12 @@ def test_time_stamps_are_recognised(name, cells):
         ("revenue", 2e9 + 1e8 * NOISE),
         ("1", np.sort(NOISE)),
         ("1", np.zeros(40)),
+        ("1", ROWS % 24),
+        ("age", ROWS),
+        ("T", 80 - 60 * 0.9**ROWS),
+        ("latency_micros", 900 + 50 * NOISE),
+        ("has_timestamp", ROWS % 2),
+        ("hertz", 1e9 + 2e7 * ROWS),
     ],
 )
 def test_features_are_not(name, cells):
