@@ -14,7 +14,7 @@ from nnjax.config.data import (
     training_selection,
     validation_data,
 )
-from nnjax.config.forecast import forecasting_changes
+from nnjax.config.forecast import forecasting_changes, require_causal
 from nnjax.config.optimizers import build_optimizer
 from nnjax.config.schema import Config, ModelSection
 from nnjax.config.user_code import named_function, names_function
@@ -148,6 +148,7 @@ def build_training_job(
         remembered = None if task == Task() else task
         source = source_for(start, files, selection, remembered)
         model = _model_for(start, source, config, loss_name)
+        require_causal(model, source)
         data, new_task = source.labelled(model, loss_name)
         model = dataclasses.replace(model, task=new_task)
         counts, holdout = dict(source.counts), source.holdout

@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, Literal
 
 import pydantic
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, model_validator
 
 from nnjax.errors import NnjaxError, unknown
 
@@ -129,7 +129,7 @@ class DataSection(ConfigSection):
             `log_mel` layer, or else the commonest among the files.
         standardize: Scale the inputs to zero mean and unit variance, by adding a `Standardize`
             layer first. A regression's labels are scaled too, and a last `Destandardize` layer
-            undoes that.
+            undoes that. With `horizon` and a new model of `layers`, the default is true.
         shuffle: Shuffle the examples in each epoch. If false, they keep their order, and the last
             ones are held out for validation (the last of each class, if they are sorted by class).
     """
@@ -420,6 +420,16 @@ class Config(ConfigSection):
     train: TrainSection = TrainSection()
     prune: PruneSection | None = None
     quantize: QuantizeSection | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _standardize_forecasts(cls, settings: Any) -> Any:
+        """A new forecast standardises by default, or it would lose to repeating the last value."""
+        match settings:
+            case {"data": {"horizon": int()} as data, "model": {"layers": list()} as model}:
+                if not (model.get("load") or model.get("weights")):
+                    return {**settings, "data": {"standardize": True, **data}}
+        return settings
 
 
 # What a value should have been, by the type of pydantic's error.

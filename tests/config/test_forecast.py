@@ -4,6 +4,7 @@ import jax
 import numpy as np
 import pytest
 
+import nnjax
 from nnjax.config.job import build_training_job
 from nnjax.config.load import read_config
 
@@ -13,7 +14,6 @@ train = "t.csv"
 label = ["b", "a"]
 window = 4
 horizon = 2
-standardize = true
 [model]
 layers = [{ type = "flatten" }, { type = "fully_connected", units = 4 }]
 [train]
@@ -21,13 +21,36 @@ loss = "mse"
 """
 
 
+ROWS = np.random.default_rng(0).normal(1, 1, (30, 3)).cumsum(0) * [1, 5, 100]
+
+
+def job_of(folder, *overrides):
+    np.savetxt(folder / "t.csv", ROWS, delimiter=",", header="a,other,b", comments="")
+    (folder / "c.toml").write_text(CONFIG)
+    return build_training_job(read_config(folder / "c.toml", overrides))
+
+
+def without_weights(model):
+    return dataclasses.replace(model, params=jax.tree.map(np.zeros_like, model.params))
+
+
 @pytest.mark.slow
-def test_layers_that_predict_no_change_repeat_the_last_value(tmp_path):
-    rows = np.random.default_rng(0).normal(1, 1, (30, 3)).cumsum(0) * [1, 5, 100]
-    np.savetxt(tmp_path / "t.csv", rows, delimiter=",", header="a,other,b", comments="")
-    (tmp_path / "c.toml").write_text(CONFIG)
-    job = build_training_job(read_config(tmp_path / "c.toml"))
-    model = job.stored_model()
-    still = dataclasses.replace(model, params=jax.tree.map(np.zeros_like, model.params))
-    forecasts = still(job.data.examples.inputs[0])
-    np.testing.assert_allclose(forecasts, rows[3:-2, [2, 0, 2, 0]], 1e-4)
+def test_layers_that_predict_no_change_repeat_the_last_value_and_any_stream(tmp_path):
+    job = job_of(tmp_path)
+    model, (windows,) = job.stored_model(), job.data.examples.inputs
+    np.testing.assert_allclose(without_weights(model)(windows), ROWS[3:-2, [2, 0, 2, 0]], 1e-4)
+    step, state = nnjax.streaming(model)
+    for row in np.float32(ROWS[:6]):
+        forecast, *state = step(row[None, None], *state)
+    np.testing.assert_allclose(forecast, model(windows)[2:3], 1e-4)
+
+
+@pytest.mark.slow
+def test_a_forecast_for_each_step_must_not_see_its_target(tmp_path):
+    layers = 'model.layers=[{ type = "conv", filters = 2, kernel_size = 5, padding = "same" }]'
+    with pytest.raises(nnjax.NnjaxError, match="depend on later steps"):
+        job_of(tmp_path, layers)
+    job = job_of(tmp_path, layers.replace("same", "causal"))
+    (windows,) = job.data.examples.inputs
+    still = without_weights(job.stored_model())
+    np.testing.assert_allclose(still(windows), windows[..., [2, 0]], 1e-4, 1e-4)
