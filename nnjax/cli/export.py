@@ -100,7 +100,7 @@ def export_command(
         threshold_data,
         training_samples,
     )
-    from nnjax.data.anomalies import with_fitted_threshold, without_threshold
+    from nnjax.data.anomalies import awaiting_threshold, with_fitted_threshold
     from nnjax.files import require_replaceable
     from nnjax.graph.streaming.model import streaming as to_step
     from nnjax.interop.tflite.exporter import DEFAULT_TARGETS
@@ -160,7 +160,7 @@ def export_command(
                 "target": "tflm" if is_c else target,
             }
             if (normal := threshold_data(model, model_path)) is not None:
-                model = without_threshold(model)
+                model = awaiting_threshold(model)
                 samples = samples and with_normal_examples(samples, model, normal)
             model = conversion.quantized(model, table, samples, **options)
             model = model if normal is None else with_fitted_threshold(model, [normal])

@@ -28,6 +28,7 @@ from nnjax.formats.registry import encode, in_storage
 from nnjax.graph.ir import FlatGraph, Op, flatten, replace
 from nnjax.nn.layer import Context, final_activation
 from nnjax.nn.model import Model, require_model
+from nnjax.nn.task import after_new_weights
 from nnjax.nn.traversal import require_plain_containers
 from nnjax.nn.weights import mark_pruned, named_weights, pruned_weights, with_zeros
 from nnjax.ops.activations import ROW_ACTIVATIONS, activate
@@ -62,6 +63,7 @@ def prune(model: Model, sparsity: Sparsity, *, structure: str = "weights") -> Mo
     """
     model = merge_lora(model)
     fractions = _fractions(model, sparsity, structure)
+    model = dataclasses.replace(model, task=after_new_weights(model.task, "pruning"))
     if structure == "units":
         # Units are scored on these weights, since removing some shortens those of the next layer.
         weights = named_weights(model)

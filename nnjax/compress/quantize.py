@@ -38,7 +38,7 @@ from nnjax.nn.layer import State, defines_expand, expansion_of, layer_name, spli
 from nnjax.nn.model import Model
 from nnjax.nn.quantized.layer import QUANTIZED_DTYPES, kept_bits, min_weight_scale
 from nnjax.nn.quantized.operators import integer_operator
-from nnjax.nn.task import with_lengths
+from nnjax.nn.task import after_new_weights, with_lengths
 from nnjax.nn.traversal import require_plain_containers, unwrapped_layers
 from nnjax.nn.weights import mark_pruned, named_weights, pruned_weights, require_zeros_kept
 from nnjax.patterns import KeyPath, assign, map_named, matching, subtree, with_subtree
@@ -136,14 +136,11 @@ def quantize(
         warnings.warn(note, stacklevel=2)
     if isinstance(format, str) and format not in ("float16", "bfloat16"):
         model = dataclasses.replace(model, precision="float32")  # as the runtimes compute
-    if samples:
+    if samples and not model.task.delays:
         model = with_moved_threshold(model, original, samples.inputs, samples.mask)
-    elif model.task.anomaly_threshold:
-        warnings.warn(
-            "rounding the weights changes the anomaly scores, and without data the threshold "
-            "cannot follow. Give calibration.",
-            stacklevel=2,
-        )
+    else:
+        task = after_new_weights(model.task, "quantising")
+        model = dataclasses.replace(model, task=task)
     model = with_integer_io(model) if io == "integer" else model
     if samples and io == "integer":
         require_pcm_range(model, samples)

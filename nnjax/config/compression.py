@@ -11,7 +11,7 @@ from nnjax.compress.quantize import quantize
 from nnjax.config.data import at_most, samples_of, with_normal_examples
 from nnjax.config.job import TrainingJob
 from nnjax.config.schema import PRUNING_FRACTION, Config, PruneSection, QuantizeSection
-from nnjax.data.anomalies import with_fitted_threshold
+from nnjax.data.anomalies import awaiting_threshold, with_fitted_threshold
 from nnjax.data.dataset import Dataset
 from nnjax.errors import NnjaxError, located
 from nnjax.nn.model import Model
@@ -103,7 +103,7 @@ class CompressedJob:
             samples = with_normal_examples(samples, model, validation)
         options = settings.model_dump(exclude={"when", "calibration"})
         with located("quantize"):
-            return quantize(model, calibration=samples, **options)
+            return quantize(awaiting_threshold(model), calibration=samples, **options)
 
 
 def with_model(job: TrainingJob | CompressedJob, model: Model) -> TrainingJob | CompressedJob:
@@ -115,4 +115,4 @@ def with_model(job: TrainingJob | CompressedJob, model: Model) -> TrainingJob | 
 
 def _pruned(model: Model, settings: PruneSection) -> Model:
     with located("prune"):
-        return prune(model, settings.sparsity, structure=settings.structure)
+        return prune(awaiting_threshold(model), settings.sparsity, structure=settings.structure)

@@ -56,9 +56,8 @@ def forecasting_changes(
         node(nn.Subtract(), "differences", "earlier_rows", "last_row"),
         node(nn.Concatenate(axis=1), "relative_rows", "differences", "last_row"),
     ]
-    relative, base = (
-        ([], "standardize") if is_by_step or task.window == 1 else (relative, "last_row")
-    )
+    is_relative = not is_by_step and task.window != 1
+    base = "last_row" if is_relative else "standardize"
     own = network.layers if isinstance(network, nn.Sequential) else [network]
     names = [f"last_value_{i}" for i in range(count)]
     return nn.Graph(

@@ -19,6 +19,7 @@ from nnjax.data.predict import inference_batch_size, predict
 from nnjax.errors import NnjaxError, any_batch
 from nnjax.nn.model import Model
 from nnjax.nn.quantized.layer import with_float_outputs
+from nnjax.nn.task import REFIT_THRESHOLD, without_threshold
 from nnjax.ops.masks import outside_padding
 from nnjax.patterns import subtree
 
@@ -66,7 +67,8 @@ def anomaly_scores(
 def are_anomalies(model: Model, scores: np.ndarray) -> np.ndarray:
     if (threshold := model.task.anomaly_threshold) is None:
         raise NnjaxError(
-            "the autoencoder has no threshold yet, as its training has not finished. Resume it."
+            "the autoencoder has no threshold. If its training has not finished, resume it. If its "
+            f"weights have changed since, it needs a new one. {REFIT_THRESHOLD}"
         )
     return scores > np.float32(threshold)
 
@@ -75,7 +77,7 @@ def with_fitted_threshold(
     model: Model, datasets: Iterable[Dataset], batch_size: int | None = None
 ) -> Model:
     """Set an autoencoder's threshold to its quantile of the scores of this data."""
-    model = without_threshold(model)
+    model = awaiting_threshold(model)
     examples = (dataset.without_weightless().examples for dataset in datasets)
     scores = [anomaly_scores(model, own.inputs, own.mask, None, batch_size) for own in examples]
     quantile = model.task.anomaly_quantile or DEFAULT_QUANTILE
@@ -92,9 +94,9 @@ def with_moved_threshold(model: Model, original: Model, inputs: Any, mask: Any) 
     return _with_threshold(model, max(threshold + shift, threshold / 2))
 
 
-def without_threshold(model: Model) -> Model:
-    task = dataclasses.replace(model.task, anomaly_threshold=None, anomaly_scales=())
-    return dataclasses.replace(model, task=task)
+def awaiting_threshold(model: Model) -> Model:
+    """The model without its threshold, for a caller that will change it and then fit another."""
+    return dataclasses.replace(model, task=without_threshold(model.task))
 
 
 def _with_threshold(model: Model, threshold: Any) -> Model:

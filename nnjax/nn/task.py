@@ -4,6 +4,7 @@ import base64
 import dataclasses
 import functools
 import json
+import warnings
 import zlib
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NamedTuple, Self
@@ -210,6 +211,10 @@ class Task:
         return [features.index(name) for name in self.label] if are_inputs else []
 
 
+REFIT_THRESHOLD = (
+    "To fit a new one, call nnjax.fit with epochs=0 and normal examples as validation. "
+    "Exporting a run's folder fits one itself."
+)
 # The holdout is stored apart: a reader may ignore it, and a device has no use for it.
 FIELDS = tuple(field.name for field in dataclasses.fields(Task) if field.name != "holdout")
 
@@ -217,6 +222,21 @@ FIELDS = tuple(field.name for field in dataclasses.fields(Task) if field.name !=
 def with_lengths(task: Task) -> Task:
     """The task of a model that trains with a mask. A table's mask only fills its last window."""
     return task if task.lengths or task.window else dataclasses.replace(task, lengths="lengths")
+
+
+def without_threshold(task: Task) -> Task:
+    """The task of an autoencoder whose anomaly threshold has yet to be fitted."""
+    return dataclasses.replace(task, anomaly_threshold=None, anomaly_scales=())
+
+
+def after_new_weights(task: Task, change: str) -> Task:
+    """Remove, with a warning, an anomaly threshold that a `change` of weights has made wrong."""
+    if task.anomaly_threshold is not None:
+        warnings.warn(
+            f"{change} changes the anomaly scores, so the threshold is removed. {REFIT_THRESHOLD}",
+            stacklevel=3,
+        )
+    return without_threshold(task)
 
 
 def task_fields(task: Task) -> dict[str, Any]:

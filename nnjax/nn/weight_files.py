@@ -22,7 +22,7 @@ from nnjax.nn.serialization import (
     reporting_damage,
     safetensors_of,
 )
-from nnjax.nn.task import Task
+from nnjax.nn.task import Task, after_new_weights
 from nnjax.nn.weights import mark_pruned, named_weights, pruned_weights, with_lora
 from nnjax.patterns import map_named, matching, named_leaves
 
@@ -169,9 +169,10 @@ def _head_and_classes(model: Model) -> dict[str, Any]:
 def _task_after(model: Model, source: NamedArrays, new: Collection[str]) -> Task:
     """The model's task, with the source's class names if its head has become the source's."""
     layers = {own.layer for name, own in named_weights(model).items() if f"params/{name}" in new}
+    task = after_new_weights(model.task, "loading weights")
     if source.classes and source.head in layers and source.head == _head(model):
-        return dataclasses.replace(model.task, classes=source.classes)
-    return model.task
+        return dataclasses.replace(task, classes=source.classes)
+    return task
 
 
 def _keeps_zeros(old: Weight, new: Weight) -> bool:

@@ -317,7 +317,8 @@ def run_training(model: Model, data: Any, options: FitOptions) -> Run:
         own = mark_pruned(own, {*own.pruned, *gradually_pruned(opt_state)})
         holdout = prepared.holdout if epochs else model.task.holdout
         own = dataclasses.replace(own, task=dataclasses.replace(own.task, holdout=holdout))
-        return prepared.with_anomaly_threshold(own, validation) if epochs else own
+        is_trained = epochs or model.task.loss
+        return prepared.with_anomaly_threshold(own, validation) if is_trained else own
 
     state = state._replace(model=finished(state.model))
     trained = finished(jax.tree.map(jnp.asarray, loop.best)) if record.best_epoch else state.model

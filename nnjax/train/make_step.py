@@ -14,7 +14,7 @@ from nnjax.errors import NnjaxError, listing
 from nnjax.jit_cache import jit_cache
 from nnjax.nn.layer import Params, key_for, layer_name, traits
 from nnjax.nn.model import Model, require_model
-from nnjax.nn.task import Task
+from nnjax.nn.task import Task, without_threshold
 from nnjax.nn.traversal import leaf_layers
 from nnjax.nn.weights import named_weights, with_only_pruned_zeros
 from nnjax.optim.loss_scale import INITIAL_LOSS_SCALE
@@ -120,7 +120,7 @@ class StepSetup:
         task = dataclasses.replace(
             model.task, loss=loss_names(loss), loss_weights=weighting, holdout=None
         )
-        model = dataclasses.replace(model, task=task)
+        model = dataclasses.replace(model, task=without_threshold(task))  # steps would outdate it
         scale, retries = types.loss_scale_for(parts.of(model.params)), types.overflow == "retry"
         is_fixed = isinstance(scale, float) and not retries
         masters = map_weights(lambda w: jax.ShapeDtypeStruct(w.shape, jnp.float32), unrounded)

@@ -6,6 +6,7 @@ import subprocess
 from pathlib import Path
 
 import numpy as np
+import optax
 import pytest
 
 import nnjax
@@ -126,3 +127,35 @@ def test_quantising_keeps_the_rate_of_false_alarms():
     scores = np.square(np.asarray(small(new)) - new).mean(1)
     assert (scores > model.task.anomaly_threshold).mean() > 0.9
     assert (scores > small.task.anomaly_threshold).mean() == pytest.approx(0.1, abs=0.04)
+
+
+CHANGES = {
+    "pruning": lambda model: nnjax.prune(model, 0.8),
+    "quantising": lambda model: nnjax.quantize(model, "float16"),
+    "loading": lambda model: nnjax.load_weights(model, {"weight": np.eye(4), "bias": np.ones(4)}),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_threshold_does_not_outlive_its_weights(change):
+    x = np.random.default_rng(0).uniform(-1, 1, (64, 4)).astype(np.float32)
+    model = with_fitted_threshold(near_identity(x), [Dataset.of((x, x), "x")])
+    with pytest.warns(UserWarning, match=f"{change}.* the threshold is removed"):
+        assert CHANGES[change](model).task.anomaly_threshold is None
+
+
+def test_a_step_removes_the_threshold_and_a_fit_of_no_epochs_gives_one():
+    x = np.random.default_rng(0).uniform(-1, 1, (64, 4)).astype(np.float32)
+    model = with_fitted_threshold(near_identity(x), [Dataset.of((x, x), "x")])
+    options = {"loss": "mse", "optimizer": optax.sgd(0.1)}
+    stepped = nnjax.make_step(model, **options)[0].model
+    assert stepped.task.anomaly_threshold is None
+    fitted = nnjax.fit(stepped, (x, x), validation=(x, x), epochs=0, **options).model
+    assert fitted.task.anomaly_threshold == pytest.approx(model.task.anomaly_threshold)
+
+
+def test_a_stream_keeps_the_threshold():
+    task = Task(window=3, anomaly_quantile=0.9, anomaly_threshold=0.5, anomaly_scales=(2.0,))
+    step, _ = nnjax.streaming(dataclasses.replace(near_identity(np.ones((1, 3, 2))), task=task))
+    kept = step.task.anomaly_threshold, step.task.anomaly_scales, step.task.window
+    assert kept == (0.5, (2.0,), 3)

@@ -78,10 +78,8 @@ def _finding(table: Table, name: str, is_first: bool) -> str | None:
         return "time stamps"
     if is_even and usual <= 31 and any(a < low and high < b for a, b in _DATES):
         return "dates"
-    is_unnamed, is_counter = (
-        name.isdecimal() and not table.has_header,
-        _COUNTER_NAME.fullmatch(words),
-    )
+    is_unnamed = name.isdecimal() and not table.has_header
+    is_counter = _COUNTER_NAME.fullmatch(words)
     if np.mean(steps == 1) >= _MOST_STEPS:
         # An hour or a month counts too, but starts again.
         is_id = (is_unnamed or (is_first and _ID_NAME.fullmatch(words))) and steps.min() >= 0

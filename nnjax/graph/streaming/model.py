@@ -180,11 +180,10 @@ def _finish(model: Model, step: StepBuilder, outputs: list[Chunk]) -> Model:
     if len(ends) == 1:  # so that it still gives a tuple
         ends = [step.builder.add(nn.Split(1), ends, name="outputs", shape=ends[0].shape)]
     step.builder.remove_unused(ends)
+    kept = ["columns", "classes", "categories", "fills", "anomaly_threshold", "anomaly_scales"]
+    kept += ["window", "horizon"] if model.task.horizon or model.task.anomaly_threshold else []
     task = Task(
-        **{
-            name: getattr(model.task, name)
-            for name in ("columns", "classes", "categories", "fills")
-        },
+        **{name: getattr(model.task, name) for name in kept},
         initial_state=tuple(map(float, step.initial.values())),
         delays=tuple(y.delay for y in outputs),
     )

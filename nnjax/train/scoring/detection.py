@@ -12,7 +12,7 @@ from nnjax.nn.model import Model
 
 def detection_report(model: Model, source: Source, target: str | None) -> dict[str, float]:
     """Count an autoencoder's anomalies and, if labels say which are real, how many it finds."""
-    if model.task.anomaly_threshold is None:
+    if not (model.task.anomaly_quantile and model.task.anomaly_threshold):
         return {}
     with source.locating_errors():
         scores = anomaly_scores(model, source.inputs, source.mask, target)

@@ -124,6 +124,8 @@ def _series(c: CNames, task: Task) -> Iterator[str]:
         "stride": "In training, a window began every this many rows.",
         "horizon": "The forecast reaches this many rows past the last row of the window.",
     }
+    if task.delays:
+        notes["window"] = "The model was trained on windows of this many rows."
     for name, note in notes.items():
         if rows := getattr(task, name):
             yield from (f"/* {note} */", c.macro(name, rows))
@@ -134,6 +136,9 @@ def _anomalies(c: CNames, task: Task) -> Iterator[str]:
     if task.anomaly_threshold is None:
         return
     yield "/* An example whose score is above this threshold is an anomaly. */"
+    if task.delays:
+        yield "/* It was fitted to whole examples, each from the initial state. Compare it with the"
+        yield "   mean of the scores of that many steps, and not with the score of one step. */"
     yield c.macro("anomaly_threshold", float_literal(task.anomaly_threshold))
     yield c.array("float", "anomaly_scales", wrapped(map(float_literal, task.anomaly_scales)))
     yield "/* The score of `count` values. Give the input as it was measured, neither standardised"
