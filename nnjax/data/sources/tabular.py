@@ -4,28 +4,27 @@ import contextlib
 import dataclasses
 import functools
 import math
-import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 
 from nnjax.data.dataset import Batch, Dataset, Spans
-from nnjax.data.float_limits import Float16RangeError, refuse_or_warn, require_float16_inputs
+from nnjax.data.float_limits import Float16RangeError, require_float16_inputs
 from nnjax.data.mapped import iter_chunks
 from nnjax.data.sources.file_set import FileSet
 from nnjax.data.sources.series import Recordings, with_layout
 from nnjax.data.sources.source import LabelsAndClasses, Selection, Source
 from nnjax.data.sources.table_columns import input_columns, open_tables
 from nnjax.data.splitting import sorted_class_sizes
-from nnjax.data.tables.categories import class_indices
-from nnjax.data.tables.features import Features, assess_column_rounding, text_columns
-from nnjax.data.tables.numbers import read_numbers
+from nnjax.data.tables.alignment import Alignment
+from nnjax.data.tables.features import Features, text_columns
+from nnjax.data.tables.labels import class_labels, numeric_labels, require_weights, unlabelled_rows
 from nnjax.data.tables.rows import Column, Rows
 from nnjax.data.tables.table import EmptyRow
 from nnjax.data.tables.table_set import TableSet
 from nnjax.data.tables.windows import Array, Windows, converted, loaded
-from nnjax.errors import NnjaxError, any_batch, listing
+from nnjax.errors import NnjaxError, listing
 from nnjax.nn.model import Model
 from nnjax.nn.task import Task
 from nnjax.ops.losses import UNLABELLED
@@ -69,14 +68,15 @@ class TableSource(Source):
             len(names) == 1 and loss not in ("mse", "mae") and (loss is not None or width > 1)
         )
         if is_classes and not self._has_numbered_classes:
-            by_row, classes = self._class_labels(names[0], width)
-            labels = self._scored(by_row, outputs)
-            self._score_last_value(by_row, labels, is_classes)
+            by_row, classes = class_labels(self._rows, names[0], self.task.classes, width)
+            labels = self._alignment.scored(by_row, outputs)
+            self.baselines = self._alignment.last_value_scores(by_row, labels, is_classes)
             return labels, classes
         may_be_missing = is_classes or loss == "binary_cross_entropy"
-        by_row = self._numeric_labels(outputs, may_be_missing)
-        labels = self._scored(by_row, outputs, 0 if is_classes else len(names))
-        self._score_last_value(by_row, labels, may_be_missing)
+        required = None if may_be_missing else self._alignment.target_rows(outputs)
+        by_row = numeric_labels(self._rows, names, required)
+        labels = self._alignment.scored(by_row, outputs, 0 if is_classes else len(names))
+        self.baselines = self._alignment.last_value_scores(by_row, labels, may_be_missing)
         labels = converted(labels, functools.partial(np.nan_to_num, nan=UNLABELLED))
         chunks = (chunk for _, chunk in iter_chunks(labels))
         if is_classes and all((x == x.round()).all() and np.abs(x).max() < 2**31 for x in chunks):
@@ -88,7 +88,7 @@ class TableSource(Source):
             return None
         weights = self._rows.column(Column(self._weights, "number"))
         is_one_each = self.task.anomaly_quantile or self.task.horizon
-        return loaded(self._scored(weights, outputs[:1] if is_one_each else outputs))
+        return loaded(self._alignment.scored(weights, outputs[:1] if is_one_each else outputs))
 
     def label_texts(self) -> np.ndarray | None:
         return self._texts(Column(self._labels[0], "text")) if self._labels else None
@@ -112,26 +112,16 @@ class TableSource(Source):
             require_float16_inputs(model, self.inputs, self.mask)
 
     def placed(self, outputs: np.ndarray) -> tuple[np.ndarray, dict[str, np.ndarray]]:
-        windows, task = self._windows, self.task
-        if task.horizon:
-            outputs, steps = self._by_step_ahead(outputs)
-            last, ahead = (windows.stops - 1).repeat(len(steps)), np.tile(steps, len(windows))
-            places = self._places(last, "row", ahead) | {"ahead": ahead}
-        elif self._has_one_for_each_row(outputs.shape):
-            outputs = outputs[np.arange(windows.size) < windows.lengths[:, None]]
-            places = self._places(np.arange(len(outputs)), "row") if self._has_many else {}
-        elif not task.window:
-            places = self._places(windows.starts, "row") if self._has_many else {}
-        elif task.stride or task.whole_recordings or self._has_many:
-            places = self._places(windows.starts, "start")
-            places["stop"] = places["start"] + windows.lengths
-        else:
-            places = {}
-        return outputs, places
+        is_regression = not self.task.classes and self._remembered.loss != "cross_entropy"
+        return self._alignment.placed(outputs, is_regression)
 
     def empty_rows(self, count: int) -> list[EmptyRow]:
         is_by_row = count == len(self._rows) and not (self._has_many or self.task.horizon)
         return self._rows.tables.first.empty_rows() if is_by_row else []
+
+    @property
+    def _alignment(self) -> Alignment:
+        return Alignment(self._rows, self._windows, self.task)
 
     @property
     def _has_many(self) -> bool:
@@ -197,7 +187,8 @@ class TableSource(Source):
 
     def _cut(self) -> None:
         """Choose each example's rows, and note where it lies."""
-        rows, task, unlabelled = self._rows, self.task, self._unlabelled_rows()
+        rows, task = self._rows, self.task
+        unlabelled = unlabelled_rows(rows, self._labels, self.path)
         group = Column(self._group, "key") if self._group else None
         if task.window or task.whole_recordings:
             recordings = Recordings.of(rows, task, group)
@@ -225,32 +216,13 @@ class TableSource(Source):
             starts, beyond = windows.starts - rows.offsets[files], task.horizon or 0
             self.spans = Spans(files, starts, starts + windows.lengths + beyond)
         if self._weights:
-            self._require_weights(self._weights)
+            require_weights(rows, self._weights)
 
     def _texts(self, column: Column) -> np.ndarray:
         """The text in each example's last row."""
         distinct = self._rows.distinct(column)
         hashes = loaded(self._windows.last_of(self._rows.column(column)))
         return distinct.look_up(hashes, np.array(distinct.texts), "")
-
-    def _unlabelled_rows(self) -> np.ndarray:
-        """Find the rows without a label, and warn of them."""
-        rows = self._rows
-        slots = [rows.slot(Column(name, "text")) for name in self._labels]
-        found = rows.where(lambda values: np.isnan(values[:, slots]).any(1))
-        if not len(found):
-            return found
-        table, row = rows.locate(found[0])
-        name = next((name for name in self._labels if rows.is_missing(table, name)[row]), None)
-        cell = table.cell(row, name or self._labels[0])
-        if len(found) == len(rows):
-            raise NnjaxError(f"no row has a label: {cell}. Fill them in.")
-        warnings.warn(
-            f"{self.path}: {len(found):,} of {len(rows):,} rows have no label, and are neither "
-            f"trained on nor scored. The first: {cell}. If that is a class, rename it.",
-            stacklevel=2,
-        )
-        return found
 
     def _with_known_future(self, windows: Windows, unlabelled: np.ndarray) -> Windows:
         """Leave out the forecasts that have an `unlabelled` row within their horizon."""
@@ -260,12 +232,6 @@ class TableSource(Source):
             raise NnjaxError("every window has a missing label within its horizon. Fill them in.")
         self.counts = {"unlabelled": int((~is_known).sum())}
         return windows.only(is_known)
-
-    def _require_weights(self, name: str) -> None:
-        for numbers, values in self._rows.chunks():
-            for row in numbers[~(values[:, self._rows.slot(Column(name, "number"))] >= 0)][:1]:
-                cell = self._rows.cell(row, name)
-                raise NnjaxError(f"{cell}, but a weight is a number, 0 or more. Correct it.")
 
     def _encode(self) -> Array:
         """Encode the input columns, with the model's categories and fill values if it has any."""
@@ -307,7 +273,11 @@ class TableSource(Source):
         by_row = self._rows.column(Column(self._labels[0], "text"))
         # Earlier rules split by a window's first label.
         is_first = self._selection.is_resumed
-        hashes = by_row[self._windows.starts] if is_first else loaded(self._scored(by_row, (1,)))
+        hashes = (
+            by_row[self._windows.starts]
+            if is_first
+            else loaded(self._alignment.scored(by_row, (1,)))
+        )
         numbers = np.unique(hashes, return_inverse=True)[1]
         return [np.where(np.isnan(hashes), UNLABELLED, numbers).astype(np.int32)]
 
@@ -319,109 +289,6 @@ class TableSource(Source):
         if self._windows.size == 1 and (weights := self.read_weights((1,))) is not None:
             examples = examples[weights[examples] > 0] if weights.any() else examples
         return self._windows.only(examples).membership()
-
-    def _scored(self, rows: Array, outputs: tuple[int, ...], columns: int = 0) -> Array:
-        """Of an entry for each row, those that outputs of this shape are compared with.
-
-        Args:
-            columns: For a regression, how many labels a row has.
-        """
-        windows, horizon = self._windows, self.task.horizon or 0
-        is_sequence = self.task.window and len(outputs) > 2
-        if horizon > 1 and is_sequence and outputs[1] == horizon:
-            return windows.following(horizon).of(rows)
-        if is_sequence:
-            return windows.shifted(horizon).of(rows)
-        if not (horizon and columns) or outputs[1:] in ((), (columns,)):
-            return windows.shifted(horizon).last_of(rows)
-        if outputs[1:] != (horizon * columns,):
-            raise NnjaxError(
-                f"the model's output has shape {any_batch(outputs)}. Give the last layer {columns} "
-                f"unit{'s' * (columns > 1)} to forecast the row at the horizon, or "
-                f"{horizon * columns} to forecast every row up to it."
-            )
-        return windows.following(horizon).of(rows).reshape(-1, horizon * columns)
-
-    def _class_labels(self, name: str, width: int) -> tuple[Array, tuple[str, ...]]:
-        rows, column = self._rows, Column(name, "text")
-        distinct = rows.distinct(column)
-        indices, classes = class_indices(
-            np.array(distinct.texts, object),
-            self.task.classes,
-            width,
-            lambda i: rows.place(distinct.first_rows[i], name),
-            distinct.counts,
-        )
-        look_up = functools.partial(distinct.look_up, values=indices, missing=UNLABELLED)
-        return rows.converted(lambda values: look_up(values[:, rows.slot(column)])), classes
-
-    def _numeric_labels(self, outputs: tuple[int, ...], may_be_missing: bool) -> Array:
-        rows, names = self._rows, self._labels
-        slots = [rows.slot(Column(name, "label")) for name in names]
-        for row in rows.where(lambda values: np.isinf(values[:, slots]).any(1))[:1]:
-            read_numbers(rows.locate(row)[0], names)  # which says what is wrong
-        by_row = rows.converted(lambda values: values[:, slots].astype(np.float32))
-        for name, slot in zip(names, slots, strict=True):
-            refuse_or_warn(
-                assess_column_rounding(rows.tables.sample, name, rows.sample[1][:, slot])
-            )
-        missing = rows.where(lambda values: np.isnan(values[:, slots]).any(1))
-        if len(missing) and not may_be_missing:
-            windows = self._windows.shifted(self.task.horizon or 0)
-            is_by_step = len(outputs) > 2 and outputs[1] == self.task.window
-            scored = windows if is_by_step else Windows.starting_at(windows.stops - 1, 1)
-            for row in missing[scored.membership()(missing)][:1]:
-                name = names[np.isnan(by_row[row : row + 1]).argmax()]
-                raise NnjaxError(
-                    f"{rows.cell(row, name)}, a missing label, which this loss cannot skip. "
-                    "Fill it in, or remove the row."
-                )
-        return by_row
-
-    def _score_last_value(self, by_row: Array, labels: Array, is_classes: bool) -> None:
-        """For a forecast, score the repetition of each window's last label as a baseline."""
-        if not self.task.horizon:
-            return
-        is_shifted = labels.ndim > by_row.ndim and labels.shape[1] != self.task.horizon
-        last = self._windows.of(by_row) if is_shifted else self._windows.last_of(by_row)
-        sums = np.zeros(4)
-        for _, (guess, truth) in iter_chunks((last, labels)):
-            shape = len(guess), -1, guess[0].size
-            errors = truth.reshape(shape).astype(np.float64) - guess.reshape(shape)
-            errors = errors[~np.isnan(errors)]
-            sums += errors.size, np.sum(errors == 0), np.abs(errors).sum(), np.square(errors).sum()
-        accuracy, mae, mse = (sums[1:] / max(sums[0], 1)).tolist()
-        self.baselines = (
-            {"last_value_accuracy": accuracy}
-            if is_classes
-            else {"last_value_mae": mae, "last_value_rmse": math.sqrt(mse)}
-        )
-
-    def _has_one_for_each_row(self, outputs: tuple[int, ...]) -> bool:
-        """Whether outputs of this shape are the steps of windows that hold each row once."""
-        windows, task = self._windows, self.task
-        is_by_step = len(outputs) > 2 and outputs[1] == task.window
-        is_tiling = windows.lengths.sum() == len(self._rows) == windows.stops[-1]
-        is_tiling &= (windows.starts[1:] == windows.stops[:-1]).all()
-        return bool(is_by_step and is_tiling and not (task.horizon or task.anomaly_quantile))
-
-    def _by_step_ahead(self, outputs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """A forecast's outputs with an entry for each row ahead, and how far ahead those are."""
-        horizon, columns = self.task.horizon or 0, len(self.task.label)
-        is_regression = not self.task.classes and self._remembered.loss != "cross_entropy"
-        if outputs.ndim > 2 and outputs.shape[1] != horizon:  # the last step looks furthest
-            outputs = outputs[:, -1]
-        elif outputs.ndim > 2 or (is_regression and outputs.shape[1:] == (horizon * columns,)):
-            return outputs.reshape(len(outputs) * horizon, -1), np.arange(1, horizon + 1)
-        return outputs, np.array([horizon])
-
-    def _places(
-        self, rows: np.ndarray, name: str, ahead: np.ndarray | int = 0
-    ) -> dict[str, np.ndarray]:
-        """The file of each of these rows, if there are several, and its number in that file."""
-        files = self._rows.file_of(rows)
-        named = {"file": np.array(self.files.fields["file"])[files]} if self._has_many else {}
-        return named | {name: rows - self._rows.offsets[files] + ahead}
 
 
 class DelimitedSource(TableSource):
