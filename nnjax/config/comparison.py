@@ -17,8 +17,12 @@ from nnjax.filesystem import CONFIG_FILE, METRICS_FILE, MODEL_FILE, read_text
 
 Row = Mapping[str, float]
 
-# The keys that decide which examples a run is validated on.
-_SPLIT_KEYS = re.compile(r"data\.(validation|train\.path|window|stride|horizon|group|hold_out).*")
+# The keys that decide which examples a run is validated on. The label is among them, since a
+# split keeps the proportions of its classes.
+_SPLIT_KEYS = re.compile(
+    r"data\.(train\.)?(validation|path|sheet|header|label|weights|autoencoder|normal"
+    r"|window|stride|horizon|group|hold_out)\b.*"
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -91,7 +95,8 @@ def share_validation(runs: Sequence[RunResult]) -> bool:
         if not isinstance(data.validation, float):
             return str(keys | {"data.train.path": None})
         seed = config.seed if data.shuffle else None
-        return str((keys, seed if data.split_seed is None else data.split_seed))
+        is_stratified = not {"mse", "mae"}.intersection(config.train.losses[:1])
+        return str((keys, seed if data.split_seed is None else data.split_seed, is_stratified))
 
     configs = (run.config for run in runs)
     return len({split(own) for own in configs if own.data.validation or own.data.hold_out}) <= 1
