@@ -98,7 +98,8 @@ class DataSection(ConfigSection):
         inputs: The names of the input arrays in an .npz. The default is `x`, or the only array.
         label: What to predict. In a table, one or more columns. In an .npz, one array for each
             loss, by default `y`. For a .npy or IDX file, the path of the file of labels. For
-            many files, a field of their template, by default `label`.
+            many files, a field of their template or a column of a table that lists them, by default
+            `label`.
         group: A column, a field of a path template, or an array. Examples that share its value
             stay on one side of the validation split. `file` keeps each file on one side.
         hold_out: One or more values of `group` to validate on, in place of a fraction.

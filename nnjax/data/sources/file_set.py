@@ -47,6 +47,7 @@ class FileSet:
         passed_over: How many hidden files and folders, and other files, were left out.
         is_label_inferred: Whether `label` is the name of a class folder or of a file, and not a
             field that the user wrote.
+        table: The table that lists the files, and gives them the `table_fields`.
     """
 
     name: Path
@@ -54,6 +55,8 @@ class FileSet:
     fields: Mapping[str, tuple[str, ...]]
     passed_over: int = 0
     is_label_inferred: bool = False
+    table: Path | None = None
+    table_fields: tuple[str, ...] = ()
 
     def only(self, kept: Sequence[int]) -> Self:
         """The files at these indices."""

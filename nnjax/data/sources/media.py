@@ -51,7 +51,7 @@ class MediaSource(Source):
         self.task = Task(label=label, classes=known.classes)
         for name in filter(None, (*selection.label, selection.group, selection.weights)):
             if name != "label":
-                require_choice("field of the path template", name, files.fields)
+                require_field(name, files)
         if not self.anomaly_quantile and (
             selection.label or selection.is_scored or selection.divide
         ):
@@ -125,10 +125,12 @@ class MediaSource(Source):
         if is_labelled.all() or not is_labelled.any():
             return
         self._count("unlabelled", int((~is_labelled).sum()))
+        table = self.files.table
+        advice = f"List it in {table.name}." if table else "Move it into a class's folder."
         warnings.warn(
             f"{self.path}: {self.counts['unlabelled']:,} of {len(is_labelled):,} files have no "
             f"label, and are neither trained on nor scored. The first is "
-            f"{self.files.fields['file'][is_labelled.argmin()]}. Move it into a class's folder.",
+            f"{self.files.fields['file'][is_labelled.argmin()]}. {advice}",
             stacklevel=2,
         )
         self.files = self.files.only(np.flatnonzero(is_labelled).tolist())
@@ -150,6 +152,11 @@ class MediaSource(Source):
                 texts = ()
         if not texts:
             suffix = files.paths[0].suffix
+            if files.table:
+                raise NnjaxError(
+                    f"nothing says which column of {files.table} is the label. Set label to one "
+                    f"of: {listing(files.table_fields)}."
+                )
             raise NnjaxError(
                 f"nothing says which label {files.fields['file'][0]} has. Name a folder that holds "
                 "one folder for each class, or write a path template, such as "
@@ -169,6 +176,11 @@ class MediaSource(Source):
                     "needed. Rename it or, for named classes, train with cross_entropy."
                 )
         return numbers[self.file_of]
+
+
+def require_field(name: str, files: FileSet) -> None:
+    noun = f"column of {files.table.name}" if files.table else "field of the path template"
+    require_choice(noun, name, files.fields)
 
 
 def commonest(values: Iterable[T]) -> T:

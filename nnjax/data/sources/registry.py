@@ -10,6 +10,8 @@ from pathlib import Path
 from nnjax.data.dataset import require_finite_inputs
 from nnjax.data.sources.arrays import IdxSource, NpySource, NpzSource
 from nnjax.data.sources.file_set import Files, FileSet, list_files, locations
+from nnjax.data.sources.label_tables import with_table_fields
+from nnjax.data.sources.media import MediaSource
 from nnjax.data.sources.pictures import PictureSource
 from nnjax.data.sources.records import RecordSource
 from nnjax.data.sources.sound import SoundSource
@@ -41,9 +43,14 @@ def kind_of(path: Path) -> type[Source]:
 def find_files(spec: Files) -> FileSet:
     """List the data files in a path, folder, glob, path template or list of these.
 
-    Of several kinds of file, the commonest is taken.
+    Of several kinds of file, the commonest is taken. Sound and pictures also get the fields of any
+    table that lists them.
     """
-    return spec if isinstance(spec, FileSet) else list_files(spec, _of_commonest_kind)
+    if isinstance(spec, FileSet):
+        return spec
+    files = list_files(spec, _of_commonest_kind)
+    has_media = len(files.paths) > 1 and issubclass(kind_of(files.paths[0]), MediaSource)
+    return with_table_fields(files) if has_media else files
 
 
 def source_class(spec: Files) -> type[Source]:
