@@ -18,6 +18,7 @@ from nnjax.config.forecast import forecasting_changes, require_causal
 from nnjax.config.optimizers import build_optimizer
 from nnjax.config.schema import Config, ModelSection
 from nnjax.config.user_code import named_function, names_function
+from nnjax.data.anomalies import with_error_as_output
 from nnjax.data.dataset import Dataset
 from nnjax.data.feed.iterables import length_of
 from nnjax.data.sources.registry import find_files
@@ -231,6 +232,8 @@ def _model_for(start: Layer | Model, source: Source, config: Config, loss: str |
     ):
         outputs = output_shape(start, inputs[0].shape[1:])
         start = forecasting_changes(start, source, outputs) or start
+    if config.data.autoencoder and isinstance(start, Layer):
+        start = with_error_as_output(start)
     try:
         return _create_model(start, inputs, config)
     except NnjaxError as error:

@@ -152,7 +152,8 @@ class Task:
             is within the threshold. Any other model has none.
         anomaly_threshold: The score above which an example is an anomaly. The score is the mean of
             `((output - input) / scale) ** 2` over an example's values.
-        anomaly_scales: That scale, for each feature on the input's last axis, or one for all.
+        anomaly_scales: That scale, for each feature on the input's last axis, or one for all. An
+            autoencoder of sound has none: its output is the error, and the score its mean square.
         normal: The labels of the examples that an autoencoder trained on, if it took only some.
         sample_rate: The rate of the sound that it takes, in hertz.
         holdout: Which examples were held out for validation. Models that differ only in this are
@@ -193,11 +194,8 @@ class Task:
         threshold = () if self.anomaly_threshold is None else (self.anomaly_threshold,)
         if not all(0 < x < 2.0**128 - 2.0**103 for x in (*threshold, *self.anomaly_scales)):
             raise NnjaxError("a task's anomaly threshold and scales must be positive and finite.")
-        if (
-            bool(threshold) != bool(self.anomaly_scales)
-            or not 0 < (self.anomaly_quantile or 1) <= 1
-        ):
-            raise NnjaxError("a task's anomaly threshold needs scales, and a quantile up to 1.")
+        if (self.anomaly_scales and not threshold) or not 0 < (self.anomaly_quantile or 1) <= 1:
+            raise NnjaxError("a task's anomaly scales need a threshold, and a quantile up to 1.")
 
     def features(self) -> list[tuple[int, str | None]]:
         """The column of each feature of a table's row, and the category that sets it to 1."""

@@ -16,6 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from nnjax import nn
+from nnjax.data.anomalies import gives_its_error
 from nnjax.data.dataset import Dataset, real_weights
 from nnjax.data.feed import Feed
 from nnjax.data.feed.iterables import IterableFeed
@@ -67,7 +68,8 @@ def with_label_standardization(
     """If the inputs are about to be standardised, add `Destandardize` after unbounded outputs."""
     standardizes = any(isinstance(one, nn.Standardize) for one in unfitted_layers(model).values())
     may_regress = any(callable(one.loss) or one.loss in ("mse", "mae") for one in objective.terms)
-    if not (standardizes and may_regress and can_append_to(model.network)):
+    is_error = model.task.anomaly_quantile and gives_its_error(model)
+    if is_error or not (standardizes and may_regress and can_append_to(model.network)):
         return model, objective
     for term, outputs, labels, mask in paired_shapes(objective, model, dataset.examples):
         if term.destandardized is not None or not _is_regression(term, outputs, labels):

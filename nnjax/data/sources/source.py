@@ -164,7 +164,7 @@ class Source(abc.ABC):
         with located(self.path):
             shape = self.output_shape(model)
             if self.anomaly_quantile:
-                labels, classes = self._reconstruction(shape, loss), tuple[str, ...]()
+                labels, classes = self._reconstruction(model, shape, loss), tuple[str, ...]()
             else:
                 labels, classes = self.read_labels(shape, loss)
             weights = self.weights(shape)
@@ -202,7 +202,7 @@ class Source(abc.ABC):
         }
         return dataclasses.replace(dataset, paths=self.files.paths, **places)
 
-    def _reconstruction(self, outputs: Shape, loss: str | None) -> Any:
+    def _reconstruction(self, model: Model, outputs: Shape, loss: str | None) -> Any:
         """Note in `task` that the model is an autoencoder, and return its inputs as labels."""
         if loss == "cross_entropy":
             raise NnjaxError(f"an autoencoder gives no classes. Use the loss mse, and not {loss}.")
@@ -213,7 +213,7 @@ class Source(abc.ABC):
             anomaly_quantile=self.anomaly_quantile,
             normal=normal,
         )
-        return reconstruction_labels(self.inputs, outputs)
+        return reconstruction_labels(model, self.inputs, self.mask, outputs)
 
     def output_shape(self, model: Model) -> tuple[int, ...]:
         """The shape of the model's first output, for a batch of one example."""

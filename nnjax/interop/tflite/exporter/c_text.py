@@ -140,15 +140,20 @@ def _anomalies(c: CNames, task: Task) -> Iterator[str]:
         yield "/* It was fitted to whole examples, each from the initial state. Compare it with the"
         yield "   mean of the scores of that many steps, and not with the score of one step. */"
     yield c.macro("anomaly_threshold", float_literal(task.anomaly_threshold))
-    yield c.array("float", "anomaly_scales", wrapped(map(float_literal, task.anomaly_scales)))
-    yield "/* The score of `count` values. Give the input as it was measured, neither standardised"
-    yield "   nor quantised, and the output as real values. Do not count any padding. */"
+    if scales := task.anomaly_scales:
+        yield c.array("float", "anomaly_scales", wrapped(map(float_literal, scales)))
+        yield "/* The score of `count` values. Give the input as it was measured, neither"
+        yield "   standardised nor quantised, and the output as real values. Count no padding. */"
+        arrays = "const float *input, const float *output"
+        error = f"(output[i] - input[i]) / {c.prefix}_anomaly_scales[i % {len(scales)}u]"
+    else:
+        yield "/* The score of the output, which is the error of each feature, as real values. */"
+        arrays, error = "const float *output", "output[i]"
     yield f"static inline float {c.prefix}_anomaly_score("
-    yield "    const float *input, const float *output, size_t count) {"
+    yield f"    {arrays}, size_t count) {{"
     yield "  float sum = 0.0f;"
     yield "  for (size_t i = 0; i < count; i++) {"
-    scale = f"{c.prefix}_anomaly_scales[i % {len(task.anomaly_scales)}u]"
-    yield f"    const float error = (output[i] - input[i]) / {scale};"
+    yield f"    const float error = {error};"
     yield "    sum += error * error;"
     yield "  }"
     yield "  return sum / (float)count;"
