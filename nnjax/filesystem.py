@@ -22,6 +22,11 @@ from nnjax.errors import NnjaxError
 CONFIG_FILE, METRICS_FILE, MODEL_FILE = "config.toml", "metrics.jsonl", "model.safetensors"
 
 
+def is_run_folder(folder: Path) -> bool:
+    # pathlib would raise for a pattern that is too long to be a name.
+    return all(os.path.isfile(folder / name) for name in (CONFIG_FILE, METRICS_FILE))  # noqa: PTH113
+
+
 def read_text(path: Path) -> str:
     """Read a UTF-8 file, with or without a byte order mark."""
     try:

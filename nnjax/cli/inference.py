@@ -11,6 +11,8 @@ import typer
 
 from nnjax.cli import common
 from nnjax.cli.cluster import Coordinator, HostCount, HostIndex, joined
+from nnjax.errors import NnjaxError
+from nnjax.filesystem import is_run_folder
 
 if TYPE_CHECKING:
     from nnjax.nn.model import Model
@@ -24,7 +26,14 @@ _MAX_CLASSES_SHOWN = 40
 
 def evaluate_command(
     model_path: common.ModelPath,
-    data: Annotated[list[Path], typer.Argument(metavar="DATA", help=_DATA_HELP)],
+    data: Annotated[
+        list[Path] | None,
+        typer.Argument(
+            metavar="[DATA]",
+            help=f"{_DATA_HELP} Or a run folder, for the data that it validated on. "
+            "Default: MODEL, if that is a run folder.",
+        ),
+    ] = None,
     inputs: common.Inputs = None,
     label: Annotated[
         str | None,
@@ -63,30 +72,42 @@ def evaluate_command(
     """Print a model's loss and metrics on labelled data, also by class."""
     from nnjax.config.data import source_for
     from nnjax.config.job import named_loss, named_metrics
-    from nnjax.config.saved_run import remembered_loss
+    from nnjax.config.load import run_config
+    from nnjax.config.saved_run import remembered_loss, validation_examples
     from nnjax.distributed.hosts import Hosts
     from nnjax.train.evaluate import evaluate_by_class
     from nnjax.train.scoring.detection import detection_report
 
     with joined(coordinator, hosts, host), common.stdout_kept_for_json(as_json):
         with Hosts.all().sharing_errors():
+            first = data[0] if data else model_path
+            run = run_config(first) if is_run_folder(first) and len(data or ()) <= 1 else None
+            if not (run or data):
+                raise NnjaxError(f"{model_path} is no run folder. Name DATA to score, or its run.")
+            if run and (inputs or label or lengths or sheet or sample_weights):
+                raise NnjaxError(f"{first}: its config says what to read. Leave out such flags.")
             model = common.open_trained_model(model_path, weights, trust_code)
             target, lengths = _as_its_runtime(model, model_path, target, lengths)
             names = loss and loss.split(",")
             chosen = named_loss(names or remembered_loss(model_path, model, trust_code=trust_code))
             asked = named_metrics([name.strip() for name in metrics.split(",")] if metrics else ())
-            selection = common.parse_selection(
-                inputs, label, lengths, data[0], weights=sample_weights, sheet=sheet, is_scored=True
-            )
-            source = source_for(model, data, selection, model.task)
+            if run:
+                source, rows = validation_examples(model, first, run, trust_code)
+            else:
+                more = {"weights": sample_weights, "sheet": sheet, "is_scored": True}
+                selection = common.parse_selection(inputs, label, lengths, first, **more)
+                source, rows = source_for(model, data or (), selection, model.task), None
             if model.precision == "float16" and not target:
                 source.require_within_float16(model)
             dataset, _ = source.labelled(model, chosen if isinstance(chosen, str) else None)
+        is_whole = rows is None  # the source's baselines and counts are of all its examples
+        dataset = dataset if rows is None else dataset.take(rows)
         result = evaluate_by_class(model, dataset, chosen, asked, target)
-        result |= {**source.baselines, **detection_report(model, source, target)}
+        result |= source.baselines if is_whole else {}
+        result |= detection_report(model, source, target, rows)
     arrays = {"inputs": ",".join(source.task.inputs)} if source.task.inputs else {}
     if not host:
-        _print_scores({**result, **source.counts, **arrays}, as_json)
+        _print_scores({**result, **(source.counts if is_whole else {}), **arrays}, as_json)
 
 
 def predict_command(

@@ -13,7 +13,7 @@ from nnjax.config.load import flatten, resolved
 from nnjax.config.parse import parse_file
 from nnjax.config.schema import PRUNING_FRACTION, Config, validate_config
 from nnjax.errors import NnjaxError, located, require_choice
-from nnjax.filesystem import CONFIG_FILE, METRICS_FILE, MODEL_FILE, read_text
+from nnjax.filesystem import CONFIG_FILE, METRICS_FILE, MODEL_FILE, is_run_folder, read_text
 
 Row = Mapping[str, float]
 
@@ -58,7 +58,7 @@ def read_runs(folders: Sequence[Path]) -> list[RunResult]:
     found: dict[Path, Path] = {}
     for folder in folders:
         inside = sorted(folder.iterdir(), key=_by_numbers) if folder.is_dir() else []
-        if not (runs := list(filter(_is_run, [folder, *inside]))):
+        if not (runs := list(filter(is_run_folder, [folder, *inside]))):
             raise NnjaxError(
                 f"{folder}: {'no run is here' if folder.exists() else 'no such folder'}. Give the "
                 f"--out of `nnjax train`, where a run has a {CONFIG_FILE} and a {METRICS_FILE}."
@@ -108,10 +108,6 @@ def best_first(runs: Sequence[RunResult], metric: str) -> list[RunResult]:
     modes = (run.config.train.monitor_mode for run in runs if run.config.train.monitor == metric)
     mode = next(filter(None, modes), None)
     return sorted(runs, key=lambda run: _cost(run.metrics, metric, mode))
-
-
-def _is_run(folder: Path) -> bool:
-    return (folder / CONFIG_FILE).is_file() and (folder / METRICS_FILE).is_file()
 
 
 def _by_numbers(path: Path) -> list[Any]:

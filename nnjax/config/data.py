@@ -5,6 +5,7 @@ import functools
 import itertools
 import math
 import os
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -19,12 +20,14 @@ from nnjax.config.user_code import named_function, names_function, users_code
 from nnjax.data.anomalies import DEFAULT_QUANTILE
 from nnjax.data.dataset import Dataset, as_batch
 from nnjax.data.mapped import take
+from nnjax.data.sources.arrays import NpzSource, npz_names
 from nnjax.data.sources.file_set import Files, FileSet
 from nnjax.data.sources.registry import find_files, open_source, source_class
 from nnjax.data.sources.sound import SoundSource
 from nnjax.data.sources.source import RecordShapes, Selection, Source
 from nnjax.data.sources.tabular import WorkbookSource
-from nnjax.errors import NnjaxError, located
+from nnjax.data.splitting import group_names
+from nnjax.errors import NnjaxError, listing, located
 from nnjax.interop.nntrainer.model import blueprint_of
 from nnjax.interop.nntrainer.samples import IniSource, record_of
 from nnjax.nn import Layer, Reshape
@@ -108,7 +111,7 @@ def training_selection(data: DataSection, files: FileSet, **more: Any) -> Select
 def validation_data(config: Config, model: Model, loss: str | None, training: Any = None) -> Any:
     """Read the data that `data.validation` names. A fraction or None is returned as it is.
 
-    Its files must not be among those of the `training` data.
+    Its files and its groups must not be among those of the `training` data.
     """
     file = config.data.validation
     if not isinstance(file, FileSection):
@@ -118,6 +121,19 @@ def validation_data(config: Config, model: Model, loss: str | None, training: An
     files = find_files(file.path)
     if isinstance(training, Dataset) and file.path != config.data.train.path:
         _require_apart(training.paths, files)
+    source = validation_source(config, model, files)
+    if isinstance(training, Dataset) and file != config.data.train:
+        _require_other_groups(config.data.group, training, source)
+    require_in_range(source, model, config)
+    return source.labelled(model, loss)[0]
+
+
+def validation_source(config: Config, model: Model, files: FileSet) -> Source:
+    """Open the files that `data.validation` names."""
+    file, group = config.data.validation, config.data.group
+    assert isinstance(file, FileSection)
+    is_other_archive = source_class(files) is NpzSource and file.path != config.data.train.path
+    has_group = group in (npz_names(files.paths[0]) if group and is_other_archive else files.fields)
     # In the training workbook, the training sheet is not the one to validate on.
     shares_sheet = source_class(files) is WorkbookSource and file.path != config.data.train.path
     selection = Selection(
@@ -125,6 +141,7 @@ def validation_data(config: Config, model: Model, loss: str | None, training: An
         tuple(file.label or ()),
         file.lengths,
         weights=file.weights or None,
+        group=group if has_group else None,  # a table's column is remembered by the model
         header=config.data.header,
         sheet=file.sheet or (config.data.sheet if shares_sheet else None),
         normal=tuple(config.data.normal or ()),
@@ -137,8 +154,7 @@ def validation_data(config: Config, model: Model, loss: str | None, training: An
             "data.validation is the training file, so it would score the training arrays. "
             'Name the others: { path = "...", inputs = "x_test", label = "y_test" }.'
         )
-    require_in_range(source, model, config)
-    return source.labelled(model, loss)[0]
+    return source
 
 
 def require_in_range(source: Source, model: Model, config: Config) -> None:
@@ -230,6 +246,27 @@ def _require_apart(training: Sequence[Path], validation: FileSet) -> None:
             f"{shared[0]}, so the score would be too good. Name files that are apart, or set "
             "validation to a fraction."
         )
+
+
+def _require_other_groups(name: str | None, training: Dataset, validation: Source) -> None:
+    """Refuse validation files with a group that also trains."""
+    if name == "file" or training.groups is None or validation.groups is None:
+        return
+    trained = set(group_names(training.groups))
+    if not (shared := [own for own in group_names(validation.groups) if own in trained]):
+        return
+    finding = (
+        f"data.train and data.validation both have the {name} {listing(map(repr, shared), 5)}, so "
+        "the score may be too good."
+    )
+    # In windows of a table the group also ends recordings, which two files may number alike.
+    if validation.has_columns and validation.task.window:
+        warnings.warn(f"{finding} Keep each {name} on one side.", stacklevel=2)
+        return
+    raise NnjaxError(
+        f"{finding} Keep each {name} on one side, or set validation to a fraction. If you mean to "
+        f"validate on these, remove data.group{', and drop that column' * validation.has_columns}."
+    )
 
 
 def _for_network(start: Layer | Model, selection: Selection, kind: type[Source]) -> Selection:

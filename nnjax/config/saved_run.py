@@ -21,16 +21,17 @@ from nnjax.config.data import (
     source_for,
     training_selection,
     validation_data,
+    validation_source,
 )
 from nnjax.config.load import run_config
 from nnjax.config.schema import Config, FileSection
 from nnjax.config.user_code import import_all, named_function, names_function
-from nnjax.data.dataset import Dataset
+from nnjax.data.dataset import Batch, Dataset
 from nnjax.data.float_limits import require_float32_precision
 from nnjax.data.sources.file_set import Files
 from nnjax.data.sources.registry import find_files
 from nnjax.data.sources.source import Selection, Source
-from nnjax.data.splitting import training_rows
+from nnjax.data.splitting import held_out_rows, training_rows
 from nnjax.errors import NnjaxError, UnregisteredError, listing, located
 from nnjax.files import load
 from nnjax.filesystem import CONFIG_FILE
@@ -105,6 +106,30 @@ def threshold_data(model: Model, folder: Path) -> Dataset | None:
             return data.take(held)
         return data
     return None
+
+
+def validation_examples(
+    model: Model, folder: Path, config: Config, trust_code: bool
+) -> tuple[Source, np.ndarray | None]:
+    """A run's validation data as `model` reads it, and its rows if they are only some of those."""
+    data = config.data
+    is_apart = isinstance(data.validation, FileSection)
+    file = data.validation if isinstance(data.validation, FileSection) else data.train
+    if names_function(file.path) or not (data.validation or data.hold_out):
+        raise NnjaxError(f"{folder}: this run validated on no files. Name the data to score.")
+    files = find_files(file.path)
+    if is_apart:
+        return validation_source(config, model, files), None
+    selection = dataclasses.replace(training_selection(data, files, is_scored=True), shape=None)
+    source = source_for(model, files, selection, model.task)
+    holdout = open_model(folder, None, trust_code=trust_code).task.holdout
+    rows = held_out_rows(Batch(source.inputs, ()), holdout)
+    if rows is None or not len(rows):
+        raise NnjaxError(
+            f"{folder}: the run held out other examples than this model reads from {files.name}. "
+            "Restore the data as it was, or name the data to score."
+        )
+    return source, rows
 
 
 def file_samples(model: Model, files: Files, selection: Selection) -> Samples:

@@ -77,8 +77,7 @@ def choose_holdout(
 def hold_out_groups(data: Dataset, task: Task, names: Sequence[str]) -> Holdout:
     """Hold out the examples of the groups that have these names."""
     assert data.groups is not None
-    values, groups = np.unique(data.groups, return_inverse=True)
-    known = [_group_name(value) for value in values.tolist()]
+    known, groups = group_names(data.groups), np.unique(data.groups, return_inverse=True)[1]
     # A config may give the group 07 as a number.
     padded = {str(int(own)): own for own in known if own.isascii() and own.isdigit()}
     names = [name if name in known else padded.get(name, name) for name in names]
@@ -91,6 +90,11 @@ def hold_out_groups(data: Dataset, task: Task, names: Sequence[str]) -> Holdout:
     if (earlier := task.holdout) and _has_trained_on(earlier, data.examples, held):
         raise _leak_error(f"among them those of {listing(names)}")
     return Holdout.of([Section(len(held), float(held.mean()))], held, unused)
+
+
+def group_names(groups: np.ndarray) -> list[str]:
+    """The distinct groups in order, as a config would write them."""
+    return [_group_name(value) for value in np.unique(groups).tolist()]
 
 
 def warn_of_rare_classes(data: Dataset, holdout: Holdout, names: Sequence[str]) -> None:
@@ -137,6 +141,15 @@ def training_rows(examples: Batch, holdout: Holdout | None) -> np.ndarray:
     elif not (holdout and _is_same_data(holdout, examples)):
         return np.arange(examples.size)
     return holdout.rows(examples.size)[0]
+
+
+def held_out_rows(examples: Batch, holdout: Holdout | None) -> np.ndarray | None:
+    """The indices of the examples that were held out, or None if these are not the same data."""
+    if holdout and not holdout.size:
+        holdout = _with_size(holdout, examples.size)
+    elif not (holdout and _is_same_data(holdout, examples)) or _has_shifted(holdout, examples):
+        return None
+    return holdout.rows(examples.size)[1]
 
 
 def sorted_class_sizes(labels: Any) -> list[int]:

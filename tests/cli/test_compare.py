@@ -12,10 +12,13 @@ from tests.support import ROOT
 DENSE = {"type": "fully_connected", "units": 3}
 
 
-def write_run(name, rows, *, finished=True, layers=(DENSE,), seed=0, **train):
+def write_run(name, rows, *, finished=True, layers=(DENSE,), seed=0, data=(), **train):
     folder = Path("runs", name)
     folder.mkdir(parents=True)
-    data, model = {"train": "/gone/d.csv", "validation": 0.2}, {"layers": list(layers)}
+    data, model = (
+        {"train": "/gone/d.csv", "validation": 0.2, **dict(data)},
+        {"layers": list(layers)},
+    )
     config = {"seed": seed, "data": data, "model": model, "train": train}
     (folder / "config.toml").write_text(tomli_w.dumps(config))
     lines = (json.dumps({"epoch": i, "step": 5 * i, **row}) for i, row in enumerate(rows, 1))
@@ -47,6 +50,14 @@ def test_the_table_has_what_differs_and_the_kept_epoch(cli):
             "These runs were not all validated on the same examples.",
         ]
     ]
+
+
+def test_the_keys_that_decide_the_split_are_known(cli):
+    plain = write_run("plain", [])
+    others = [{"data": {"label": "y"}}, {"data": {"header": False}}, {"loss": "mse"}]
+    for i, other in enumerate([*others, {"data": {"standardize": True}}]):
+        result = cli("compare", plain, write_run(str(i), [], **other), "--json").json
+        assert result["same_validation"] == (other not in others)
 
 
 def test_layers_are_compared_by_key_or_as_a_whole(cli):

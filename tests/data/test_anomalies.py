@@ -8,11 +8,13 @@ from pathlib import Path
 import numpy as np
 import optax
 import pytest
+import soundfile
 
 import nnjax
 from nnjax import nn
 from nnjax.data.anomalies import anomaly_scores, with_fitted_threshold
 from nnjax.data.dataset import Dataset
+from nnjax.interop.tflite.exporter import c_text
 from nnjax.nn.task import Task
 from tests.interop.tflite.exporter.test_header import COMPILERS, compiler_runs
 
@@ -159,3 +161,31 @@ def test_a_stream_keeps_the_threshold():
     step, _ = nnjax.streaming(dataclasses.replace(near_identity(np.ones((1, 3, 2))), task=task))
     kept = step.task.anomaly_threshold, step.task.anomaly_scales, step.task.window
     assert kept == (0.5, (2.0,), 3)
+
+
+@pytest.mark.slow
+def test_an_autoencoder_of_sound_scores_the_error_of_its_features(cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    x = np.random.default_rng(0).normal(0, 0.01, (9, 512)).astype(np.float32)
+    x[8] += 0.3 * np.sin(np.arange(512))
+    for i, clip in enumerate(x):
+        soundfile.write(f"{'hum' if i < 8 else 'whine'}{i}.wav", clip, 4000, "FLOAT")
+    Path("c.toml").write_text("""
+        data = { train = "hum*.wav", autoencoder = true, validation = 0.25, standardize = true }
+        model.layers = [
+          { type = "log_mel", sample_rate = 4000, bands = 4 },
+          { type = "fully_connected", units = 4 },
+        ]
+        train.loss = "mse"
+    """)
+    cli("train", "c.toml", "--out=run")
+    model = nnjax.load("run")
+    features, head = model.up_to("features")(x), model.params["autoencoder"]["fully_connected"]
+    errors = np.asarray(features) @ head["weight"] + head["bias"] - features
+    cli("predict", "run", "*.wav", "--out=p.npz")
+    with np.load("p.npz") as found:
+        np.testing.assert_allclose(found["scores"], np.square(errors).mean((1, 2)), 1e-4)
+        assert found["anomalies"][8] and found["scores"][8] > 10 * found["scores"][:8].max()
+    assert cli("eval", "run", "--json").json["examples"] == 2
+    header = "\n".join(c_text._anomalies(c_text.CNames("m"), model.task))
+    assert "const float *output, size_t count" in header and "input" not in header

@@ -10,13 +10,21 @@ from nnjax.data.tables.categories import is_among
 from nnjax.nn.model import Model
 
 
-def detection_report(model: Model, source: Source, target: str | None) -> dict[str, float]:
-    """Count an autoencoder's anomalies and, if labels say which are real, how many it finds."""
+def detection_report(
+    model: Model, source: Source, target: str | None, rows: np.ndarray | None = None
+) -> dict[str, float]:
+    """Count an autoencoder's anomalies and, if labels say which are real, how many it finds.
+
+    Args:
+        rows: The examples to score, if not all.
+    """
     if not (model.task.anomaly_quantile and model.task.anomaly_threshold):
         return {}
     with source.locating_errors():
         scores = anomaly_scores(model, source.inputs, source.mask, target)
         labels = source.label_texts() if model.task.normal else None
+    if rows is not None:
+        scores, labels = scores[rows], None if labels is None else labels[rows]
     flags = are_anomalies(model, scores)
     report = {
         "examples": len(scores),
