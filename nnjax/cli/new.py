@@ -71,13 +71,18 @@ def new_command(
 
         survey = survey_data(data, Request(label, window, horizon, autoencoder))
         contents = {config: config_text(survey, folder).encode()}
-        files = map(_as_argument, (run, _unused(folder, "model", ".tflite")))
+        source, file, c_file = map(
+            _as_argument, (run, _unused(folder, "model", ".tflite"), _unused(folder, "model", ".c"))
+        )
+        flags = "--format", "int8", "--verify"
         result = {
             "config": str(config),
             "data": survey.description,
             "label": survey.goal.description,
             "next": _train_command(config, run),
-            "then": shlex.join(["nnjax", "export", *files, "--format", "int8", "--verify"]),
+            "then": shlex.join(["nnjax", "export", source, file, *flags]),
+            "score": shlex.join(["nnjax", "eval", file, source]),
+            "for_c": shlex.join(["nnjax", "export", source, c_file, *flags]),
         }
     with writing(folder):
         folder.mkdir(parents=True, exist_ok=True)

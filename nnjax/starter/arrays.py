@@ -54,10 +54,12 @@ def survey_arrays(files: FileSet, request: Request) -> Survey:
     roles = _roles(train or names, read, label, request.autoencoder)
     pairs = {key: divide([name, *held_out])[1] for key, name in roles.items()}
     data = [Setting("train", section(roles)), held_out_fraction()]
-    if all(pairs.values()):
+    # An autoencoder's test data has anomalies, which would raise its threshold.
+    is_divided = all(pairs.values()) and "label" in roles
+    if is_divided:
         data[1] = Setting("validation", section({key: own[0] for key, own in pairs.items()}))
     x, classes = read(roles["inputs"]), list[Setting]()
-    for name in names if archive and not all(pairs.values()) else ():
+    for name in names if archive and not is_divided else ():
         is_group = _PEOPLE.match(name) and name not in roles.values()
         if is_group and read(name).shape == (len(x),) and len(np.unique(read(name))) > 2:
             data.append(Setting("group", name, "each stays on one side of the split"))

@@ -15,12 +15,12 @@ from nnjax.data.tables.table import Table, is_missing, normalize_name
 from nnjax.data.tables.timestamps import time_stamps
 from nnjax.starter.survey import are_classes
 
+_FAULT = r"(.* )?(fault|failure|anomaly)"
 # From the surest names of a label to the least sure.
 _LABELS = (
     r"(.* )?(labels?|target)( .*)?|class|ground truth",
     r"(class|activity|gesture|category)( (name|id))?|species|diagnosis|outcome|digit",
-    r"y|output|response|churn|survived|.*price|quality|medv|mpg|rul"
-    r"|(.* )?(class|fault|failure|anomaly)",
+    rf"y|output|response|churn|survived|.*price|quality|medv|mpg|rul|(.* )?class|{_FAULT}",
 )
 PEOPLE = r"(subject|speaker|user|participant|person|patient|device|machine)( ?(id|no|name))?"
 _RECORDINGS = r"(recording|session|trial|series|sequence|take)( ?(id|no|name))?"
@@ -79,10 +79,13 @@ class ColumnGuesses:
         """The column whose name says that it is the label."""
         # Beside x and z, y is an axis.
         names = [n for n in self.names if n.lower() != "y" or not self.table.has("z")]
-        for pattern in _LABELS[: 2 if sure_only else None]:
-            if found := _matching(names, pattern):
-                return found[0] if len(found) == 1 or "label" not in found else "label"
-        return None
+        found = label_names(names, sure_only)
+        return "label" if "label" in found else next(iter(found), None)
+
+    def anomaly_label(self) -> str | None:
+        """The column that says which rows are unusual, and so must not be an input."""
+        named = self.named_label(sure_only=True) or next(iter(_matching(self.names, _FAULT)), None)
+        return named if named and self.has_classes(named) else None
 
     def placed_label(self) -> str | None:
         """The last or the first column, if it holds classes where a label usually stands."""
@@ -144,6 +147,17 @@ class ColumnGuesses:
         are_classes = codes.max() < len(codes) / 4
         is_named = name not in self.numeric or _matching([name], "|".join((*_LABELS, PEOPLE, _ID)))
         return bool(are_classes and is_named and (self.codes(name) == codes).all())
+
+
+def label_names(names: Sequence[str], sure_only: bool) -> list[str]:
+    """The names that suggest a label, from the surest to the least sure."""
+    patterns = _LABELS[: 2 if sure_only else None]
+    return [name for pattern in patterns for name in _matching(names, pattern)]
+
+
+def group_fields(names: Sequence[str]) -> list[str]:
+    """The names of people, or of the folds that a data set's authors keep apart."""
+    return _matching(names, f"{PEOPLE}|fold")
 
 
 def _matching(names: Sequence[str], pattern: str) -> list[str]:

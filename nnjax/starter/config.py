@@ -37,10 +37,8 @@ def survey_data(path: Path, request: Request) -> Survey:
     kind = source_class(files)
     if kind is Source:
         open_source(files, Selection())  # which lists the kinds that it reads
-    with (
-        located(path),
-        warnings.catch_warnings(action="ignore"),
-    ):  # training gives those that matter
+    # Training gives the warnings that matter.
+    with located(path), warnings.catch_warnings(action="ignore"):
         if issubclass(kind, ArraySource):
             return survey_arrays(files, request)
         surveys: dict[type[Source], Any] = {
@@ -56,7 +54,8 @@ def config_text(survey: Survey, folder: Path) -> str:
     """The TOML of a config that is to be saved in `folder`."""
     data = list(survey.data)
     if not survey.goal.outputs:
-        data.append(Setting("autoencoder", True, "the target is the input"))
+        target = "the log-mel features" if survey.kind == "sound" else "the input"
+        data.append(Setting("autoencoder", True, f"the layers learn to give back {target}"))
     data.append(Setting("standardize", True, "fitted on the training side, and part of the model"))
     introduction = (
         f"The data: {survey.description}.",

@@ -12,7 +12,7 @@ from typing import Self
 from nnjax.data.sources.file_set import FileSet
 from nnjax.data.sources.registry import find_files
 from nnjax.data.sources.templates import Template
-from nnjax.errors import NnjaxError
+from nnjax.starter.columns import group_fields
 from nnjax.starter.survey import Setting
 
 _ROLES = {"train": "train(ing)?", "validation": "val(id(ation)?)?|dev", "test": "test(ing)?|t10k"}
@@ -64,8 +64,9 @@ class Arrangement:
 
     @functools.cached_property
     def is_flat(self) -> bool:
-        """Whether the training files share a folder, and no template gives them a label."""
+        """Whether the training files share a folder, and no template or table labels them."""
         is_written = "label" in self.files.fields and not self.files.is_label_inferred
+        is_written |= bool(self.files.table)
         folder = self.files.paths[0].parent
         return not is_written and all(path.parent == folder for path in self.files.paths)
 
@@ -90,6 +91,18 @@ class Arrangement:
         train, held = (tuple(p / template for p in paths) for paths in (own.train, own.validation))
         return type(self)(train, held, find_files(train), template)
 
+    def with_speakers(self) -> Self:
+        """Read the speakers of class folders whose clips are named as in Speech Commands."""
+        path, *others = self.train
+        is_alike = all("_nohash_" in own.name for own in self.files.paths)
+        if others or self.validation or self.is_flat or not (is_alike and path.is_dir()):
+            return self
+        folder = self.files.paths[0].parent.parent
+        if any(own.parent.parent != folder for own in self.files.paths):
+            return self
+        train = folder / "{label}" / f"{{speaker}}_nohash_*{self.files.paths[0].suffix}"
+        return type(self)((train,), (), find_files(train))
+
     def validation_files(self) -> FileSet | None:
         return find_files(self.validation) if self.validation else None
 
@@ -106,6 +119,8 @@ class Arrangement:
 
     def label_source(self, field: str) -> str:
         """Say where a label that is a field of the paths comes from."""
+        if self.files.table and field in self.files.table_fields:
+            return f"the column {field!r} of {self.files.table.name} (--label names another)"
         if self.template:
             example = self.files.paths[0].name
             return (
@@ -124,13 +139,24 @@ class Arrangement:
         yield Setting("validation", validation) if validation else held_out_fraction()
 
     def group_suggestions(self, label: str) -> Iterator[Setting]:
-        """Offer to split by a field of the names that repeats, as a speaker's does."""
-        for name, texts in self.files.fields.items():
-            is_candidate = name not in (label, "label", "file", "take") and not self.validation
-            if is_candidate and 2 < len(set(texts)) <= len(texts) / 2:
-                comment = f"set this to validate on a {name} that training has never seen"
-                yield Setting("group", name, comment, is_set=False)
+        """Split by a field that is known to hold people, or offer to by one that repeats."""
+        fields, listed = self.files.fields, self.files.table_fields
+        repeating = [
+            name
+            for name, texts in fields.items()
+            if name not in (label, "label", "file", "take") and not self.validation
+            if 2 < len(set(texts)) <= len(texts) / 2
+        ]
+        labels = fields.get(label, fields["file"])
+        for name in [] if self.template else group_fields(repeating):
+            # Where each has classes of its own, none can be held out.
+            pairs = set(zip(fields[name], labels, strict=True))
+            if len(pairs) > len(set(labels)) or len(set(labels)) > len(labels) / 2:
+                yield Setting("group", name, "each stays on one side of the split")
                 return
+        for name in [name for name in repeating if name not in listed][:1]:
+            comment = f"set this to validate on a {name} that training has never seen"
+            yield Setting("group", name, comment, is_set=False)
 
 
 def held_out_fraction() -> Setting:
@@ -214,12 +240,3 @@ def _are_labels(texts: Sequence[str]) -> bool:
     if {stem, *others} <= set(_CAMERA_WORDS):
         return False
     return bool(others) or stem in _CLASS_WORDS or all(map(str.isdecimal, distinct))
-
-
-def unlabelled_error(files: FileSet, more: str = "") -> NnjaxError:
-    suffix = files.paths[0].suffix
-    template = files.paths[0].parent / f"{{label}}_*{suffix}"
-    return NnjaxError(
-        f"nothing says which label {files.fields['file'][0]} has. Put each class in a folder, "
-        f"or give --from a path template such as {str(template)!r}.{more}"
-    )

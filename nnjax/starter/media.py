@@ -8,15 +8,17 @@ import numpy as np
 
 from nnjax.data.media.cache import CachedFiles, Decoder
 from nnjax.data.sources.file_set import FileSet
-from nnjax.data.sources.media import commonest
-from nnjax.errors import require_choice
-from nnjax.starter.folders import Arrangement, unlabelled_error
+from nnjax.data.sources.media import commonest, require_field
+from nnjax.errors import NnjaxError, listing
+from nnjax.starter.columns import label_names
+from nnjax.starter.folders import Arrangement
 from nnjax.starter.survey import (
     Goal,
     Request,
     Setting,
     Survey,
     are_classes,
+    normal_setting,
     refuse_flags,
     spread_out,
 )
@@ -30,16 +32,15 @@ _MIN_CLIP_SAMPLES = 1024
 def survey_sound(arrangement: Arrangement, request: Request) -> Survey:
     from nnjax.data.media import sound
 
-    refuse_flags(request, ["horizon", "autoencoder"], "sound")
-    arrangement = arrangement.with_template("speaker")
-    files = arrangement.files
-    rates, frames = _headers(files, sound.header_decoder(), 2, _SAMPLED_FILES)
+    refuse_flags(request, ["horizon"], "sound")
+    rates, frames = _headers(arrangement.files, sound.header_decoder(), 2, _SAMPLED_FILES)
     rate, seconds = min(commonest(rates.tolist()), _MAX_SAMPLE_RATE), frames / rates
     is_cut = bool(request.window) or np.quantile(seconds, 0.75) > 1.5 * _MAX_CLIP_SECONDS
-    is_one_for_each_class = is_cut and arrangement.are_named_for_classes
-    if not (_has_labels(arrangement, request) or is_one_for_each_class):
-        raise unlabelled_error(files)
-    arrangement, goal, labelling = _labelled(arrangement, request)
+    is_one_for_each_class = is_cut and arrangement.is_flat and arrangement.are_named_for_classes
+    arrangement, goal, labelling = _labelling(
+        arrangement, request, "speaker", is_one_for_each_class
+    )
+    files = arrangement.files
     if is_cut:  # every recording must hold a window
         rates, frames = _headers(files, sound.header_decoder(), 2, len(files.paths))
         lengths = frames * rate // rates
@@ -66,13 +67,8 @@ def survey_pictures(arrangement: Arrangement, request: Request) -> Survey:
     from nnjax.data.media import pictures
 
     refuse_flags(request, ["window", "horizon"], "pictures")
-    arrangement = arrangement if request.autoencoder else arrangement.with_template("source")
-    files, labelling = arrangement.files, list[Setting]()
-    if request.autoencoder or not _has_labels(arrangement, request):
-        advice = "To classify, put each class in a folder, or give --from a path template."
-        goal = Goal.anomalies("" if request.autoencoder else advice)
-    else:
-        arrangement, goal, labelling = _labelled(arrangement, request)
+    arrangement, goal, labelling = _labelling(arrangement, request, "source")
+    files = arrangement.files
     heights, widths, channels = _headers(files, pictures.header_decoder(), 3, _SAMPLED_FILES)
     size = np.median([heights, widths], axis=1)
     scale = min((_MAX_SIDE if goal.outputs else _MAX_AUTOENCODER_SIDE) / size.max(), 1)
@@ -91,27 +87,58 @@ def _headers(files: FileSet, decoder: Decoder, count: int, most: int) -> np.ndar
     return CachedFiles(some.paths, some.fields["file"]).headers(decoder, count)
 
 
-def _has_labels(arrangement: Arrangement, request: Request) -> bool:
-    if request.label and request.label != "label":
-        fields = arrangement.files.fields.keys() - {"file"}
-        require_choice("field of the path template", request.label, fields)
-        return True
-    return "label" in arrangement.files.fields and not arrangement.is_flat
-
-
-def _labelled(
-    arrangement: Arrangement, request: Request
+def _labelling(
+    arrangement: Arrangement, request: Request, who: str, are_files_classes: bool = False
 ) -> tuple[Arrangement, Goal, list[Setting]]:
-    field, files = request.label or "label", arrangement.files
-    texts, source = list(filter(None, files.fields[field])), arrangement.label_source(field)
-    if not files.is_label_inferred and _are_quantities(texts):
+    """What to predict, and the keys that say so. `who` is as in `Arrangement.with_template`."""
+    named = arrangement.with_template(who).with_speakers()
+    by_name = "label" if are_files_classes and "label" in named.files.fields else None
+    field = _label_field(named, request) or by_name
+    key = [Setting("label", field)] * (field != "label")
+    texts = list(filter(None, named.files.fields[field])) if field else []
+    normal = normal_setting(texts)
+    has_normal = normal and normal[0].is_set
+    if field is None or request.autoencoder or (has_normal and len(set(texts)) == 1):
+        settings = [*key, *normal] if normal and (has_normal or not named.template) else []
+        advice = "To classify, put each class in a folder, or give --from a path template."
+        goal = Goal.anomalies("" if request.autoencoder else advice)
+        # Test files have anomalies, which would raise the threshold.
+        return (named if has_normal else arrangement).without_validation(), goal, settings
+    source = named.label_source(field)
+    is_folder = field == "label" and named.files.is_label_inferred
+    if not is_folder and _are_quantities(texts):
         goal = Goal.quantity(source)
+        held_out = named.validation_files()
+        named = named if held_out and field in held_out.fields else named.without_validation()
     else:
         sizes = collections.Counter(texts)
         goal = Goal.classes(source, list(sizes), list(sizes.values()))
-        arrangement = arrangement.with_scorable_validation(field)
-    named = [Setting("label", field)] * (field != "label")
-    return arrangement, goal, [*named, *arrangement.group_suggestions(field)]
+        named = named.with_scorable_validation(field)
+    return named, goal, [*key, *named.group_suggestions(field)]
+
+
+def _label_field(arrangement: Arrangement, request: Request) -> str | None:
+    """The field of a path template, or the column of a table, that labels the files."""
+    files = arrangement.files
+    if request.label and request.label != "label":
+        require_field(request.label, files)
+        return request.label
+    has_folders = len({path.parent for path in files.paths}) > 1
+    if files.table and "label" not in files.table_fields:
+        columns = files.table_fields
+        named = label_names(columns, sure_only=False) or (columns if len(columns) == 1 else ())
+        if named:  # the classes' names are better than their numbers
+            words = [name for name in named if not any(map(str.isdecimal, files.fields[name]))]
+            return (words or named)[0]
+        if not (has_folders or request.autoencoder):
+            raise NnjaxError(
+                f"nothing says which column of {files.table} is the label. Pass --label with one "
+                f"of: {listing(columns)}."
+            )
+        return "label" if has_folders and "label" in files.fields else None
+    labels = set(files.fields.get("label", ()))
+    is_all_normal = len(labels) == 1 and normal_setting(labels)
+    return "label" if labels and (is_all_normal or not arrangement.is_flat) else None
 
 
 def _are_quantities(texts: Sequence[str]) -> bool:

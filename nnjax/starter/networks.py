@@ -8,7 +8,8 @@ from nnjax.starter.survey import Survey
 
 # Convolutions take strides until at most this many steps, or pixels on a side, are left.
 _MOST_STEPS, _MOST_FLATTENED_STEPS, _MOST_PIXELS = 48, 20, 4
-_MAX_DENSE_WEIGHTS = 100_000
+_MAX_DENSE_WEIGHTS, _BANDS = 100_000, 32
+_NARROW = "too narrow to copy the input, so only usual data comes back well"
 
 
 class LayerLine(NamedTuple):
@@ -24,7 +25,7 @@ def layers_for(survey: Survey) -> list[LayerLine]:
     if first:  # so that each channel, and not each place, gets a scale of its own
         first.append(_layer("standardize"))
     if not survey.goal.outputs:
-        return [*first, *_autoencoder(survey)]
+        return [*first, *(_sound_autoencoder if survey.kind == "sound" else _autoencoder)(survey)]
     bodies = {"features": _dense, "sound": _sound, "pictures": _pictures}
     comment = "one unit for each class" if survey.goal.has_classes else ""
     head = _layer("fully_connected", comment, units=survey.goal.outputs, name="head")
@@ -64,12 +65,25 @@ def _autoencoder(survey: Survey) -> Iterator[LayerLine]:
     if len(survey.shape) > 1:
         yield _layer("flatten")
     yield _layer("fully_connected", units=units, activation="relu")
-    comment = "too narrow to copy the input, so only usual data comes back well"
-    yield _layer("fully_connected", comment, units=max(min(size // 3, 16), 1), name="code")
+    yield _layer("fully_connected", _NARROW, units=max(min(size // 3, 16), 1), name="code")
     yield _layer("fully_connected", units=units, activation="relu")
     yield _layer("fully_connected", units=size, name="head")
     if len(survey.shape) > 1:
         yield _layer("reshape", shape=survey.shape)
+
+
+def _sound_autoencoder(survey: Survey) -> Iterator[LayerLine]:
+    """Give back each frame from a short code for it and its neighbours."""
+    yield _log_mel(survey)
+    yield _layer("conv", filters=64, kernel_size=5, padding="same", activation="relu")
+    yield _layer("fully_connected", _NARROW, units=8, name="code")
+    yield _layer("fully_connected", units=64, activation="relu")
+    yield _layer("fully_connected", "one unit for each band", units=_BANDS, name="head")
+
+
+def _log_mel(survey: Survey) -> LayerLine:
+    comment = "the firmware feeds raw samples"
+    return _layer("log_mel", comment, sample_rate=survey.sample_rate, bands=_BANDS)
 
 
 def _sequence(survey: Survey) -> Iterator[LayerLine]:
@@ -97,7 +111,7 @@ def _sequence(survey: Survey) -> Iterator[LayerLine]:
 def _sound(survey: Survey) -> Iterator[LayerLine]:
     if survey.goal.has_classes:
         yield _layer("random_gain", "this and the masks act only in training", decibels=20)
-    yield _layer("log_mel", "the firmware feeds raw samples", sample_rate=survey.sample_rate)
+    yield _log_mel(survey)
     yield _layer("time_mask", fraction=0.1)
     yield _layer("frequency_mask", fraction=0.1)
     for dilation in (1, 2, 4):

@@ -1,7 +1,9 @@
 """`Survey`: what a look at the data found, from which a model and a config follow."""
 
+import collections
 import dataclasses
-from collections.abc import Collection, Sequence
+import re
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
@@ -11,6 +13,7 @@ from nnjax.errors import NnjaxError, listing
 # Whole numbers are classes if they have at most this many values; or else a quantity.
 MAX_NUMBERED_CLASSES = 20
 _MIN_SERIES_LENGTH, _MIN_PICTURE_SIDE = 16, 16
+_NORMAL = re.compile(r"(?i)normal|nominal|good|ok|healthy")
 
 # `series` are aligned, so that a place in them means something. `windows` start anywhere.
 InputKind = Literal["features", "series", "windows", "sound", "pictures"]
@@ -107,6 +110,19 @@ def are_classes(values: np.ndarray, is_expected: bool = False) -> bool:
     return (len(distinct) <= MAX_NUMBERED_CLASSES or is_numbering) and len(
         distinct
     ) <= values.size / 2
+
+
+def normal_setting(labels: Iterable[str]) -> list[Setting]:
+    """For an autoencoder, name the class of normal examples if the labels show which that is."""
+    sizes = collections.Counter(filter(None, labels))
+    normal = [name for name in sizes if _NORMAL.fullmatch(name)]
+    if not normal and sizes["0"] > sizes.total() / 2:
+        normal = ["0"]
+    comment = "learn only the examples with this label"
+    if normal:
+        return [Setting("normal", normal[0] if len(normal) == 1 else normal, comment)]
+    usual = sizes.most_common(1) if len(sizes) > 1 else []
+    return [Setting("normal", name, f"set this to {comment}", is_set=False) for name, _ in usual]
 
 
 def row_layout(rows: np.ndarray) -> tuple[InputKind, tuple[int, ...]]:

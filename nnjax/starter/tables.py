@@ -19,7 +19,15 @@ from nnjax.nn.task import Task
 from nnjax.starter.columns import ColumnGuesses
 from nnjax.starter.folders import Arrangement
 from nnjax.starter.series import Cutting, Signals
-from nnjax.starter.survey import Goal, Request, Setting, Survey, row_layout, spread_out
+from nnjax.starter.survey import (
+    Goal,
+    Request,
+    Setting,
+    Survey,
+    normal_setting,
+    row_layout,
+    spread_out,
+)
 
 _SAMPLED_FILES, _SAMPLED_CELLS = 64, 2**21
 # Classes are counted in at most this many files and bytes.
@@ -35,10 +43,14 @@ def survey_tables(arrangement: Arrangement, request: Request) -> Survey:
     texts = None if label in columns.names else arrangement.files.fields.get(label or "")
     group = columns.group(label)
     dropped = {name: why for name, why in columns.useless(label).items() if name != group}
+    marker, normal = None, list[Setting]()
     if label is None:  # an autoencoder's size must not depend on which categories train
-        texts_only = set(columns.names) - {*columns.numeric, *dropped, group}
+        marker, normal = _normal_rows(arrangement, columns)
+        texts_only = set(columns.names) - {*columns.numeric, *dropped, group, marker}
         dropped |= dict.fromkeys(sorted(texts_only), "text")
-    others = {*dropped, group, None if request.horizon else label}
+        dropped.pop(marker or "", None)
+        arrangement = arrangement.without_validation()  # its anomalies would raise the threshold
+    others = {*dropped, group, marker, None if request.horizon else label}
     if not (inputs := [name for name in columns.names if name not in others]):
         raise NnjaxError(f"no column is left as an input. It has: {listing(columns.names)}.")
 
@@ -77,7 +89,10 @@ def survey_tables(arrangement: Arrangement, request: Request) -> Survey:
             f"{listing(columns.names)}. Or pass --autoencoder, to detect unusual rows."
         )
 
-    data = [*arrangement.settings(), *_column_settings(arrangement, label, texts, group, dropped)]
+    if group and arrangement.validation and not cutting.rows:  # it has nothing left to decide
+        group, dropped = None, dropped | {group: "ids"}
+    named = _column_settings(arrangement, label, texts, group, dropped)
+    data = [*arrangement.settings(), *named, *normal]
     files, share = len(tables), _sampled_fraction(tables, sampled, samples)
     description = (
         f"{f'{files:,} tables' if files > 1 else 'a table'} with {len(inputs):,} input "
@@ -147,8 +162,19 @@ def _find_label(
     return templated, "label", templated.label_source("label")
 
 
+def _normal_rows(
+    arrangement: Arrangement, columns: ColumnGuesses
+) -> tuple[str | None, list[Setting]]:
+    """For an autoencoder, any column that labels the rows, and the keys that pick normal ones."""
+    if name := columns.anomaly_label():
+        label = Setting("label", name, "it marks anomalies, and is no input")
+        return name, [label, *normal_setting(columns.table.text(name).to_pylist())]
+    has_classes = not arrangement.is_flat or arrangement.are_named_for_classes
+    return None, normal_setting(arrangement.files.fields.get("label", ())) if has_classes else []
+
+
 def _changes_in_runs(samples: Sequence[Table], name: str) -> bool:
-    """Whether a column changes within most files, though seldom, or holds words there."""
+    """Whether a column changes within most files, though seldom."""
     codes = (table.text(name).dictionary_encode().indices.to_numpy() for table in samples)
     return bool(
         np.median([0 < np.mean(np.diff(own) != 0) < 0.05 for own in codes if len(own) > 1] or 0)
@@ -231,7 +257,7 @@ def _column_settings(
         yield Setting("label", label, "what to predict")
     if dropped:
         reasons = (reason for reason, _ in itertools.groupby(sorted(dropped.values())))
-        yield Setting("drop", list(dropped), f"no inputs, as they hold {', '.join(reasons)}")
+        yield Setting("drop", list(dropped), f"columns that hold {', '.join(reasons)}")
     if group:
         yield Setting("group", group, "rows with one value of this stay on one side of the split")
     else:

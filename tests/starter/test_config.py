@@ -1,8 +1,10 @@
 """`nnjax new --from` reads data as people save it, and its config trains with no edit."""
 
+import functools
 import shlex
 import tomllib
 from pathlib import Path
+from unittest import mock
 
 import jax
 import numpy as np
@@ -12,6 +14,7 @@ from PIL import Image
 
 from nnjax.config.job import build_training_job
 from nnjax.config.load import read_config
+from nnjax.nn.model import Model
 from nnjax.starter.folders import divide, infer_template
 from tests.support import normal
 
@@ -45,10 +48,17 @@ def wave(rows, seed=0):
     return np.sin(np.arange(rows) / 3 + seed) + 0.05 * normal(rows, seed=seed)
 
 
+def with_zero_weights(network, *inputs, seed=0, create=Model.create):
+    """`Model.create`, without the cost of compiling the initialisers."""
+    shapes = jax.eval_shape(functools.partial(create, network), *inputs)
+    return jax.tree.map(lambda own: np.zeros(own.shape, own.dtype), shapes)
+
+
 def started(cli, *arguments):
     """The printed result, `[data]`, and the model's shapes, once the config has read its data."""
     result = cli("new", "start", "--from", *arguments, "--json").json
-    job = build_training_job(read_config(Path(result["config"])))
+    with mock.patch.object(Model, "create", with_zero_weights):
+        job = build_training_job(read_config(Path(result["config"])))
     (x,) = job.model.example.arrays
     shapes = x.shape[1:], jax.eval_shape(job.model, *job.model.example.zeros()).shape[1:]
     return result, tomllib.loads(Path(result["config"]).read_text("utf-8"))["data"], shapes
@@ -93,6 +103,43 @@ def test_the_printed_commands_make_a_verified_file_of_clips(cli):
     assert trained["val_accuracy"] == 1
     exported = cli(*shlex.split(result["then"])[1:], "--json").json
     assert exported["mismatches"] == 0 and exported["bytes"] < 100_000
+    scored = cli(*shlex.split(result["score"])[1:], "--json").json
+    assert (scored["count"], scored["accuracy"]) == (4, 1)
+
+
+def test_sound_without_labels_gets_an_autoencoder_of_its_features(cli):
+    for i in range(5):
+        clip(f"data/take{i}.wav")
+    _, data, shapes = started(cli, "data")
+    assert data["autoencoder"] and shapes == ((1600,), (11, 32))
+
+
+def test_an_autoencoder_gets_no_anomaly_and_no_label_as_an_input(cli):
+    for name in ("train/good", "test/good", "test/bent"):
+        for i in range(5):
+            picture(f"parts/{name}/{i}.png")
+    _, data, _ = started(cli, "parts")
+    assert (data["normal"], data["validation"]) == ("good", 0.2)
+    Path("start/config.toml").unlink()
+    table("t.csv", "a,b,anomaly", normal(50), normal(50, seed=1), np.arange(50) // 45)
+    _, data, shapes = started(cli, "t.csv", "--autoencoder")
+    assert (data["label"], data["normal"], shapes) == ("anomaly", "0", ((2,), (2,)))
+
+
+def test_a_table_gives_the_label_and_the_folds(cli):
+    names, numbers = [f"{i % 4}-{i}.wav" for i in range(12)], np.arange(12)
+    for name in names:
+        clip(f"data/audio/{name}")
+    words = np.array(["dog", "rain", "saw"])[numbers % 3]
+    table("data/meta/all.csv", "name,fold,target,category", names, numbers % 4, numbers % 3, words)
+    _, data, shapes = started(cli, "data")
+    assert (data["label"], data["group"], shapes[1]) == ("category", "fold", (3,))
+
+
+def test_the_speakers_of_speech_commands_stay_on_one_side(cli):
+    for i in range(10):
+        clip(f"data/{['yes', 'no'][i % 2]}/{i // 2}a_nohash_0.wav")
+    assert started(cli, "data")[1]["group"] == "speaker"
 
 
 def test_one_long_recording_for_each_class_is_cut(cli):
@@ -204,11 +251,12 @@ def test_arrays_are_paired_by_name(cli, x, y, outputs):
 def test_bad_input_is_named_and_nothing_is_written(cli):
     for i in range(4):
         clip(f"unnamed/take{i}.wav")
+        table("unnamed/notes.csv", "name,a,b", ["take0", "take1"], "xy", "xy")
         clip(f"damaged/{i % 2}/{i}.wav")
     Path("damaged/0/2.wav").write_bytes(b"RIFF")
     Path("empty").mkdir()
     for arguments, message in [
-        (["--from", "unnamed"], "give --from a path template"),
+        (["--from", "unnamed"], "Pass --label with one of: a, b"),
         (["--from", "damaged"], "0/2.wav"),
         (["--from", "empty"], "holds no files"),
         (["--from", "absent"], "no such file"),
