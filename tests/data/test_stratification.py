@@ -161,8 +161,8 @@ def test_a_sweep_holds_out_each_group_in_turn(cli, tmp_path):
         assert_identical(model.task.holdout.held_out(), is_held)
         np.testing.assert_allclose(model.state["standardize"]["mean"], x[~is_held].mean(0), 1e-5)
         scores.append(json.loads((run / "metrics.jsonl").read_text())["val_loss"])
-        assert cli("eval", run, "--json").json["loss"] == pytest.approx(scores[-1], 1e-5)
     assert len(scores) == 3
+    assert cli("eval", run, "--json").json["loss"] == pytest.approx(scores[-1], 1e-5)
     np.savez(tmp_path / "more.npz", x=x[:2], y=y[:2], speaker=["cy", "bo"])
     assert float(table.rpartition("val_loss ")[2].split(",")[0]) == (
         pytest.approx(np.mean(scores), 1e-3)

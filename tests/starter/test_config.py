@@ -60,7 +60,7 @@ def started(cli, *arguments):
     with mock.patch.object(Model, "create", with_zero_weights):
         job = build_training_job(read_config(Path(result["config"])))
     (x,) = job.model.example.arrays
-    shapes = x.shape[1:], jax.eval_shape(job.model, *job.model.example.zeros()).shape[1:]
+    shapes = x.shape[1:], jax.eval_shape(job.model.__call__, *job.model.example.zeros()).shape[1:]
     return result, tomllib.loads(Path(result["config"]).read_text("utf-8"))["data"], shapes
 
 

@@ -217,7 +217,9 @@ class Source(abc.ABC):
 
     def output_shape(self, model: Model) -> tuple[int, ...]:
         """The shape of the model's first output, for a batch of one example."""
-        return jax.tree.leaves(jax.eval_shape(model, *(x[:1] for x in self.inputs)))[0].shape
+        # Given the model itself, JAX would format its whole summary to name the function.
+        outputs = jax.eval_shape(model.__call__, *(x[:1] for x in self.inputs))
+        return jax.tree.leaves(outputs)[0].shape
 
     @abc.abstractmethod
     def read_labels(self, outputs: tuple[int, ...], loss: str | None) -> LabelsAndClasses:

@@ -16,7 +16,8 @@ ALL = (
 
 
 def augmented(layers, x, mask=None):
-    ctx = nn.Context(key=jax.random.key(0), training=True, mask=mask)
+    key = jax.random.key(0, impl="unsafe_rbg")  # which compiles faster than the default
+    ctx = nn.Context(key=key, training=True, mask=mask)
     run = quick_jit(lambda x, ctx: [layer.apply({}, {}, x, ctx=ctx)[0] for layer in layers])
     return jax.device_get(run(x, ctx))
 
@@ -55,10 +56,11 @@ def test_a_padded_sequence_is_changed_as_it_would_be_alone():
 
 def test_pixels_keep_their_type_and_saturate():
     x = np.random.default_rng(0).integers(256, size=(8, 6, 5, 3), dtype=np.uint8)
-    for found, exact in zip(augmented(ALL, x), augmented(ALL, np.float32(x)), strict=True):
+    changed = augmented(ALL, x)
+    for found, exact in zip(changed, augmented(ALL, np.float32(x)), strict=True):
         assert found.dtype == np.uint8
         assert np.abs(found - np.clip(exact, 0, 255)).max() <= 0.501
-    (flipped,) = augmented([nn.RandomFlip()], x)
+    flipped = changed[ALL.index(nn.RandomFlip())]
     assert ((flipped == x).all((1, 2, 3)) ^ (flipped == x[:, :, ::-1]).all((1, 2, 3))).all()
 
 
