@@ -15,7 +15,7 @@ from nnjax.errors import listing
 from nnjax.formats.encoded import is_encoded, is_float
 from nnjax.interop.c import boards
 from nnjax.interop.c.export import CModel
-from nnjax.interop.c.harness import ModelCalls, call_models, harness_files, model_files
+from nnjax.interop.c.harness import Verb, harness_files, model_files, send_commands
 from nnjax.interop.c.header import STACK_BYTES
 from nnjax.interop.tflite.exporter.verification import random_inputs
 from nnjax.nn.model import Model
@@ -37,6 +37,7 @@ class Footprint(Tabular):
         library_ram: The variables of the C library that the model's calls bring with them.
         code: All of the flash but the layers' constants.
         is_linked: Whether `code` comes from the linker, or is an estimate.
+        learning_instructions: Those of one step, if the model `learns` and QEMU is installed.
     """
 
     board: boards.Board
@@ -47,6 +48,8 @@ class Footprint(Tabular):
     library_ram: int
     code: int
     is_linked: bool
+    learns: bool
+    learning_instructions: int | None
 
     @property
     def ram(self) -> int:
@@ -69,6 +72,7 @@ class Footprint(Tabular):
             "flash_is_estimated": not self.is_linked,
             "multiply_adds": self.total("multiply_adds"),
             "instructions": self.total("instructions"),
+            **({"learning_instructions": self.learning_instructions} if self.learns else {}),
             "layers": [
                 {f"{key}_bytes" if key in ("ram", "flash") else key: row[key] for key in row}
                 for row in self.layers
@@ -78,15 +82,8 @@ class Footprint(Tabular):
     def excesses(self, ram: int | None, flash: int | None) -> Iterator[str]:
         """A message for each limit that is broken, which names the layers that break it."""
         if ram is not None and self.ram > ram:
-            besides = self.ram - self.arena
-            needs = sorted(self.layers, key=lambda layer: -layer["ram"])
-            over = [layer for layer in needs if layer["ram"] + besides > ram]
-            culprits = "these layers need too much:"
-            if not over:  # the arena is also for learning, or has gaps
-                over, culprits = needs[:1], f"the arena takes {self.arena:,}. The largest layer is"
-            yield (
-                f"the model needs {self.ram:,} bytes of RAM, and the limit is {ram:,}. Beside "
-                f"{besides:,} for the stack and outputs, {culprits} {_with_sizes(over, 'ram')}."
+            yield f"the model needs {self.ram:,} bytes of RAM, and the limit is {ram:,}. " + (
+                self._why_ram_exceeds(ram)
             )
         if flash is not None and self.flash > flash:
             totals = itertools.accumulate(layer["flash"] for layer in self.layers)
@@ -100,6 +97,22 @@ class Footprint(Tabular):
                 f"{_with_sizes([layer for layer in largest if layer['flash']], 'flash')}."
             )
 
+    def _why_ram_exceeds(self, limit: int) -> str:
+        besides = self.ram - self.arena
+        others = "the stack, outputs and C library" if self.library_ram else "the stack and outputs"
+        if besides >= limit:
+            return f"Even without the arena, {others} take {besides:,}."
+        needs = sorted(self.layers, key=lambda layer: -layer["ram"])
+        if over := [layer for layer in needs if layer["ram"] + besides > limit]:
+            cause = f"these layers need too much: {_with_sizes(over, 'ram')}."
+            cause += " Each figure includes what learns." * self.learns
+        elif self.learns:
+            cause = f"a step of learning needs {self.arena:,}. Let fewer weights learn."
+        else:  # the arena has gaps
+            largest = _with_sizes(needs[:1], "ram")
+            cause = f"the arena takes {self.arena:,}. The largest layer is {largest}."
+        return f"Beside {besides:,} for {others}, {cause}"
+
     def _table(self) -> DisplayTable:
         counts = {key: self.total(key) for key in ("flash", "multiply_adds", "instructions")}
         library = f" + C library {self.library_ram:,}" if self.library_ram else ""
@@ -110,6 +123,10 @@ class Footprint(Tabular):
             f"Flash: {about}{self.flash:,} bytes = constants {counts['flash']:,} + code "
             f"{about}{self.code:,}",
         ]
+        if self.learns:
+            step = self.learning_instructions
+            counted = f", which takes {step:,} instructions" if step else ""
+            notes.append(f"The arena is also for a step of learning{counted}.")
         if missing := self.board.missing:
             wanted = "instructions" if self.is_linked else "instructions and measuring the code"
             notes.append(boards.missing_tools(missing, f"Counting {wanted}"))
@@ -120,11 +137,11 @@ def footprint(model: CModel, board: str) -> Footprint:
     """Measure a model with whichever of the board's tools are installed, and estimate the rest."""
     chosen = boards.microcontroller_named(board)
     constants = sum(layer.constant_bytes for layer in model.layers)
-    sizes, instructions = None, None
+    sizes, instructions, step = None, None, None
     if chosen.compiler.is_installed:
         sizes = boards.linked_sizes(model_files(model), board, _public_functions(model))
     if not chosen.missing:
-        instructions = _instructions(model, board)
+        instructions, step = _instructions(model, board)
     layers = tuple(
         {
             "layer": layer.name,
@@ -135,9 +152,6 @@ def footprint(model: CModel, board: str) -> Footprint:
         }
         for layer, count in itertools.zip_longest(model.layers, instructions or ())
     )
-    if model.learning:  # a step, whose constants count as code
-        nothing = {"flash": 0, "multiply_adds": 0, "instructions": 0 if instructions else None}
-        layers += ({"layer": "learning", "ram": model.arena_bytes, **nothing},)
     return Footprint(
         chosen,
         layers,
@@ -147,6 +161,8 @@ def footprint(model: CModel, board: str) -> Footprint:
         library_ram=sizes.ram if sizes else 0,
         code=sizes.flash - constants if sizes else _estimated_code(model, chosen),
         is_linked=sizes is not None,
+        learns=model.learning is not None,
+        learning_instructions=step,
     )
 
 
@@ -175,13 +191,19 @@ def _public_functions(model: CModel) -> list[str]:
     return re.findall(rf"(?m)^\w+ \*?({model.name}_\w+)\(", model.header)
 
 
-def _instructions(model: CModel, board: str) -> list[int]:
-    """Each layer's count in one call, on a random input of the greatest length."""
-    job = ModelCalls(model, random_inputs(model.model, 1))
+def _instructions(model: CModel, board: str) -> tuple[list[int], int | None]:
+    """Each layer's count in one run, on a random input of the greatest length; and a step's."""
+    example = [x[0] for x in random_inputs(model.model, 1)]
+    commands = [(Verb.RESET,), (Verb.RUN, *example)]
+    if model.learning:
+        labels = (np.zeros(label.shape) for label in model.learning.labels)
+        commands.append((Verb.LEARN, *example, *labels))
     with boards.built(harness_files([model]), board, _AFTER_EACH_LAYER) as firmware:
-        (results,) = call_models(firmware, [job])
-    *counts, returning = (each.instructions for each in results.measurements)
-    return [*counts[:-1], counts[-1] + returning] if counts else []
+        measurements = send_commands(firmware, [(model, commands)]).measurements
+    counts = [each.instructions for each in measurements]
+    step = counts.pop() if model.learning else None
+    returning = counts.pop()
+    return [*counts[:-1], counts[-1] + returning] if counts else [], step
 
 
 def _estimated_code(model: CModel, board: boards.Board) -> int:

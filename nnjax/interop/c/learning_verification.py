@@ -8,11 +8,10 @@ import numpy as np
 
 from nnjax.interop.c import boards
 from nnjax.interop.c.export import CModel
-from nnjax.interop.c.header import STACK_BYTES
+from nnjax.interop.c.harness import Verb, run_commands
 from nnjax.interop.c.learning.losses import Label
 from nnjax.interop.c.learning.plan import Learning
 from nnjax.interop.c.learning.saved import with_learnt_values
-from nnjax.interop.c.learning_harness import Verb, learning_files, run_commands
 from nnjax.interop.tflite.exporter.verification import (
     ROUNDED_TOLERANCE,
     MismatchError,
@@ -36,21 +35,22 @@ class VerifiedLearning(NamedTuple):
 
 
 def verify_learning(
-    model: CModel, board: str, inputs: Sequence[np.ndarray], outputs: Sequence[np.ndarray]
+    firmware: boards.Firmware,
+    model: CModel,
+    inputs: Sequence[np.ndarray],
+    outputs: Sequence[np.ndarray],
 ) -> VerifiedLearning:
     """Take a few steps on examples whose `outputs` are known, in C and in JAX, and compare them."""
-    plan = model.learning
+    plan, board = model.learning, firmware.board.name
     assert plan
     has_steps = inputs[-1].ravel() > 0 if model.takes_length else np.ones(len(inputs[0]), bool)
     rows = np.resize(np.flatnonzero(has_steps), _STEPS)
     labels = [_far_from(outputs[label.output][rows], label) for label in plan.labels]
     examples = list(zip(*(x[rows] for x in inputs), *labels, strict=True))
     learning = [(Verb.LEARN, *example) for example in examples]
-    with boards.built(learning_files([model]), board) as firmware:
-        commands = [(Verb.RESET,), *learning, (Verb.SAVE,)]
-        ((_, *steps, saved),) = run_commands(firmware, [(model, commands)])
-        commands = [(Verb.RESTORE, saved.value), (Verb.SAVE,)]
-        ((_, again),) = run_commands(firmware, [(model, commands)])
+    commands = [(Verb.RESET,), *learning, (Verb.SAVE,)]
+    ((reset, *steps, saved),) = run_commands(firmware, [(model, commands)])
+    ((_, again),) = run_commands(firmware, [(model, [(Verb.RESTORE, saved.value), (Verb.SAVE,)])])
 
     def require(condition: bool, problem: str) -> None:
         if not condition:
@@ -74,7 +74,11 @@ def verify_learning(
         "in nnjax or in the compiler",
     )
     most = boards.Measurement(*map(max, zip(*(step.measurement for step in steps), strict=True)))
-    require(most.stack_bytes <= STACK_BYTES, f"learning uses {most.stack_bytes:,} bytes of stack")
+    _, stated = reset.value
+    require(
+        most.stack_bytes <= stated,
+        f"learning uses {most.stack_bytes:,} bytes of stack, but the header states {stated:,}",
+    )
     return VerifiedLearning(len(taken), most)
 
 

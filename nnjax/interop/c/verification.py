@@ -47,9 +47,9 @@ def verify(model: CModel, board: str = "host", data: Any = None) -> Verified:
             each = max(trial.measurements[0].instructions, 1)
             job = job.first(max(_MOST_INSTRUCTIONS // each, 2))
         (results,) = call_models(firmware, [job])
-    expected = expected_for(job)
-    require_correct(job, results, expected, board)
-    learning = verify_learning(model, board, job.inputs, expected) if model.learning else None
+        expected = expected_for(job)
+        require_correct(job, results, expected, board)
+        learning = model.learning and verify_learning(firmware, model, job.inputs, expected)
     largest = boards.Measurement(*map(max, zip(*results.measurements, strict=True)))
     return Verified(board, job, _tolerance(model), largest if chosen.emulator else None, learning)
 

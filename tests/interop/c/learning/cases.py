@@ -12,7 +12,7 @@ import nnjax
 from nnjax import nn
 from nnjax.formats.encoded import as_float32
 from nnjax.interop.c.export import to_c
-from nnjax.interop.c.learning_harness import Verb
+from nnjax.interop.c.harness import Verb
 from nnjax.nn.task import with_lengths
 from nnjax.nn.weights import named_weights
 from nnjax.patterns import map_named
@@ -98,7 +98,9 @@ class Case:
     @property
     def commands(self):
         runs = [(Verb.RUN, *inputs) for inputs in self.inputs]
-        return [(Verb.RESET,), *self.lessons, (Verb.SAVE,), *runs]
+        # Runs share the arena with the steps, and must not disturb them.
+        mixed = [own for i, step in enumerate(self.lessons) for own in (step, *runs[: i % 3])]
+        return [(Verb.RESET,), *mixed, (Verb.SAVE,), *runs]
 
     @functools.cached_property
     def expected(self):
@@ -114,7 +116,7 @@ class Case:
         assert [reply.error for reply in replies] == [None] * len(replies)
         (start, fitted), learnt = (
             self.expected,
-            nnjax.load_weights(self.model, replies[STEPS + 1].value),
+            nnjax.load_weights(self.model, replies[-STEPS - 1].value),
         )
         before, wanted, found = (
             {name: np.asarray(as_float32(own.value)) for name, own in named_weights(model).items()}

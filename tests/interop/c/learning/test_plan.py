@@ -10,6 +10,7 @@ import nnjax
 from nnjax import nn
 from nnjax.interop.c import verification
 from nnjax.interop.c.export import to_c
+from nnjax.interop.c.footprint import footprint
 from tests.interop.c.learning.cases import Case, dense, quantized
 from tests.interop.c.toolchains import needs
 from tests.support import normal
@@ -102,10 +103,19 @@ def test_the_command_keeps_the_model_that_it_quantises(tmp_path, cli):
 def test_the_command_verifies_learning(tmp_path, cli):
     nnjax.export(SMALL.model, source := tmp_path / "m.safetensors")
     flags = "--learn", "head", "--learn", "hidden=biases", "--momentum", 0.5, "--verify", "--json"
-    result = cli("export", source, tmp_path / "m.c", *flags).json
+    result = cli("export", source, tmp_path / "own.c", *flags).json
     assert (result["learnt_values"], result["learning_steps"], result["mismatches"]) == (31, 8, 0)
     assert result["optimizer"] == "optax.sgd(learning_rate=0.0015, momentum=0.5)"
     assert "only plain C" in cli("export", source, tmp_path / "m.tflite", *flags, status=2).err
+
+
+@pytest.mark.slow
+@needs("cortex-m4")
+def test_the_footprint_counts_a_step_and_blames_it():
+    found = footprint(SMALL.generated("m"), "cortex-m4")
+    assert found.learning_instructions > found.total("instructions")
+    assert "a step of learning needs" in next(found.excesses(found.ram - 1, None))
+    assert "Even without the arena" in next(found.excesses(found.stack, None))
 
 
 @pytest.mark.slow

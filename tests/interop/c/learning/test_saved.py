@@ -9,8 +9,8 @@ import pytest
 
 import nnjax
 from nnjax.interop.c import boards
-from nnjax.interop.c.learning_harness import Verb, learning_files, run_commands
-from tests.interop.c.learning.cases import SGD, Case, dense
+from nnjax.interop.c.harness import Verb, harness_files, run_commands
+from tests.interop.c.learning.cases import MOMENTUM, SGD, Case, dense
 from tests.interop.c.toolchains import needs
 from tests.support import assert_identical
 
@@ -31,6 +31,7 @@ CASES = {
     "other_model": dataclasses.replace(BASE, convert=nudged),
     "regression": dataclasses.replace(BASE, loss="mse"),
     "binary": dataclasses.replace(BASE, loss="binary_cross_entropy"),
+    "momentum": Case(dense(), (5,), {"head": "biases"}, MOMENTUM | {"learning_rate": 9}, "mse"),
 }
 
 
@@ -39,7 +40,7 @@ def board():
     """Run commands on one of the models. Users' flags must not remove the checks for NaN."""
     models = {name: case.generated(name) for name, case in CASES.items()}
     flags = [*boards.WARNINGS, "-Og", "-ffast-math"]
-    with boards.built(learning_files(list(models.values())), "host", flags) as firmware:
+    with boards.built(harness_files(list(models.values())), "host", flags) as firmware:
 
         def run(name, *commands):
             jobs = [(model, commands if own == name else ()) for own, model in models.items()]
@@ -133,6 +134,11 @@ def test_a_bad_label_changes_nothing(board, name, labels):
 def test_a_non_finite_input_or_gradient_changes_nothing(board):
     inputs = [[0, 0, 0, 0, np.nan], [-np.inf, 0, 0, 0, 0], 1e30 * BASE.x[0]]
     assert_refused(board, "regression", [(Verb.LEARN, x, [0, 0, 0]) for x in inputs], "not_finite")
+
+
+@pytest.mark.parametrize(("name", "label"), [("regression", 1e25), ("momentum", 1e38)])
+def test_a_finite_gradient_whose_moment_or_update_overflows_changes_nothing(board, name, label):
+    assert_refused(board, name, [(Verb.LEARN, 0 * BASE.x[0], [0, 0, label])], "not_finite")
 
 
 def test_a_file_of_the_bytes_loads_in_every_way(saved, tmp_path, cli):

@@ -7,8 +7,8 @@ import pytest
 import nnjax
 from nnjax import nn
 from nnjax.interop.c import boards
+from nnjax.interop.c.harness import harness_files, run_commands
 from nnjax.interop.c.header import STACK_BYTES
-from nnjax.interop.c.learning_harness import learning_files, run_commands
 from nnjax.ops.activations import ACTIVATIONS
 from tests.interop.c.learning.cases import (
     MOMENTUM,
@@ -104,7 +104,7 @@ def generated(name):
 @functools.cache
 def replies(board, names, *flags, cpp=False):
     jobs = [(generated(name), CASES[name].commands) for name in names]
-    files = learning_files([model for model, _ in jobs])
+    files = harness_files([model for model, _ in jobs])
     with boards.built(files, board, [*boards.WARNINGS, *flags], cpp=cpp) as firmware:
         return dict(zip(names, run_commands(firmware, jobs), strict=True))
 
