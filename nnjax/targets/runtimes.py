@@ -33,6 +33,7 @@ class Limits(NamedTuple):
         max_sparse_blocks: How many blocks a sparse weight may store.
         cast_types: The types between which CAST converts.
         decoded_at_load: Weights that DEQUANTIZE or DENSIFY turns into float32 as the file loads.
+        decoded_as_read: Weights that float kernels decode while they multiply, as plain C's do.
         single_row_only: Weights that FULLY_CONNECTED multiplies correctly only by a single row.
         arm_only: Weights that only its Arm builds take.
         unfusable: For a weight, the bias or activations that FULLY_CONNECTED ignores or fails on.
@@ -54,6 +55,7 @@ class Limits(NamedTuple):
     max_sparse_blocks: int = 2**31 - 1
     cast_types: tuple[str, ...] = ("float32", "int8", "uint8", "int16", "int32", "int64")
     decoded_at_load: tuple[str, ...] = ()
+    decoded_as_read: tuple[str, ...] = ()
     single_row_only: tuple[str, ...] = ()
     arm_only: tuple[str, ...] = ()
     unfusable: Mapping[str, tuple[str, ...]] = {}

@@ -30,20 +30,33 @@ from nnjax.interop.tflite.exporter.shaping import emit_transpose
 from nnjax.interop.tflite.schema import ABSENT, Program, TfliteOperator
 from nnjax.nn.model import Model
 from nnjax.nn.scan import Scan
+from nnjax.ops.activations import ACTIVATIONS
 from nnjax.targets.quant_params import QuantParams
 from nnjax.targets.runtimes import Limits
 
-_LIMITS = Limits(max_rank=32, max_reduced_axes=32, max_concatenated=2**31)
+_LIMITS = Limits(
+    max_rank=32,
+    max_reduced_axes=32,
+    max_concatenated=2**31,
+    decoded_as_read=("float16", "bfloat16", "int8", "int4", "uint8"),
+)
+# The kernels that take more types than tflite-micro's, or that it lacks.
+_FOR_ANY_TYPE = {
+    *("arg_max", "reduce_max", "reduce_min", "sum"),
+    *("gather", "select", "look_up", "long_softmax"),
+}
 
 
 class CBuilder(ProgramBuilder):
     """A program under construction, for nnjax's own kernels."""
 
-    is_for_c = True
-
     def __init__(self, kind: str = "c", *_: str) -> None:
         super().__init__(kind, "tflm")
         self.limits = _LIMITS
+
+    def has_kernel(self, operator: str, dtype: str) -> bool:
+        is_float_activation = dtype == "float32" and operator in ACTIVATIONS
+        return is_float_activation or operator in _FOR_ANY_TYPE or self.target.runs(operator, dtype)
 
     def cleared_variable(self, shape: Shape, quant: QuantParams) -> View:
         """Memory for a kernel's own state, which that kernel clears."""

@@ -28,11 +28,7 @@ class ProgramBuilder(Backend):
         board_only: Layers written for boards in a form that LiteRT rounds differently.
         unbounded: The float tensors whose padding is filled with an end of float32's range.
         variables: Its inputs, if it builds the condition or the body of a loop.
-        is_for_c: Whether nnjax's own C kernels will run it. They move and reduce any type, decode
-            weights as they go, and have every activation and the further operator LOOK_UP.
     """
-
-    is_for_c = False
 
     def __init__(self, kind: str, *targets: str) -> None:
         super().__init__(*targets)
@@ -47,6 +43,10 @@ class ProgramBuilder(Backend):
         self.unbounded: set[int] = set()
         self._marked: set[int] = set()
         self._names: collections.Counter[str] = collections.Counter()
+
+    def has_kernel(self, operator: str, dtype: str) -> bool:
+        """Whether an operator can be emitted as it is, and needs no workaround of others."""
+        return self.target.runs(operator, dtype)
 
     def warn(self, message: str) -> None:
         self.warnings[message].append(self.layer)

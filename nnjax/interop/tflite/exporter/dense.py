@@ -87,7 +87,7 @@ def store_bias(builder: ProgramBuilder, op: Op, x: View) -> int:
 def float32_weight(builder: ProgramBuilder, weight: Any, layout: str, role: str = "weight") -> int:
     """A float32 tensor of a weight's values. They stay compressed if the target can decode them."""
     weight = without_proxy(weight)
-    if builder.is_for_c:
+    if builder.limits.decoded_as_read:
         return builder.store(to_tensor(role, _for_decoding_kernels(builder, weight), layout))
     is_sparse = isinstance(weight, Sparse)
     is_decoded = format_of(weight) in builder.limits.decoded_at_load
@@ -102,7 +102,7 @@ def float32_weight(builder: ProgramBuilder, weight: Any, layout: str, role: str 
 
 def _for_decoding_kernels(builder: ProgramBuilder, weight: Any) -> Any:
     """A weight in a format that kernels decode. They find a sparse one's zeros themselves."""
-    if format_of(weight) in (*FLOAT_TYPES, "int8", "int4", "uint8"):
+    if format_of(weight) in ("float32", *builder.limits.decoded_as_read):
         return weight
     values = np.asarray(as_float32(weight))
     if isinstance(weight, Sparse):

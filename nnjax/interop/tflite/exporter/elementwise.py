@@ -142,7 +142,7 @@ def emit_activation(
         return x
     if quant:
         return emit_function(builder, Pointwise(name), x, quant)
-    if name in _FORMULAS and not (builder.is_for_c or builder.target.runs(name, x.dtype)):
+    if name in _FORMULAS and not builder.has_kernel(name, x.dtype):
         return _FORMULAS[name](_FloatOps(builder), builder.as_stored(x)).reshape(*x.shape)
     return emit_own_activation(builder, Pointwise(name), x)
 

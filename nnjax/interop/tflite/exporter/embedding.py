@@ -28,7 +28,7 @@ _ROW_STEP = 2.0**-7
 def embedding(builder: ProgramBuilder, op: Op, x: View) -> View:
     """Lower an `Embedding` to GATHER. Integer rows are dequantised only once they are looked up."""
     weight: Any = without_proxy(op.params["weight"])
-    indices = builder.cast(x, "int32").reshape(1, -1)
+    format, indices = format_of(weight), builder.cast(x, "int32").reshape(1, -1)
 
     def gather(role: str, table: np.ndarray, quant: QuantParams | None = None) -> View:
         scaling: Any = quant and [np.array([quant.scale], "f4"), np.array([quant.zero_point])]
@@ -47,11 +47,10 @@ def embedding(builder: ProgramBuilder, op: Op, x: View) -> View:
         if not weight.per_tensor:
             factors = np.asarray(weight.scale)[:, None] / np.float32(_ROW_STEP)
             y = emit_binary(builder, "MUL", y, gather("factors", factors))
-    elif format_of(weight) in ("float16", "bfloat16") and builder.is_for_c:
-        y = builder.unary(
-            "DEQUANTIZE", gather("weight", np.asarray(as_float32(weight)).astype(format_of(weight)))
-        )
-    elif format_of(weight) == "float16" and "float16" in builder.limits.decoded_at_load:
+    elif format in ("float16", "bfloat16") and builder.has_kernel("gather", format):
+        table = np.asarray(as_float32(weight)).astype(format)
+        y = builder.unary("DEQUANTIZE", gather("weight", table))
+    elif format == "float16" and "float16" in builder.limits.decoded_at_load:
         halves = builder.constant("weight", weight, "float16")
         operands = [builder.emit("DEQUANTIZE", [halves], halves.shape), indices]
         y = builder.emit("GATHER", operands, (*indices.shape, halves.shape[1]))

@@ -57,7 +57,7 @@ def emit_less(builder: ProgramBuilder, a: View, b: View) -> View:
 def emit_select(builder: ProgramBuilder, condition: View, a: View, b: View) -> View:
     """`a` where the condition holds, and otherwise `b`. Both have the same type and scale."""
     shape = np.broadcast_shapes(condition.shape, a.shape, b.shape)
-    if a.dtype in ("int32", "int64") and not builder.is_for_c:  # which runtimes cannot select
+    if a.dtype in ("int32", "int64") and not builder.has_kernel("select", a.dtype):
         flags = builder.cast(condition, a.dtype)
         if b.data is not None and not b.data.any():
             return emit_on_integers(builder, "MUL", a, flags)
@@ -131,12 +131,11 @@ def emit_on_integers(builder: ProgramBuilder, name: str, a: View, b: View | int)
 
 def emit_integer_sum(builder: ProgramBuilder, x: View, axis: int) -> View:
     """Sum along an axis, which stays. tflite-micro has no SUM of int32, so this adds halves."""
-    if builder.is_for_c:
-        shape, axes = (
-            (*x.shape[:axis], 1, *x.shape[axis + 1 :]),
-            builder.constant("axes", axis, "int32"),
+    if builder.has_kernel("sum", "int32"):
+        shape = *x.shape[:axis], 1, *x.shape[axis + 1 :]
+        return builder.emit(
+            "SUM", [x, builder.constant("axes", axis, "int32")], shape, None, x.dtype
         )
-        return builder.emit("SUM", [x, axes], shape, dtype=x.dtype)
     add, odd = functools.partial(emit_on_integers, builder, "ADD"), []
     while half := x.shape[axis] // 2:
         cut = functools.partial(shaping.emit_slice, builder, x, axis)

@@ -58,7 +58,7 @@ def emit_own_activation(
         return _emit_table(builder, function, x, quant)
     if x.quant:
         kernel = builder.target.kernel(name, x.dtype)
-        if x.shape[-1] > kernel.longest_row and not builder.is_for_c:
+        if x.shape[-1] > kernel.longest_row and not builder.has_kernel(f"long_{name}", x.dtype):
             in_floats = emit_own_activation(builder, function, builder.convert(x, None))
             return builder.convert(in_floats, quant)
         if extra := -x.size % kernel.lanes:
@@ -90,7 +90,7 @@ def emit_reduction(
 ) -> View:
     """Reduce some axes after the first. The view keeps them, and with `keeps_axes` the tensor."""
     kept = tuple(1 if axis in axes else n for axis, n in enumerate(x.shape))
-    is_lacking = not (builder.is_for_c or builder.target.runs(f"reduce_{operation}", x.dtype))
+    is_lacking = not builder.has_kernel(f"reduce_{operation}", x.dtype)
     if operation == "min" and is_lacking:
         mirrored = _mirrored(builder, x)
         return _mirrored(builder, emit_reduction(builder, "max", mirrored, axes, mirrored.quant))
@@ -186,7 +186,7 @@ class InFile:
 
     def look_up(self, table: Any, quant: QuantParams, *terms: View) -> View:
         builder = self._builder
-        if builder.is_for_c:
+        if builder.has_kernel("look_up", quant.dtype):
             stored = self.constant(table, quant)
             return builder.emit("LOOK_UP", [stored, *terms], terms[0].shape, stored.quant)
         parts = [builder.cast(x, "int32") for x in terms]
@@ -202,7 +202,7 @@ class InFile:
             stored, shape = self.constant(entries, quant), index.shape + entries.shape[1:]
             return self._builder.emit("GATHER", [stored, index], shape, stored.quant)
 
-        if self._builder.is_for_c or self.target.runs("gather", quant.dtype):
+        if self._builder.has_kernel("gather", quant.dtype):
             return gather(entries, quant)
         # tflite-micro gathers only bytes.
         high = gather(entries >> 8, QuantParams("int8", 256 * quant.scale, 0))
@@ -259,7 +259,8 @@ def binary_operator(name: str) -> str:
 
 
 def _is_one_table(builder: ProgramBuilder, function: Pointwise, x: View) -> bool:
-    return builder.is_for_c and x.dtype == "int8" and function.name not in ROW_ACTIVATIONS
+    is_of_one_byte = x.dtype == "int8" and function.name not in ROW_ACTIVATIONS
+    return is_of_one_byte and builder.has_kernel("look_up", x.dtype)
 
 
 def _emit_table(builder: ProgramBuilder, function: Pointwise, x: View, quant: QuantParams) -> View:

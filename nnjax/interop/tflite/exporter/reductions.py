@@ -30,7 +30,7 @@ def arg_max(builder: ProgramBuilder, op: Op, x: View) -> View:
     x, axis = within_rank(builder, x, axis_of(op, x))
     if not x.quant:
         x = builder.cast(x, "float32")
-    elif x.dtype == "int16" and not builder.is_for_c:
+    elif x.dtype == "int16" and not builder.has_kernel("arg_max", x.dtype):
         # No runtime searches int16. In int8 the distances to the winner saturate, but not to 0.
         winner = emit_reduction(builder, "min" if layer.smallest else "max", x, [axis], x.quant)
         distances = emit_binary(builder, "SUB", x, winner, quant=x.quant)
