@@ -3,10 +3,13 @@
 A fused operator keeps its name and its layer, and gains options:
 - `input_shape` and `edges`, for a PAD of a convolution's rows and columns.
 - `crop`, for a SLICE after a TRANSPOSE_CONV: the first row and column it keeps, and how many.
+- `before_table`, for an int8 LOOK_UP after a layer with weights: the tensor and the activation of
+  the layer's own result, and the `table`.
 - `before_add`, for an ADD after a CONV_2D or FULLY_CONNECTED: the tensor and the activation of the
-  layer's own result. The other term becomes a fourth input.
+  first term. The other term becomes a fourth input.
 
 Its output may then have another shape than it computes, with the same values in the same order.
+Tables in a row become one, and one that changes nothing becomes a RESHAPE.
 An int8 ADD that no layer takes becomes a RESIDUAL_ADD, which has the same short kernel.
 """
 
@@ -21,10 +24,8 @@ from nnjax.interop.tflite.schema import Program, TfliteOperator, TfliteTensor
 
 _CLAMPS = {"RELU": "relu", "RELU6": "relu6", "RELU_N1_TO_1": "relu_n1_to_1"}
 _CONVOLUTIONS = ("CONV_2D", "DEPTHWISE_CONV_2D")
-_CAN_CLAMP = (
-    *(*_CONVOLUTIONS, "TRANSPOSE_CONV", "FULLY_CONNECTED"),
-    *("MAX_POOL_2D", "AVERAGE_POOL_2D", "RESIDUAL_ADD", "ADD", "SUB", "MUL"),
-)
+_WITH_WEIGHTS = (*_CONVOLUTIONS, "TRANSPOSE_CONV", "FULLY_CONNECTED")
+_CAN_CLAMP = (*_WITH_WEIGHTS, "MAX_POOL_2D", "AVERAGE_POOL_2D", "RESIDUAL_ADD", "ADD", "SUB", "MUL")
 
 
 def fuse(program: Program) -> Program:
@@ -35,20 +36,22 @@ def fuse(program: Program) -> Program:
             _absorb_padding(graph, position)
         elif operator.name in _CLAMPS:
             _fuse_activation(graph, position)
+        elif operator.name == "LOOK_UP" and len(operator.inputs) == 2:
+            _fuse_table(graph, position)
         elif operator.name == "SLICE":
             _fuse_crop(graph, position)
         elif operator.name == "ADD" and not _fuse_bias(graph, position):
             _fuse_residual(graph, position)
     operators = tuple(graph.operators[position] for position in sorted(graph.operators))
-    subgraphs = tuple(map(fuse, program.subgraphs))
-    return dataclasses.replace(program, operators=operators, subgraphs=subgraphs)
+    tensors, subgraphs = tuple(graph.tensors), tuple(map(fuse, program.subgraphs))
+    return dataclasses.replace(program, tensors=tensors, operators=operators, subgraphs=subgraphs)
 
 
 class _Fuser:
     """A program's operators by their positions, while some are merged."""
 
     def __init__(self, program: Program) -> None:
-        self.tensors, self.operators = program.tensors, dict(enumerate(program.operators))
+        self.tensors, self.operators = list(program.tensors), dict(enumerate(program.operators))
         self.writers = {y: at for at, op in self.operators.items() for y in op.outputs}
         read = (x for operator in program.operators for x in operator.inputs)
         self.readers = collections.Counter([*read, *program.outputs])
@@ -129,6 +132,34 @@ def _fuse_activation(graph: _Fuser, position: int) -> None:
         graph.merge(way, position)
 
 
+def _fuse_table(graph: _Fuser, position: int) -> None:
+    look_up = graph.operators[position]
+    entries, x, y = (graph.tensors[index] for index in (*look_up.inputs, *look_up.outputs))
+    table, way = np.ravel(entries.data), graph.source(look_up.inputs[1])
+    producer = graph.operators[way[0]] if way else None
+    if _has_same_quant(x, y) and np.array_equal(table, range(-128, 128)):
+        inputs = look_up.inputs[1:]
+        graph.operators[position] = dataclasses.replace(look_up, name="RESHAPE", inputs=inputs)
+    elif producer and producer.name == "LOOK_UP":
+        first = graph.tensors[producer.inputs[0]]
+        both = _looked_up(first.data, table)
+        graph.tensors.append(dataclasses.replace(entries, shape=both.shape, data=both))
+        graph.change(way[0], (len(graph.tensors) - 1, *producer.inputs[1:]))
+        graph.merge(way, position)
+    elif producer and producer.name in _WITH_WEIGHTS:
+        if y.type != "int8" or "before_add" in producer.options:
+            return
+        own = producer.options.get("before_table", (x, _activation(producer)))
+        if "table" in producer.options:
+            table = _looked_up(producer.options["table"], table)
+        graph.change(way[0], before_table=own, table=table, fused_activation_function="none")
+        graph.merge(way, position)
+
+
+def _looked_up(values: Any, table: np.ndarray) -> np.ndarray:
+    return table[np.asarray(values, int) + 128]
+
+
 def _fuse_crop(graph: _Fuser, position: int) -> None:
     crop = graph.operators[position]
     way = graph.source(crop.inputs[0])
@@ -193,7 +224,7 @@ def _activation(operator: TfliteOperator) -> str:
 
 
 def _is_linear(operator: TfliteOperator) -> bool:
-    return _activation(operator) == "none"
+    return _activation(operator) == "none" and "table" not in operator.options
 
 
 def _has_same_quant(x: TfliteTensor, y: TfliteTensor) -> bool:

@@ -16,6 +16,7 @@ from nnjax.graph.ir import FlatGraph, flatten
 from nnjax.graph.loops import LoopPlan
 from nnjax.graph.masks import LengthMasks, length_masks
 from nnjax.interop.c import audio
+from nnjax.interop.c.embedding import embedding
 from nnjax.interop.c.fusion import fuse
 from nnjax.interop.tflite.exporter import loops, masked
 from nnjax.interop.tflite.exporter.builder import ProgramBuilder
@@ -131,6 +132,7 @@ def scan(builder: CBuilder, loop: LoopPlan, x: View, *start: View) -> list[View]
 
 _OWN: Lowerings = {
     Scan: scan,
+    nn.Embedding: embedding,
     nn.LogMel: audio.log_mel,
 }
 LOWERINGS: Lowerings = {**TFLITE_LOWERINGS, **_OWN}

@@ -26,6 +26,15 @@ from nnjax.interop.tflite.exporter.c_text import float_literal, identifier
 
 _WIDTH = 100
 _LONGEST_NAME = 48
+_COMPILER_CHECKS = """\
+#if INT_MAX < 2147483647
+#error "This model needs a 32-bit core: its sums would overflow a 16-bit int."
+#endif
+
+/* Reordered float arithmetic would change results, such as the steps of a quantised input. */
+#if defined(__FAST_MATH__) && defined(__GNUC__) && !defined(__clang__)
+#pragma GCC optimize("no-fast-math")
+#endif"""
 _SIZES = {c_type: np.dtype(dtype).itemsize for dtype, c_type in C_TYPES.items()}
 
 
@@ -79,12 +88,13 @@ def to_source(
     called = "|".join(call.kernel for call in calls)
     entry = re.compile(rf"^static (?!inline)(?=[\w *]+\b(?:{called})\()", re.MULTILINE)
     kernels = [writer.renamed(entry.sub("NNJAX_KERNEL ", own.text)) for own in definitions]
-    headers = {"stddef.h", "stdint.h", *(name for own in definitions for name in own.headers)}
+    headers = {"limits.h", "stddef.h", "stdint.h"}.union(*(own.headers for own in definitions))
     headers |= {"math.h"} if {"INFINITY", "NAN"} & set(writer.uses) else set()
     paragraphs = [
         f"{SIGNATURE} Export the model again, rather than edit this file. */",
         include,
         "\n".join(f"#include <{name}>" for name in sorted(headers)),
+        _COMPILER_CHECKS,
         *_section("Kernels", kernels),
         *_section("Constants", writer.constants),
         *_section("The model", bodies),
@@ -317,20 +327,12 @@ def _size_of(type: str) -> int:
     """About `sizeof` of a struct on a 32-bit core."""
 
     def size(field: Field) -> int:
-        definition = None if field.is_pointer else library.find(field.type)
-        is_struct = (
-            definition is not None
-            and f"}} {field.type};" in definition.text
-            and "struct" in definition.text
-        )
-        one = (
-            4
-            if field.is_pointer
-            else _size_of(field.type)
-            if is_struct
-            else _SIZES.get(field.type, 4)
-        )
-        return one * (int(field.length) if field.length.isdigit() else 1)
+        count = int(field.length) if field.length.isdigit() else 1
+        if field.is_pointer:
+            return count * 4
+        definition = library.find(field.type)
+        is_struct = definition and "typedef struct" in definition.text
+        return count * (_size_of(field.type) if is_struct else _SIZES.get(field.type, 4))
 
     return -(-sum(map(size, library.fields_of(type))) // 4) * 4
 

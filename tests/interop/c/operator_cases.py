@@ -122,7 +122,7 @@ def random_weights(rng, shape, format, pruning):
 
 
 def layer_case(rng, name, dtype, format, pruning=None):
-    """A FULLY_CONNECTED or one of the convolutions, perhaps with a fused ADD."""
+    """A FULLY_CONNECTED or one of the convolutions, perhaps with a fused table and ADD."""
     channels, groups = pick(rng, 1, 3, 4, 8, 13, 20), 1
     units = pick(rng, 16, 32, 37) if pruning else pick(rng, 1, 3, 4, 10, 16, 23)
     if name == "FULLY_CONNECTED":
@@ -180,6 +180,10 @@ def layer_case(rng, name, dtype, format, pruning=None):
         data = (low & 15 | high << 4).view(np.uint8)
     operands = [x, constant(stored.shape, format, data, scales), constant((units,), "", biases)]
     given = {x.buffer: inputs}
+    if dtype == "int8" and expected.size % 3 == 0:
+        table = np.random.default_rng(expected.size).permutation(256).astype(np.int8)
+        options |= {"before_table": (y.tensor, activation), "table": table}
+        expected, activation = table[expected.astype(int) + 128], "none"
     if name == "TRANSPOSE_CONV":
         operands = [constant((4,), "int32", np.int32(whole)), operands[1], x, operands[2]]
     elif name != "DEPTHWISE_CONV_2D" and rng.random() < 0.3:

@@ -68,6 +68,13 @@ def test_a_kernel_gives_way_to_a_public_name(model, monkeypatch):
     assert re.findall(r"m_input_?\(", source) == ["m_input_(", "m_input_(", "m_input("]
 
 
+@needs("host")
+def test_a_core_with_a_short_int_is_refused(model):
+    files, as_on_avr = model_files(to_c(model, "m")), ["-U__INT_MAX__", "-D__INT_MAX__=32767"]
+    with pytest.raises(NnjaxError, match="needs a 32-bit core"):
+        boards.run(files, "host", flags=as_on_avr)
+
+
 def test_only_the_kernels_in_use_are_included(model):
     functions = re.findall(r"^NNJAX_KERNEL \w+ (\w+)", to_c(model, "m").source, re.MULTILINE)
     assert functions == ["sub_float32", "div_float32", "softmax_float32"]

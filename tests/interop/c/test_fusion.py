@@ -1,5 +1,7 @@
 """Fused operators: what is left of a network, and that it still gives the model's outputs."""
 
+import functools
+
 import numpy as np
 import pytest
 
@@ -47,6 +49,17 @@ def upsampling():
     return nn.Sequential(nn.ConvTranspose(3, (3, 3), stride=2, padding="same", activation="relu"))
 
 
+def activations():
+    """Activations that are layers of their own: of a term, of a pool, and two in a row."""
+    relu, relu6 = (functools.partial(nn.Activation, name) for name in ("relu", "relu6"))
+    branch = nn.DepthwiseConv(3, padding="same"), relu6(), nn.Conv(4, 1), relu()
+    return nn.Graph(
+        nn.Sequential(*branch, name="branch"),
+        nn.Node(nn.Add(), ["input", "branch"]),
+        nn.Sequential(nn.MaxPool(2), relu6(), nn.MaxPool(2), relu()),
+    )
+
+
 def shared_result():
     """The convolution's own result is needed again, so nothing may be fused into it."""
     return nn.Graph(
@@ -63,12 +76,14 @@ def test_fused_networks_give_their_models_outputs(format):
     models = {
         "residual": model_of(residual_blocks(), (9, 4), format),
         "upsampling": model_of(upsampling(), (3, 4, 2), format),
+        "activations": model_of(activations(), (9, 4), format),
         "shared": model_of(shared_result(), (9, 4), format),
     }
-    rescaling = ["LOOK_UP"] if format else []  # an int8 activation has a scale of its own
+    rescaling = ["LOOK_UP"] if format else []  # an int8 activation of a sum or a pool
     assert {name: operators_of(model) for name, model in models.items()} == {
         "residual": ["CONV_2D", *rescaling, "DEPTHWISE_CONV_2D", "FULLY_CONNECTED"],
         "upsampling": ["TRANSPOSE_CONV"],
+        "activations": ["DEPTHWISE_CONV_2D", "CONV_2D", "MAX_POOL_2D", *rescaling, "MAX_POOL_2D"],
         "shared": ["CONV_2D", *["RESIDUAL_ADD" if format else "ADD"] * 2],
     }
     assert mismatches(cases_of(models), "host", ["-O0", *boards.SANITIZERS]) == {}

@@ -75,5 +75,6 @@ def test_the_cases_reach_every_stage():
         *(f"multiply_floats_by_{format}" for dtype, format, _ in KINDS if dtype == "float32"),
         *("multiply_int16_by_int8", "multiply_int16_by_sparse", "multiply_float32_by_sparse"),
         *(f"finish_{y}" for y in ("int8", "int8_tile", "int8_pixel", "int16", "float32")),
+        *(f"finish_int8_{y}_by_table" for y in ("tile", "pixel")),
     }
     assert len(re.findall(r"/\* selections \*/ (?!NULL)", files["cases.c"])) > 4

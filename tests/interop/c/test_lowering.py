@@ -50,7 +50,7 @@ def test_each_layer_and_activation():
 @pytest.mark.slow
 def test_an_imported_integer_lstm(reference):
     model = nnjax.load(reference / "reference/tflite/trained_lstm_int8.tflite")
-    assert mismatches(cases_of({"lstm": model}, calls=4), "host", ["-O0"]) == {}
+    assert mismatches(cases_of({"lstm": model}), "host", ["-O0"]) == {}
 
 
 @pytest.mark.slow
@@ -59,6 +59,32 @@ def test_a_loop_over_the_first_steps_stops_at_their_end_if_the_length_goes_on():
     model = filled(nn.Sequential(nn.Slice(0, 3, axis=1), rnn), (6, 2))
     cases = cases_of({"m": dataclasses.replace(model, task=Task(lengths="lengths"))})
     assert mismatches(cases, "host", [*boards.SANITIZERS, "-O0"]) == {}
+
+
+@pytest.mark.slow
+def test_int4_embeddings_stay_packed():
+    tokens = np.arange(120, dtype=np.int32).reshape(4, 30)
+    model = nnjax.Model.create(nn.Embedding(120, 33), tokens)
+    models = {
+        "floats": nnjax.quantize(model, "int4"),
+        "integers": nnjax.quantize(model, "int4", calibration=tokens[:1], target="tflm"),
+    }
+    cases = cases_of(models)
+    assert all(job.model.layers[0].constant_bytes == 120 * (17 + 4) for job, _ in cases)
+    assert mismatches(cases, "host", [*boards.SANITIZERS, "-O0"]) == {}
+
+
+@pytest.mark.slow
+def test_fast_math_does_not_move_an_input_to_another_step():
+    x = np.linspace(-1.7, 1.7, 256, dtype=np.float32).reshape(1, -1, 1)
+    model = nnjax.Model.create(nn.DepthwiseConv(1), x)
+    model = nnjax.quantize(model, "int8", calibration=x, target="tflm")
+    generated = to_c(model, "m")
+    scale = next(own.scales[0] for own in generated.program.tensors if own.scales is not None)
+    ties = (np.arange(-128, 128, dtype=np.float32).reshape(x.shape) + 0.5) * scale
+    assert (ties / scale != ties * (1 / scale)).any()
+    case = ModelCalls(generated, [ties]), [np.asarray(model(ties, target="tflm"))[:, None]]
+    assert mismatches([case], "host", ["-Ofast"]) == {}
 
 
 def test_types_that_tflite_micro_lacks_are_refused():

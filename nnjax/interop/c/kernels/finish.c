@@ -21,6 +21,7 @@ typedef struct {
   const int8_t *shifts;
   int32_t step; /* 1 if each unit has its own multiplier and shift, and 0 if all share one */
   int32_t units, tile_pixels, zero_point, low, high;
+  const int8_t *table; /* of an activation that follows, as for `look_up_int8`, or null */
 } requantization_t;
 
 /* The sum and the bias wrap around together, since each holds a part of the zero point. */
@@ -68,69 +69,103 @@ static void finish_int8(const void *parameters, int32_t unit, int32_t units, int
       const int32_t sum = with_bias(sums->of_int8[i * q->tile_pixels + slot], bias);
       int32_t steps = multiply_by_quantized_multiplier(sum, q->multipliers[own], q->shifts[own]);
       steps = clamp(steps, q->low - q->zero_point, q->high - q->zero_point);
-      ((int8_t *)y)[slot * q->units + i] = (int8_t)(steps + q->zero_point);
+      steps += q->zero_point;
+      ((int8_t *)y)[slot * q->units + i] = q->table ? q->table[steps + 128] : (int8_t)steps;
     }
   }
 }
 
+/* Callers pass a constant for `has_table`, so that no loop tests it. */
+NNJAX_STEP int8_t activated(int8_t y, const int8_t *table, int has_table) {
+  return has_table ? (table + 128)[y] : y;
+}
+
 /* The usual case for one pixel: all shifts are negative, and only int8's range clamps. */
-static void finish_int8_pixel(const void *parameters, int32_t unit, int32_t units, int32_t pixels,
-                              const unit_sums_t *sums, void *y) {
-  const requantization_t *q = (const requantization_t *)parameters;
+NNJAX_STEP void finish_pixel(const requantization_t *q, int32_t unit, int32_t units,
+                             const unit_sums_t *sums, int8_t *y, int has_table) {
   const int32_t step = q->step, zero_point = q->zero_point;
   const int32_t *sum = sums->of_int8, *bias = (const int32_t *)q->biases + unit;
   const int32_t *multiplier = q->multipliers + unit * step;
-  const int8_t *shift = q->shifts + unit * step;
-  (void)pixels;
+  const int8_t *shift = q->shifts + unit * step, *table = q->table;
 #if NNJAX_HELIUM
   if (step) {
-    helium_finish_pixel(sum, bias, multiplier, shift, zero_point, units, (int8_t *)y);
+    helium_finish_pixel(sum, bias, multiplier, shift, zero_point, units, y);
   } else {
-    helium_finish_alike(sum, bias, *multiplier, *shift, zero_point, units, (int8_t *)y);
+    helium_finish_alike(sum, bias, *multiplier, *shift, zero_point, units, y);
   }
+  if (has_table) helium_look_up(y, y, units, table);
 #else
-  int8_t *out = (int8_t *)y, *end = out + units;
+  const int8_t *end = y + units;
   if (step) {
     do {
-      *out++ = scale_to_int8(with_bias(*sum++, *bias++), *multiplier++, *shift++, zero_point);
-    } while (out != end);
+      const int32_t total = with_bias(*sum++, *bias++);
+      const int8_t own = scale_to_int8(total, *multiplier++, *shift++, zero_point);
+      *y++ = activated(own, table, has_table);
+    } while (y != end);
   } else {
     const int32_t shared_multiplier = *multiplier, shared_shift = *shift;
     do {
       const int32_t total = with_bias(*sum++, *bias++);
-      *out++ = scale_to_int8(total, shared_multiplier, shared_shift, zero_point);
-    } while (out != end);
+      const int8_t own = scale_to_int8(total, shared_multiplier, shared_shift, zero_point);
+      *y++ = activated(own, table, has_table);
+    } while (y != end);
   }
 #endif
 }
 
 /* The same case for a tile of four pixels. */
-static void finish_int8_tile(const void *parameters, int32_t unit, int32_t units, int32_t pixels,
-                             const unit_sums_t *sums, void *y) {
-  const requantization_t *q = (const requantization_t *)parameters;
+NNJAX_STEP void finish_tile(const requantization_t *q, int32_t unit, int32_t units, int32_t pixels,
+                            const unit_sums_t *sums, int8_t *y, int has_table) {
   if (pixels < 4) {
-    finish_int8(parameters, unit, units, pixels, sums, y);
+    finish_int8(q, unit, units, pixels, sums, y);
     return;
   }
   const int32_t step = q->step, width = q->units, zero_point = q->zero_point;
   const int32_t *sum = sums->of_int8, *biases = (const int32_t *)q->biases + unit;
   const int32_t *multipliers = q->multipliers + unit * step;
-  const int8_t *shifts = q->shifts + unit * step;
+  const int8_t *shifts = q->shifts + unit * step, *table = q->table;
 #if NNJAX_HELIUM
   if (step) {
-    helium_finish_tile(sum, biases, multipliers, shifts, zero_point, units, (int8_t *)y, width);
+    helium_finish_tile(sum, biases, multipliers, shifts, zero_point, units, y, width);
+    for (int32_t i = 0; has_table && i < 4; i++, y += width) helium_look_up(y, y, units, table);
     return;
   }
 #endif
-  for (int8_t *out = (int8_t *)y, *end = out + units; out != end; out++, sum += 4) {
+  for (const int8_t *end = y + units; y != end; y++, sum += 4) {
     const int32_t bias = *biases++, multiplier = *multipliers, shift = *shifts;
     multipliers += step;
     shifts += step;
-    out[0] = scale_to_int8(with_bias(sum[0], bias), multiplier, shift, zero_point);
-    out[width] = scale_to_int8(with_bias(sum[1], bias), multiplier, shift, zero_point);
-    out[2 * width] = scale_to_int8(with_bias(sum[2], bias), multiplier, shift, zero_point);
-    out[3 * width] = scale_to_int8(with_bias(sum[3], bias), multiplier, shift, zero_point);
+    int8_t own = scale_to_int8(with_bias(sum[0], bias), multiplier, shift, zero_point);
+    y[0] = activated(own, table, has_table);
+    own = scale_to_int8(with_bias(sum[1], bias), multiplier, shift, zero_point);
+    y[width] = activated(own, table, has_table);
+    own = scale_to_int8(with_bias(sum[2], bias), multiplier, shift, zero_point);
+    y[2 * width] = activated(own, table, has_table);
+    own = scale_to_int8(with_bias(sum[3], bias), multiplier, shift, zero_point);
+    y[3 * width] = activated(own, table, has_table);
   }
+}
+
+static void finish_int8_pixel(const void *parameters, int32_t unit, int32_t units,
+                              int32_t pixels, const unit_sums_t *sums, void *y) {
+  (void)pixels;
+  finish_pixel((const requantization_t *)parameters, unit, units, sums, (int8_t *)y, 0);
+}
+
+static void finish_int8_pixel_by_table(const void *parameters, int32_t unit, int32_t units,
+                                       int32_t pixels, const unit_sums_t *sums, void *y) {
+  (void)pixels;
+  finish_pixel((const requantization_t *)parameters, unit, units, sums, (int8_t *)y, 1);
+}
+
+static void finish_int8_tile(const void *parameters, int32_t unit, int32_t units,
+                             int32_t pixels, const unit_sums_t *sums, void *y) {
+  finish_tile((const requantization_t *)parameters, unit, units, pixels, sums, (int8_t *)y, 0);
+}
+
+static void finish_int8_tile_by_table(const void *parameters, int32_t unit, int32_t units,
+                                      int32_t pixels, const unit_sums_t *sums, void *y) {
+  finish_tile((const requantization_t *)parameters, unit, units, pixels, sums, (int8_t *)y, 1);
 }
 
 static void finish_int16(const void *parameters, int32_t unit, int32_t units, int32_t pixels,

@@ -66,9 +66,25 @@ NNJAX_STEP void helium_select_bytes(const void *x, const uint16_t *kept, int32_t
       "vldrb.u16 q0, [%[x], q1]\n"
       "vstrb.16 q0, [%[y]], #8\n"
       "letp lr, 1b\n"
-      : [kept] "+&r"(kept), [y] "+&r"(y)
+      : [kept] "+&r"(kept), [y] "+&l"(y)
       : [x] "r"(x), [count] "r"(count)
       : "q0", "q1", "lr", "memory");
+}
+#endif
+
+#if NNJAX_HELIUM
+NNJAX_STEP void helium_look_up(const int8_t *x, void *y, int32_t size, const void *table) {
+  __asm__ volatile(
+      "vmov.i8 q2, #128\n"
+      "dlstp.8 lr, %[size]\n"
+      "1: vldrb.8 q1, [%[x]], #16\n"
+      "veor q1, q1, q2\n"
+      "vldrb.u8 q0, [%[table], q1]\n"
+      "vstrb.8 q0, [%[y]], #16\n"
+      "letp lr, 1b\n"
+      : [x] "+&r"(x), [y] "+&r"(y)
+      : [table] "r"(table), [size] "r"(size)
+      : "q0", "q1", "q2", "lr", "memory");
 }
 #endif
 
@@ -219,40 +235,53 @@ NNJAX_STEP four_sums_t helium_pixel_by_int8(const int8_t *x, const int8_t *w, in
 }
 #endif
 
+/* The loops over units and panels around `gather`, which loads the next inputs from the panel in r9
+   into q0, by the indices at r6. A count stands for 2^count_bits indices, and an index for
+   2^block_bits weights. Rows are so short that these loops would be half the work in C. */
+#define NNJAX_SPARSE_ROWS(gather, lane_bits, count_bits, block_bits, panel_size)             \
+  const uint8_t *index = weights->indices, *count = weights->counts;                         \
+  const void *w = weights->values;                                                           \
+  register const int8_t *start __asm__("r10") = x, *end __asm__("r11") = x + weights->depth; \
+  __asm__ volatile(                                                                          \
+      "1: mov r12, #0\n"                                                                     \
+      "mov r9, %[start]\n"                                                                   \
+      "2: ldrb lr, [%[count]], #1\n"                                                         \
+      "lsl lr, lr, #" count_bits "\n"                                                        \
+      "mov r6, %[index]\n"                                                                   \
+      "mov r8, %[w]\n"                                                                       \
+      "add %[index], %[index], lr\n"                                                         \
+      "add %[w], %[w], lr, lsl #" block_bits "\n"                                            \
+      "wlstp." lane_bits " lr, lr, 4f\n"                                                     \
+      "3:" gather "vldrw.32 q2, [r8], #16\n"                                                 \
+      "vmladava.s8 r12, q0, q2\n"                                                            \
+      "letp lr, 3b\n"                                                                        \
+      "4: add r9, r9, #" panel_size "\n"                                                     \
+      "cmp r9, %[end]\n"                                                                     \
+      "blo 2b\n"                                                                             \
+      "str r12, [%[sum]], #4\n"                                                              \
+      "subs %[units], %[units], #1\n"                                                        \
+      "bne 1b\n"                                                                             \
+      : [index] "+&r"(index), [count] "+&r"(count), [w] "+&r"(w), [sum] "+&r"(sum),          \
+        [units] "+&r"(units)                                                                 \
+      : [start] "r"(start), [end] "r"(end)                                                   \
+      : "q0", "q1", "q2", "r6", "r8", "r9", "r12", "lr", "cc", "memory");                    \
+  weights->values = w;                                                                       \
+  weights->indices = index;                                                                  \
+  weights->counts = count
+
 #if NNJAX_HELIUM
-/* The panel must be aligned to a word. */
-NNJAX_STEP int32_t helium_pixel_by_blocks(const int8_t *panel, const uint8_t *index,
-                                          const int8_t *w, int32_t blocks) {
-  register int32_t sum __asm__("r12") = 0;
-  __asm__(
-      "dlstp.32 lr, %[blocks]\n"
-      "1: vldrb.u32 q1, [%[index]], #4\n"
-      "vldrw.u32 q0, [%[panel], q1, uxtw #2]\n"
-      "vldrw.32 q2, [%[w]], #16\n"
-      "vmladava.s8 %[sum], q0, q2\n"
-      "letp lr, 1b\n"
-      : [sum] "+&r"(sum), [index] "+&l"(index), [w] "+&r"(w)
-      : [panel] "r"(panel), [blocks] "r"(blocks)
-      : "q0", "q1", "q2", "lr", "memory");
-  return sum;
+/* x must be aligned to a word. */
+NNJAX_STEP void helium_pixel_by_blocks(weight_cursor_t *weights, const int8_t *x, int32_t units,
+                                       int32_t *sum) {
+  NNJAX_SPARSE_ROWS("vldrb.u32 q1, [r6], #4\n vldrw.u32 q0, [r9, q1, uxtw #2]\n", "32", "1", "2",
+                    "512");
 }
 #endif
 
 #if NNJAX_HELIUM
-NNJAX_STEP int32_t helium_pixel_by_sparse(const int8_t *panel, const uint8_t *index,
-                                          const int8_t *w, int32_t count) {
-  register int32_t sum __asm__("r12") = 0;
-  __asm__(
-      "dlstp.8 lr, %[count]\n"
-      "1: vldrb.8 q1, [%[index]], #16\n"
-      "vldrb.u8 q0, [%[panel], q1]\n"
-      "vldrb.8 q2, [%[w]], #16\n"
-      "vmladava.s8 %[sum], q0, q2\n"
-      "letp lr, 1b\n"
-      : [sum] "+&r"(sum), [index] "+&r"(index), [w] "+&r"(w)
-      : [panel] "r"(panel), [count] "r"(count)
-      : "q0", "q1", "q2", "lr", "memory");
-  return sum;
+NNJAX_STEP void helium_pixel_by_sparse(weight_cursor_t *weights, const int8_t *x, int32_t units,
+                                       int32_t *sum) {
+  NNJAX_SPARSE_ROWS("vldrb.8 q1, [r6], #16\n vldrb.u8 q0, [r9, q1]\n", "8", "2", "0", "256");
 }
 #endif
 

@@ -3,6 +3,12 @@
 #include <stdint.h>
 
 static void look_up_T(const int8_t *x, T *y, int32_t size, const T *table) {
+#if NNJAX_HELIUM
+  if (sizeof(T) == 1) {
+    helium_look_up(x, y, size, table);
+    return;
+  }
+#endif
   for (int32_t i = 0; i < size; i++) y[i] = table[x[i] + 128];
 }
 

@@ -32,13 +32,16 @@ NNJAX_STEP float from_float16(uint32_t bits) {
 }
 
 /* int4 values lie two to a byte, the first in the low nibble. */
+NNJAX_STEP int32_t int4_at(const int8_t *bytes, int32_t i) {
+  return (i & 1 ? bytes[i >> 1] : low_nibble(bytes[i >> 1])) >> 4;
+}
+
 NNJAX_STEP float weight_at(stored_as_t format, const void *w, int32_t i) {
   if (format == NNJAX_FLOAT32) return ((const float *)w)[i];
   if (format == NNJAX_BFLOAT16) return float_with_bits((uint32_t)((const uint16_t *)w)[i] << 16);
   if (format == NNJAX_FLOAT16) return from_float16(((const uint16_t *)w)[i]);
   if (format == NNJAX_INT8) return (float)((const int8_t *)w)[i];
-  const int8_t byte = ((const int8_t *)w)[i >> 1];
-  return (float)((i & 1 ? byte : low_nibble(byte)) >> 4);
+  return (float)int4_at((const int8_t *)w, i);
 }
 
 /* Weights: the rows of four units are interleaved, one weight at a time. The rows of any units

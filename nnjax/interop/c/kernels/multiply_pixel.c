@@ -120,6 +120,12 @@ static void multiply_pixel_by_int4(weight_cursor_t *weights, const void *pixel, 
 /* Weights: as for `multiply_tile_by_blocks`, but `counts` has numbers of pairs of blocks. */
 static void multiply_pixel_by_blocks(weight_cursor_t *weights, const void *pixel, int32_t units,
                                      unit_sums_t *sums) {
+#if NNJAX_HELIUM
+  if ((uintptr_t)pixel % 4 == 0) {
+    helium_pixel_by_blocks(weights, (const int8_t *)pixel, units, sums->of_int8);
+    return;
+  }
+#endif
   const int8_t *w = (const int8_t *)weights->values;
   const uint8_t *index = weights->indices, *count = weights->counts;
   for (int32_t unit = 0; unit < units; unit++) {
@@ -128,14 +134,6 @@ static void multiply_pixel_by_blocks(weight_cursor_t *weights, const void *pixel
       const int8_t *panel = (const int8_t *)pixel + start;
       int32_t left = *count++;
       if (!left) continue;
-#if NNJAX_HELIUM
-      if ((uintptr_t)panel % 4 == 0) {
-        own += helium_pixel_by_blocks(panel, index, w, 2 * left);
-        index += 2 * left;
-        w += 8 * left;
-        continue;
-      }
-#endif
 #if NNJAX_DSP
       __asm__(
           "1: ldrd r8, r9, [%[w]], #8\n"
@@ -162,6 +160,9 @@ static void multiply_pixel_by_blocks(weight_cursor_t *weights, const void *pixel
 /* Weights: as for `multiply_tile_by_sparse`. */
 static void multiply_pixel_by_sparse(weight_cursor_t *weights, const void *pixel, int32_t units,
                                      unit_sums_t *sums) {
+#if NNJAX_HELIUM
+  helium_pixel_by_sparse(weights, (const int8_t *)pixel, units, sums->of_int8);
+#else
   const int8_t *w = (const int8_t *)weights->values;
   const uint8_t *index = weights->indices, *count = weights->counts;
   for (int32_t unit = 0; unit < units; unit++) {
@@ -170,11 +171,7 @@ static void multiply_pixel_by_sparse(weight_cursor_t *weights, const void *pixel
       const int8_t *panel = (const int8_t *)pixel + start;
       int32_t left = *count++;
       if (!left) continue;
-#if NNJAX_HELIUM
-      own += helium_pixel_by_sparse(panel, index, w, 4 * left);
-      index += 4 * left;
-      w += 4 * left;
-#elif NNJAX_DSP
+#if NNJAX_DSP
       __asm__(
           "1: ldr r6, [%[w]], #4\n" NNJAX_SPLIT_BYTES("r12", "r6")
           NNJAX_INDEXED_INPUT "smlabb %[own], lr, r12, %[own]\n"
@@ -198,6 +195,7 @@ static void multiply_pixel_by_sparse(weight_cursor_t *weights, const void *pixel
   weights->values = w;
   weights->indices = index;
   weights->counts = count;
+#endif
 }
 
 #define NNJAX_DOT_INT16                                 \

@@ -44,15 +44,22 @@ static void select_T(const select_params_t *params, const uint8_t *condition, co
   FOR_EACH_CELL(p.shape) *y++ = condition[CELL(p.condition)] ? a[CELL(p.a)] : b[CELL(p.b)];
 }
 
+/* Four bytes of any type. GCC tracks the types that a function reads even across calls. */
+#if defined(__GNUC__)
+typedef int32_t __attribute__((may_alias)) any_word_t;
+#else
+typedef int32_t any_word_t;
+#endif
+
 /* Copies within the arena, also between places that overlap. Small C libraries' memmove takes one
    byte at a time. */
-static void move_words(const int32_t *x, int32_t *y, int32_t size) {
-  const int32_t *const end = x + size;
+static void move_words(const any_word_t *x, any_word_t *y, int32_t size) {
+  const any_word_t *const end = x + size;
   if (y <= x) {
     while (x != end) *y++ = *x++;
     return;
   }
-  const int32_t *from = end;
+  const any_word_t *from = end;
   for (y += size; from - x >= 4; from -= 4, y -= 4) {
     const int32_t a = from[-1], b = from[-2], c = from[-3], d = from[-4];
     y[-1] = a, y[-2] = b, y[-3] = c, y[-4] = d;

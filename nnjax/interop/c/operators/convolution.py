@@ -7,7 +7,7 @@ import numpy as np
 
 from nnjax.interop.c.ir import Buffer, Call, ConstantArray, Overlap, Struct
 from nnjax.interop.c.operation import Operand, Operation
-from nnjax.interop.c.operators.finishing import LayerWeights, finishing, own_result
+from nnjax.interop.c.operators.finishing import LayerWeights, finishing
 from nnjax.interop.c.operators.residual import residual_add
 from nnjax.interop.c.operators.weight_layouts import choose_layout
 from nnjax.interop.c.operators.windows import Axis, Geometry
@@ -113,10 +113,10 @@ def _convolve(op: Operation, geometry: Geometry, weights: LayerWeights, groups: 
     kernel, arguments = "convolve", [layer.struct, x.array, y.array, layer.scratch]
     overlaps = [geometry.overlap(x, y, layer.tile_pixels)]
     if "before_add" in op.options:
-        residual = op.inputs[3]
+        own, residual = Operand(op.options["before_add"][0], y.array), op.inputs[3]
         tile = Buffer.new("tile", y.dtype, layer.tile_pixels * len(weights.values))
         kernel = "convolve_and_add"
-        arguments += [residual_add(own_result(op)[0], residual, y, op.bounds), residual.array, tile]
+        arguments += [residual_add(own, residual, y, op.bounds), residual.array, tile]
         overlaps.append(Overlap(y.buffer, residual.array))
     return Call(f"{kernel}_{x.dtype}", arguments, overlaps, geometry.pixels * weights.values.size)
 

@@ -38,11 +38,11 @@ class LayerWeights(NamedTuple):
         return self.values.reshape(len(self.values), -1)
 
 
-def own_result(op: Operation) -> tuple[Operand, tuple[Any, Any]]:
-    """A layer's result before any fused ADD, and its least and greatest value."""
-    if "before_add" not in op.options:
+def _own_result(op: Operation) -> tuple[Operand, tuple[Any, Any]]:
+    """A layer's result before any fused table or ADD, and its least and greatest value."""
+    if not (before := op.options.get("before_table") or op.options.get("before_add")):
         return op.output, op.bounds
-    tensor, activation = op.options["before_add"]
+    tensor, activation = before
     result = Operand(tensor, op.output.array)
     return result, activation_range(activation, result)
 
@@ -51,7 +51,7 @@ def finishing(
     op: Operation, x: Operand, weights: LayerWeights, input_offset: int, tile_pixels: int = 1
 ) -> dict[str, Any]:
     """The fields `finish` and `finish_parameters`, for sums of `(x + input_offset) * weights`."""
-    y, (low, high) = own_result(op)
+    y, (low, high) = _own_result(op)
     if y.dtype == "float32":
         kernel, struct = "finish_float32", _for_floats(weights, low, high)
         return {"finish": kernel, "finish_parameters": struct}
@@ -61,13 +61,14 @@ def finishing(
     scales = scales[:1] if (scales == scales[0]).all() else scales
     multipliers, shifts = quantize_multiplier(x.scale * scales / y.scale)
     biases = weights.biases - (x.zero_point + input_offset) * matrix.sum(1)
-    kernel = f"finish_{y.dtype}"
+    kernel, table = f"finish_{y.dtype}", op.options.get("table")
     if y.dtype == "int8":
         biases = biases.astype(np.int32)
         # The short forms add the zero point to a value that is twice too great, in 32 bits.
         has_room = np.abs(weights.biases.astype(np.int64)) + 255 * np.abs(matrix).sum(1) < 2**30
         if (low, high) == (-128, 127) and (shifts < has_room - 1).all():
             kernel += "_tile" if tile_pixels > 1 else "_pixel"
+            kernel += "" if table is None else "_by_table"
     fields = {
         "biases": ConstantArray("bias", biases),
         "multipliers": ConstantArray("multipliers", multipliers),
@@ -78,6 +79,7 @@ def finishing(
         "zero_point": y.zero_point,
         "low": low,
         "high": high,
+        "table": None if table is None else ConstantArray("table", table),
     }
     return {"finish": kernel, "finish_parameters": Struct("requantization_t", fields, "finish")}
 

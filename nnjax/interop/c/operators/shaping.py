@@ -82,10 +82,17 @@ def concatenation(op: Operation) -> Iterator[Step]:
 
 
 def gather(op: Operation) -> Iterator[Step]:
-    (x, indices), axis = op.inputs, op.options.get("axis", 0)
-    sizes = math.prod(x.shape[:axis]), x.shape[axis], indices.size, math.prod(x.shape[axis + 1 :])
-    arguments = [x.array, indices.array, op.output.array, *sizes]
-    yield Call(f"gather_{x.dtype}", arguments, error=None if indices.is_constant else "bad_index")
+    """A third input holds the factors of a table whose rows are packed int4 codes."""
+    (x, indices, factors, *_), y = (*op.inputs, None), op.output
+    axis, arguments = op.options.get("axis", 0), [x.array, indices.array, y.array]
+    if factors:
+        kernel = f"gather_packed_{y.dtype}"
+        arguments += [x.shape[0], indices.size, y.shape[-1]]
+        arguments += [factors.array, int(factors.size > 1), y.zero_point]
+    else:
+        kernel, inner = f"gather_{x.dtype}", math.prod(x.shape[axis + 1 :])
+        arguments += [math.prod(x.shape[:axis]), x.shape[axis], indices.size, inner]
+    yield Call(kernel, arguments, error=None if indices.is_constant else "bad_index")
 
 
 def select(op: Operation) -> Iterator[Step]:

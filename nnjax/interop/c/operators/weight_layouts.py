@@ -88,6 +88,12 @@ def choose_layout(
     return min([whole, *smaller], key=lambda layout: layout.instructions)
 
 
+def packed_rows(rows: np.ndarray) -> np.ndarray:
+    """Pack int4 values two to a byte, the first in the low nibble. Each row starts a byte."""
+    rows = _padded(rows, 1, 2)
+    return _nibbles(rows[:, ::2], rows[:, 1::2])
+
+
 def _whole(blocks: Sequence[np.ndarray], kernel: _DenseKernel) -> WeightLayout:
     blocks = [_padded(block, 1, kernel.multiple) for block in blocks]
     values = np.concatenate([block.ravel() for block in map(kernel.pack, blocks)])
@@ -195,7 +201,7 @@ _DENSE = {
     ("float32", "int4"): _DenseKernel(
         "multiply_floats_by_int4",
         1,
-        lambda rows: _nibbles(*_interleaved(rows, run=1, multiple=2).reshape(-1, 2).T),
+        lambda rows: packed_rows(_interleaved(rows, run=1, multiple=2)[None]),
         5.5,
     ),
 }
