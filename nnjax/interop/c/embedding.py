@@ -22,10 +22,11 @@ def embedding(builder: ProgramBuilder, op: Op, x: View) -> View:
     weight: Any = without_proxy(op.params["weight"])
     if format_of(weight) != "int4" or weight.output_axis != 0:
         return unpacked.embedding(builder, op, x)
-    codes, factors = np.asarray(weight.centered_values(), np.int8), np.ravel(weight.scale)
+    codes, scales = np.asarray(weight.centered_values(), np.int8), np.ravel(weight.scale)
     quant = op.quant and stored_rows_quant(weight, op.quant).concrete()
+    factors: np.ndarray | None = scales
     if quant:
-        factors = _in_fixed_point(factors, codes, np.asarray(quantize_rows(weight, quant)), quant)
+        factors = _in_fixed_point(scales, codes, np.asarray(quantize_rows(weight, quant)), quant)
     table = packed_rows(codes)
     if factors is None or (quant and table.nbytes + factors.nbytes >= codes.size):
         return unpacked.embedding(builder, op, x)

@@ -135,7 +135,7 @@ def _fuse_activation(graph: _Fuser, position: int) -> None:
 def _fuse_table(graph: _Fuser, position: int) -> None:
     look_up = graph.operators[position]
     entries, x, y = (graph.tensors[index] for index in (*look_up.inputs, *look_up.outputs))
-    table, way = np.ravel(entries.data), graph.source(look_up.inputs[1])
+    table, way = np.asarray(entries.data).ravel(), graph.source(look_up.inputs[1])
     producer = graph.operators[way[0]] if way else None
     if _has_same_quant(x, y) and np.array_equal(table, range(-128, 128)):
         inputs = look_up.inputs[1:]
