@@ -53,14 +53,11 @@ def _finding(table: Table, name: str, is_first: bool) -> str | None:
         cells = cells.filter(pa.array(~is_missing(cells)))
         if holds_moments(cells):
             return "dates or times"
-        try:
-            values = pc.replace_substring(cells, ",", ".").cast(pa.float64()).to_numpy()
-        except pa.ArrowInvalid:
-            return None
+        values = _rough_numbers(cells)
     values = values[np.isfinite(values)]
     words, steps = _words(name), np.diff(values)
     forward = steps[steps > 0]
-    if len(values) and _STAMP_NAME.fullmatch(words):
+    if _STAMP_NAME.fullmatch(words):
         return "time stamps"
     if len(forward) < 2:
         return None
@@ -85,6 +82,14 @@ def _finding(table: Table, name: str, is_first: bool) -> str | None:
         is_id = (is_unnamed or (is_first and _ID_NAME.fullmatch(words))) and steps.min() >= 0
         return "row numbers" if is_counter or is_id else None
     return "evenly rising numbers" if is_even and (is_unnamed or is_counter) else None
+
+
+def _rough_numbers(cells: pa.Array) -> np.ndarray:
+    """The cells as numbers, without the odd one such as a unit. Empty if the column is text."""
+    cells = pc.replace_substring(pc.replace_substring_regex(cells, r"[\pZ']", ""), ",", ".")
+    numbers = cells.filter(pc.match_substring_regex(cells, r"^-?\d+(\.\d+)?([eE][+-]?\d+)?$"))
+    is_numeric = len(numbers) > 0.8 * len(cells)
+    return numbers.cast(pa.float64()).to_numpy() if is_numeric else np.zeros(0)
 
 
 def _words(name: str) -> str:

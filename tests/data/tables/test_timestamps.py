@@ -35,6 +35,7 @@ def is_stamp(name, cells):
         ("Zeit", [f"{i},5" for i in ROWS]),
         ("seconds_elapsed", ROWS**2 / 100),
         ("t_ms", MILLIS),
+        ("time", ["ms", *(f"{x:,}".replace(",", "\u202f") for x in MILLIS[1:])]),
         ("sampleNo", 7 + ROWS),
         ("id", ROWS % 20),
         ("1", MILLIS),
