@@ -158,6 +158,7 @@ def export_command(
                 "method": method,
                 "scales": scales,
                 "target": "tflm" if is_c else target,
+                "io": io if io and model.task.horizon else "float",  # which decides what is rounded
             }
             if (normal := threshold_data(model, model_path)) is not None:
                 model = awaiting_threshold(model)

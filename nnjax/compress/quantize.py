@@ -128,7 +128,9 @@ def quantize(
     model, choices = _fold_into_weights(model, choices, uniform, table if samples else {})
     if samples:
         dtype = ACTIVATION_DTYPES.get(uniform or "")
-        quantizer = _Quantizer(samples, method, ranges, scales, runtime, dtype)
+        # A forecast adds a change to its last input, which int8 would round by more than that.
+        bypasses = bool(model.task.horizon) and io == "float"
+        quantizer = _Quantizer(samples, method, ranges, scales, runtime, dtype, bypasses)
         model, notes = quantizer.quantize(model, choices)
     else:
         model, notes = _encode_weights(model, choices, {}, {}, scales, runtime)
@@ -181,6 +183,7 @@ class _Quantizer:
     scales: str | None
     target: Target
     dtype: str | None
+    bypasses: bool
 
     def quantize(self, model: Model, choices: Choices) -> tuple[Model, list[str]]:
         """The quantised model, and the warnings to give.
@@ -222,7 +225,9 @@ class _Quantizer:
         if not any(where(graph.ops[path].layer) for path in candidates):
             return model, []
         formats = _layer_formats(model, choices)
-        dtypes, _ = activation_dtypes(graph, formats, self.dtype, self.target, candidates)
+        dtypes, _ = activation_dtypes(
+            graph, formats, self.dtype, self.target, candidates, self.bypasses
+        )
         paths = [path for path in dtypes if path in candidates and where(graph.ops[path].layer)]
         expanded = expand(model, lambda op: any(op.path[: len(p)] == p for p in paths))
         return expanded, [graph.ops[path].name for path in paths]
@@ -232,7 +237,9 @@ class _Quantizer:
     ) -> tuple[Model, list[str]]:
         """Quantise the model as it stands. The `quiet` layers stay in floats without a warning."""
         graph, formats, notes = flatten(model), _layer_formats(model, choices), []
-        dtypes, in_floats = activation_dtypes(graph, formats, self.dtype, self.target)
+        dtypes, in_floats = activation_dtypes(
+            graph, formats, self.dtype, self.target, (), self.bypasses
+        )
         if names := [name for name in in_floats if name not in quiet]:
             where = f" on {self.target}" if self.target.name else ""
             notes.append(

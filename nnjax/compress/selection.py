@@ -82,6 +82,7 @@ def activation_dtypes(
     default: str | None,
     target: Target,
     expandable: Collection[KeyPath] = (),
+    bypasses: bool = False,
 ) -> tuple[dict[KeyPath, str], list[str]]:
     """The integer type of each op that is to be quantised, and the names of those that cannot be.
 
@@ -89,9 +90,11 @@ def activation_dtypes(
         formats: The weight format of each layer with a matrix. Other ops follow their inputs.
         default: The type for an op without a matrix whose inputs are floats, if there is one.
         expandable: The ops that count as quantisable if all the ops of their expansion are.
+        bypasses: Whether the inputs stay in floats wherever they bypass the layers with weights.
     """
     dtypes: dict[KeyPath, str] = {}
     in_floats, wide, on_sound = [], wide_ops(graph), sound_ops(graph)
+    kept = on_sound | _bypass_ops(graph) if bypasses else on_sound
 
     def dtype_of(tensor: Tensor) -> str | None:
         origin = graph.origin(tensor)
@@ -108,7 +111,7 @@ def activation_dtypes(
             dtype = next(filter(None, map(dtype_of, op.inputs)), default)
         if dtype == "int8" and op.path in wide and formats.get(op.owner) != "int4":
             dtype = "int16" if target.runs("fully_connected", "int16", "int8") else dtype
-        if dtype is None or op.path in on_sound:
+        if dtype is None or op.path in kept:
             continue
         parts = (op.path in expandable and primitive_ops(op)) or [op]
         if all(_runs_on_integers(part, dtype, target) for part in filter(_needs_quantizing, parts)):
@@ -133,6 +136,16 @@ def wide_ops(graph: FlatGraph) -> set[KeyPath]:
         if op.layer.wide if type(op.layer) is Requantize else not wide.isdisjoint(beside):
             wide.add(op.path)
     return wide
+
+
+def _bypass_ops(graph: FlatGraph) -> set[KeyPath]:
+    """The outermost ops that an input reaches without passing through a layer with weights."""
+    found: set[KeyPath] = set()
+    for op in graph:
+        is_reached = any(x.source is None or x.source in found for x in op.inputs)
+        if is_reached and len(op.path) == 1 and not op.layer.weight_roles():
+            found.add(op.path)
+    return found
 
 
 def _dtype_of_nearest_weight(path: KeyPath, formats: Mapping[KeyPath, str]) -> str | None:

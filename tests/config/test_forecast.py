@@ -43,6 +43,8 @@ def test_layers_that_predict_no_change_repeat_the_last_value_and_any_stream(tmp_
     for row in np.float32(ROWS[:6]):
         forecast, *state = step(row[None, None], *state)
     np.testing.assert_allclose(forecast, model(windows)[2:3], 1e-4)
+    small = nnjax.quantize(without_weights(model), "int8", calibration=windows[:8])
+    np.testing.assert_allclose(small(windows), ROWS[3:-2, [2, 0, 2, 0]], 1e-4)
 
 
 @pytest.mark.slow
