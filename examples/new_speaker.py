@@ -86,7 +86,9 @@ def on_board(model, taught, scored, folder):
 
     nnjax.export(model, folder / "digits.safetensors")
     export = [sys.executable, "-m", "nnjax", "export", "digits.safetensors", "digits.c"]
-    run(*export, *LEARN, "--board", "cortex-m4", "--firmware")
+    np.savez(folder / "clips.npz", sound=taught.sound[:10], samples=taught.samples[:10])
+    verify_on = ["--calibration", "clips.npz", "--inputs", "sound", "--lengths", "samples"]
+    run(*export, *LEARN, *verify_on, "--board", "cortex-m4", "--firmware")
     shutil.copy(Path(__file__).with_suffix(".c"), folder / "main.c")
     clips = [*records(scored, False), *records(taught, True), *records(scored, False)]
     (folder / "input.bin").write_bytes(b"".join(clips))
