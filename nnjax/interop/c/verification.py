@@ -49,9 +49,9 @@ def verify(model: CModel, board: str = "host", data: Any = None) -> Verified:
         (results,) = call_models(firmware, [job])
         expected = expected_for(job)
         require_correct(job, results, expected, board)
-        learning = model.learning and verify_learning(firmware, model, job.inputs, expected)
+        learnt = verify_learning(firmware, model, job.inputs, expected) if model.learning else None
     largest = boards.Measurement(*map(max, zip(*results.measurements, strict=True)))
-    return Verified(board, job, _tolerance(model), largest if chosen.emulator else None, learning)
+    return Verified(board, job, _tolerance(model), largest if chosen.emulator else None, learnt)
 
 
 def calls_for(model: CModel, data: Any = None) -> ModelCalls:
