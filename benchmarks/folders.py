@@ -76,14 +76,15 @@ CASES = {
 }
 
 
+def now():
+    """The wall time, and the CPU time of all threads, which a busy machine changes less."""
+    return np.array([time.monotonic(), time.process_time()])
+
+
 def seconds_an_epoch(job):
-    """The wall time and the CPU time of a run's second epoch."""
+    """The times of a run's second epoch."""
     ends = {}
-
-    def note(progress):
-        ends.setdefault(len(progress.history), np.array([time.monotonic(), time.process_time()]))
-
-    job.train(epochs=2, on_progress=note)
+    job.train(epochs=2, on_progress=lambda done: ends.setdefault(len(done.history), now()))
     return ends[2] - ends[1]
 
 
@@ -114,22 +115,22 @@ def measure(config_path, rounds):
     open_source(next(config_path.parent.glob("files/*/*")), Selection())  # imports the decoder
 
     def seconds_to_read():
-        start = time.monotonic()
+        start = now()
         build_job(config)
-        return time.monotonic() - start
+        return now() - start
 
     readings = []
     for attempt in range(1 if rounds else 3):  # a short time varies more
         os.environ["NNJAX_CACHE"] = f"{cache}/{rounds}-{attempt}"
         readings.append(with_peak_mib(seconds_to_read))
-    again, job = seconds_to_read(), build_job(config)
+    (again, _), job = seconds_to_read(), build_job(config)
     job.train(epochs=1)  # compiles
-    (epoch, _), training_mib = with_peak_mib(seconds_an_epoch, job)
+    epoch, training_mib = with_peak_mib(seconds_an_epoch, job)
     loaded = dataclasses.replace(job.data, examples=jax.tree.map(np.asarray, job.data.examples))
     arrays = dataclasses.replace(job, data=loaded)
     speeds = [(seconds_an_epoch(arrays) / seconds_an_epoch(job)).tolist() for _ in range(rounds)]
     return {
-        "first": statistics.median(seconds for seconds, _ in readings) + epoch,
+        "first": (np.median([seconds for seconds, _ in readings], axis=0) + epoch).tolist(),
         "again": again,
         "mib": [readings[0][1], training_mib],
         "speeds": speeds,
@@ -156,17 +157,16 @@ def run_case(name, fraction):
             done = subprocess.run(command, check=True, stdout=subprocess.PIPE, env=env)
             results.append(json.loads(done.stdout))
     small, large = results
-    ratio, (speeds, cpu_speeds) = (
-        large["first"] / small["first"],
-        zip(*large["speeds"], strict=True),
-    )
+    ratio, cpu_ratio = np.divide(large["first"], small["first"])
+    speeds, cpu_speeds = zip(*large["speeds"], strict=True)
     reading, training = (
         f"{a:.0f} and {b:.0f}" for a, b in zip(small["mib"], large["mib"], strict=True)
     )
     print(
-        f"{name}, {count:,} and {10 * count:,} files: read and one epoch in {small['first']:.2f} "
-        f"and {large['first']:.2f} s ({ratio:.1f} times); {reading} MiB to read, {training} MiB to "
-        f"train; read again in {large['again']:.2f} s; later epochs at "
+        f"{name}, {count:,} and {10 * count:,} files: read and one epoch in "
+        f"{small['first'][0]:.2f} and {large['first'][0]:.2f} s ({ratio:.1f} times, or "
+        f"{cpu_ratio:.1f} by CPU time); {reading} MiB to read, {training} MiB to train; "
+        f"read again in {large['again']:.2f} s; later epochs at "
         f"{statistics.median(speeds):.2f} ({min(speeds):.2f}-{max(speeds):.2f}) of arrays' speed, "
         f"or {statistics.median(cpu_speeds):.2f} by CPU time",
         flush=True,
