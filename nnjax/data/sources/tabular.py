@@ -46,8 +46,6 @@ class TableSource(Source):
                 "lengths names an array, but this is a table. "
                 "Use window to make sequences of its rows."
             )
-        if selection.sample_rate:
-            raise NnjaxError("sample_rate applies to sound, but this is a table. Remove it.")
         # A model that was trained without class names knows its classes by their numbers.
         # A new head, which is about to train, has yet to get its classes.
         known = self._remembered
