@@ -66,8 +66,8 @@ def _finding(table: Table, name: str, is_first: bool) -> str | None:
     is_even = np.mean(np.abs(steps - usual) <= usual / 2) >= _MOST_STEPS
     is_epoch = any(_EPOCH[0] * k < low and high < _EPOCH[1] * k for k in (1, 1e3, 1e6, 1e9))
     is_time = _TIME_NAME.fullmatch(words) or _HAS_STAMP.search(words)
-    is_temperature = name == "T" and not is_even
-    if is_time and (rises or is_epoch) and not is_temperature:
+    is_symbol = name in ("T", "S") and not is_even  # of a temperature, say
+    if is_time and (rises or is_epoch) and not is_symbol:
         return "time stamps"
     if len(values) < _MIN_ROWS_TO_JUDGE or not rises:
         return None
