@@ -64,7 +64,7 @@ def numeric_labels(rows: Rows, names: Sequence[str], required: Windows | None) -
     if required is not None:
         missing = rows.where(lambda values: np.isnan(values[:, slots]).any(1))
         for row in missing[required.membership()(missing)][:1]:
-            name = names[np.isnan(by_row[row : row + 1]).argmax()]
+            name = names[int(np.isnan(by_row[row : row + 1]).argmax())]
             raise NnjaxError(
                 f"{rows.cell(row, name)}, a missing label, which this loss cannot skip. "
                 "Fill it in, or remove the row."
