@@ -90,7 +90,7 @@ def survey_tables(arrangement: Arrangement, request: Request) -> Survey:
         )
 
     if group and arrangement.validation and not cutting.rows:  # it has nothing left to decide
-        group, dropped = None, dropped | {group: "ids"}
+        dropped[group], group = "ids", None
     named = _column_settings(arrangement, label, texts, group, dropped)
     data = [*arrangement.settings(), *named, *normal]
     files, share = len(tables), _sampled_fraction(tables, sampled, samples)

@@ -136,6 +136,17 @@ def test_a_table_gives_the_label_and_the_folds(cli):
     assert (data["label"], data["group"], shapes[1]) == ("category", "fold", (3,))
 
 
+def test_validation_files_may_not_share_a_speaker_with_the_training_files(cli):
+    for part, speakers in [("train", "abc"), ("test", "cd")]:
+        for speaker in speakers:
+            picture(f"{part}/cat_{speaker}.png")
+            picture(f"{part}/dog_{speaker}.png")
+    cli("new", "start", "--from", "train/{label}_{speaker}.png")
+    apart = "data.validation='../test/{label}_{speaker}.png'"
+    error = cli("train", "start/config.toml", "--out=run", "--set", apart, status=2).err
+    assert "both have the speaker 'c', so" in error
+
+
 def test_the_speakers_of_speech_commands_stay_on_one_side(cli):
     for i in range(10):
         clip(f"data/{['yes', 'no'][i % 2]}/{i // 2}a_nohash_0.wav")

@@ -29,7 +29,7 @@ def with_table_fields(files: FileSet) -> FileSet:
 
     A column replaces an inferred label, but no field of a path template.
     """
-    rows, tables = Rows(), []
+    rows, tables = Rows(), list[Path]()
     for path in _nearby_tables(files):
         if listed := _rows_by_file(path, files):
             rows, tables = listed | rows, [*tables, path]
@@ -150,7 +150,8 @@ def _find(cells: Sequence[str], places: dict[int, str], suffixes: set[str]) -> d
 
     by_name = collections.defaultdict(list)
     for index, place in places.items():
-        by_name[(own := parts(place))[-1]].append((index, own))
+        own = parts(place)
+        by_name[own[-1]].append((index, own))
     found = collections.defaultdict(list)
     for number, named in enumerate(map(parts, cells)):
         alike = by_name.get(named[-1], [])
