@@ -83,7 +83,7 @@ def from_int16_tables(
 
 def int16_tables(precision: type) -> tuple[np.ndarray, np.ndarray]:
     """Two lookup tables built in `precision`: exp on [-10, 0], and 1 / x on [1, 2]."""
-    exponentials = np.exp(np.linspace(-10, 0, 1025)).astype(precision)
+    exponentials: np.ndarray = np.exp(np.linspace(-10, 0, 1025)).astype(precision)
     return _knots(exponentials), _knots(1 / np.linspace(1, 2, 1025, dtype=precision))
 
 
