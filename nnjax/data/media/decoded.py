@@ -3,7 +3,7 @@
 It holds all the values end to end, then a `RECORD` for each file, then the number of files.
 """
 
-import itertools
+import mmap
 import os
 import weakref
 import zlib
@@ -18,6 +18,8 @@ from nnjax.errors import NnjaxError
 # A hash that identifies the file as it was, its number of values, and their CRC-32.
 RECORD = np.dtype([("key", "S16"), ("length", "<i8"), ("checksum", "<u4")])
 _COUNT_BYTES = 8
+_MAP_BYTES = 2**22
+_BYTES_FOR_A_READ = 2**14  # mapping this much takes about as long as one system call to read
 
 
 def write_values(file: IO[bytes], pieces: Iterable[np.ndarray], dtype: type) -> tuple[int, int]:
@@ -91,14 +93,35 @@ class Decoded:
             counts = np.full(len(offsets), row_bytes) if lengths is None else size * lengths[rows]
             # On the CPU, JAX adopts a buffer that is aligned to 64 bytes without copying it.
             buffer = np.empty(len(offsets) * row_bytes + 64, np.uint8)
-            buffer = buffer[-buffer.ctypes.data % 64 :]
-            view, places = buffer.data, itertools.count(0, row_bytes)
-            for at, count, offset in zip(places, counts.tolist(), offsets.tolist(), strict=False):
-                if os.preadv(self._file, [view[at : at + count]], offset) != count:
-                    raise NnjaxError("the cache of decoded files was cut short. Run this again.")
-                if count < row_bytes:
-                    buffer[at + count : at + row_bytes] = 0
-            return np.ndarray((len(offsets), *shape), self._dtype, view)
+            found = np.ndarray(
+                (len(offsets), row_bytes), np.uint8, buffer, -buffer.ctypes.data % 64
+            )
+            if len(offsets) and (offsets + counts).max() > os.fstat(self._file).st_size:
+                raise NnjaxError("the cache of decoded files was cut short. Run this again.")
+            is_dense = len(offsets) > 1 and np.ptp(offsets) < _BYTES_FOR_A_READ * len(offsets)
+            if is_dense and lengths is None and row_bytes < _BYTES_FOR_A_READ:
+                self._copy_from_maps(found, offsets)
+            else:
+                self._read_each(found, offsets, counts)
+            return found.view(self._dtype).reshape(len(offsets), *shape)
 
         lazy = mapped.Mapped(read, (len(starts), *shape), self._dtype, row_bytes)
         return lazy if len(starts) * row_bytes > mapped.LOADED_BYTES else lazy[:]
+
+    def _read_each(self, rows: np.ndarray, offsets: np.ndarray, counts: np.ndarray) -> None:
+        for row, offset, count in zip(rows, offsets.tolist(), counts.tolist(), strict=True):
+            os.preadv(self._file, [row[:count].data], offset)
+            if count < len(row):
+                row[count:] = 0
+
+    def _copy_from_maps(self, rows: np.ndarray, offsets: np.ndarray) -> None:
+        """Map the file a part at a time, since pages that are read through a map stay resident."""
+        parts, width = offsets // _MAP_BYTES, rows.shape[1]
+        for part in np.unique(parts).tolist():
+            own, start = np.flatnonzero(parts == part), part * _MAP_BYTES
+            places = offsets[own] - start
+            size = int(places.max()) + width
+            with mmap.mmap(self._file, size, access=mmap.ACCESS_READ, offset=start) as pages:
+                rows[own] = np.ndarray((size - width + 1, width), np.uint8, pages, 0, (1, 1))[
+                    places
+                ]
