@@ -4,9 +4,10 @@
 #ifdef __cplusplus
 extern "C" {
 #endif
-/* The processor's own code jumps to these two, once it has set the stack pointer. */
-void board_start(void);
-void board_fault(void);
+/* The processor's own code jumps to these two, once it has set the stack pointer. It is
+   assembly, so link-time optimisation would not see that they are used. */
+__attribute__((used)) void board_start(void);
+__attribute__((used)) void board_fault(void);
 /* C++ does not let a program call `main` by that name. */
 int board_main(void) __asm__("main");
 /* From sections.ld. */
