@@ -145,7 +145,8 @@ def _layer_facts(name, kind):
 def _command_facts(name, command):
     arguments = [p for p in command.params if p.param_type_name == "argument"]
     options = [p for p in command.params if p not in arguments]
-    yield from (f"{name} takes {p.metavar} at {i}" for i, p in enumerate(arguments))
+    for position, argument in enumerate(arguments):  # brackets only say that it is optional
+        yield f"{name} takes {argument.metavar.strip('[]')} at {position}"
     yield from (f"{name} takes {flag}" for p in options for flag in [*p.opts, *p.secondary_opts])
     required = [p.metavar if p in arguments else p.opts[0] for p in command.params if p.required]
     yield _needing(name, required)
