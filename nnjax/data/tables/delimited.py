@@ -25,6 +25,10 @@ from nnjax.filesystem import read_text
 
 # What the Arduino IDE's serial monitor puts before each line.
 _MONITOR_TIME = re.compile(r"^\d\d:\d\d:\d\d[.:]\d{3} -> ?", re.MULTILINE)
+# What tflite-micro's magic wand prints before each gesture
+_DASHES = re.compile(r"^-(,-)+$", re.MULTILINE)
+# A cell for Arduino's serial plotter, such as `aX:0.25`
+_PLOTTED = re.compile(r"([A-Za-z_]\w*): ?[+-]?\d+(?:\.\d+)?")
 
 
 def read_delimited(path: Path, format: TableFormat) -> Table:
@@ -32,9 +36,13 @@ def read_delimited(path: Path, format: TableFormat) -> Table:
     text = read_text(path)
     if _MONITOR_TIME.match(text):
         text = _MONITOR_TIME.sub("", text)
+    if "-,-" in text:
+        text = _DASHES.sub("", text)
+    if names := _plotted_names(_top(text)):
+        return _parse_plotted(text, names)
     rows = _top(text)[1:]
     if rows and all(line.count(";") == 1 and re.search(r",.*[.,].*;$", line) for line in rows):
-        text = re.sub(r"(?m);$", "", text)  # as in the WISDM data set
+        text = _without_closing_semicolons(text, rows[0].count(","))
     if not is_spaced(_top(text), format.names):
         return parse_delimited(text, format)
     text = "\n".join("\t".join(split_at_spaces(line)) for line in text.split("\n"))
@@ -64,6 +72,27 @@ def parse_delimited(text: str, format: TableFormat, delimiter: str = "") -> Tabl
 def _top(text: str) -> list[str]:
     """The first lines that are not blank."""
     return list(filter(str.strip, text.split("\n", HEADER_WITHIN_LINES)[:HEADER_WITHIN_LINES]))
+
+
+def _without_closing_semicolons(text: str, commas: int) -> str:
+    """Mend rows as WISDM has them: some share a line, and some have a comma too many."""
+    rows = re.sub(r"(?m);$", "", text).replace(";", "\n").split("\n")
+    return "\n".join(row.removesuffix(",") if row.count(",") > commas else row for row in rows)
+
+
+def _plotted_names(lines: list[str]) -> tuple[str, ...]:
+    """The columns' names, if every cell holds its own name and a number."""
+    if any(_PLOTTED.sub("", line).strip(", \t") for line in lines):
+        return ()
+    names, *others = {tuple(_PLOTTED.findall(line)) for line in lines} or {()}
+    return names if not others and len(set(names)) == len(names) else ()
+
+
+def _parse_plotted(text: str, names: tuple[str, ...]) -> Table:
+    row = r"[,\t ]+".join(rf"{name}: ?([^,\s]+)" for name in names)
+    text = re.sub(rf"(?m)^ *{row}[,\t ]*$", lambda found: ",".join(found.groups()), text)
+    table = parse_delimited(text, TableFormat(has_header=False, positions=names), ",")
+    return dataclasses.replace(table, has_header=True)
 
 
 @dataclasses.dataclass(frozen=True)

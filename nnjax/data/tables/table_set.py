@@ -141,7 +141,8 @@ class TableSet:
             finding = " and ".join(f"{how} {listing(map(repr, n), 8)}" for how, n in changes if n)
             raise NnjaxError(
                 f"its columns differ from those of {self.file_names[0]}: it {finding}. Give all "
-                "files the same columns, or list those that they share in columns under [data]."
+                "files the same columns, or list those that they share in columns under [data]. "
+                "If only some files are the data, name them with a pattern such as 'logs/*/*.csv'."
             )
         others = {n: own for n, own in table.columns.items() if n not in found.values()}
         columns = others | {name: table.columns[own] for name, own in found.items()}

@@ -185,6 +185,7 @@ WITHOUT_HEADER = {
     "padded title": "Pets,,\n" + BARE,
     "trailing commas": BARE.replace("\n", ",\n"),
     "closing semicolons": BARE.replace("\n", ";\n"),
+    "dashes between gestures": "\n-,-,-\n" + BARE.replace("dog\n", "dog\n\n-,-,-\n"),
 }
 
 
@@ -211,6 +212,22 @@ def test_a_table_without_a_header_keeps_its_first_row(read, text):
 @pytest.mark.filterwarnings("ignore:.*missing values")
 def test_columns_may_be_named_by_numbers_but_data_is_no_header(read, text, label, rows):
     assert read(text, label=(label,))[0].size == rows
+
+
+def test_rows_that_end_in_semicolons_may_share_a_line_or_have_a_comma_more(read):
+    text = "a,1.5,2.5;\n" * 60 + "b,3.5,4.5;a,5.5,6.5;\nb,7.5,8.5,;\nb,9.5,;\n"
+    with pytest.warns(UserWarning, match="missing"):
+        inputs = read(text, label=("0",))[0].inputs[0]
+    assert inputs[60:].tolist() == [[3.5, 4.5], [5.5, 6.5], [7.5, 8.5], [9.5, 2.5]]
+
+
+@pytest.mark.parametrize("mark", [",", "\t", " ", ", "])
+def test_lines_for_the_serial_plotter_name_their_columns(read, mark):
+    text = "x:1.5,y:-2,kind:0\nx:3,y:4.5,kind:1\n".replace(",", mark)
+    examples, task = read(text)
+    assert (examples.inputs[0].tolist(), task.columns) == ([[1.5, -2], [3, 4.5]], ("x", "y"))
+    with pytest.raises(nnjax.NnjaxError, match="line 61"):
+        read(text * 30 + "y:1,x:2,kind:0\n")
 
 
 def test_a_first_row_that_is_cut_short_is_not_lost_in_silence(read):
