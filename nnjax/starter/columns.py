@@ -13,7 +13,7 @@ from nnjax.data.tables.categories import why_not_categories
 from nnjax.data.tables.numbers import holds_numbers, read_numbers
 from nnjax.data.tables.table import Table, is_missing, normalize_name
 from nnjax.data.tables.timestamps import time_stamps
-from nnjax.starter.survey import are_classes
+from nnjax.starter.survey import MAX_NUMBERED_CLASSES, are_classes
 
 _FAULT = r"(.* )?(fault|failure|anomaly)"
 # From the surest names of a label to the least sure.
@@ -25,6 +25,7 @@ _LABELS = (
 PEOPLE = r"(subject|speaker|user|participant|person|patient|device|machine)( ?(id|no|name))?"
 _RECORDINGS = r"(recording|session|trial|series|sequence|take)( ?(id|no|name))?"
 _ID, _CALENDAR = r"(.* )?id", r"year|month|day|weekday|hour|minute"
+_MIN_RUN = 16
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,6 +63,27 @@ class ColumnGuesses:
     def numeric(self) -> list[str]:
         return [name for name in self.names if holds_numbers(self.table, name)]
 
+    @functools.cached_property
+    def unnamed_ids(self) -> list[str]:
+        """The first column of a log without a header, if it numbers people or machines.
+
+        The next column then names an activity, as in WISDM, or counts each machine's cycles.
+        """
+        if self.table.has_header or len(self.names) < 3 or self.names[0] not in self.numeric:
+            return []
+        first, second, *rest = self.names
+        if not self._has_runs(first):
+            return []
+        if second not in self.numeric:
+            are_readings = set(rest) <= {*self.numeric, *self.stamps}
+            is_activity = self._has_runs(second) and self._is_label_like(second, False)
+            return [first] if are_readings and is_activity else []
+        ids = self.codes(first)
+        counts = np.diff(self.numbers([second])[:, 0]) == 1
+        has_cycles = (counts == (np.diff(ids) == 0)).all()
+        is_once_each = (np.diff(ids) >= 0).all()
+        return [first] if has_cycles and is_once_each and ids.max() >= MAX_NUMBERED_CLASSES else []
+
     def numbers(self, names: Sequence[str]) -> np.ndarray:
         """(rows, columns), with NaN for a missing value."""
         return np.stack(read_numbers(self.table, names), 1)
@@ -91,8 +113,11 @@ class ColumnGuesses:
         """The last or the first column, if it holds classes where a label usually stands."""
         others = _matching(self.names, f"{PEOPLE}|{_RECORDINGS}|{_ID}|{_CALENDAR}")
         names = [name for name in self.names if name not in (*others, *self.stamps)]
+        names = [name for name in names if name not in self.unnamed_ids]
         if len(names) < 2:
             return None
+        if self.unnamed_ids and self.names[1] in self.numeric:  # the cycles, which are no classes
+            return names[-1] if self._is_label_like(names[-1], False) else None
         is_bare = not self.table.has_header
         first, last = (self._is_label_like(name, is_bare) for name in (names[0], names[-1]))
         if first and is_bare and names[-1] in self.numeric:
@@ -105,7 +130,8 @@ class ColumnGuesses:
 
     def group(self, label: str | None) -> str | None:
         """A column of people or of recordings, which must not be on both sides of the split."""
-        for name in _matching(self.names, PEOPLE) + _matching(self.names, f"{_RECORDINGS}|{_ID}"):
+        people = _matching(self.names, PEOPLE) + self.unnamed_ids
+        for name in people + _matching(self.names, f"{_RECORDINGS}|{_ID}"):
             count = self.codes(name).max() + 1
             is_whole = not is_missing(self.table.text(name)).any()
             if name != label and is_whole and 3 <= count <= len(self.table) / 2:
@@ -118,7 +144,7 @@ class ColumnGuesses:
         for name in self.names:
             if name in found or name == label:
                 continue
-            if _matching([name], f"{PEOPLE}|{_ID}"):
+            if name in self.unnamed_ids or _matching([name], f"{PEOPLE}|{_ID}"):
                 found[name] = "ids"
             elif name not in self.numeric and why_not_categories(self.table, name, False):
                 found[name] = "text that hardly repeats"
@@ -127,6 +153,10 @@ class ColumnGuesses:
             elif name in self.numeric and self._counts_rows(name):
                 found[name] = "row numbers"
         return {name: why for name, why in found.items() if name != label}
+
+    def _has_runs(self, name: str) -> bool:
+        """Whether a column keeps each value for many rows."""
+        return _MIN_RUN * np.count_nonzero(np.diff(self.codes(name))) < len(self.table)
 
     def _counts_rows(self, name: str) -> bool:
         try:

@@ -23,6 +23,7 @@ _LOOSE_FORMS = (
     *("{label}.*", "{label}_{take:d}", "{label}-{take:d}", "{label} ({take:d})"),
     *("{label} {take:d}", "{label}{take:d}", "{label}_*", "{label}-*"),
 )
+_TAKE = re.compile(r"(?P<label>[^\W\d_]+)(?P<mark>[-_ ]?)[1-9]\d?")
 _CLASS_WORDS = ("class", "label", "gesture", "digit", "activity", "category", "type")
 _CAMERA_WORDS = ("img", "image", "dsc", "dscn", "dscf", "pxl", "photo", "screenshot")
 _VALIDATION_FRACTION = 0.2
@@ -91,6 +92,26 @@ class Arrangement:
         train, held = (tuple(p / template for p in paths) for paths in (own.train, own.validation))
         return type(self)(train, held, find_files(train), template)
 
+    def with_takes(self) -> Self:
+        """Read folders such as `walk_1`, `walk_2`, `run_3` and `run_4` as takes of two classes."""
+        path, *others = self.train
+        if others or self.validation or not self.files.is_label_inferred:
+            return self
+        root, suffix = self.files.paths[0].parent.parent, self.files.paths[0].suffix
+        if any((own.parent.parent, own.suffix) != (root, suffix) for own in self.files.paths):
+            return self
+        folders = {own.parent.name for own in self.files.paths}
+        takes = [own for own in map(_TAKE.fullmatch, folders) if own]
+        sizes = collections.Counter(own["label"] for own in takes)
+        marks = {own["mark"] for own in takes}
+        if len(takes) < len(folders) or len(marks) > 1 or len(sizes) < 2 or 1 in sizes.values():
+            return self
+        name = f"*{suffix}" if path.is_dir() else path.name
+        template = f"{{label}}{marks.pop()}{{take:d}}/{name}"
+        files = find_files(root / template)
+        is_same = set(files.paths) == set(self.files.paths)
+        return type(self)((root / template,), (), files, template) if is_same else self
+
     def with_speakers(self) -> Self:
         """Read the speakers of class folders whose clips are named as in Speech Commands."""
         path, *others = self.train
@@ -122,7 +143,7 @@ class Arrangement:
         if self.files.table and field in self.files.table_fields:
             return f"the column {field!r} of {self.files.table.name} (--label names another)"
         if self.template:
-            example = self.files.paths[0].name
+            example = "/".join(self.files.paths[0].parts[-1 - self.template.count("/") :])
             return (
                 f"the field {{{field}}} of the path template {self.template!r}, inferred from "
                 f"names such as {example!r} (for another reading, give --from a template)"

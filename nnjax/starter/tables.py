@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import itertools
+import os
 import re
 from collections.abc import Iterator, Sequence
 
@@ -33,10 +34,12 @@ _SAMPLED_FILES, _SAMPLED_CELLS = 64, 2**21
 # Classes are counted in at most this many files and bytes.
 _COUNTED_FILES, _COUNTED_BYTES = 2000, 2**28
 _MIN_ROWS_BETWEEN_BLANKS = 4
+_SENSOR = re.compile(r"(?<![a-z])(acc(?:el(?:erometer)?)?|gyro(?:scope)?|magnetometer)(?![a-z])")
 
 
 def survey_tables(arrangement: Arrangement, request: Request) -> Survey:
-    tables = _opened(arrangement.files)
+    _require_one_sensor(arrangement.files)
+    tables = _opened(arrangement.files, request.label)
     sampled, samples = _sample(tables)
     columns = ColumnGuesses(samples, tables.own_columns)
     arrangement, label, source = _find_label(arrangement, tables, columns, request)
@@ -102,8 +105,23 @@ def survey_tables(arrangement: Arrangement, request: Request) -> Survey:
     return Survey(description, (*data, *cutting.settings), goal, cutting.kind, shape, examples)
 
 
-def _opened(files: FileSet) -> TableSet:
-    tables = open_tables(files, Selection(), Task())
+def _require_one_sensor(files: FileSet) -> None:
+    """Refuse a file for each sensor, as phones save them: all call their columns x, y and z."""
+    examples = {
+        frozenset(word[:3] for word in _SENSOR.findall(path.stem.lower())): path.name
+        for path in files.paths
+    }
+    if len(named := [name for sensors, name in examples.items() if sensors]) > 1:
+        raise NnjaxError(
+            f"files such as {listing(named)} come from different sensors, and would be mixed up. "
+            "Join their columns, or give --from a path template for one sensor, such as "
+            f"'{{label}}/*/{named[0]}'."
+        )
+
+
+def _opened(files: FileSet, label: str | None = None) -> TableSet:
+    is_beside = label and os.path.isfile(files.paths[0].parent / label)  # noqa: PTH113 (long names)
+    tables = open_tables(files, Selection(label=(label,) if label and is_beside else ()), Task())
     return tables.reading(tables.own_columns, tables.own_columns)
 
 
@@ -148,7 +166,7 @@ def _find_label(
         return arrangement, name, guess.format(name, "name")
     placed = columns.placed_label()
     by_values = placed and (arrangement, placed, guess.format(placed, "place and values"))
-    templated = arrangement.with_template("subject")
+    templated = arrangement.with_template("subject").with_takes()
     has_folders = not templated.is_flat and len(set(templated.files.fields.get("label", ()))) > 1
     if not (is_written or has_folders or templated.are_named_for_classes):
         has_axes = columns.table.has("x") and len(columns.names) - len(columns.stamps) <= 2

@@ -222,6 +222,39 @@ def test_a_table_without_a_header_has_its_label_first_and_a_series_in_each_row(c
     assert (data["label"], shapes) == ("0", ((40, 1), (2,)))
 
 
+def test_a_log_without_a_header_has_its_user_before_its_activity(cli):
+    rows = np.arange(3000)
+    activities = np.array(["sit", "run"])[rows // 300 % 2]
+    table("log.txt", "", 11 + rows // 600, activities, wave(3000), wave(3000, 1))
+    _, data, shapes = started(cli, "log.txt")
+    assert (data["label"], data["group"], shapes) == ("1", "0", ((32, 2), (2,)))
+
+
+def test_the_number_of_an_engine_is_neither_label_nor_input(cli):
+    rows = np.arange(1000)
+    table("log.txt", "", 1 + rows // 40, 1 + rows % 40, normal(1000), normal(1000, seed=1))
+    assert "nothing says which" in cli("new", "start", "--from", "log.txt", status=2).err
+    _, data, shapes = started(cli, "log.txt", "--label", "3")
+    assert (data["group"], shapes) == ("0", ((1,), (1,)))
+
+
+def test_numbered_folders_are_takes_and_sensors_are_not_mixed(cli):
+    for i, name in enumerate(["jog_9", "jog_16", "wlk_7", "wlk_8"]):
+        table(f"data/{name}/Accelerometer.csv", "x", wave(300, i))
+    _, data, shapes = started(cli, "data")
+    assert (data["train"], shapes[1]) == ("../data/{label}_{take:d}/*.csv", (2,))
+    table("data/jog_9/Gyroscope.csv", "x", wave(300))
+    assert "different sensors" in cli("new", "other", "--from", "data", status=2).err
+    Path("start/config.toml").unlink()
+    assert started(cli, "data/*/Accelerometer.csv")[2][1] == (2,)
+
+
+def test_the_label_may_be_a_file_beside_the_table(cli):
+    table("har/X.txt", "", normal(30), normal(30, seed=1))
+    table("har/y.txt", "", 1 + np.arange(30) % 3)
+    assert started(cli, "har/X.txt", "--label", "y.txt")[2] == ((2,), (3,))
+
+
 def test_a_table_that_is_only_sorted_is_no_time_series(cli):
     kinds = np.arange(120) // 40
     size, price = 5 * kinds + normal(120), [*normal(119, seed=1), "NA"]
