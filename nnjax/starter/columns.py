@@ -156,7 +156,7 @@ class ColumnGuesses:
 
     def _has_runs(self, name: str) -> bool:
         """Whether a column keeps each value for many rows."""
-        return _MIN_RUN * np.count_nonzero(np.diff(self.codes(name))) < len(self.table)
+        return _MIN_RUN * int(np.count_nonzero(np.diff(self.codes(name)))) < len(self.table)
 
     def _counts_rows(self, name: str) -> bool:
         try:

@@ -75,16 +75,28 @@ class Features:
         )
 
     def check_totals(self, would_train: bool) -> None:
-        """Refuse or warn of a last row of totals, which would outweigh all the other rows."""
-        if len(self.rows.tables) > 1 or len(numbers := self.rows.sample[0]) < _MIN_ROWS_TO_JUDGE:
+        """Refuse or warn of a file's last row of totals, which would outweigh its other rows."""
+        numbers, columns = self.rows.sample[0], list(self._sampled_numbers().values())
+        if not columns or len(numbers) < _MIN_ROWS_TO_JUDGE:
             return
-        columns = [own for own in self._sampled_numbers().values() if abs(own[-1]) > 0]
-        sums = [own for own in columns if np.isclose(own[-1], np.nansum(own[:-1]), 1e-3, 0)]
-        if len(sums) <= len(columns) / 2:
+        starts = np.flatnonzero(np.diff(self.rows.file_of(numbers), prepend=-1))
+        ends = np.append(starts[1:], len(numbers)) - 1
+        filled, sums, is_far_larger = np.zeros((3, len(ends)), int)
+        for column in columns:
+            above, last = np.nan_to_num(column), column[ends]
+            above[ends] = 0
+            is_sum = (abs(last) > 0) & np.isclose(last, np.add.reduceat(above, starts), 1e-3, 0)
+            filled += abs(last) > 0
+            sums += is_sum
+            is_far_larger |= is_sum & (abs(last) > 4 * np.maximum.reduceat(abs(above), starts))
+        is_total = (sums > filled / 2) & (ends - starts + 1 >= _MIN_ROWS_TO_JUDGE)
+        if len(starts) > 1:  # one of many files may end in its sum by chance
+            is_total &= is_far_larger > 0
+        if not is_total.any():
             return
-        table, row = self.rows.locate(numbers[-1])
+        table, row = self.rows.locate(numbers[ends[is_total][0]])
         finding = f"{table.where(row)} holds the sums of the rows above it."
-        if would_train and any(abs(own[-1]) > 4 * np.nanmax(np.abs(own[:-1])) for own in sums):
+        if would_train and is_far_larger[is_total].any():
             raise NnjaxError(f"{finding} Remove it; or if it is an example, move it up.")
         warnings.warn(f"{finding} If it is a total and not an example, remove it.", stacklevel=2)
 

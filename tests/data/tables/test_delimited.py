@@ -279,6 +279,14 @@ def test_a_row_of_totals_is_refused_in_training(read):
         read(f"{text}Total,85,15,60\n", *regression, is_resumed=True)
 
 
+def test_a_row_of_totals_is_refused_in_one_of_many_files(tmp_path):
+    rows = "a,b\n" + "".join(f"{i % 7},{i % 3 / 2}\n" for i in range(30))
+    for name, last in [("cat", ""), ("dog", "85,15\n"), ("owl", "")]:
+        (tmp_path / f"{name}.csv").write_text(rows + last)
+    with pytest.raises(nnjax.NnjaxError, match=r"dog\.csv: line 32 holds the sums"):
+        open_source(tmp_path, Selection(label=("label",), divide=lambda *_: None))
+
+
 @pytest.mark.parametrize("unit", ["s", "ms", "us", "ns"])
 def test_durations_are_seconds_in_whatever_unit_they_were_saved(unit, tmp_path):
     waits = pa.array([90, 3], pa.duration("s")).cast(pa.duration(unit))
