@@ -39,9 +39,9 @@ benchmark: $(VENV)/.benchmark
 	$(BIN)/python -m benchmarks.scaling
 	$(BIN)/python -m benchmarks.export
 	$(BIN)/python -m benchmarks.simulation
-	$(BIN)/python -m benchmarks.folders
 	$(BIN)/python -m benchmarks.microcontrollers
 	$(BIN)/python -m benchmarks.startup $(AGAINST:%=--against %)
+	$(BIN)/python -m benchmarks.folders
 
 # ggml is built for this processor, with its fastest kernels.
 $(VENV)/.benchmark: export CMAKE_ARGS := -DGGML_NATIVE=ON -DGGML_LLAMAFILE=ON

@@ -19,7 +19,7 @@ from pathlib import Path
 
 import numpy as np
 
-CLASSES, ROUNDS, DISTINCT_FILES = 10, 3, 200
+CLASSES, ROUNDS, DISTINCT_FILES = 10, 7, 200
 MAX_TIME_RATIO, MAX_ADDED_MIB, MIN_SPEED = 11, 32, 0.9
 
 DENSE = """
@@ -35,6 +35,13 @@ CONVOLUTIONS = """
 LOG_MEL = """
   { type = "log_mel" },
   { type = "conv", filters = 32, kernel_size = 5, activation = "relu" },
+  { type = "mean_over_time" },
+"""
+KEYWORDS = """
+  { type = "log_mel" },
+  { type = "conv", filters = 32, kernel_size = 5, activation = "relu" },
+  { type = "conv", filters = 32, kernel_size = 5, dilation = 2, activation = "relu" },
+  { type = "conv", filters = 32, kernel_size = 5, dilation = 4, activation = "relu" },
   { type = "mean_over_time" },
 """
 CONFIG = """
@@ -73,6 +80,7 @@ CASES = {
     "icons": (pictures(28, 28), 5000, DENSE, 128),
     "pictures": (pictures(96, 96, 3), 1250, CONVOLUTIONS, 32),
     "sound": (clip, 600, LOG_MEL, 32),
+    "keywords": (clip, 600, KEYWORDS, 32),
 }
 
 

@@ -1,8 +1,7 @@
 """Generated C on emulated microcontrollers, beside tflite-micro with CMSIS-NN.
 
-    python -m benchmarks.microcontrollers FOLDER
-
-FOLDER holds the four .tflite models that `PEER` names. Every output is compared with the model's.
+The models are in `reference/tflite` of the folder that NNJAX_REFERENCE names. Every output is
+compared with the model's.
 """
 
 import argparse
@@ -13,6 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 import nnjax
+from benchmarks.export import REFERENCE
 from nnjax import nn
 from nnjax.interop.c import boards
 from nnjax.interop.c.export import to_c
@@ -103,13 +103,11 @@ def compare_pruned(board_names: Sequence[str], flags: list[str]) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder", type=pathlib.Path, nargs="?", help="without it, only pruning")
     parser.add_argument("--boards", nargs="*", default=["cortex-m55", "cortex-m0", "riscv32"])
     parser.add_argument("--optimize", default="2", help="the compiler's level, as in 2 or s")
     arguments = parser.parse_args()
     flags = [f"-O{arguments.optimize}"]
-    if arguments.folder:
-        compare_with_peer(arguments.folder, arguments.boards, flags)
+    compare_with_peer(REFERENCE / "reference" / "tflite", arguments.boards, flags)
     compare_pruned(arguments.boards, flags)
 
 
