@@ -11,6 +11,7 @@ import numpy as np
 import pyarrow.compute as pc
 
 from nnjax.data.sources.file_set import FileSet
+from nnjax.data.sources.series import are_recordings
 from nnjax.data.sources.source import Selection
 from nnjax.data.sources.table_columns import open_tables
 from nnjax.data.tables.table import Table, is_missing
@@ -33,7 +34,6 @@ from nnjax.starter.survey import (
 _SAMPLED_FILES, _SAMPLED_CELLS = 64, 2**21
 # Classes are counted in at most this many files and bytes.
 _COUNTED_FILES, _COUNTED_BYTES = 2000, 2**28
-_MIN_ROWS_BETWEEN_BLANKS = 4
 _SENSOR = re.compile(r"(?<![a-z])(acc(?:el(?:erometer)?)?|gyro(?:scope)?|magnetometer)(?![a-z])")
 
 
@@ -231,7 +231,7 @@ def _signals(
         for start, table in zip(bounds, columns.samples, strict=False)
         for row in table.empty_rows()
     )
-    if np.median(np.diff(finer := np.unique([*bounds, *blanks]))) >= _MIN_ROWS_BETWEEN_BLANKS:
+    if are_recordings(np.diff(finer := np.unique([*bounds, *blanks]))):
         bounds = finer
     if group:
         bounds = np.union1d(bounds, np.flatnonzero(np.diff(columns.codes(group))) + 1)

@@ -13,7 +13,7 @@ import numpy as np
 
 from nnjax.data.media.cache import CachedFiles
 from nnjax.data.sources.file_set import FileSet
-from nnjax.data.sources.source import LabelsAndClasses, Selection, Source
+from nnjax.data.sources.source import LabelsAndClasses, Selection, Source, is_classification
 from nnjax.data.tables.categories import class_indices
 from nnjax.errors import NnjaxError, any_batch, listing, require_choice
 from nnjax.nn.task import Task
@@ -41,11 +41,6 @@ class MediaSource(Source):
             if getattr(selection, key) and key not in self.options:
                 raise NnjaxError(f"{key} does not apply to {self.noun}. Remove it.")
         known = self._remembered
-        self._is_new = is_new = remembered is None or bool(
-            selection.divide and not (known.loss or known.label)
-        )
-        # A model that was trained without class names knows its classes by their numbers.
-        self._has_numbered_classes = not (is_new or known.classes)
         is_known = known.label and all(name in files.fields for name in known.label)
         label = selection.label or (known.label if is_known else ("label",))
         self.task = Task(label=label, classes=known.classes)
@@ -69,9 +64,7 @@ class MediaSource(Source):
                 f"each example has one label, but the model's output has shape {any_batch(outputs)}"
                 ". Put a pooling layer over the whole example, or flatten, before the last layer."
             )
-        is_classes = (
-            len(names) == 1 and loss not in ("mse", "mae") and (loss is not None or width > 1)
-        )
+        is_classes = is_classification(names, width, loss)
         shape = (len(self.file_of), *outputs[1:-1])
         if is_classes and not self._has_numbered_classes:
             files, texts = self.files.fields["file"], np.array(self._texts(names[0]))

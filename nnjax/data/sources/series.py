@@ -74,7 +74,7 @@ class Recordings:
         # One table in windows that follow one another is one recording, whatever its empty rows.
         if task.stride or task.whole_recordings or len(bounds) > 2:
             finer = np.union1d(bounds, rows.after_empty_rows())
-            bounds = finer if _are_recordings(np.diff(finer)) else bounds
+            bounds = finer if are_recordings(np.diff(finer)) else bounds
         return cls(rows, bounds)
 
     @property
@@ -202,8 +202,9 @@ def _has_recordings(task: Task, tables: TableSet) -> bool:
 def _blocks(table: Table) -> np.ndarray:
     """The lengths of the recordings that blank lines divide a table into."""
     lengths = np.diff(np.unique([0, *(row.rows_above for row in table.empty_rows()), len(table)]))
-    return lengths if _are_recordings(lengths) else np.array([len(table)])
+    return lengths if are_recordings(lengths) else np.array([len(table)])
 
 
-def _are_recordings(lengths: np.ndarray) -> bool:
+def are_recordings(lengths: np.ndarray) -> bool:
+    """Whether runs of rows between blank lines, of these lengths, are recordings."""
     return bool(np.median(lengths) >= _MIN_ROWS_BETWEEN_BLANKS)

@@ -7,7 +7,7 @@ each step or one for each sequence.
 import abc
 import contextlib
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import field
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
@@ -99,6 +99,11 @@ class Selection:
     output_shape: Callable[[Shape], Shape | None] = field(default=lambda _: None, compare=False)
 
 
+def is_classification(names: Sequence[str], width: int, loss: str | None) -> bool:
+    """Whether the labels with these names are classes, for a model with `width` outputs."""
+    return len(names) == 1 and loss not in ("mse", "mae") and (loss is not None or width > 1)
+
+
 class Source(abc.ABC):
     """One or more data files, opened as a model's inputs and labels.
 
@@ -148,6 +153,11 @@ class Source(abc.ABC):
         """`remembered` is the task of the trained model that will take the data, if any."""
         self.files, self.path = files, files.name
         self._selection, self._remembered = selection, remembered or Task()
+        # A new head, which is about to train, has yet to get its classes.
+        is_untrained = not (self._remembered.loss or self._remembered.label)
+        self._is_new = remembered is None or bool(selection.divide and is_untrained)
+        # A model that was trained without class names knows its classes by their numbers.
+        self._has_numbered_classes = not (self._is_new or self._remembered.classes)
 
     @property
     def anomaly_quantile(self) -> float | None:

@@ -14,7 +14,7 @@ from nnjax.data.float_limits import Float16RangeError, require_float16_inputs
 from nnjax.data.mapped import iter_chunks
 from nnjax.data.sources.file_set import FileSet
 from nnjax.data.sources.series import Recordings, with_layout
-from nnjax.data.sources.source import LabelsAndClasses, Selection, Source
+from nnjax.data.sources.source import LabelsAndClasses, Selection, Source, is_classification
 from nnjax.data.sources.table_columns import input_columns, open_tables
 from nnjax.data.splitting import sorted_class_sizes
 from nnjax.data.tables.alignment import Alignment
@@ -46,12 +46,7 @@ class TableSource(Source):
                 "lengths names an array, but this is a table. "
                 "Use window to make sequences of its rows."
             )
-        # A model that was trained without class names knows its classes by their numbers.
-        # A new head, which is about to train, has yet to get its classes.
-        known = self._remembered
-        is_new = remembered is None or bool(selection.divide and not (known.loss or known.label))
-        self._has_numbered_classes = not (is_new or known.classes)
-        self._parse(open_tables(files, selection, known))
+        self._parse(open_tables(files, selection, self._remembered))
         self._cut()
         self.inputs = (self._as_examples(self._encode()),)
 
@@ -62,9 +57,7 @@ class TableSource(Source):
                 f"the file has: {listing(self._rows.tables.own_columns)}."
             )
         width = outputs[-1] if len(outputs) > 1 else 1
-        is_classes = (
-            len(names) == 1 and loss not in ("mse", "mae") and (loss is not None or width > 1)
-        )
+        is_classes = is_classification(names, width, loss)
         if is_classes and not self._has_numbered_classes:
             by_row, classes = class_labels(self._rows, names[0], self.task.classes, width)
             labels = self._alignment.scored(by_row, outputs)
