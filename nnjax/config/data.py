@@ -5,7 +5,6 @@ import functools
 import itertools
 import math
 import os
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -255,17 +254,13 @@ def _require_other_groups(name: str | None, training: Dataset, validation: Sourc
     trained = set(group_names(training.groups))
     if not (shared := [own for own in group_names(validation.groups) if own in trained]):
         return
-    finding = (
-        f"data.train and data.validation both have the {name} {listing(map(repr, shared), 5)}, so "
-        "the score may be too good."
-    )
-    # In windows of a table the group also ends recordings, which two files may number alike.
-    if validation.has_columns and validation.task.window:
-        warnings.warn(f"{finding} Keep each {name} on one side.", stacklevel=2)
-        return
+    otherwise = f"remove data.group{', and drop that column' * validation.has_columns}"
+    if validation.has_columns and validation.task.window:  # the group also ends recordings
+        otherwise = "give them numbers or names of their own"
     raise NnjaxError(
-        f"{finding} Keep each {name} on one side, or set validation to a fraction. If you mean to "
-        f"validate on these, remove data.group{', and drop that column' * validation.has_columns}."
+        f"data.train and data.validation both have the {name} {listing(map(repr, shared), 5)}, so "
+        f"the score may be too good. Keep each {name} on one side, or set validation to a "
+        f"fraction. If you mean to validate on these, {otherwise}."
     )
 
 

@@ -94,6 +94,8 @@ def survey_tables(arrangement: Arrangement, request: Request) -> Survey:
 
     if group and arrangement.validation and not cutting.rows:  # it has nothing left to decide
         dropped[group], group = "ids", None
+    if group and _shares_groups(arrangement.validation_files(), columns.table, group):
+        arrangement = arrangement.without_validation()
     named = _column_settings(arrangement, label, texts, group, dropped)
     data = [*arrangement.settings(), *named, *normal]
     files, share = len(tables), _sampled_fraction(tables, sampled, samples)
@@ -117,6 +119,15 @@ def _require_one_sensor(files: FileSet) -> None:
             "Join their columns, or give --from a path template for one sensor, such as "
             f"'{{label}}/*/{named[0]}'."
         )
+
+
+def _shares_groups(validation: FileSet | None, training: Table, group: str) -> bool:
+    """Whether a sample of the validation files has a group that trains, which `train` refuses."""
+    if validation is None or not (tables := _opened(validation)).has(group):
+        return False
+    trained = set(training.text(group).to_pylist())
+    held = (table.text(tables.find(group)).to_pylist() for table in tables.samples)
+    return not all(map(trained.isdisjoint, held))
 
 
 def _opened(files: FileSet, label: str | None = None) -> TableSet:

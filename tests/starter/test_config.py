@@ -312,3 +312,17 @@ def test_bad_input_is_named_and_nothing_is_written(cli):
     Path("config.toml").write_text("mine")
     assert "exists already" in cli("new", ".", "--from", "unnamed", status=2).err
     assert Path("config.toml").read_text() == "mine"
+
+
+def test_windows_of_one_subject_never_train_and_validate(cli):
+    rows = np.arange(600)
+    for part, first in [("logs/train", 0), ("logs/test", 2), ("apart/train", 0), ("apart/test", 3)]:
+        signal, activity = np.sin(rows / 9), np.array(["sit", "walk"])[rows // 100 % 2]
+        table(f"{part}.csv", "subject,a,activity", first + rows // 200, signal, activity)
+    assert started(cli, "apart", "--window=20")[1]["validation"].endswith("test.csv")
+    Path("start/config.toml").unlink()
+    _, data, _ = started(cli, "logs", "--window=20")
+    assert (data["group"], data["validation"]) == ("subject", 0.2)
+    shared = "data.validation='../logs/test.csv'"
+    error = cli("train", "start/config.toml", "--out=run", "--set", shared, status=2).err
+    assert "both have the subject '2', so" in error
