@@ -68,6 +68,11 @@ def require_valid(config: Config) -> None:
         raise NnjaxError("data.hold_out and data.validation both name data. Give only one.")
     if (config.data.normal or config.data.anomaly_quantile) and not config.data.autoencoder:
         raise NnjaxError("data.normal and data.anomaly_quantile need autoencoder = true. Set it.")
+    if config.data.autoencoder and not (config.data.validation or config.data.hold_out):
+        raise NnjaxError(
+            "data.autoencoder needs validation data, to fit its threshold to examples that it has "
+            "not learnt. Set data.validation, to 0.2 for example."
+        )
     if config.optimizer:
         require_optimizer_keys(config.optimizer)
     if isinstance(precision := config.train.precision, str) and precision not in names["formats"]:

@@ -44,12 +44,11 @@ class CompressedJob:
         with warnings.catch_warnings(action="ignore"):
             self._after(job.stored_model(), examples=1)  # report mistakes before training
         run = job.train(**more)
-        model, (training, validation) = self._after(run.model), self.job.parts()
-        normal = training if validation is None else validation
-        if model is not run.model and model.task.anomaly_quantile and isinstance(normal, Dataset):
-            model = with_fitted_threshold(model, [normal])
+        model, (_, validation) = self._after(run.model), self.job.parts()
         if model is run.model or validation is None:
             return dataclasses.replace(run, model=model)
+        if model.task.anomaly_quantile and isinstance(validation, Dataset):
+            model = with_fitted_threshold(model, [validation])
         stored = job.metrics(model, validation, "stored_val_")
         kept = run.best_epoch or len(run.history)
         history = tuple(row | stored if row["epoch"] == kept else row for row in run.history)

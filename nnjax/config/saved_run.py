@@ -104,7 +104,6 @@ def threshold_data(model: Model, folder: Path) -> Dataset | None:
         holdout, size = model.task.holdout, data.examples.size
         if holdout and holdout.size == size and len(held := holdout.rows(size)[1]):
             return data.take(held)
-        return data
     return None
 
 

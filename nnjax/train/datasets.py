@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from nnjax.data.anomalies import with_fitted_threshold
+from nnjax.data.anomalies import awaiting_threshold, with_fitted_threshold
 from nnjax.data.dataset import Dataset, require_within_types
 from nnjax.data.feed import Feed, FeedOptions, make_feed
 from nnjax.data.float_limits import require_float32_precision
@@ -19,7 +19,7 @@ from nnjax.data.splitting import (
 )
 from nnjax.errors import NnjaxError, located
 from nnjax.nn.model import Model, positional_batch
-from nnjax.nn.task import Holdout, Task, with_lengths
+from nnjax.nn.task import REFIT_THRESHOLD, Holdout, Task, with_lengths
 from nnjax.train.checks import check_dataset, refuse_signed_labels, require_labels_in_place
 from nnjax.train.classes import class_weight_tables, with_class_names
 from nnjax.train.options import FitOptions
@@ -174,14 +174,13 @@ class PreparedData:
         """Fit the threshold of a trained autoencoder. Any other model stays as it is."""
         if not model.task.anomaly_quantile:
             return model
-        if validation is None:
+        if validation is None:  # it gives back what it has learnt too well to judge new data by
             warnings.warn(
-                "without validation data the anomaly threshold is fitted to the training data, so "
-                "it will flag more new examples than anomaly_quantile says. Set validation.",
+                f"without validation data, the autoencoder has no threshold. {REFIT_THRESHOLD}",
                 stacklevel=5,
             )
-        datasets = (validation or self.feed).datasets()
-        return with_fitted_threshold(model, datasets, self.options.batch_size)
+            return awaiting_threshold(model)
+        return with_fitted_threshold(model, validation.datasets(), self.options.batch_size)
 
     def require_in_range(self, model: Model) -> None:
         """Check inputs and labels against the standardised model, in the run's precision."""

@@ -152,6 +152,8 @@ def test_a_step_removes_the_threshold_and_a_fit_of_no_epochs_gives_one():
     options = {"loss": "mse", "optimizer": optax.sgd(0.1)}
     stepped = nnjax.make_step(model, **options)[0].model
     assert stepped.task.anomaly_threshold is None
+    with pytest.warns(UserWarning, match="without validation data, the autoencoder has no"):
+        assert nnjax.fit(model, (x, x), **options).model.task.anomaly_threshold is None
     fitted = nnjax.fit(stepped, (x, x), validation=(x, x), epochs=0, **options).model
     assert fitted.task.anomaly_threshold == pytest.approx(model.task.anomaly_threshold)
 
@@ -189,3 +191,10 @@ def test_an_autoencoder_of_sound_scores_the_error_of_its_features(cli, tmp_path,
     assert cli("eval", "run", "--json").json["examples"] == 2
     header = "\n".join(c_text._anomalies(c_text.CNames("m"), model.task))
     assert "const float *output, size_t count" in header and "input" not in header
+
+
+def test_a_config_without_validation_data_is_refused(cli, tmp_path):
+    (tmp_path / "t.csv").write_text("a,b,state\n1,2,fine\n")
+    (tmp_path / "c.toml").write_text(CONFIG.replace("validation = 0.25\n", ""))
+    error = cli("train", tmp_path / "c.toml", "--out", tmp_path / "run", status=2).err
+    assert "data.autoencoder needs validation data" in error
